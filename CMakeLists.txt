@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.24)
+project(dtplan VERSION 0.1.0 DESCRIPTION "A sharding planner for large models" LANGUAGES C CXX)
+
+option(DTPLAN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(DTPLAN_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+
+add_library(dtplan_options INTERFACE)
+target_include_directories(dtplan_options INTERFACE ${PROJECT_SOURCE_DIR})
+# Fused multiply-adds would make a plan depend on the processor.
+target_compile_options(dtplan_options INTERFACE
+  -ffp-contract=off -Wall -Wextra -Wpedantic -Wnon-virtual-dtor $<$<BOOL:${DTPLAN_WERROR}>:-Werror>
+  # GCC 12 sees overlaps and overflows inside std::string and std::vector that are not there.
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-stringop-overread -Wno-array-bounds>)
+
+add_subdirectory(kernels)
+add_subdirectory(planner)
+add_subdirectory(runtime)
+add_subdirectory(app)
+if(DTPLAN_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+install(TARGETS dtplan)
+install(DIRECTORY schemas examples DESTINATION ${CMAKE_INSTALL_DATADIR}/dtplan)
+install(DIRECTORY docs/ DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES LICENSE README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+/// Each adds one subcommand, which reports failure by throwing an Error.
+namespace dtplan::app {
+
+void add_plan_command(CLI::App& app);
+void add_run_command(CLI::App& app);
+void add_verify_command(CLI::App& app);
+
+}  // namespace dtplan::app

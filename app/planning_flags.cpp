@@ -1,0 +1,73 @@
+#include "app/planning_flags.h"
+
+#include "planner/base/parallel.h"
+#include "planner/base/text.h"
+#include "planner/plan/layouts.h"
+
+namespace dtplan::app {
+
+void PlanningFlags::add_to(CLI::App& command) {
+  std::vector<std::string> strategies = {"auto", "random"};
+  strategies.insert(strategies.end(), layout_names().begin(), layout_names().end());
+  threads_ = available_threads();
+  cluster_ = cluster_presets().front().name;
+  const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
+    return command.add_option(name, value, help)->type_name(type)->allow_extra_args(false);
+  };
+  search_flags_ = {
+      add("--mesh", mesh_, "AXES|FILE", "The device mesh, as dp=8,tp=8; the last axis is the innermost"),
+      add("--cluster", cluster_, "NAME|FILE", "h100 (the default), h200, a100, or a cluster file"),
+      add("--memory", memory_, "SIZE|none", "The memory limit of a rank, as 70GiB; by default the GPU's"),
+      add("--pin", pins_, "GLOB=PLACEMENT",
+          "Fixes the tensors that match, as '*q_proj.weight=R,S(0)'; may be repeated"),
+      add("--strategy", strategy_, "NAME", "Searches freely (auto), or within a hand-written layout")
+          ->transform(CLI::IsMember(strategies, CLI::ignore_case)),
+      add("--time-limit", time_limit_, "SECONDS", "Stops improving the plan after this long")
+          ->check(CLI::PositiveNumber.description("")),
+  };
+  add("--dim", dims_, "NAME=SIZE", "Gives a symbolic size of an export its value; may be repeated");
+  add("--seed", seed_, "N", "For --strategy random, seeded inputs and random ops")
+      ->check(CLI::NonNegativeNumber.description(""));
+  add("--threads", threads_, "N", "Threads for planning; the plan does not depend on it")
+      ->check(CLI::Range(1, 1024).description(""));
+}
+
+io::Document PlanningFlags::open(const io::Path& path) const {
+  io::DimValues dims;
+  for (const std::string& dim : dims_) {
+    const std::vector<std::string_view> sides = split(dim, '=');
+    const std::optional<int64_t> size = sides.size() == 2 ? parse_integer(sides[1]) : std::nullopt;
+    if (!size || *size < 1)
+      throw InputError("--dim '{}': write NAME=SIZE with a positive size, as in s72=8", dim);
+    dims[std::string(sides[0])] = *size;
+  }
+  return io::open_document(path, dims);
+}
+
+PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLine& progress) const {
+  if (!mesh_.empty()) model.mesh = io::open_mesh(mesh_);
+  if (!model.mesh) throw InputError("{} has no mesh; give one, as in --mesh dp=8,tp=8", path.string());
+  const Mesh mesh = *model.mesh;
+  for (const std::string& pin : pins_)
+    at_place([&] { return fmt::format("--pin '{}'", pin); }, [&] { model.pin(pin); });
+
+  PlanOptions options{io::open_cluster(cluster_), std::nullopt, strategy_, seed(), threads_};
+  if (memory_.empty()) {
+    options.memory_limit = options.cluster.gpu.memory_bytes;
+  } else if (lowercase(memory_) != "none") {
+    options.memory_limit = at_place([] { return "--memory"; }, [&] { return parse_bytes(memory_); });
+  }
+  if (time_limit_ > 0) options.time_limit_s = time_limit_;
+  options.on_progress = [&](const std::string& doing) { progress.show(doing); };
+  return io::in_file(path, [&] { return make_plan(std::move(model), mesh, options); });
+}
+
+void PlanningFlags::refuse_for_finished_plan(const io::Path& path) const {
+  for (const CLI::Option* flag : search_flags_) {
+    if (flag->count() == 0) continue;
+    throw InputError("{} is a plan already, so {} cannot change it; leave the flag out, or name the graph",
+                     path.string(), flag->get_name());
+  }
+}
+
+}  // namespace dtplan::app

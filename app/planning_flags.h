@@ -1,0 +1,37 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include <string>
+#include <vector>
+
+#include "app/terminal.h"
+#include "planner/io/documents.h"
+#include "planner/plan/planner.h"
+
+namespace dtplan::app {
+
+/// The flags of every subcommand that plans a graph.
+class PlanningFlags {
+ public:
+  void add_to(CLI::App& command);
+
+  io::Document open(const io::Path& path) const;
+  /// `path` is only for messages.
+  PlannedProgram plan(Model model, const io::Path& path, ProgressLine& progress) const;
+  /// Throws if a flag was given that only a search could honour.
+  void refuse_for_finished_plan(const io::Path& path) const;
+
+  uint64_t seed() const { return seed_; }
+  int threads() const { return threads_; }
+
+ private:
+  std::string mesh_, cluster_, memory_, strategy_ = "auto";
+  std::vector<std::string> pins_, dims_;
+  int64_t seed_ = 0;
+  int threads_ = 1;
+  double time_limit_ = 0;
+  std::vector<const CLI::Option*> search_flags_;
+};
+
+}  // namespace dtplan::app

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <thread>
+
+namespace dtplan::app {
+
+/// Sends the log to stderr, as "dtplan: warning: ...". Standard output holds only results.
+void log_to_stderr();
+
+void print(std::string_view text);
+
+/// Once it has lived for a second, and only if stderr is a terminal, shows what is going on in one line.
+class ProgressLine {
+ public:
+  explicit ProgressLine(std::string doing);
+  ~ProgressLine();
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+
+  void show(const std::string& doing);
+
+ private:
+  void redraw_until_done();
+
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::string doing_;
+  bool is_done_ = false;
+  std::thread thread_;
+};
+
+}  // namespace dtplan::app

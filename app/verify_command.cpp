@@ -1,0 +1,41 @@
+#include "app/commands.h"
+#include "app/terminal.h"
+#include "planner/io/documents.h"
+#include "planner/io/results.h"
+#include "planner/plan/verify.h"
+
+namespace dtplan::app {
+namespace {
+
+struct VerifyFlags {
+  std::string plan = "plan.json";
+  bool json = false;
+};
+
+void verify_file(const VerifyFlags& flags) {
+  try {
+    const io::Document document = io::open_document(flags.plan);
+    const Plan* plan = std::get_if<Plan>(&document.contents);
+    if (plan == nullptr)
+      throw InputError("{} is a graph, not a plan; make one with 'dtplan plan'", flags.plan);
+    io::in_file(flags.plan, [&] { verify(*plan); });
+    print(flags.json ? io::verified_json(*plan) : io::verified_text(*plan));
+  } catch (const Rejection& rejection) {
+    if (flags.json) print(io::rejection_json(rejection));
+    throw;
+  }
+}
+
+}  // namespace
+
+void add_verify_command(CLI::App& app) {
+  const auto flags = std::make_shared<VerifyFlags>();
+  CLI::App& command =
+      *app.add_subcommand("verify", "Checks that a plan is legal and adds up, without searching or running");
+  command.add_option("PLAN", flags->plan, "A plan file; by default plan.json");
+  command.add_flag("--json", flags->json, "Prints one JSON object");
+  command.footer("Example:\n  dtplan verify plan.json");
+  command.callback([flags] { verify_file(*flags); });
+}
+
+}  // namespace dtplan::app

@@ -1,0 +1,2 @@
+add_library(dtplan_kernels INTERFACE)
+target_link_libraries(dtplan_kernels INTERFACE dtplan_options)

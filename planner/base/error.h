@@ -1,0 +1,49 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace dtplan {
+
+/// An error that users see. Its kind decides the process's exit status.
+class Error : public std::runtime_error {
+ public:
+  Error(int exit_status, const std::string& message)
+      : std::runtime_error(message), exit_status_(exit_status) {}
+  int exit_status() const { return exit_status_; }
+
+ private:
+  int exit_status_;
+};
+
+template <int Status>
+class ErrorWithStatus : public Error {
+ public:
+  template <class... Args>
+  explicit ErrorWithStatus(fmt::format_string<Args...> format, Args&&... args)
+      : Error(Status, fmt::format(format, std::forward<Args>(args)...)) {}
+};
+
+/// The question was well put and the answer is no: nothing fits, or a plan is illegal.
+using Rejection = ErrorWithStatus<1>;
+/// A file or a flag is wrong.
+using InputError = ErrorWithStatus<2>;
+/// The machine lacks something: memory, a library, disk space.
+using MachineError = ErrorWithStatus<3>;
+
+/// Runs `work`, and puts `place()` in front of the message of any Error that it throws.
+template <class Place, class Work>
+decltype(auto) at_place(Place&& place, Work&& work) {
+  try {
+    return work();
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", place(), error.what());
+  } catch (const Rejection& error) {
+    throw Rejection("{}: {}", place(), error.what());
+  }
+}
+
+}  // namespace dtplan

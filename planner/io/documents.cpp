@@ -1,0 +1,86 @@
+#include "planner/io/documents.h"
+
+#include "planner/base/text.h"
+#include "planner/io/graph_json.h"
+#include "planner/io/hardware_json.h"
+#include "planner/io/plan_json.h"
+#include "planner/io/pt2_archive.h"
+#include "planner/io/torch_export.h"
+
+namespace dtplan::io {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_plan(const Json& document) {
+  const auto format = document.find("format");
+  return format != document.end() && format->is_string() &&
+         format->get_ref<const std::string&>().starts_with("dtplan.plan/");
+}
+
+bool is_there(const Path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+}  // namespace
+
+Document open_document(const Path& path, const DimValues& dims) {
+  return in_file(path, [&]() -> Document {
+    const bool is_archive = Pt2Archive::is_archive(path);
+    std::string text = is_archive ? Pt2Archive(path).graph_json() : read_text(path);
+    if (std::optional<Model> exported = model_from_export(text, dims))
+      return {std::move(*exported), is_archive ? path : Path()};
+    const Json json = parse_json(std::move(text));
+    const Field document(json);
+    if (!dims.empty())
+      throw InputError("--dim is for a PyTorch export with symbolic sizes, and this file has none");
+    if (is_plan(json)) {
+      const std::string weights = document.text_or("weights", "");
+      return {plan_from_json(document), weights.empty() ? Path() : path.parent_path() / weights};
+    }
+    if (!json.contains("format") && !json.contains("ops")) {
+      throw InputError("it is not a graph, a PyTorch export or a plan; see the manual's page on formats");
+    }
+    return {model_from_json(document)};
+  });
+}
+
+Mesh open_mesh(const std::string& text_or_path) {
+  if (!is_there(text_or_path) && !text_or_path.ends_with(".json")) {
+    return at_place([] { return "--mesh"; }, [&] { return Mesh::parse(text_or_path); });
+  }
+  return in_file(text_or_path, [&] { return mesh_from_json(Field(parse_json(read_text(text_or_path)))); });
+}
+
+Cluster open_cluster(const std::string& name_or_path) {
+  std::vector<std::string> names;
+  for (const Cluster& preset : cluster_presets()) {
+    if (preset.name == lowercase(name_or_path)) return preset;
+    names.push_back(preset.name);
+  }
+  if (!is_there(name_or_path))
+    throw InputError("--cluster: '{}' is not a file, nor one of {}", name_or_path, join(names, ", "));
+  return in_file(name_or_path, [&] { return cluster_from_json(Field(parse_json(read_text(name_or_path)))); });
+}
+
+void check_plan_destination(const Path& path) {
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) throw InputError("{} is a folder; name a file with -o", path.string());
+  if (!fs::is_regular_file(path, ignored) || fs::file_size(path, ignored) == 0) return;
+  try {
+    // A plan that dtplan wrote says so at once, which saves parsing it.
+    constexpr std::string_view kStart = "{\n  \"format\": \"dtplan.plan/";
+    if (read_file(path, kStart.size()) == kStart || is_plan(parse_json(read_text(path)))) return;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): what cannot be read is not a plan.
+  }
+  throw InputError("{} is not a plan, so it was left alone; name another file with -o", path.string());
+}
+
+std::string plan_text(const Plan& plan, const Path& weights, const Path& folder, int threads) {
+  const std::string relative =
+      weights.empty() ? "" : fs::proximate(weights, folder.empty() ? Path(".") : folder).generic_string();
+  return plan_to_json(plan, relative, threads);
+}
+
+}  // namespace dtplan::io

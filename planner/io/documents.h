@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "planner/io/files.h"
+#include "planner/io/symbolic_size.h"
+#include "planner/plan/plan.h"
+
+/// Opening and saving dtplan's files. Formats are told apart by content, never by name.
+namespace dtplan::io {
+
+struct Document {
+  std::variant<Model, Plan> contents;
+  Path weights{};  ///< The .pt2 that holds the graph's weights; empty if there is none.
+};
+
+/// A graph in any format, or a plan.
+Document open_document(const Path& path, const DimValues& dims = {});
+
+/// "dp=4,tp=2", or a mesh file.
+Mesh open_mesh(const std::string& text_or_path);
+/// A preset's name, or a cluster file.
+Cluster open_cluster(const std::string& name_or_path);
+
+/// Throws if a file is there that holds something other than a plan.
+void check_plan_destination(const Path& path);
+/// The text of a plan file in `folder`, which refers to `weights` by a relative path.
+std::string plan_text(const Plan& plan, const Path& weights, const Path& folder, int threads);
+
+}  // namespace dtplan::io

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "planner/io/json.h"
+#include "planner/plan/model.h"
+
+/// The format dtplan.graph/1.
+namespace dtplan::io {
+
+Model model_from_json(const Field& document);
+
+/// Indented to stand at `depth` in another document.
+std::string model_to_json(const Model& model, int depth, int threads);
+
+/// From an object's "shape" and "dtype".
+TensorType type_from_json(const Field& field);
+/// {"name", "shape", "dtype"}
+Json to_json(const Tensor& tensor);
+
+}  // namespace dtplan::io

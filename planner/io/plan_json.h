@@ -1,0 +1,18 @@
+#pragma once
+
+#include "planner/io/json.h"
+#include "planner/plan/plan.h"
+
+/// The format dtplan.plan/1.
+namespace dtplan::io {
+
+/// Throws an InputError if the document is malformed, and a Rejection if a placement does not suit its
+/// tensor. What the plan claims is not checked here; see verify().
+Plan plan_from_json(const Field& document);
+
+/// `weights` is the path of the .pt2 that holds the graph's weights, or empty.
+std::string plan_to_json(const Plan& plan, const std::string& weights, int threads);
+
+Json to_json(const Summary& summary);
+
+}  // namespace dtplan::io

@@ -1,0 +1,170 @@
+#include "planner/io/summary_text.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <span>
+
+#include "planner/base/text.h"
+#include "planner/io/text_table.h"
+
+namespace dtplan::io {
+namespace {
+
+using Rows = std::vector<std::vector<std::string>>;
+
+std::string headline_table(const Plan& plan) {
+  const Summary& summary = plan.summary;
+  const double gap = summary.objective == 0
+                         ? 0
+                         : 100 * static_cast<double>(summary.objective - summary.lower_bound) /
+                               static_cast<double>(summary.objective);
+  const std::string rivals = plan.strategy == "auto" ? "no plan" : fmt::format("no {} plan", plan.strategy);
+  Rows rows = {
+      {"step time", format_time(summary.step_time),
+       fmt::format("compute {} + communication {}", format_time(summary.compute), format_time(summary.comm))},
+      {"peak memory", format_bytes(summary.peak_memory_bytes),
+       plan.memory_limit ? fmt::format("a rank, of {}", format_bytes(*plan.memory_limit))
+                         : "a rank, with no limit"}};
+  if (plan.strategy != "random") {
+    rows.push_back({"gap to bound", fmt::format("{:.2f}%", gap),
+                    fmt::format("{} takes less than {}", rivals, format_time(summary.lower_bound))});
+  }
+  if (summary.fallback_ops > 0)
+    rows.push_back({"fallback ops", std::to_string(summary.fallback_ops), "replicated for want of a rule"});
+  for (const auto& [name, size] : plan.model.assumed_dims) {
+    rows.push_back({"size " + name, std::to_string(size),
+                    fmt::format("the export's example; set it with --dim {}=SIZE", name)});
+  }
+  return format_table("<><", rows);
+}
+
+std::string collective_table(const Plan& plan, const Program& program) {
+  struct Total {
+    Move move;
+    int calls = 0;
+    double bytes = 0;
+    Nanoseconds time = 0;
+  };
+  std::vector<Total> totals;
+  for (const Program::Command& command : program.commands) {
+    for (const Program::Collective& collective : command.collectives) {
+      const auto found = std::ranges::find(totals, collective.move, &Total::move);
+      Total& total = found != totals.end() ? *found : totals.emplace_back(Total{collective.move});
+      ++total.calls;
+      total.bytes += collective.total_bytes;
+      total.time += collective.time;
+    }
+  }
+  if (totals.empty()) return "no collectives\n";
+  std::ranges::stable_sort(totals, std::greater(), &Total::time);
+  constexpr int kMostRows = 10;
+  Rows rows = {{"collective", "axes", "calls", "bytes a rank", "time"}};
+  for (const Total& total : std::span(totals).first(std::min(kMostRows, count(totals)))) {
+    rows.push_back({std::string(to_string(total.move.kind)), join(plan.mesh.names(total.move.axes), ","),
+                    std::to_string(total.calls),
+                    format_bytes(std::llround(total.bytes / plan.mesh.rank_count())),
+                    format_time(total.time)});
+  }
+  const int hidden = count(totals) - kMostRows;
+  return format_table("<<>>>", rows) + (hidden > 0 ? fmt::format("and {} cheaper kinds\n", hidden) : "");
+}
+
+/// "layers.12.mlp.fc1" becomes "layers.*.mlp.fc1". A name with no dots is cut at underscores.
+std::string fold_layers(const std::string& name) {
+  const char separator = name.find('.') != std::string::npos ? '.' : '_';
+  std::vector<std::string> parts;
+  for (const std::string_view part : split(name, separator))
+    parts.emplace_back(parse_integer(part) ? "*" : part);
+  return join(parts, std::string(1, separator));
+}
+
+/// The same weight of every layer.
+struct WeightGroup {
+  std::string name, first_name;
+  TensorType type;
+  int64_t members = 0;
+  std::map<std::string, int> stored, used;
+};
+
+std::vector<WeightGroup> weight_groups(const Plan& plan, const Program& program, bool parameters_only) {
+  const Graph& graph = plan.graph();
+  std::vector<const Placement*> first_use(graph.tensors.size());
+  for (size_t index = 0; index < program.commands.size(); ++index) {
+    if (plan.instructions[index].as<Instruction::Op>() == nullptr) continue;
+    for (const int read : program.commands[index].reads) {
+      if (read != kNone && first_use[program.values[read].tensor] == nullptr)
+        first_use[program.values[read].tensor] = &program.values[read].placement;
+    }
+  }
+  std::vector<WeightGroup> groups;
+  for (int index = 0; index < count(graph.inputs); ++index) {
+    const GraphInput& input = graph.inputs[index];
+    if (first_use[input.tensor] == nullptr || (parameters_only && input.kind != InputKind::parameter))
+      continue;
+    const std::string name = fold_layers(graph.label(input));
+    const TensorType& type = graph.tensors[input.tensor].type;
+    const auto found = std::ranges::find_if(
+        groups, [&](const WeightGroup& group) { return group.name == name && group.type == type; });
+    WeightGroup& group = found != groups.end()
+                             ? *found
+                             : groups.emplace_back(WeightGroup{name, graph.label(input), type, 0, {}, {}});
+    ++group.members;
+    ++group.stored[join(plan.input_text(index), ",")];
+    ++group.used[join(plan.text(input.tensor, *first_use[input.tensor]), ",")];
+  }
+  return groups;
+}
+
+/// "S(0),R" if all the layers agree, else "S(0),R x20 | R,R x12".
+std::string tally_text(const std::map<std::string, int>& tally) {
+  if (tally.size() == 1) return tally.begin()->first;
+  std::vector<std::pair<std::string, int>> ranked(tally.begin(), tally.end());
+  std::ranges::stable_sort(ranked, std::greater(), &std::pair<std::string, int>::second);
+  return fmt::format("{} x{} | {} x{}{}", ranked[0].first, ranked[0].second, ranked[1].first,
+                     ranked[1].second, ranked.size() > 2 ? " | ..." : "");
+}
+
+/// How many leading characters, in whole dotted parts, all the names share.
+size_t shared_prefix(const std::vector<WeightGroup>& groups) {
+  std::string_view prefix = groups[0].name;
+  for (const WeightGroup& group : groups)
+    prefix = prefix.substr(0, std::ranges::mismatch(prefix, group.name).in1 - prefix.begin());
+  return groups.size() < 2 ? 0 : prefix.substr(0, prefix.find('*')).rfind('.') + 1;
+}
+
+std::string weight_table(const Plan& plan, const Program& program) {
+  const bool has_parameters =
+      std::ranges::count(plan.graph().inputs, InputKind::parameter, &GraphInput::kind) > 0;
+  std::vector<WeightGroup> groups = weight_groups(plan, program, has_parameters);
+  if (groups.empty()) return "";
+  constexpr int kMostRows = 18;
+  const int hidden = count(groups) - kMostRows;
+  if (hidden > 0) {
+    std::ranges::stable_sort(groups, std::greater(), [](const WeightGroup& group) {
+      return static_cast<double>(group.type.bytes()) * static_cast<double>(group.members);
+    });
+    groups.resize(kMostRows);
+  }
+  const size_t prefix = shared_prefix(groups);
+  Rows rows = {{has_parameters ? "weight" : "input", "count", "shape", "stored as", "used as"}};
+  for (const WeightGroup& group : groups) {
+    rows.push_back({(group.members == 1 ? group.first_name : group.name).substr(prefix),
+                    std::to_string(group.members), to_string(group.type.shape), tally_text(group.stored),
+                    tally_text(group.used)});
+  }
+  return "\n" + format_table("<><<<", rows) +
+         (hidden > 0 ? fmt::format("and {} smaller ones; the plan file lists them all\n", hidden) : "");
+}
+
+}  // namespace
+
+std::string summary_text(const Plan& plan, const Program& program) {
+  const std::string title =
+      fmt::format("{} ops on {} ({} x {}), strategy {}", plan.graph().nodes.size(), to_string(plan.mesh),
+                  plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy);
+  return printable(title) + "\n\n" + headline_table(plan) + "\n" + collective_table(plan, program) +
+         weight_table(plan, program);
+}
+
+}  // namespace dtplan::io

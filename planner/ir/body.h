@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "planner/ir/primitive.h"
+#include "planner/ir/tensor_type.h"
+
+namespace dtplan {
+
+/// One primitive. Its result is the value whose id is the step's index.
+struct Step {
+  Primitive primitive;
+  std::vector<int> operands;
+  TensorType type;
+
+  template <class P>
+  const P* as() const {
+    return std::get_if<P>(&primitive);
+  }
+};
+
+struct ValueDim {
+  int value;
+  int dim;
+};
+
+/// What an operator computes for one set of arguments, on whole tensors.
+/// Its shapes, its legal shardings, its cost and its execution all follow from this.
+struct Body {
+  std::vector<Step> steps;  ///< Begins with one Input step a slot.
+  std::vector<int> results;
+  std::vector<bool> reads;  ///< By slot: false if only the input's type is used.
+  /// Dims that the operator's fused kernel cannot split, though its primitives could.
+  std::vector<ValueDim> whole_dims;
+  /// The rows of a lower-triangular problem, whose upper half a fused kernel skips.
+  std::optional<ValueDim> causal_rows;
+
+  int input_count() const { return count(reads); }
+  const TensorType& result_type(int index) const { return steps[results[index]].type; }
+
+  template <class P>
+  bool contains() const {
+    for (const Step& step : steps) {
+      if (step.as<P>() != nullptr) return true;
+    }
+    return false;
+  }
+
+  /// Whether the results only look at the elements of one input, and so need no time and no storage.
+  bool is_view() const;
+  /// The first slot that is read, or -1.
+  int first_read_slot() const;
+  /// Drops the steps that no result depends on, and fills in `reads`.
+  void prune(int inputs);
+};
+
+}  // namespace dtplan

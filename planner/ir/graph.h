@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "planner/ir/attribute.h"
+#include "planner/ir/body.h"
+
+namespace dtplan {
+
+using TensorId = int;
+constexpr int kNone = -1;
+
+/// An operator with its arguments and input types. Nodes that agree in all of those share one.
+struct Operation {
+  std::string name;
+  std::vector<Argument> arguments;
+  Body body;
+  /// Why the operator has no rule and runs replicated. Empty if it has one.
+  std::string fallback_reason;
+  /// Whether the result types were given with the node, because they differ from the inferred ones.
+  bool declares_results = false;
+
+  bool is_fallback() const { return !fallback_reason.empty(); }
+};
+
+struct Node {
+  std::shared_ptr<const Operation> operation;
+  std::vector<TensorId> inputs;
+  std::vector<TensorId> outputs;
+  std::string module;  ///< The dotted path of the module that it belongs to; may be empty.
+
+  const Body& body() const { return operation->body; }
+};
+
+struct Tensor {
+  std::string name;
+  TensorType type;
+  int producer = kNone;  ///< A node's index, or kNone for an input.
+};
+
+enum class InputKind { input, parameter, buffer, constant };
+
+struct GraphInput {
+  TensorId tensor = kNone;
+  InputKind kind = InputKind::input;
+  std::string path;  ///< The dotted name in the model, such as "layers.0.mlp.weight"; may be empty.
+};
+
+struct GraphOutput {
+  TensorId tensor = kNone;
+  int gradient_of = kNone;  ///< An index into the graph's inputs.
+};
+
+/// Nodes are in execution order, and each tensor is written once.
+struct Graph {
+  std::vector<Tensor> tensors;
+  std::vector<GraphInput> inputs;
+  std::vector<Node> nodes;
+  std::vector<GraphOutput> outputs;
+  std::unordered_map<std::string, TensorId> by_name;
+
+  /// Throws, offering the nearest name, if there is no such tensor.
+  TensorId find(const std::string& name) const;
+  /// An input's path if it has one, else its name.
+  const std::string& label(const GraphInput& input) const;
+  /// "'h' = aten.mm.default", for messages.
+  std::string describe(int node) const;
+};
+
+}  // namespace dtplan

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <concepts>
+#include <deque>
+#include <vector>
+
+#include "planner/ir/body.h"
+
+namespace dtplan {
+
+/// A tensor inside the body that is being traced. Operations on values append steps to that body.
+class Value {
+ public:
+  /// Numbers convert implicitly, and promote as Python's do: they never widen a tensor within its kind.
+  Value(double number);
+  Value(bool flag);
+  template <std::integral Integer>
+  Value(Integer number) : Value(integer_literal(static_cast<int64_t>(number))) {}
+
+  /// Appends a step, whose result `type` the caller has worked out.
+  static Value emit(Primitive primitive, const std::vector<Value>& operands, TensorType type);
+
+  int id() const { return id_; }
+  bool is_literal() const { return is_literal_; }
+  const Step& step() const;
+  const TensorType& type() const { return step().type; }
+  const Shape& shape() const { return type().shape; }
+  DType dtype() const { return type().dtype; }
+  int rank() const { return type().rank(); }
+  int64_t elements() const { return element_count(shape()); }
+  /// `dim` may count from the end. A scalar has size 1 along dim 0.
+  int64_t size(int64_t dim) const;
+
+ private:
+  struct Id {
+    int value;
+  };
+  explicit Value(Id id) : id_(id.value) {}
+  static Value integer_literal(int64_t number);
+  static Value literal(prim::Constant constant, DType dtype);
+
+  int id_;
+  bool is_literal_ = false;
+};
+
+/// While it lives, the values made on this thread belong to it.
+class Trace {
+ public:
+  explicit Trace(const std::vector<TensorType>& input_types);
+  ~Trace();
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+
+  const std::vector<Value>& inputs() const { return inputs_; }
+  Body finish(const std::vector<Value>& results);
+
+  /// Says that the fused kernel cannot split this dim.
+  static void keep_whole(Value value, int64_t dim);
+  /// Says that the fused kernel skips the upper triangle of a problem with these rows.
+  static void mark_causal_rows(Value value, int64_t dim);
+  /// A number that no other draw of this body has.
+  static int next_draw();
+
+ private:
+  friend class Value;
+  static Trace& current();
+
+  Trace* outer_;
+  std::deque<Step> steps_;  ///< A deque, so that references to a value's shape outlive later steps.
+  Body body_;
+  std::vector<Value> inputs_;
+  int draws_ = 0;
+};
+
+}  // namespace dtplan

@@ -1,0 +1,33 @@
+#include "planner/passes/dead_code.h"
+
+#include <algorithm>
+
+namespace dtplan {
+namespace {
+
+bool has_needed_result(const Node& node, const std::vector<bool>& needed) {
+  return std::ranges::any_of(node.outputs, [&](TensorId output) { return needed[output]; });
+}
+
+}  // namespace
+
+std::vector<bool> needed_tensors(const Graph& graph) {
+  std::vector<bool> needed(graph.tensors.size());
+  for (const GraphOutput& output : graph.outputs) needed[output.tensor] = true;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (!has_needed_result(*node, needed)) continue;
+    for (int slot = 0; slot < count(node->inputs); ++slot) {
+      if (node->body().reads[slot]) needed[node->inputs[slot]] = true;
+    }
+  }
+  return needed;
+}
+
+std::vector<bool> live_nodes(const Graph& graph) {
+  const std::vector<bool> needed = needed_tensors(graph);
+  std::vector<bool> live;
+  for (const Node& node : graph.nodes) live.push_back(has_needed_result(node, needed));
+  return live;
+}
+
+}  // namespace dtplan

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/plan/formulation.h"
+#include "planner/plan/weight_roles.h"
+
+namespace dtplan {
+
+/// A hand-written layout, as a job for each mesh axis.
+struct Layout {
+  AxisSet data_axes = 0;      ///< These split the batch.
+  AxisSet sharding_axes = 0;  ///< Those of them that also split each parameter between its uses.
+  int tensor_axis = kNone;
+
+  bool operator==(const Layout&) const = default;
+};
+
+/// "ddp", "fsdp", "hsdp", "tp" and "fsdp+tp".
+const std::vector<std::string>& layout_names();
+
+/// The tensor-parallel axis is the one named tp, else the last. Every other axis is a data axis, and hsdp
+/// shards within the last of those. On a mesh of one axis, hsdp and fsdp+tp lose what they have no axis for.
+Layout layout_named(std::string_view name, const Mesh& mesh);
+
+/// For Problem::restricted: the states of each node that agree with a layout. The search still chooses what
+/// the layout leaves open, such as sequence parallelism. Pins win over the layout.
+std::vector<std::vector<int>> allowed_states(const Formulation& formulation, const WeightRoles& roles,
+                                             const Layout& layout);
+
+/// One state for each node, drawn from `seed`.
+std::vector<std::vector<int>> random_states(const solver::Problem& problem, uint64_t seed);
+
+}  // namespace dtplan

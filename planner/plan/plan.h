@@ -1,0 +1,77 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "planner/base/units.h"
+#include "planner/cost/cluster.h"
+#include "planner/plan/model.h"
+#include "planner/sharding/move.h"
+#include "planner/sharding/sharded_body.h"
+
+namespace dtplan {
+
+/// One line of a plan. It names an operand by tensor and placement, and means the latest one made.
+struct Instruction {
+  struct Op {
+    int node;
+    Strategy strategy;
+    bool is_view = false;  ///< It takes no time, and its results share its input's storage.
+  };
+  struct Redistribution {
+    TensorId tensor;
+    Placement from, to;
+    Move move;
+  };
+  struct Output {
+    int index;
+  };
+
+  std::variant<Op, Redistribution, Output> action;
+  Nanoseconds time = 0;
+  int64_t comm_bytes = 0;
+
+  template <class Action>
+  const Action* as() const {
+    return std::get_if<Action>(&action);
+  }
+};
+
+/// Bytes are per rank: memory on the fullest, and traffic as the mean that a rank receives.
+struct Summary {
+  Nanoseconds step_time = 0;
+  Nanoseconds objective = 0;
+  Nanoseconds lower_bound = 0;
+  Nanoseconds compute = 0;
+  Nanoseconds comm = 0;
+  int64_t comm_bytes = 0;
+  int64_t collectives = 0;
+  int64_t peak_memory_bytes = 0;
+  int64_t fallback_ops = 0;
+
+  bool operator==(const Summary&) const = default;
+};
+
+struct Plan {
+  Model model;
+  Mesh mesh;
+  Cluster cluster;
+  std::optional<int64_t> memory_limit{};
+  std::string strategy{};
+  uint64_t seed = 0;
+
+  std::vector<Placement> inputs{};   ///< Parallel to the graph's inputs.
+  std::vector<Placement> outputs{};  ///< Parallel to the graph's outputs.
+  std::vector<Instruction> instructions{};
+  Summary summary{};
+
+  const Graph& graph() const { return model.graph; }
+  PlacementText text(TensorId tensor, const Placement& placement) const;
+  /// These give a pin back as it was written, though an axis of size 1 makes S(0) the same as R.
+  PlacementText input_text(int input) const;
+  PlacementText output_text(int output) const;
+};
+
+}  // namespace dtplan

@@ -1,0 +1,163 @@
+#include "planner/plan/planner.h"
+
+#include <spdlog/spdlog.h>
+
+#include <cmath>
+#include <map>
+
+#include "planner/base/parallel.h"
+#include "planner/plan/layouts.h"
+#include "planner/plan/read_back.h"
+#include "planner/solver/solve.h"
+
+namespace dtplan {
+namespace {
+
+using solver::Solution;
+using solver::SolveOptions;
+
+Solution solve_within(const solver::Problem& problem, const std::vector<std::vector<int>>& allowed,
+                      const SolveOptions& options) {
+  Solution solution = solver::solve(problem.restricted(allowed), options);
+  for (int node = 0; node < count(solution.choice); ++node) {
+    if (!allowed[node].empty()) solution.choice[node] = allowed[node][solution.choice[node]];
+  }
+  return solution;
+}
+
+/// The free search is not exact, so the hand-written layouts get their chance to beat it.
+/// Each stops as soon as its bound shows that it cannot.
+Solution solve_freely(const Formulation& formulation, SolveOptions options) {
+  Solution best = solver::solve(formulation.problem(), options);
+  if ((best.fits && best.cost - best.lower_bound < 1) || options.effort.is_out_of_time()) return best;
+
+  const WeightRoles roles(formulation.space());
+  std::vector<Layout> layouts;
+  std::vector<std::vector<std::vector<int>>> allowed;
+  for (const std::string& name : layout_names()) {
+    const Layout layout = layout_named(name, formulation.space().mesh());
+    if (std::ranges::count(layouts, layout) > 0) continue;
+    layouts.push_back(layout);
+    allowed.push_back(allowed_states(formulation, roles, layout));
+  }
+  const int threads = std::exchange(options.effort.threads, 1);
+  options.on_progress = nullptr;
+  if (best.fits) options.cutoff = best.cost;
+  std::vector<Solution> rivals(layouts.size());
+  parallel_for(count(layouts), threads, [&](int index) {
+    rivals[index] = solve_within(formulation.problem(), allowed[index], options);
+  });
+  for (Solution& rival : rivals) {
+    if (rival.fits ? best.fits && rival.cost >= best.cost : best.fits || rival.peak >= best.peak) continue;
+    rival.lower_bound = best.lower_bound;
+    best = std::move(rival);
+  }
+  return best;
+}
+
+Solution solve_for(const Formulation& formulation, const PlanOptions& options,
+                   const SolveOptions& solve_options) {
+  const solver::Problem& problem = formulation.problem();
+  if (options.strategy == "auto") return solve_freely(formulation, solve_options);
+  if (options.strategy == "random")
+    return solve_within(problem, random_states(problem, options.seed), solve_options);
+  const Mesh& mesh = formulation.space().mesh();
+  const Layout layout = layout_named(options.strategy, mesh);
+  if (mesh.axis_count() == 1 && (options.strategy == "hsdp" || options.strategy == "fsdp+tp")) {
+    spdlog::warn("{} needs two mesh axes; on {} it is plain {}", options.strategy, to_string(mesh),
+                 layout.tensor_axis == kNone ? "fsdp" : "tp");
+  }
+  if (std::ranges::count(formulation.space().graph().inputs, InputKind::parameter, &GraphInput::kind) == 0) {
+    spdlog::warn(R"(no input has "kind": "parameter", so {} treats them all as batches)", options.strategy);
+  }
+  return solve_within(problem, allowed_states(formulation, WeightRoles(formulation.space()), layout),
+                      solve_options);
+}
+
+SolveOptions solve_options_for(const PlanOptions& options) {
+  SolveOptions result;
+  if (options.memory_limit) result.memory_limit = static_cast<double>(*options.memory_limit);
+  result.effort.threads = options.threads;
+  if (options.time_limit_s) {
+    constexpr double kLongest = 1e9;
+    result.effort.deadline =
+        std::chrono::steady_clock::now() +
+        std::chrono::microseconds(std::llround(std::min(*options.time_limit_s, kLongest) * 1e6));
+  }
+  if (options.on_progress) {
+    result.on_progress = [&options](const Solution& best) {
+      options.on_progress(best.fits ? fmt::format("searching: best {}, bound {}",
+                                                  format_time(std::llround(best.cost)),
+                                                  format_time(std::llround(best.lower_bound)))
+                                    : "searching for a plan that fits");
+    };
+  }
+  return result;
+}
+
+void warn_of_fallbacks(const Graph& graph, const Schedule& schedule) {
+  std::map<std::string, std::vector<int>> nodes_by_op;
+  for (int node = 0; node < count(graph.nodes); ++node) {
+    const Operation& operation = *graph.nodes[node].operation;
+    if (schedule.is_live(node) && operation.is_fallback()) nodes_by_op[operation.name].push_back(node);
+  }
+  for (const auto& [name, nodes] : nodes_by_op) {
+    const Node& first = graph.nodes[nodes[0]];
+    spdlog::warn("{} runs replicated ({} node{}, first at '{}'): {}", name, nodes.size(),
+                 nodes.size() == 1 ? "" : "s", graph.tensors[first.outputs[0]].name,
+                 first.operation->fallback_reason);
+  }
+}
+
+}  // namespace
+
+PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options) {
+  const auto report = [&](const std::string& doing) {
+    spdlog::debug("{}", doing);
+    if (options.on_progress) options.on_progress(doing);
+  };
+  const SolveOptions solve_options = solve_options_for(options);
+  model.mesh = mesh;
+  Plan plan{std::move(model), mesh, options.cluster, options.memory_limit, options.strategy, options.seed};
+  const Pins pins(plan.model, mesh);
+  const CostModel costs(mesh, options.cluster);
+
+  report("deriving strategies");
+  SearchSpace space(plan.graph(), pins, costs, options.threads);
+  warn_of_fallbacks(plan.graph(), space.schedule());
+  report("pricing redistributions");
+  const Formulation formulation(space);
+  report(fmt::format("searching over {} nodes", formulation.problem().node_count()));
+  const Solution solution = solve_for(formulation, options, solve_options);
+  if (!solution.fits) {
+    const auto least = static_cast<int64_t>(solution.peak);
+    throw Rejection(
+        "no {}plan fits in {} a rank on {}. The least memory that one needs is {} ({} bytes): "
+        "give --memory {}, more GPUs, or a smaller batch",
+        options.strategy == "auto" ? "" : options.strategy + " ",
+        format_bytes(options.memory_limit.value_or(0)), to_string(mesh), format_bytes(least), least,
+        format_bytes_as_flag(least));
+  }
+
+  report("lowering the plan");
+  read_back(formulation, solution.choice, plan);
+  Program program = lower(plan);
+  for (size_t index = 0; index < plan.instructions.size(); ++index) {
+    plan.instructions[index].time = program.commands[index].time();
+    plan.instructions[index].comm_bytes = program.commands[index].comm_bytes(mesh);
+  }
+  plan.summary = program.summary;
+  // The search and the lowering count by separate routes, so each checks the other.
+  constexpr double kRounding = 1e-12;
+  if (std::abs(static_cast<double>(plan.summary.objective) - solution.cost) > kRounding * solution.cost ||
+      static_cast<double>(plan.summary.peak_memory_bytes) > solution.peak * (1 + kRounding)) {
+    throw std::logic_error(
+        fmt::format("the search priced {} ns and {} bytes, but the plan comes to {} ns and {} bytes",
+                    solution.cost, solution.peak, plan.summary.objective, plan.summary.peak_memory_bytes));
+  }
+  plan.summary.lower_bound =
+      std::clamp<Nanoseconds>(std::llround(solution.lower_bound), 0, plan.summary.objective);
+  return {std::move(plan), std::move(program)};
+}
+
+}  // namespace dtplan

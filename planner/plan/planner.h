@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "planner/plan/program.h"
+
+namespace dtplan {
+
+struct PlanOptions {
+  Cluster cluster = cluster_presets().front();
+  std::optional<int64_t> memory_limit{};  ///< Bytes a rank.
+  std::string strategy = "auto";          ///< "auto", "random", or one of layout_names().
+  uint64_t seed = 0;
+  int threads = 1;
+  std::optional<double> time_limit_s{};
+  /// Told what the planner is doing, in a few words.
+  std::function<void(const std::string&)> on_progress{};
+};
+
+struct PlannedProgram {
+  Plan plan;
+  Program program;
+};
+
+/// Finds the fastest plan within the memory limit. If none fits, throws a Rejection that says what would.
+/// With "auto", the plan is no slower than that of any hand-written layout that fits.
+PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options);
+
+}  // namespace dtplan

@@ -1,0 +1,223 @@
+#include "planner/plan/program.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "planner/base/overloaded.h"
+#include "planner/base/text.h"
+#include "planner/cost/cost_model.h"
+#include "planner/plan/peak_memory.h"
+
+namespace dtplan {
+namespace {
+
+class Lowering {
+ public:
+  explicit Lowering(const Plan& plan)
+      : plan_(plan),
+        graph_(plan.graph()),
+        costs_(plan.mesh, plan.cluster),
+        made_(graph_.tensors.size()),
+        delivered_(graph_.outputs.size()) {}
+
+  Program run() {
+    for (int input = 0; input < count(graph_.inputs); ++input)
+      write(graph_.inputs[input].tensor, plan_.inputs[input]);
+    for (int index = 0; index < count(plan_.instructions); ++index) {
+      at_place(
+          [&] { return describe_instruction(plan_, index); },
+          [&] {
+            program_.commands.push_back(std::visit([&](const auto& action) { return command_for(action); },
+                                                   plan_.instructions[index].action));
+          });
+    }
+    for (int output = 0; output < count(graph_.outputs); ++output) {
+      if (!delivered_[output])
+        throw Rejection("no step hands over output '{}'", graph_.tensors[graph_.outputs[output].tensor].name);
+    }
+    mark_last_uses();
+    add_up();
+    return std::move(program_);
+  }
+
+ private:
+  struct OpKey {
+    const Operation* operation;
+    Strategy strategy;
+    uint64_t hash() const {
+      return mix(mix(std::bit_cast<uintptr_t>(operation), Hash{}(strategy.inputs)), Hash{}(strategy.outputs));
+    }
+    bool operator==(const OpKey&) const = default;
+  };
+
+  int write(TensorId tensor, const Placement& placement) {
+    made_[tensor].push_back(count(program_.values));
+    program_.values.push_back({tensor, placement});
+    return made_[tensor].back();
+  }
+
+  int read(TensorId tensor, const Placement& placement) const {
+    const std::vector<int>& made = made_[tensor];
+    const auto latest = std::find_if(
+        made.rbegin(), made.rend(), [&](int value) { return program_.values[value].placement == placement; });
+    if (latest != made.rend()) return *latest;
+    const std::string has = made.empty() ? "nothing has made it yet"
+                                         : "it is in " + text(tensor, program_.values[made.back()].placement);
+    throw Rejection("it needs '{}' in {}, but {}; a step is missing", graph_.tensors[tensor].name,
+                    text(tensor, placement), has);
+  }
+
+  std::string text(TensorId tensor, const Placement& placement) const {
+    return to_string(plan_.text(tensor, placement));
+  }
+
+  std::string text(const std::vector<TensorId>& tensors, const std::vector<Placement>& placements) const {
+    std::vector<std::string> parts;
+    for (size_t index = 0; index < tensors.size(); ++index)
+      parts.push_back(text(tensors[index], placements[index]));
+    return parts.empty() ? "nothing" : join(parts, " and ");
+  }
+
+  Program::Collective collective(const Move& move, Nanoseconds time, const TensorType& type,
+                                 const Placement& from, const Placement& to) {
+    std::vector<uint64_t> key(type.shape.begin(), type.shape.end());
+    key.insert(key.end(), {static_cast<uint64_t>(type.dtype), Hash{}(from), Hash{}(to)});
+    return {move, time,
+            memoized(bytes_moved_, key, [&] { return bytes_moved(move, type, from, to, plan_.mesh); })};
+  }
+
+  Program::Command priced_op(const Node& node, const Strategy& strategy) {
+    const Splitter& splitter =
+        memoized(splitters_, node.operation.get(), [&] { return Splitter(node.body()); });
+    std::optional<ShardedBody> sharded = shard_body(splitter, strategy, plan_.mesh);
+    if (!sharded)
+      throw Rejection("no rule gives {} from {}", text(node.outputs, strategy.outputs),
+                      text(node.inputs, strategy.inputs));
+    Program::Command command;
+    const OpCost cost = costs_.op_cost(node.body(), *sharded);
+    command.compute = cost.compute;
+    for (const Exchange& exchange : cost.exchanges) {
+      const ShardedBody::Entry& entry = sharded->values[exchange.value];
+      command.collectives.push_back(collective({MoveKind::all_reduce, exchange.axes}, exchange.time,
+                                               node.body().steps[exchange.value].type, entry.made,
+                                               entry.held()));
+    }
+    command.sharded = std::make_shared<const ShardedBody>(std::move(*sharded));
+    return command;
+  }
+
+  Program::Command command_for(const Instruction::Op& op) {
+    const Node& node = graph_.nodes[op.node];
+    if (op.is_view && !node.body().is_view()) throw Rejection("it is marked as a view, but it computes");
+    Program::Command command = memoized(priced_ops_, {node.operation.get(), op.strategy},
+                                        [&] { return priced_op(node, op.strategy); });
+    if (op.is_view) command.compute = 0;
+    for (int slot = 0; slot < count(node.inputs); ++slot) {
+      command.reads.push_back(node.body().reads[slot] ? read(node.inputs[slot], op.strategy.inputs[slot])
+                                                      : kNone);
+    }
+    for (int result = 0; result < count(node.outputs); ++result)
+      command.writes.push_back(write(node.outputs[result], op.strategy.outputs[result]));
+    program_.summary.fallback_ops += node.operation->is_fallback() ? 1 : 0;
+    return command;
+  }
+
+  Program::Command command_for(const Instruction::Redistribution& step) {
+    if (const std::optional<Move> move = find_move(step.from, step.to); move != step.move) {
+      throw Rejection(
+          "going from {} to {} is {}", text(step.tensor, step.from), text(step.tensor, step.to),
+          move ? fmt::format("{} over {}", to_string(move->kind), join(plan_.mesh.names(move->axes), ","))
+               : "not a single step");
+    }
+    Program::Command command;
+    command.reads = {read(step.tensor, step.from)};
+    command.writes = {write(step.tensor, step.to)};
+    const TensorType& type = graph_.tensors[step.tensor].type;
+    const Nanoseconds time = costs_.move_time(step.move, local_bytes(type, step.from, plan_.mesh),
+                                              local_bytes(type, step.to, plan_.mesh));
+    if (step.move.is_collective()) {
+      command.collectives.push_back(collective(step.move, time, type, step.from, step.to));
+    } else {
+      command.compute = time;
+    }
+    return command;
+  }
+
+  Program::Command command_for(const Instruction::Output& output) {
+    if (delivered_[output.index]) throw Rejection("that output was handed over already");
+    delivered_[output.index] = true;
+    Program::Command command;
+    command.reads = {read(graph_.outputs[output.index].tensor, plan_.outputs[output.index])};
+    return command;
+  }
+
+  void mark_last_uses() {
+    std::vector<int> last_use(program_.values.size(), kNone);
+    for (int index = 0; index < count(program_.commands); ++index) {
+      for (const int value : program_.commands[index].writes) last_use[value] = index;
+      for (const int value : program_.commands[index].reads) {
+        if (value != kNone) last_use[value] = index;
+      }
+    }
+    for (int value = 0; value < count(last_use); ++value) {
+      if (last_use[value] != kNone) program_.commands[last_use[value]].frees.push_back(value);
+    }
+  }
+
+  void add_up() {
+    Summary& summary = program_.summary;
+    for (const Program::Command& command : program_.commands) {
+      summary.compute = checked_add(summary.compute, command.compute);
+      summary.comm = checked_add(summary.comm, command.time() - command.compute);
+      summary.comm_bytes = checked_add(summary.comm_bytes, command.comm_bytes(plan_.mesh));
+      summary.collectives += count(command.collectives);
+    }
+    // Commands run one after another, so no communication is hidden behind compute.
+    summary.step_time = summary.objective = checked_add(summary.compute, summary.comm);
+    summary.peak_memory_bytes = peak_memory(plan_, program_);
+  }
+
+  const Plan& plan_;
+  const Graph& graph_;
+  CostModel costs_;
+  Program program_;
+  std::vector<std::vector<int>> made_;
+  std::vector<bool> delivered_;
+  std::unordered_map<const Operation*, Splitter> splitters_;
+  HashMap<OpKey, Program::Command> priced_ops_;
+  HashMap<std::vector<uint64_t>, double> bytes_moved_;
+};
+
+}  // namespace
+
+Nanoseconds Program::Command::time() const {
+  Nanoseconds total = compute;
+  for (const Collective& collective : collectives) total += collective.time;
+  return total;
+}
+
+int64_t Program::Command::comm_bytes(const Mesh& mesh) const {
+  double total = 0;
+  for (const Collective& collective : collectives) total += collective.total_bytes;
+  return static_cast<int64_t>(std::ceil(total / mesh.rank_count()));
+}
+
+Program lower(const Plan& plan) { return Lowering(plan).run(); }
+
+std::string describe_instruction(const Plan& plan, int index) {
+  const Graph& graph = plan.graph();
+  const std::string what = std::visit(
+      Overloaded{
+          [&](const Instruction::Op& op) { return graph.describe(op.node); },
+          [&](const Instruction::Redistribution& step) {
+            return fmt::format("{} of '{}'", to_string(step.move.kind), graph.tensors[step.tensor].name);
+          },
+          [&](const Instruction::Output& output) {
+            return fmt::format("output '{}'", graph.tensors[graph.outputs[output.index].tensor].name);
+          },
+      },
+      plan.instructions[index].action);
+  return fmt::format("step {} ({})", index, what);
+}
+
+}  // namespace dtplan

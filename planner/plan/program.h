@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "planner/plan/plan.h"
+
+namespace dtplan {
+
+/// A plan with every name resolved and every step priced. Each rank runs the same commands on its own shards.
+struct Program {
+  /// A tensor in one placement.
+  struct Value {
+    TensorId tensor;
+    Placement placement;
+  };
+  struct Collective {
+    Move move;
+    Nanoseconds time;
+    double total_bytes;  ///< Over all ranks.
+  };
+  /// Parallel to the plan's instructions.
+  struct Command {
+    std::vector<int> reads;  ///< Values; kNone for a slot that is not read.
+    std::vector<int> writes;
+    std::vector<int> frees;                      ///< Values that nothing reads after this.
+    std::shared_ptr<const ShardedBody> sharded;  ///< For an op.
+    Nanoseconds compute = 0;
+    std::vector<Collective> collectives;
+
+    Nanoseconds time() const;
+    /// The mean that a rank receives, rounded up.
+    int64_t comm_bytes(const Mesh& mesh) const;
+  };
+
+  std::vector<Value> values;  ///< The graph's inputs come first.
+  std::vector<Command> commands;
+  /// Everything but the lower bound, which only a search can give.
+  Summary summary;
+};
+
+/// Throws a Rejection that names the instruction if an op's placements are illegal, a move is not the one
+/// step that it claims to be, or an operand or an output was never made.
+Program lower(const Plan& plan);
+
+/// "step 12 (all_gather of 'w')", for messages.
+std::string describe_instruction(const Plan& plan, int index);
+
+}  // namespace dtplan

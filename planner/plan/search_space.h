@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "planner/cost/route_table.h"
+#include "planner/plan/cut_propagation.h"
+
+namespace dtplan {
+
+/// The strategies of one op. Placements are indices into the operands' route tables.
+struct StrategySet {
+  std::vector<Nanoseconds> times;
+  /// For each slot, then each result: its placement under each strategy. Empty for a slot that is not read.
+  std::vector<std::vector<int>> placements;
+
+  int size() const { return count(times); }
+};
+
+/// Everything that a plan may choose from: the placements of each tensor and the strategies of each op.
+/// Tensors and ops that are alike share theirs.
+class SearchSpace {
+ public:
+  /// The arguments must outlive this.
+  SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads);
+
+  const Graph& graph() const { return graph_; }
+  const Pins& pins() const { return pins_; }
+  const Mesh& mesh() const { return costs_.mesh(); }
+  const Schedule& schedule() const { return schedule_; }
+  SplitCatalog& catalog() { return catalog_; }
+  /// The node's splits along one axis, as ids in its OperationSplits.
+  const std::vector<int>& splits(int node) const { return splits_[node]; }
+
+  /// These two are for inputs, outputs, and the operands of stages; not for the views in between.
+  int routes_id(TensorId tensor) const { return routes_ids_[tensor]; }
+  const RouteTable& routes(TensorId tensor) const { return *routes_[routes_ids_[tensor]]; }
+
+  /// These are for the nodes of stages.
+  int strategies_id(int node) const { return strategies_ids_[node]; }
+  const StrategySet& strategies(int node) const { return strategies_[strategies_ids_[node]]; }
+  Strategy strategy(int node, int index) const;
+
+ private:
+  /// What one tensor may be along any one axis, and the placements that it must be able to reach besides.
+  struct Options {
+    std::vector<AxisPlacement> along_axis;
+    std::vector<Placement> pinned;
+  };
+  std::vector<Options> find_options();
+  void add_partial_splits(int node, std::vector<Options>& options);
+  void build_route_tables(const std::vector<Options>& options, int threads);
+  void build_strategy_sets(int threads);
+  std::vector<Placement> placements_of(const Shape& shape, const Options& options) const;
+  StrategySet strategies_of(int node) const;
+
+  const Graph& graph_;
+  const Pins& pins_;
+  const CostModel& costs_;
+  Schedule schedule_;
+  SplitCatalog catalog_;
+  std::vector<std::vector<int>> splits_;
+  std::vector<int> routes_ids_, strategies_ids_;
+  std::vector<std::unique_ptr<RouteTable>> routes_;
+  std::vector<StrategySet> strategies_;
+};
+
+}  // namespace dtplan

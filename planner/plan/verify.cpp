@@ -1,0 +1,104 @@
+#include "planner/plan/verify.h"
+
+namespace dtplan {
+namespace {
+
+void check_placements(const Plan& plan, const Program& program) {
+  const Graph& graph = plan.graph();
+  const Pins pins(plan.model, plan.mesh);
+  const auto reject = [&](TensorId tensor, const Placement& placement, const std::string& rule) {
+    throw Rejection("'{}' is in {}, but {}", graph.tensors[tensor].name,
+                    to_string(plan.text(tensor, placement)), rule);
+  };
+  const auto expect = [&](TensorId tensor, const Placement& placement, const Placement& wanted,
+                          std::string_view why) {
+    if (placement != wanted)
+      reject(tensor, placement, fmt::format("{} {}", why, to_string(plan.text(tensor, wanted))));
+  };
+
+  for (int index = 0; index < count(graph.inputs); ++index) {
+    const GraphInput& input = graph.inputs[index];
+    if (pins.tensors.contains(input.tensor)) {
+      expect(input.tensor, plan.inputs[index], pins.tensors.at(input.tensor), "it is pinned to");
+    } else if (!may_arrive_in(plan.inputs[index], input.kind, graph.tensors[input.tensor].type.shape,
+                              plan.mesh)) {
+      reject(input.tensor, plan.inputs[index],
+             "with no pin a parameter arrives in R or S(d), a batch in R or S(0), and a buffer in R");
+    }
+  }
+  for (int index = 0; index < count(graph.outputs); ++index) {
+    const GraphOutput& output = graph.outputs[index];
+    if (pins.outputs.contains(index)) {
+      expect(output.tensor, plan.outputs[index], pins.outputs.at(index), "it is pinned to");
+    } else if (output.gradient_of != kNone) {
+      expect(output.tensor, plan.outputs[index], plan.inputs[output.gradient_of],
+             "a gradient ends where its parameter is, in");
+    } else if (!may_end_in(plan.outputs[index], graph.tensors[output.tensor].type.shape, plan.mesh)) {
+      reject(output.tensor, plan.outputs[index], "with no pin an output ends in R or S(d)");
+    }
+  }
+
+  // Until a pinned tensor has reached its pin, only moves may read it.
+  std::vector<bool> reached_pin(graph.tensors.size());
+  for (int index = 0; index < count(program.commands); ++index) {
+    for (const int read : program.commands[index].reads) {
+      if (read == kNone || !pins.tensors.contains(program.values[read].tensor)) continue;
+      const auto& [tensor, placement] = program.values[read];
+      reached_pin[tensor] = reached_pin[tensor] || placement == pins.tensors.at(tensor);
+      if (!reached_pin[tensor] && plan.instructions[index].as<Instruction::Redistribution>() == nullptr) {
+        expect(tensor, placement, pins.tensors.at(tensor), "it is pinned to");
+      }
+    }
+  }
+}
+
+void check_time(std::string_view field, Nanoseconds claimed, Nanoseconds actual) {
+  if (claimed == actual) return;
+  throw Rejection("{} is {}, but it comes to {}; plan again", field, to_microseconds(claimed),
+                  to_microseconds(actual));
+}
+
+void check_count(std::string_view field, int64_t claimed, int64_t actual) {
+  if (claimed != actual) throw Rejection("{} is {}, but it comes to {}; plan again", field, claimed, actual);
+}
+
+void check_prices(const Plan& plan, const Program& program) {
+  for (int index = 0; index < count(program.commands); ++index) {
+    at_place([&] { return describe_instruction(plan, index); },
+             [&] {
+               check_time("time_us", plan.instructions[index].time, program.commands[index].time());
+               check_count("comm_bytes", plan.instructions[index].comm_bytes,
+                           program.commands[index].comm_bytes(plan.mesh));
+             });
+  }
+  const Summary& claimed = plan.summary;
+  const Summary& actual = program.summary;
+  check_time("summary.step_time_us", claimed.step_time, actual.step_time);
+  check_time("summary.objective_us", claimed.objective, actual.objective);
+  check_time("summary.compute_us", claimed.compute, actual.compute);
+  check_time("summary.comm_us", claimed.comm, actual.comm);
+  check_count("summary.comm_bytes", claimed.comm_bytes, actual.comm_bytes);
+  check_count("summary.collectives", claimed.collectives, actual.collectives);
+  check_count("summary.peak_memory_bytes", claimed.peak_memory_bytes, actual.peak_memory_bytes);
+  check_count("summary.fallback_ops", claimed.fallback_ops, actual.fallback_ops);
+  if (claimed.lower_bound < 0 || claimed.lower_bound > actual.objective) {
+    throw Rejection(
+        "summary.lower_bound_us is {}, but a bound lies between 0 and the objective, {}; plan again",
+        to_microseconds(claimed.lower_bound), to_microseconds(actual.objective));
+  }
+  if (plan.memory_limit && actual.peak_memory_bytes > *plan.memory_limit) {
+    throw Rejection("the plan needs {}, over its limit of {}", format_bytes(actual.peak_memory_bytes),
+                    format_bytes(*plan.memory_limit));
+  }
+}
+
+}  // namespace
+
+Program verify(const Plan& plan) {
+  Program program = lower(plan);
+  check_placements(plan, program);
+  check_prices(plan, program);
+  return program;
+}
+
+}  // namespace dtplan

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "planner/plan/program.h"
+
+namespace dtplan {
+
+/// Lowers a plan that came from outside, and holds it to everything that it claims: its pins, the rules for
+/// inputs and gradients, each step's price, the summary and the memory limit. Throws a Rejection at the first
+/// that fails. The lower bound is only checked against the objective, since proving it takes a search.
+Program verify(const Plan& plan);
+
+}  // namespace dtplan

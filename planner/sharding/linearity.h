@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/ir/body.h"
+
+namespace dtplan {
+
+/// What a step does with operands that are partial along one axis.
+enum class Carry {
+  no,             ///< They must be reduced first.
+  as_is,          ///< The result is partial; the other operands stay replicated.
+  with_identity,  ///< The result is partial, once the other data operands are made partial too.
+};
+
+/// `partial[i]` says whether operand i is partial under `reduction`. At least one is.
+Carry carry_partial(const Body& body, const Step& step, const Reduction& reduction,
+                    const std::vector<bool>& partial);
+
+/// False for operands that choose among values (conditions and indices).
+bool is_data_operand(const Step& step, int operand);
+
+}  // namespace dtplan

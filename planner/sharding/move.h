@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "planner/sharding/placement.h"
+
+namespace dtplan {
+
+/// `local` slices a replicated tensor or makes it partial. The others are collectives.
+enum class MoveKind : uint8_t { local, all_gather, reduce_scatter, all_reduce, all_to_all, permute };
+
+std::string_view to_string(MoveKind kind);
+
+/// One step of a redistribution, within each group of ranks that differ only along `axes`.
+struct Move {
+  MoveKind kind = MoveKind::local;
+  AxisSet axes = 0;
+
+  bool is_collective() const { return kind != MoveKind::local; }
+  bool operator==(const Move&) const = default;
+};
+
+/// The single step that turns `from` into `to`, if there is one.
+std::optional<Move> find_move(const Placement& from, const Placement& to);
+
+/// The bytes that arrive at ranks from other ranks, summed over the mesh.
+/// An all-reduce counts as a reduce-scatter and an all-gather.
+double bytes_moved(const Move& move, const TensorType& type, const Placement& from, const Placement& to,
+                   const Mesh& mesh);
+
+}  // namespace dtplan

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "planner/sharding/splitter.h"
+
+namespace dtplan {
+
+/// A body spread over a whole mesh: one split an axis. This is what is priced, and what ranks execute.
+struct ShardedBody {
+  struct Entry {
+    Placement made;
+    AxisSet reduced_axes = 0;  ///< The result is all-reduced over these before anything reads it.
+    AxisSet filled_axes = 0;   ///< Along these, replicated data operands are first made partial.
+
+    Placement held() const;
+  };
+  std::vector<Entry> values;
+};
+
+/// The placements in which an op takes its inputs and gives its results. An input that is not read is R.
+struct Strategy {
+  std::vector<Placement> inputs;
+  std::vector<Placement> outputs;
+  bool operator==(const Strategy&) const = default;
+};
+
+/// Nothing if the splits cut across each other, or leave a value partial under reductions that don't commute.
+std::optional<ShardedBody> combine_splits(const std::vector<const Split*>& splits, const Mesh& mesh);
+
+Strategy strategy_of(const Body& body, const ShardedBody& sharded);
+
+/// How the body runs under `strategy`; nothing if the strategy is illegal.
+std::optional<ShardedBody> shard_body(const Splitter& splitter, const Strategy& strategy, const Mesh& mesh);
+
+/// The strategy of a view whose input arrives in `input`; nothing if the placement cannot pass through it.
+std::optional<Strategy> view_strategy(const Splitter& splitter, const Placement& input, const Mesh& mesh);
+
+}  // namespace dtplan

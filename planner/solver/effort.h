@@ -1,0 +1,16 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+namespace dtplan::solver {
+
+/// Effort is otherwise bounded by work done, so an answer depends on neither the machine nor `threads`.
+struct Effort {
+  int threads = 1;
+  std::optional<std::chrono::steady_clock::time_point> deadline{};
+
+  bool is_out_of_time() const { return deadline && std::chrono::steady_clock::now() >= *deadline; }
+};
+
+}  // namespace dtplan::solver

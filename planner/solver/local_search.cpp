@@ -1,0 +1,132 @@
+#include "planner/solver/local_search.h"
+
+#include <utility>
+
+namespace dtplan::solver {
+
+/// A choice, with its memory profile kept up to date.
+class LocalSearch::Walk {
+ public:
+  Walk(const LocalSearch& search, Choice start)
+      : choice(std::move(start)),
+        search_(search),
+        problem_(search.problem_),
+        memory_(problem_.profile(choice)) {}
+
+  double peak() const { return memory_.peak(); }
+  bool fits() const { return peak() <= search_.limit_; }
+
+  double cost_around(int node) const {
+    double total = 0;
+    for (const int term : search_.costs_of_[node]) total += problem_.value(problem_.costs[term], choice);
+    return total;
+  }
+
+  /// Returns the change in cost.
+  double set(int node, int state) {
+    const double cost_before = cost_around(node);
+    const int previous = choice[node];
+    for (const int index : search_.usages_of_[node]) {
+      const Usage& usage = problem_.usages[index];
+      choice[node] = previous;
+      const double before = problem_.value(usage.bytes, choice);
+      choice[node] = state;
+      const double change = problem_.value(usage.bytes, choice) - before;
+      if (change != 0) memory_.add(usage.begin, usage.end, change);
+    }
+    choice[node] = state;
+    return cost_around(node) - cost_before;
+  }
+
+  double set(const std::vector<int>& nodes, const Choice& source) {
+    double change = 0;
+    for (const int node : nodes) change += set(node, source[node]);
+    return change;
+  }
+
+  Choice choice;
+
+ private:
+  const LocalSearch& search_;
+  const Problem& problem_;
+  PeakTree memory_;
+};
+
+LocalSearch::LocalSearch(const Problem& problem, double limit)
+    : problem_(problem), limit_(limit), costs_of_(problem.node_count()), usages_of_(problem.node_count()) {
+  const auto file = [](std::vector<std::vector<int>>& lists, const Term& term, int index) {
+    lists[term.column_node].push_back(index);
+    if (!term.is_unary() && term.row_node != term.column_node) lists[term.row_node].push_back(index);
+  };
+  for (int index = 0; index < count(problem.costs); ++index) file(costs_of_, problem.costs[index], index);
+  for (int index = 0; index < count(problem.usages); ++index)
+    file(usages_of_, problem.usages[index].bytes, index);
+}
+
+std::vector<std::vector<int>> LocalSearch::differences(const Choice& a, const Choice& b) const {
+  std::vector<std::vector<int>> groups;
+  std::vector<bool> seen(a.size());
+  for (int start = 0; start < count(a); ++start) {
+    if (seen[start] || a[start] == b[start]) continue;
+    std::vector<int> group;
+    const auto join = [&](int node) {
+      if (node == Term::kUnary || seen[node] || a[node] == b[node]) return;
+      seen[node] = true;
+      group.push_back(node);
+    };
+    join(start);
+    for (size_t next = 0; next < group.size(); ++next) {  // NOLINT(modernize-loop-convert): it grows.
+      for (const int term : costs_of_[group[next]]) {
+        join(problem_.costs[term].row_node);
+        join(problem_.costs[term].column_node);
+      }
+    }
+    groups.push_back(std::move(group));
+  }
+  return groups;
+}
+
+Choice LocalSearch::recombine(Choice base, const Choice& donor) const {
+  const std::vector<std::vector<int>> groups = differences(base, donor);
+  Walk walk(*this, base);
+  const double peak_before = walk.peak();
+  std::vector<std::pair<double, int>> offers;
+  for (int index = 0; index < count(groups); ++index) {
+    const double change = walk.set(groups[index], donor);
+    if (change < 0) offers.emplace_back(change / std::max(walk.peak() - peak_before, 0.5), index);
+    walk.set(groups[index], base);
+  }
+  std::ranges::sort(offers);
+  for (const auto& offer : offers) {
+    walk.set(groups[offer.second], donor);
+    if (!walk.fits()) walk.set(groups[offer.second], base);
+  }
+  return std::move(walk.choice);
+}
+
+Choice LocalSearch::polish(Choice choice) const {
+  constexpr int kMostPasses = 3;
+  Walk walk(*this, std::move(choice));
+  bool improved = true;
+  for (int pass = 0; pass < kMostPasses && std::exchange(improved, false); ++pass) {
+    for (int node = 0; node < problem_.node_count(); ++node) {
+      double current = walk.cost_around(node);
+      for (int state = 0; state < problem_.state_counts[node]; ++state) {
+        const int kept = std::exchange(walk.choice[node], state);
+        const double tried = walk.cost_around(node);
+        walk.choice[node] = kept;
+        if (tried >= current) continue;
+        walk.set(node, state);
+        if (!walk.fits()) {
+          walk.set(node, kept);
+          continue;
+        }
+        current = tried;
+        improved = true;
+      }
+    }
+  }
+  return std::move(walk.choice);
+}
+
+}  // namespace dtplan::solver

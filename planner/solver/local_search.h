@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/solver/peak_tree.h"
+#include "planner/solver/problem.h"
+
+namespace dtplan::solver {
+
+/// Improves choices under the true memory limit. Prices alone find plans on either side of the limit;
+/// this finds the ones in between.
+class LocalSearch {
+ public:
+  /// `problem` must outlive this.
+  LocalSearch(const Problem& problem, double limit);
+
+  /// Starts from `base`, which fits, and takes over the independent parts of `donor` that save the most cost
+  /// a byte, while they fit.
+  Choice recombine(Choice base, const Choice& donor) const;
+
+  /// Changes one node at a time while that saves cost and still fits.
+  Choice polish(Choice choice) const;
+
+ private:
+  class Walk;
+  /// Groups of nodes on which the two differ, such that no term spans two groups.
+  std::vector<std::vector<int>> differences(const Choice& a, const Choice& b) const;
+
+  const Problem& problem_;
+  double limit_;
+  std::vector<std::vector<int>> costs_of_, usages_of_;  ///< By node.
+};
+
+}  // namespace dtplan::solver

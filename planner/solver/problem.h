@@ -1,0 +1,59 @@
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "planner/base/arithmetic.h"
+#include "planner/solver/table.h"
+
+namespace dtplan::solver {
+
+/// A state for each node.
+using Choice = std::vector<int>;
+
+/// A function of the states of one node or two.
+struct Term {
+  static constexpr int kUnary = -1;
+  int row_node = kUnary;
+  int column_node = 0;
+  int table = 0;
+
+  bool is_unary() const { return row_node == kUnary; }
+};
+
+/// Memory that is in use during moments [begin, end).
+struct Usage {
+  Term bytes;
+  int begin = 0;
+  int end = 0;
+};
+
+/// Pick a state for each node, so that the costs add up to the least while the usages stay within a limit at
+/// every moment. Values are finite, and usages are not negative.
+struct Problem {
+  std::vector<int> state_counts;
+  std::vector<Table> tables;
+  std::vector<Term> costs;
+  std::vector<Usage> usages;
+  int moments = 1;
+
+  int node_count() const { return count(state_counts); }
+  int add_node(int states);
+  /// Equal tables get one id. That is how the solver knows a repeated block when it sees one.
+  int add_table(Table table);
+
+  double value(const Term& term, const Choice& choice) const {
+    return tables[term.table](term.is_unary() ? 0 : choice[term.row_node], choice[term.column_node]);
+  }
+  double cost(const Choice& choice) const;
+  /// The memory in use at each moment.
+  std::vector<double> profile(const Choice& choice) const;
+
+  /// The problem in which each node has only the states listed for it, renumbered; an empty list keeps all.
+  Problem restricted(const std::vector<std::vector<int>>& allowed) const;
+
+ private:
+  std::unordered_multimap<uint64_t, int> table_ids_;
+};
+
+}  // namespace dtplan::solver

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <limits>
+
+#include "planner/solver/effort.h"
+#include "planner/solver/problem.h"
+
+namespace dtplan::solver {
+
+constexpr double kUnlimited = std::numeric_limits<double>::infinity();
+
+struct Solution {
+  Choice choice;
+  double cost = kUnlimited;
+  double peak = kUnlimited;
+  double lower_bound = 0;  ///< No choice within the limit costs less.
+  /// If false, nothing was found within the limit, and `choice` is the one that needs the least memory.
+  bool fits = false;
+};
+
+struct SolveOptions {
+  double memory_limit = kUnlimited;
+  Effort effort{};
+  /// The search gives up, perhaps with no choice at all, once it proves that nothing costs less than this.
+  double cutoff = kUnlimited;
+  /// Called between rounds with the best so far.
+  std::function<void(const Solution&)> on_progress{};
+};
+
+Solution solve(const Problem& problem, const SolveOptions& options);
+
+}  // namespace dtplan::solver

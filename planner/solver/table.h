@@ -1,0 +1,66 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "planner/base/hash.h"
+
+namespace dtplan::solver {
+
+/// A matrix whose rows are padded with zeros to whole vectors, so that kernels need no tail loop.
+/// A function of one node is a table of one row.
+class Table {
+ public:
+  static constexpr int kLanes = 8;
+  static constexpr int padded(int length) { return (length + kLanes - 1) / kLanes * kLanes; }
+
+  Table() = default;
+  Table(int rows, int columns)
+      : rows_(rows), columns_(columns), cells_(static_cast<size_t>(rows) * padded(columns)) {}
+
+  /// `cell(row, column)` gives each value.
+  template <class Cell>
+  static Table filled(int rows, int columns, Cell&& cell) {
+    Table table(rows, columns);
+    for (int i = 0; i < rows; ++i) {
+      double* out = table.row(i);
+      for (int j = 0; j < columns; ++j) out[j] = static_cast<double>(cell(i, j));
+    }
+    return table;
+  }
+
+  int rows() const { return rows_; }
+  int columns() const { return columns_; }
+  int stride() const { return padded(columns_); }
+  double* row(int index) { return cells_.data() + static_cast<size_t>(index) * stride(); }
+  const double* row(int index) const { return cells_.data() + static_cast<size_t>(index) * stride(); }
+  double operator()(int i, int j) const { return row(i)[j]; }
+
+  bool is_zero() const {
+    return std::ranges::all_of(cells_, [](double cell) { return cell == 0; });
+  }
+  uint64_t hash() const {
+    uint64_t sum = 0;
+    uint64_t weighted =
+        0;  // Fletcher's checksum: far cheaper a cell than mixing, and equal tables are compared.
+    for (const double cell : cells_) {
+      sum += Hash{}(cell) >> 20;
+      weighted += sum;
+    }
+    return mix(mix(sum, weighted), columns_);
+  }
+  bool operator==(const Table&) const = default;
+
+ private:
+  int rows_ = 0;
+  int columns_ = 0;
+  std::vector<double> cells_;
+};
+
+/// The first index of the least of `n` values.
+inline int argmin(const double* values, int n) {
+  return static_cast<int>(std::min_element(values, values + n) - values);
+}
+
+}  // namespace dtplan::solver

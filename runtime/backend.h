@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/ir/array.h"
+#include "planner/ir/body.h"
+#include "planner/sharding/move.h"
+#include "runtime/region.h"
+
+namespace dtplan::runtime {
+
+/// One primitive on one rank's shards. Whatever depends on position goes by the regions' global indices.
+struct Launch {
+  const Step& step;
+  std::vector<Array> operands;
+  std::vector<Region> regions;  ///< Parallel to `operands`.
+  Region result;
+  uint64_t seed;
+  int node;  ///< With `seed`, picks the random stream.
+};
+
+/// What a device must provide for one rank. Backends implement primitives and moves, never operators.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual Array upload(const Array& host) = 0;
+  virtual Array download(const Array& device) = 0;
+  virtual Array compute(const Launch& launch) = 0;
+  /// Every rank of the move's group makes the same call, in the same order.
+  virtual Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) = 0;
+  /// The bytes that this rank has received from others so far.
+  virtual int64_t bytes_received() const = 0;
+};
+
+}  // namespace dtplan::runtime

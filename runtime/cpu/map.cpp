@@ -1,0 +1,210 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <stdexcept>
+
+#include "kernels/half.h"
+#include "kernels/scalar.h"
+#include "runtime/cpu/copying.h"
+#include "runtime/cpu/elements.h"
+#include "runtime/cpu/primitives.h"
+
+namespace dtplan::runtime::cpu {
+namespace {
+
+using prim::Function;
+namespace k = kernels;
+
+/// Elements are converted a block at a time, so that the wide copies stay in cache.
+constexpr int64_t kBlock = 1024;
+
+/// A block of each operand. The result overwrites the first.
+template <class Number>
+struct Blocks {
+  std::array<std::array<Number, kBlock>, 3> operands;
+  int64_t length;
+
+  template <class Formula>
+  void each(Formula&& formula) {
+    auto& [x, y, z] = operands;
+    for (int64_t i = 0; i < length; ++i) {
+      if constexpr (std::is_invocable_v<Formula, Number>) {
+        x[i] = formula(x[i]);
+      } else if constexpr (std::is_invocable_v<Formula, Number, Number>) {
+        x[i] = formula(x[i], y[i]);
+      } else {
+        x[i] = formula(x[i], y[i], z[i]);
+      }
+    }
+  }
+};
+
+double next_after(double from, double toward, DType dtype) {
+  if (dtype == DType::float64 || from == toward || std::isnan(from) || std::isnan(toward))
+    return std::nextafter(from, toward);
+  if (dtype == DType::float32) return std::nextafter(static_cast<float>(from), static_cast<float>(toward));
+  const bool is_brain = dtype == DType::bfloat16;
+  const auto narrow = static_cast<float>(from == 0 ? std::copysign(0.0, toward) : from);
+  const int outwards = from == 0 || (toward > from) == (from > 0) ? 1 : -1;
+  const auto bits =
+      static_cast<uint16_t>((is_brain ? k::to_bfloat16(narrow) : k::to_float16(narrow)) + outwards);
+  return is_brain ? k::from_bfloat16(bits) : k::from_float16(bits);
+}
+
+double log_gamma(double x) {
+  int sign = 0;  // std::lgamma writes this to a global, which ranks would race on.
+  return ::lgamma_r(x, &sign);
+}
+
+void apply_special(Function function, DType dtype, Blocks<double>& b) {
+  switch (function) {
+    case Function::floor:
+      return b.each([](double x) { return std::floor(x); });
+    case Function::ceil:
+      return b.each([](double x) { return std::ceil(x); });
+    case Function::round:
+      return b.each([](double x) { return std::nearbyint(x); });
+    case Function::trunc:
+      return b.each([](double x) { return std::trunc(x); });
+    case Function::exp:
+      return b.each([](double x) { return std::exp(x); });
+    case Function::expm1:
+      return b.each([](double x) { return std::expm1(x); });
+    case Function::log:
+      return b.each([](double x) { return std::log(x); });
+    case Function::log1p:
+      return b.each([](double x) { return std::log1p(x); });
+    case Function::sqrt:
+      return b.each([](double x) { return std::sqrt(x); });
+    case Function::sin:
+      return b.each([](double x) { return std::sin(x); });
+    case Function::cos:
+      return b.each([](double x) { return std::cos(x); });
+    case Function::tan:
+      return b.each([](double x) { return std::tan(x); });
+    case Function::asin:
+      return b.each([](double x) { return std::asin(x); });
+    case Function::acos:
+      return b.each([](double x) { return std::acos(x); });
+    case Function::atan:
+      return b.each([](double x) { return std::atan(x); });
+    case Function::sinh:
+      return b.each([](double x) { return std::sinh(x); });
+    case Function::cosh:
+      return b.each([](double x) { return std::cosh(x); });
+    case Function::tanh:
+      return b.each([](double x) { return std::tanh(x); });
+    case Function::asinh:
+      return b.each([](double x) { return std::asinh(x); });
+    case Function::acosh:
+      return b.each([](double x) { return std::acosh(x); });
+    case Function::atanh:
+      return b.each([](double x) { return std::atanh(x); });
+    case Function::erf:
+      return b.each([](double x) { return std::erf(x); });
+    case Function::erfc:
+      return b.each([](double x) { return std::erfc(x); });
+    case Function::lgamma:
+      return b.each(log_gamma);
+    case Function::atan2:
+      return b.each([](double x, double y) { return std::atan2(x, y); });
+    case Function::copysign:
+      return b.each([](double x, double y) { return std::copysign(x, y); });
+    case Function::nextafter:
+      return b.each([dtype](double x, double y) { return next_after(x, y, dtype); });
+    default:
+      throw std::logic_error("a bitwise function was given floats");
+  }
+}
+
+void apply_special(Function function, DType dtype, Blocks<int64_t>& b) {
+  switch (function) {
+    case Function::floor:
+    case Function::ceil:
+    case Function::round:
+    case Function::trunc:
+      return;
+    case Function::bitwise_not:
+      return b.each([mask = dtype == DType::boolean ? 1 : -1](int64_t x) { return x ^ mask; });
+    case Function::bitwise_and:
+      return b.each([](int64_t x, int64_t y) { return x & y; });
+    case Function::bitwise_or:
+      return b.each([](int64_t x, int64_t y) { return x | y; });
+    case Function::bitwise_xor:
+      return b.each([](int64_t x, int64_t y) { return x ^ y; });
+    case Function::shift_left:
+      return b.each(k::shift_left);
+    case Function::shift_right:
+      return b.each(k::shift_right);
+    default:
+      throw std::logic_error("a floating-point function was given integers");
+  }
+}
+
+template <class N>
+void apply(Function function, DType dtype, Blocks<N>& b) {
+  switch (function) {
+    case Function::neg:
+      return b.each([](N x) { return k::negate(x); });
+    case Function::abs:
+      return b.each([](N x) { return k::magnitude(x); });
+    case Function::add:
+      return b.each([](N x, N y) { return k::add(x, y); });
+    case Function::sub:
+      return b.each([](N x, N y) { return k::subtract(x, y); });
+    case Function::mul:
+      return b.each([](N x, N y) { return k::multiply(x, y); });
+    case Function::div:
+      return b.each([](N x, N y) { return k::divide(x, y); });
+    case Function::fmod:
+      return b.each([](N x, N y) { return k::truncated_remainder(x, y); });
+    case Function::pow:
+      return b.each([](N x, N y) { return k::power(x, y); });
+    case Function::maximum:
+      return b.each([](N x, N y) { return k::maximum(x, y); });
+    case Function::minimum:
+      return b.each([](N x, N y) { return k::minimum(x, y); });
+    case Function::eq:
+      return b.each([](N x, N y) { return x == y; });
+    case Function::lt:
+      return b.each([](N x, N y) { return x < y; });
+    case Function::le:
+      return b.each([](N x, N y) { return x <= y; });
+    case Function::where:
+      return b.each([](N condition, N x, N y) { return condition != 0 ? x : y; });
+    default:
+      return apply_special(function, dtype, b);
+  }
+}
+
+/// `function` may be nothing, for a plain conversion.
+Array map_blocks(std::optional<Function> function, const Launch& launch) {
+  Array result = Array::allocate(result_type(launch));
+  std::vector<Array> operands = launch.operands;
+  for (Array& operand : operands) {
+    if (operand.elements() != 1) operand = broadcast(operand, result.shape());
+  }
+  const DType dtype = operands.back().type.dtype;
+  with_number_type(dtype, [&]<class Number>(Number) {
+    Blocks<Number> blocks;
+    for (int64_t first = 0, elements = result.elements(); first < elements; first += kBlock) {
+      blocks.length = std::min(kBlock, elements - first);
+      for (size_t index = 0; index < operands.size(); ++index) {
+        const std::span block = std::span(blocks.operands[index]).first(blocks.length);
+        const bool is_scalar = operands[index].elements() == 1;
+        load<Number>(operands[index], is_scalar ? 0 : first, is_scalar ? block.first(1) : block);
+        if (is_scalar) std::ranges::fill(block, Number{block[0]});
+      }
+      if (function) apply(*function, dtype, blocks);
+      store<Number>(result, first, std::span(blocks.operands[0]).first(blocks.length));
+    }
+  });
+  return result;
+}
+
+}  // namespace
+
+Array run(const prim::Map& map, const Launch& launch) { return map_blocks(map.function, launch); }
+Array run(const prim::Cast& /*cast*/, const Launch& launch) { return map_blocks(std::nullopt, launch); }
+
+}  // namespace dtplan::runtime::cpu

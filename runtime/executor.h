@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "planner/plan/program.h"
+#include "runtime/backend.h"
+
+namespace dtplan::runtime {
+
+/// Is shown a rank's shard of each value as it is made. Ranks call it from their own threads.
+using Observer = std::function<void(int rank, int value, const Array& shard)>;
+
+struct RankResult {
+  std::vector<Array> outputs;           ///< This rank's shards, on the host.
+  std::vector<int64_t> bytes_received;  ///< By command.
+};
+
+/// Runs the program as one rank. `inputs` are its shards; one that nothing reads may be left unallocated.
+RankResult execute(const Plan& plan, const Program& program, int rank, Backend& backend,
+                   std::vector<Array> inputs, uint64_t seed, const Observer& observer);
+
+}  // namespace dtplan::runtime

@@ -1,0 +1,239 @@
+#include "runtime/proof.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "planner/base/limits.h"
+#include "planner/base/text.h"
+#include "planner/passes/dead_code.h"
+#include "runtime/comparison.h"
+#include "runtime/cpu/ranks.h"
+#include "runtime/dealing.h"
+#include "runtime/host_memory.h"
+
+namespace dtplan::runtime {
+namespace {
+
+/// The graph's ops in order on one rank. The search has no hand in it.
+Plan unsharded_plan(const Plan& plan) {
+  const Graph& graph = plan.graph();
+  const auto whole = [](size_t tensors) { return std::vector<Placement>(tensors, Placement(1)); };
+  Plan single{Model{graph}, Mesh({{"rank", 1}}), plan.cluster};
+  single.inputs = whole(graph.inputs.size());
+  single.outputs = whole(graph.outputs.size());
+  const std::vector<bool> live = live_nodes(graph);
+  for (int index = 0; index < count(graph.nodes); ++index) {
+    const Node& node = graph.nodes[index];
+    if (live[index])
+      single.instructions.push_back({Instruction::Op{
+          index, {whole(node.inputs.size()), whole(node.outputs.size())}, node.body().is_view()}});
+  }
+  for (int index = 0; index < count(graph.outputs); ++index)
+    single.instructions.push_back({Instruction::Output{index}});
+  return single;
+}
+
+class Proof {
+ public:
+  Proof(const Plan& plan, const Program& program, const std::vector<Array>& inputs, uint64_t seed)
+      : plan_(plan),
+        program_(program),
+        graph_(plan.graph()),
+        inputs_(inputs),
+        seed_(seed),
+        single_(unsharded_plan(plan)),
+        single_program_(lower(single_)),
+        scales_(graph_.tensors.size()) {
+    for (const Tensor& tensor : graph_.tensors)
+      share_ = std::max(share_, is_floating(tensor.type.dtype) ? Tolerance::share_for(tensor.type.dtype) : 0);
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      if (inputs[input].storage) note_scale(graph_.inputs[input].tensor, inputs[input]);
+    }
+  }
+
+  RunReport run(const NamedArrays& expected) {
+    const cpu::MeshRun reference = cpu::run_on_threads(
+        single_, single_program_, inputs_, seed_,
+        [&](int, int value, const Array& whole) { note_scale(single_program_.values[value].tensor, whole); });
+    const cpu::MeshRun sharded = cpu::run_on_threads(plan_, program_, inputs_, seed_);
+    report_.unsharded_time = reference.wall_time;
+    report_.sharded_time = sharded.wall_time;
+    report_.expected_outputs = count(expected);
+    check_outputs(sharded, reference.ranks[0].outputs);
+    check_expected(expected);
+    check_bytes(sharded);
+    return std::move(report_);
+  }
+
+ private:
+  /// A result that cancels to almost nothing still carries its operands' rounding, so their size counts a
+  /// little.
+  void note_scale(TensorId tensor, const Array& whole) {
+    constexpr double kInheritedShare = 0.05;
+    constexpr double kMostInherited = 1e-2;
+    if (!is_floating(whole.type.dtype)) return;
+    double inherited = 0;
+    if (const int producer = graph_.tensors[tensor].producer; producer != kNone) {
+      const Node& node = graph_.nodes[producer];
+      for (const TensorId input : node.inputs)
+        inherited = std::max(inherited, scales_[input] * (node.body().is_view() ? 1 : kInheritedShare));
+    }
+    scales_[tensor] = std::max(largest_finite_magnitude(whole), std::min(inherited, kMostInherited));
+  }
+
+  std::string complaint_about(TensorId tensor, const std::vector<Array>& replicas, const Array& wanted,
+                              double least_share = 0) {
+    std::string complaint;
+    for (const Array& replica : replicas) {
+      const Difference difference =
+          compare(replica, wanted, {std::max(share_, least_share), scales_[tensor]});
+      report_.max_abs_error = std::max(report_.max_abs_error, difference.max_abs_error);
+      report_.max_rel_error = std::max(report_.max_rel_error, difference.max_rel_error);
+      if (complaint.empty()) complaint = difference.complaint;
+    }
+    return complaint;
+  }
+
+  void check_outputs(const cpu::MeshRun& sharded, const std::vector<Array>& wanted) {
+    for (size_t index = 0; index < graph_.outputs.size(); ++index) {
+      const TensorId tensor = graph_.outputs[index].tensor;
+      std::vector<Array> shards;
+      for (const RankResult& rank : sharded.ranks) shards.push_back(rank.outputs[index]);
+      const std::vector<Array> replicas =
+          assemble(shards, graph_.tensors[tensor].type.shape, plan_.outputs[index], plan_.mesh);
+      report_.outputs.emplace(graph_.tensors[tensor].name, replicas[0]);
+      const std::string complaint = complaint_about(tensor, replicas, wanted[index]);
+      if (complaint.empty() || !report_.ok()) continue;
+      report_.failures.push_back(fmt::format("output '{}' differs from the unsharded run: {}",
+                                             graph_.tensors[tensor].name, complaint));
+    }
+    if (!report_.ok()) find_first_difference();
+  }
+
+  /// Runs both again, this time keeping every value.
+  void find_first_difference() {
+    double kept_bytes = 0;
+    for (const Program::Value& value : program_.values) {
+      kept_bytes +=
+          2.0 * plan_.mesh.rank_count() *
+          static_cast<double>(local_bytes(graph_.tensors[value.tensor].type, value.placement, plan_.mesh));
+    }
+    if (kept_bytes + host_bytes_to_run(single_, single_program_) > available_host_bytes()) return;
+    std::vector<Array> wanted(graph_.tensors.size());
+    for (size_t input = 0; input < inputs_.size(); ++input)
+      wanted[graph_.inputs[input].tensor] = inputs_[input];
+    cpu::run_on_threads(single_, single_program_, inputs_, seed_, [&](int, int value, const Array& whole) {
+      wanted[single_program_.values[value].tensor] = whole;
+    });
+    std::vector<std::vector<Array>> shards(program_.values.size(),
+                                           std::vector<Array>(plan_.mesh.rank_count()));
+    cpu::run_on_threads(plan_, program_, inputs_, seed_,
+                        [&](int rank, int value, const Array& shard) { shards[value][rank] = shard; });
+    for (int index = 0; index < count(program_.commands); ++index) {
+      for (const int value : program_.commands[index].writes) {
+        const auto& [tensor, placement] = program_.values[value];
+        if (!wanted[tensor].storage) continue;
+        for (const Array& replica : assemble(shards[value], wanted[tensor].shape(), placement, plan_.mesh)) {
+          const std::string complaint = compare(replica, wanted[tensor], {share_, scales_[tensor]}).complaint;
+          if (complaint.empty()) continue;
+          report_.failures.insert(
+              report_.failures.begin(),
+              fmt::format("the first tensor that differs is '{}' in {}, at {}: {}",
+                          graph_.tensors[tensor].name, to_string(plan_.text(tensor, placement)),
+                          describe_instruction(plan_, index), complaint));
+          return;
+        }
+      }
+    }
+  }
+
+  void check_expected(const NamedArrays& expected) {
+    constexpr double kOtherLibraryShare =
+        1e-6;  // Another library's float64 special functions differ this much.
+    bool has_failed = false;
+    for (const GraphOutput& output : graph_.outputs) {
+      const std::string& name = graph_.tensors[output.tensor].name;
+      if (!expected.contains(name)) continue;
+      const std::string complaint =
+          complaint_about(output.tensor, {report_.outputs.at(name)}, expected.at(name), kOtherLibraryShare);
+      if (complaint.empty() || std::exchange(has_failed, true)) continue;
+      report_.failures.push_back(
+          fmt::format("output '{}' differs from the expected values: {}", name, complaint));
+    }
+  }
+
+  void check_bytes(const cpu::MeshRun& sharded) {
+    bool has_failed = false;
+    for (int index = 0; index < count(program_.commands); ++index) {
+      int64_t moved = 0;
+      double priced = 0;
+      for (const RankResult& rank : sharded.ranks) moved += rank.bytes_received[index];
+      for (const Program::Collective& collective : program_.commands[index].collectives)
+        priced += collective.total_bytes;
+      report_.bytes_moved += ceil_div(moved, plan_.mesh.rank_count());
+      if (moved == std::llround(priced) || std::exchange(has_failed, true)) continue;
+      report_.failures.push_back(fmt::format("{} moved {} bytes, but was priced at {}",
+                                             describe_instruction(plan_, index), moved, priced));
+    }
+  }
+
+  const Plan& plan_;
+  const Program& program_;
+  const Graph& graph_;
+  const std::vector<Array>& inputs_;
+  uint64_t seed_;
+  Plan single_;
+  Program single_program_;
+  std::vector<double> scales_;
+  double share_ = 0;  ///< That of the coarsest dtype in the graph, whose rounding any later tensor may carry.
+  RunReport report_;
+};
+
+void check_expected_names(const Graph& graph, const NamedArrays& expected) {
+  std::vector<std::string> names;
+  for (const GraphOutput& output : graph.outputs) names.push_back(graph.tensors[output.tensor].name);
+  for (const auto& [name, array] : expected) {
+    if (std::ranges::count(names, name) == 0)
+      throw InputError("--expect has '{}', which is not an output of the graph{}", name,
+                       did_you_mean(name, names));
+  }
+}
+
+}  // namespace
+
+void check_runnable(const Plan& plan, const Program& program) {
+  const Plan single = unsharded_plan(plan);
+  const Program single_program = lower(single);
+  double boundary_bytes = 0;
+  for (const GraphInput& input : plan.graph().inputs)
+    boundary_bytes += static_cast<double>(plan.graph().tensors[input.tensor].type.bytes());
+  for (const GraphOutput& output : plan.graph().outputs)
+    boundary_bytes += 2 * static_cast<double>(plan.graph().tensors[output.tensor].type.bytes());
+  const double needed =
+      boundary_bytes + std::max(host_bytes_to_run(plan, program), host_bytes_to_run(single, single_program));
+  if (const double available = available_host_bytes(); needed > available) {
+    throw MachineError(
+        "running this on CPU ranks needs about {} of memory, and this machine has {} free; "
+        "run a smaller model, batch or sequence, or check the plan with 'dtplan verify'",
+        format_bytes(std::llround(std::min(needed, 9e18))), format_bytes(std::llround(available)));
+  }
+  if (plan.mesh.rank_count() > limits::kCpuRanks) {
+    throw MachineError("the mesh has {} ranks, and at most {} run as threads; use a smaller one",
+                       plan.mesh.rank_count(), limits::kCpuRanks);
+  }
+  for (const Instruction& instruction : single.instructions) {
+    const auto* op = instruction.as<Instruction::Op>();
+    if (op == nullptr || !plan.graph().nodes[op->node].body().contains<prim::Opaque>()) continue;
+    throw InputError("{} can be planned but not run: {}", plan.graph().describe(op->node),
+                     plan.graph().nodes[op->node].operation->fallback_reason);
+  }
+}
+
+RunReport prove(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
+                const NamedArrays& expected, uint64_t seed) {
+  check_expected_names(plan.graph(), expected);
+  return Proof(plan, program, inputs, seed).run(expected);
+}
+
+}  // namespace dtplan::runtime
