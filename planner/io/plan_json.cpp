@@ -200,7 +200,7 @@ Json to_json(const Summary& summary) {
 Plan plan_from_json(const Field& document) {
   document.expect_format(kFormat);
   document.allow_only({"format", "summary", "mesh", "cluster", "memory_limit_bytes", "strategy", "seed",
-                       "weights", "inputs", "outputs", "steps", "graph"});
+                       "narrowed", "weights", "inputs", "outputs", "steps", "graph"});
   Plan plan{model_from_json(document["graph"]), mesh_from_json(document["mesh"]),
             cluster_from_json(document["cluster"])};
   if (plan.model.mesh && plan.model.mesh != plan.mesh)
@@ -208,6 +208,7 @@ Plan plan_from_json(const Field& document) {
   if (document.find("memory_limit_bytes")) plan.memory_limit = document["memory_limit_bytes"].integer();
   plan.strategy = document["strategy"].text();
   if (document.find("seed")) plan.seed = document["seed"].integer();
+  plan.is_narrowed = document.find("narrowed") && document["narrowed"].flag();
   plan.summary = summary_from(document["summary"]);
   const PlanReader reader(plan);
   plan.inputs = reader.boundary(document["inputs"], plan.graph().inputs);
@@ -226,6 +227,7 @@ std::string plan_to_json(const Plan& plan, const std::string& weights, int threa
   out.add("memory_limit_bytes", plan.memory_limit ? Json(*plan.memory_limit) : Json());
   out.add("strategy", plan.strategy);
   if (plan.strategy == "random") out.add("seed", plan.seed);
+  if (plan.is_narrowed) out.add("narrowed", true);
   if (!weights.empty()) out.add("weights", weights);
   out.add_list("inputs", count(graph.inputs), threads, [&](int index) {
     return boundary_entry(plan, graph.inputs[index].tensor, plan.input_text(index));

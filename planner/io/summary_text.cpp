@@ -19,7 +19,8 @@ std::string headline_table(const Plan& plan) {
                          ? 0
                          : 100 * static_cast<double>(summary.objective - summary.lower_bound) /
                                static_cast<double>(summary.objective);
-  const std::string rivals = plan.strategy == "auto" ? "no plan" : fmt::format("no {} plan", plan.strategy);
+  const std::string rivals = fmt::format("no {}plan{}", plan.strategy == "auto" ? "" : plan.strategy + " ",
+                                         plan.is_narrowed ? " with data-parallel outer axes" : "");
   Rows rows = {
       {"step time", format_time(summary.step_time),
        fmt::format("compute {} + communication {}", format_time(summary.compute), format_time(summary.comm))},

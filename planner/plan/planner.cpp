@@ -124,6 +124,7 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
 
   report("deriving strategies");
   SearchSpace space(plan.graph(), pins, costs, options.threads);
+  plan.is_narrowed = space.is_narrowed();
   warn_of_fallbacks(plan.graph(), space.schedule());
   report("pricing redistributions");
   const Formulation formulation(space);

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <vector>
 
 #include "planner/cost/route_table.h"
-#include "planner/plan/cut_propagation.h"
+#include "planner/plan/placement_options.h"
 
 namespace dtplan {
 
@@ -31,7 +30,8 @@ class SearchSpace {
   const Schedule& schedule() const { return schedule_; }
   SplitCatalog& catalog() { return catalog_; }
   /// The node's splits along one axis, as ids in its OperationSplits.
-  const std::vector<int>& splits(int node) const { return splits_[node]; }
+  const std::vector<int>& splits(int node) const { return options_.splits(node); }
+  bool is_narrowed() const { return options_.is_narrowed(); }
 
   /// These two are for inputs, outputs, and the operands of stages; not for the views in between.
   int routes_id(TensorId tensor) const { return routes_ids_[tensor]; }
@@ -43,16 +43,9 @@ class SearchSpace {
   Strategy strategy(int node, int index) const;
 
  private:
-  /// What one tensor may be along any one axis, and the placements that it must be able to reach besides.
-  struct Options {
-    std::vector<AxisPlacement> along_axis;
-    std::vector<Placement> pinned;
-  };
-  std::vector<Options> find_options();
-  void add_partial_splits(int node, std::vector<Options>& options);
-  void build_route_tables(const std::vector<Options>& options, int threads);
+  void build_route_tables(int threads);
   void build_strategy_sets(int threads);
-  std::vector<Placement> placements_of(const Shape& shape, const Options& options) const;
+
   StrategySet strategies_of(int node) const;
 
   const Graph& graph_;
@@ -60,7 +53,7 @@ class SearchSpace {
   const CostModel& costs_;
   Schedule schedule_;
   SplitCatalog catalog_;
-  std::vector<std::vector<int>> splits_;
+  PlacementOptions options_;
   std::vector<int> routes_ids_, strategies_ids_;
   std::vector<std::unique_ptr<RouteTable>> routes_;
   std::vector<StrategySet> strategies_;

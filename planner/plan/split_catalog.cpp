@@ -3,6 +3,26 @@
 #include <algorithm>
 
 namespace dtplan {
+namespace {
+
+std::vector<std::vector<int>> slot_sets(const std::vector<int>& slots) {
+  constexpr int kFew = 3;
+  std::vector<std::vector<int>> sets;
+  if (count(slots) > kFew) {
+    for (const int slot : slots) sets.push_back({slot});
+    sets.push_back(slots);
+    return sets;
+  }
+  for (int mask = 1; mask < 1 << count(slots); ++mask) {
+    std::vector<int>& set = sets.emplace_back();
+    for (int bit = 0; bit < count(slots); ++bit) {
+      if ((mask >> bit & 1) != 0) set.push_back(slots[bit]);
+    }
+  }
+  return sets;
+}
+
+}  // namespace
 
 OperationSplits::OperationSplits(const Body& body) : splitter_(body) { add(splitter_.split({})); }
 
@@ -19,16 +39,21 @@ int OperationSplits::sharding(int value, const SubDim& sub_dim) {
   });
 }
 
-int OperationSplits::carrying(const std::vector<int>& slots, const Reduction& reduction) {
+const std::vector<int>& OperationSplits::carrying_some_of(const std::vector<int>& slots,
+                                                          const Reduction& reduction) {
   std::vector<double> key = {static_cast<double>(reduction.kind), reduction.order};
   key.insert(key.end(), slots.begin(), slots.end());
   return memoized(by_partials_, key, [&] {
-    std::vector<Demand> demands;
-    demands.reserve(slots.size());
-    for (const int slot : slots) demands.push_back({slot, AxisPlacement::pending(reduction)});
-    const std::optional<Split> split = splitter_.split(demands);
-    // Reducing inside the op what could be reduced before it only hides a collective.
-    return split && !split->communicates() ? add(split) : kIllegal;
+    std::vector<int> ids;
+    for (const std::vector<int>& set : slot_sets(slots)) {
+      std::vector<Demand> demands;
+      demands.reserve(set.size());
+      for (const int slot : set) demands.push_back({slot, AxisPlacement::pending(reduction)});
+      // Reducing inside the op what could be reduced before it only hides a collective.
+      if (std::optional<Split> split = splitter_.split(demands); split && !split->communicates())
+        ids.push_back(add(std::move(split)));
+    }
+    return ids;
   });
 }
 

@@ -22,8 +22,8 @@ class OperationSplits {
 
   /// The split that shards `value` on `sub_dim`, or kIllegal.
   int sharding(int value, const SubDim& sub_dim);
-  /// The split that takes the inputs in `slots` as partials, or kIllegal.
-  int carrying(const std::vector<int>& slots, const Reduction& reduction);
+  /// The splits that take some of the inputs in `slots` as partials: any few, or else one or all.
+  const std::vector<int>& carrying_some_of(const std::vector<int>& slots, const Reduction& reduction);
   /// The splits that shard a whole dim of any value, inner ones included.
   const std::vector<int>& of_whole_dims();
   /// See view_strategy().
@@ -35,7 +35,7 @@ class OperationSplits {
   Splitter splitter_;
   std::deque<Split> splits_;
   HashMap<std::array<int64_t, 4>, int> by_shard_;
-  HashMap<std::vector<double>, int> by_partials_;
+  HashMap<std::vector<double>, std::vector<int>> by_partials_;
   std::optional<std::vector<int>> of_whole_dims_;
   HashMap<Placement, std::optional<Strategy>> view_strategies_;
 };

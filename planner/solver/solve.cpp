@@ -82,7 +82,7 @@ class Search {
     constexpr int kMostRounds = 24;
     constexpr int kRoundsBeforeDoubt = 5;
     // At first, all the memory in use is worth a fraction of the cost.
-    double cap = std::max(tried_[0].cost, 1.0) / tried_[0].peak / 4;
+    double cap = std::max(tried_[0].cost, 1.0) / std::max(tried_[0].peak, 1.0) / 4;
     double best_dual = tried_[0].cost;
     Prices best_prices;
     for (int round = 0; round < kMostRounds && !is_settled(); ++round) {

@@ -1,0 +1,31 @@
+# Sourced by the other scripts: installs what is missing, and builds.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+jobs=$(getconf _NPROCESSORS_ONLN)
+
+# Installs those of the Debian packages that are missing. Other systems are left to CMake, which fetches
+# the libraries that it cannot find.
+install_packages() {
+  command -v apt-get >/dev/null || return 0
+  local package missing=() as_root=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  echo "Installing ${missing[*]}" >&2
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# build PRESET TARGET. It writes only to stderr, and says nothing if there is nothing to do.
+build() {
+  install_packages g++ cmake ninja-build libcli11-dev nlohmann-json3-dev libspdlog-dev libfmt-dev libsimdjson-dev \
+    zlib1g-dev libminizip-dev libopenblas-dev catch2 libvalijson-dev
+  local configure=(cmake --preset "$1" --log-level WARNING)
+  # A folder that was configured by hand keeps its generator.
+  local generator
+  generator=$(sed -n 's/^CMAKE_GENERATOR:INTERNAL=//p' "$root/build/CMakeCache.txt" 2>/dev/null || true)
+  [[ -z $generator ]] || configure+=(-G "$generator")
+  (cd "$root" && "${configure[@]}" >/dev/null && cmake --build --preset "$1" --target "$2" -j "$jobs") |
+    { grep --line-buffered -v -e 'no work to do' -e 'Re-checking globbed' || true; } >&2
+}

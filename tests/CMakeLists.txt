@@ -1,0 +1,25 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp support/*.cpp)
+add_executable(dtplan_tests ${sources})
+target_link_libraries(dtplan_tests PRIVATE dtplan_runtime Catch2::Catch2 valijson)
+target_compile_definitions(dtplan_tests PRIVATE DTPLAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# The tests' own code is not hot, and Catch2's macros are slow to optimise.
+target_compile_options(dtplan_tests PRIVATE -O0)
+if(TARGET Catch2::Catch2WithMain AND NOT Catch2_VERSION MATCHES "^2")
+  target_compile_definitions(dtplan_tests PRIVATE DTPLAN_CATCH2_V3)
+endif()
+
+# One CTest test a file: Catch2's -# tags each case with its file's name.
+file(GLOB suites RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+foreach(suite IN LISTS suites)
+  get_filename_component(name ${suite} NAME_WE)
+  add_test(NAME ${name} COMMAND dtplan_tests "-#" "[#${name}]" --warn NoAssertions)
+endforeach()
+
+find_package(Python3 3.10 COMPONENTS Interpreter)
+if(NOT Python3_FOUND)
+  message(WARNING "Python 3.10 or later was not found, so the command-line tests are left out")
+  return()
+endif()
+add_test(NAME cli_test COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/cli_test.py)
+add_test(NAME reference_data_test COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/reference_data_test.py)
+set_tests_properties(cli_test reference_data_test PROPERTIES ENVIRONMENT DTPLAN=$<TARGET_FILE:dtplan> SKIP_RETURN_CODE 77)

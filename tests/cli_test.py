@@ -1,0 +1,118 @@
+"""The command line as scripts see it: exit statuses, streams and files."""
+
+import gzip
+import json
+import os
+import pty
+import resource
+import shutil
+import signal
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
+MLP = ROOT / "examples/mlp.json"
+LLAMA = ROOT / "examples/llama3-8b-train.json.gz"
+TINY = ROOT / "examples/tiny/llama-train.pt2"
+
+
+class CommandLine(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(tempfile.mkdtemp())
+        self.addCleanup(shutil.rmtree, self.folder)
+
+    def dtplan(self, *arguments, status=0, **options):
+        command = [BINARY, *map(str, arguments)]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False, **options)
+        self.assertEqual(done.returncode, status, done.stderr)
+        return done
+
+    def test_plan_verify_and_run_share_plan_json(self):
+        self.dtplan("plan", TINY, "--mesh", "dp=2,tp=2", "--strategy", "fsdp+tp")
+        self.assertIn("ok", self.dtplan("verify", "plan.json").stdout)
+        inputs, expected = (TINY.with_suffix(f".{kind}.safetensors") for kind in ("inputs", "expected"))
+        report = json.loads(self.dtplan("run", "--inputs", inputs, "--expect", expected, "--json").stdout)
+        self.assertTrue(report["ok"])
+        self.assertEqual(report["bytes_moved"], report["summary"]["comm_bytes"])
+        self.assertIn("is a plan already", self.dtplan("run", "--mesh", "dp=2", status=2).stderr)
+
+    def test_summary_is_one_screen_with_layers_folded(self):
+        lines = self.dtplan("plan", LLAMA, "--mesh", "dp=8,tp=8").stdout.splitlines()
+        self.assertLessEqual(len(lines), 40)
+        self.assertLessEqual(max(map(len, lines)), 120)
+        (row,) = (line for line in lines if "q_proj" in line)
+        self.assertRegex(row, r"layers\.\*\.self_attn\.q_proj\.weight +32 +\[4096, 4096\]")
+
+    def test_json_is_alone_on_stdout_and_writes_no_file(self):
+        plan = json.loads(self.dtplan("plan", MLP, "--json", "--verbose").stdout)
+        self.assertEqual(plan["outputs"][0]["placement"], ["S(0)", "R"])
+        self.assertEqual(list(self.folder.iterdir()), [])
+
+    def test_a_file_that_is_not_a_plan_is_left_alone(self):
+        precious = self.folder / "plan.json"
+        precious.write_text('{"holiday": "June"}')
+        self.assertIn("is not a plan", self.dtplan("plan", MLP, status=2).stderr)
+        self.assertEqual(precious.read_text(), '{"holiday": "June"}')
+
+    def test_a_failed_write_leaves_the_old_plan_whole(self):
+        def limit_file_size():
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+        self.dtplan("plan", MLP)
+        before = (self.folder / "plan.json").read_bytes()
+        self.dtplan("plan", MLP, "--strategy", "ddp", status=3, preexec_fn=limit_file_size)
+        self.assertEqual([path.read_bytes() for path in self.folder.iterdir()], [before])
+
+    def test_a_plan_with_a_collective_dropped_is_rejected(self):
+        plan = json.loads(self.dtplan("plan", MLP, "--strategy", "tp", "--json").stdout)
+        plan["steps"] = [step for step in plan["steps"] if "move" not in step]
+        (self.folder / "edited.json").write_text(json.dumps(plan))
+        for command in ("verify", "run"):
+            done = self.dtplan(command, "edited.json", "--json", status=1)
+            self.assertFalse(json.loads(done.stdout)["ok"])
+            self.assertIn("a step is missing", done.stderr)
+
+    def test_exit_statuses(self):
+        for status, message, *arguments in [
+            (1, "The least memory that one needs is", "plan", MLP, "--memory", "1MiB"),
+            (2, "cannot open it", "plan", "missing.json"),
+            (2, "has no mesh", "plan", TINY),
+            (2, "the pin of 'x'", "plan", MLP, "--mesh", "dp=2"),
+            (2, "is not a size", "plan", MLP, "--memory", "lots"),
+            (2, "nor one of h100", "plan", MLP, "--cluster", "z80"),
+            (2, "--strategy", "plan", MLP, "--strategy", "best"),
+            (2, "is a graph, not a plan", "verify", MLP),
+            (3, "needs about", "run", LLAMA, "--mesh", "dp=64"),
+            (3, "leave out --gpus", "run", MLP, "--gpus", "8"),
+        ]:
+            with self.subTest(arguments):
+                done = self.dtplan(*arguments, status=status)
+                self.assertIn(message, done.stderr)
+                self.assertEqual(done.stdout, "")
+
+    def test_an_unknown_operator_in_an_export_is_named_in_a_warning(self):
+        text = gzip.decompress(LLAMA.read_bytes()).replace(b"aten.cos.default", b"mine.wave.default")
+        (self.folder / "model.json").write_bytes(text)
+        done = self.dtplan("plan", "model.json", "--mesh", "dp=64", "-o", "plan.json", "--json")
+        self.assertIn("warning: mine.wave.default runs replicated", done.stderr)
+        self.assertEqual(json.loads(done.stdout)["summary"]["fallback_ops"], 1)
+        self.dtplan("verify")
+
+    def test_a_terminal_shows_progress_when_work_takes_long(self):
+        terminal, child_side = pty.openpty()
+        command = [BINARY, "plan", "/dev/stdin", "--json"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=child_side) as process:
+            os.close(child_side)
+            shown = os.read(terminal, 1000)  # The graph is held back until the line appears.
+            process.communicate(MLP.read_bytes())
+        os.close(terminal)
+        self.assertIn(b"reading the graph", shown)
+        self.assertEqual(process.returncode, 0)
+
+
+if __name__ == "__main__":
+    unittest.main()
