@@ -69,7 +69,9 @@ def print_quality(plan_command: list[str]) -> None:
 
 def print_profile(command: list[str], scratch: Path) -> None:
     data = str(scratch / "perf.data")
-    subprocess.run(["perf", "record", "-q", "-F", "10000", "-o", data, *command], capture_output=True, check=True)
+    subprocess.run(
+        ["perf", "record", "-q", "-F", "10000", "-o", data, *command], capture_output=True, check=True
+    )
     report = subprocess.run(
         ["perf", "report", "-q", "-i", data, "--sort", "symbol"], capture_output=True, text=True, check=True
     )
@@ -78,7 +80,9 @@ def print_profile(command: list[str], scratch: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("graph", nargs="?", default=str(ROOT / "examples/llama3-8b-train.json.gz"))
     parser.add_argument("--binary", default=str(ROOT / "build/dtplan"))
     parser.add_argument("--mesh", action="append", help="by default dp=64 and dp=8,tp=8")

@@ -26,7 +26,9 @@ class CommandLine(unittest.TestCase):
 
     def dtplan(self, *arguments, status=0, **options):
         command = [BINARY, *map(str, arguments)]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False, **options)
+        done = subprocess.run(
+            command, cwd=self.folder, capture_output=True, text=True, check=False, **options
+        )
         self.assertEqual(done.returncode, status, done.stderr)
         return done
 
@@ -105,7 +107,9 @@ class CommandLine(unittest.TestCase):
     def test_a_terminal_shows_progress_when_work_takes_long(self):
         terminal, child_side = pty.openpty()
         command = [BINARY, "plan", "/dev/stdin", "--json"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=child_side) as process:
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=child_side
+        ) as process:
             os.close(child_side)
             shown = os.read(terminal, 1000)  # The graph is held back until the line appears.
             process.communicate(MLP.read_bytes())

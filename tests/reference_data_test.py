@@ -26,7 +26,9 @@ class ReferenceData(unittest.TestCase):
         for graph in graphs:
             with self.subTest(graph.name):
                 command = [BINARY, "plan", graph, "--mesh", "dp=8,tp=8", "--memory", "none", "--json"]
-                summary = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["summary"]
+                summary = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)[
+                    "summary"
+                ]
                 self.assertEqual(summary["fallback_ops"], 0)
                 self.assertLessEqual(summary["objective_us"], 1.01 * summary["lower_bound_us"])
 

@@ -86,6 +86,29 @@ std::vector<std::vector<int>> LocalSearch::differences(const Choice& a, const Ch
   return groups;
 }
 
+/// A group lists its nodes outwards from the first, so either end of it is a run of whole layers.
+void LocalSearch::take_best_end(Walk& walk, std::vector<int> group, const Choice& donor) {
+  constexpr int kLeastToCut = 8;
+  if (count(group) < kLeastToCut) return;
+  const Choice base = walk.choice;
+  std::vector<int> best;
+  double best_change = 0;
+  for (int end = 0; end < 2; ++end) {
+    double change = 0;
+    int length = 0;
+    for (int taken = 0; taken < count(group); ++taken) {
+      change += walk.set(group[taken], donor[group[taken]]);
+      if (change >= best_change || !walk.fits()) continue;
+      best_change = change;
+      length = taken + 1;
+    }
+    if (length > 0) best.assign(group.begin(), group.begin() + length);
+    walk.set(group, base);
+    std::ranges::reverse(group);
+  }
+  walk.set(best, donor);
+}
+
 Choice LocalSearch::recombine(Choice base, const Choice& donor) const {
   const std::vector<std::vector<int>> groups = differences(base, donor);
   Walk walk(*this, base);
@@ -99,7 +122,9 @@ Choice LocalSearch::recombine(Choice base, const Choice& donor) const {
   std::ranges::sort(offers);
   for (const auto& offer : offers) {
     walk.set(groups[offer.second], donor);
-    if (!walk.fits()) walk.set(groups[offer.second], base);
+    if (walk.fits()) continue;
+    walk.set(groups[offer.second], base);
+    take_best_end(walk, groups[offer.second], donor);
   }
   return std::move(walk.choice);
 }

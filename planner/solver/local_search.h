@@ -26,6 +26,9 @@ class LocalSearch {
   /// Groups of nodes on which the two differ, such that no term spans two groups.
   std::vector<std::vector<int>> differences(const Choice& a, const Choice& b) const;
 
+  /// Takes as much of a group from one of its ends as saves the most and fits.
+  static void take_best_end(Walk& walk, std::vector<int> group, const Choice& donor);
+
   const Problem& problem_;
   double limit_;
   std::vector<std::vector<int>> costs_of_, usages_of_;  ///< By node.

@@ -116,6 +116,12 @@ class Search {
       if (donor.cost < best_.cost) rising = search.recombine(std::move(rising), donor.choice);
     }
     consider(search.polish(std::move(rising)));
+    // Then the last choices that fit against the tightest that does not, between which the best one usually
+    // lies.
+    const auto over = std::ranges::upper_bound(tried_, limit_, {}, &Trial::peak);
+    for (auto base = tried_.begin(); base != over && over != tried_.end() && !is_settled(); ++base) {
+      if (over - base <= 2) consider(search.polish(search.recombine(base->choice, over->choice)));
+    }
     spdlog::debug("mixed: cost {:.6g}, peak {:.6g}", best_.cost, best_.peak);
   }
 
