@@ -5,6 +5,7 @@
 /// Each adds one subcommand, which reports failure by throwing an Error.
 namespace dtplan::app {
 
+void add_ops_command(CLI::App& app);
 void add_plan_command(CLI::App& app);
 void add_run_command(CLI::App& app);
 void add_verify_command(CLI::App& app);

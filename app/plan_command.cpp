@@ -17,9 +17,9 @@ std::string plan_graph(const PlanFlags& flags) {
   if (!output.empty()) io::check_plan_destination(output);
   ProgressLine progress("reading the graph");
   io::Document document = flags.planning.open(flags.graph);
-  Plan* earlier = std::get_if<Plan>(&document.contents);
-  Model& model = earlier != nullptr ? earlier->model : std::get<Model>(document.contents);
-  const auto [plan, program] = flags.planning.plan(std::move(model), flags.graph, progress);
+  const PlannedProgram planned = flags.planning.plan(std::move(document.model()), flags.graph, progress);
+  const auto& [plan, program] = planned;
+  flags.planning.trace(planned, flags.json);
 
   progress.show("writing the plan");
   std::string text = io::plan_text(plan, document.weights, output.parent_path(), flags.planning.threads());

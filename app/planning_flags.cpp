@@ -2,12 +2,13 @@
 
 #include "planner/base/parallel.h"
 #include "planner/base/text.h"
+#include "planner/io/trace_text.h"
 #include "planner/plan/layouts.h"
 
 namespace dtplan::app {
 
 void PlanningFlags::add_to(CLI::App& command) {
-  std::vector<std::string> strategies = {"auto", "random"};
+  std::vector<std::string> strategies = {"auto", "eager", "random"};
   strategies.insert(strategies.end(), layout_names().begin(), layout_names().end());
   threads_ = available_threads();
   cluster_ = cluster_presets().front().name;
@@ -22,9 +23,15 @@ void PlanningFlags::add_to(CLI::App& command) {
           "Fixes the tensors that match, as '*q_proj.weight=R,S(0)'; may be repeated"),
       add("--strategy", strategy_, "NAME", "Searches freely (auto), or within a hand-written layout")
           ->transform(CLI::IsMember(strategies, CLI::ignore_case)),
+      add("--rules", rules_, "FILE", "Adds or overrides operators; may be repeated"),
+      command.add_flag("--train", train_,
+                       "Adds the backward pass to a graph whose first output is a scalar loss"),
+      command.add_flag("--explicit", explicit_, "Lets only the graph's own redistribute ops communicate"),
       add("--time-limit", time_limit_, "SECONDS", "Stops improving the plan after this long")
           ->check(CLI::PositiveNumber.description("")),
   };
+  command.add_flag("--trace", trace_,
+                   "Shows each op with its placements, its local shapes and the moves before it");
   add("--dim", dims_, "NAME=SIZE", "Gives a symbolic size of an export its value; may be repeated");
   add("--seed", seed_, "N", "For --strategy random, seeded inputs and random ops")
       ->check(CLI::NonNegativeNumber.description(""));
@@ -41,13 +48,14 @@ io::Document PlanningFlags::open(const io::Path& path) const {
       throw InputError("--dim '{}': write NAME=SIZE with a positive size, as in s72=8", dim);
     dims[std::string(sides[0])] = *size;
   }
-  return io::open_document(path, dims);
+  return io::open_document(path, {dims, io::open_rules(rules_)});
 }
 
 PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLine& progress) const {
   if (!mesh_.empty()) model.mesh = io::open_mesh(mesh_);
   if (!model.mesh) throw InputError("{} has no mesh; give one, as in --mesh dp=8,tp=8", path.string());
   const Mesh mesh = *model.mesh;
+  if (train_) io::in_file(path, [&] { model.add_backward_pass(); });
   for (const std::string& pin : pins_)
     at_place([&] { return fmt::format("--pin '{}'", pin); }, [&] { model.pin(pin); });
 
@@ -57,9 +65,15 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
   } else if (lowercase(memory_) != "none") {
     options.memory_limit = at_place([] { return "--memory"; }, [&] { return parse_bytes(memory_); });
   }
+  options.is_explicit = explicit_;
   if (time_limit_ > 0) options.time_limit_s = time_limit_;
   options.on_progress = [&](const std::string& doing) { progress.show(doing); };
   return io::in_file(path, [&] { return make_plan(std::move(model), mesh, options); });
+}
+
+void PlanningFlags::trace(const PlannedProgram& planned, bool is_json) const {
+  if (trace_)
+    std::fputs((io::trace_text(planned.plan, planned.program) + "\n").c_str(), is_json ? stderr : stdout);
 }
 
 void PlanningFlags::refuse_for_finished_plan(const io::Path& path) const {

@@ -22,12 +22,18 @@ class PlanningFlags {
   /// Throws if a flag was given that only a search could honour.
   void refuse_for_finished_plan(const io::Path& path) const;
 
+  /// Shows the plan step by step if --trace was given: on stderr if stdout is kept for JSON.
+  void trace(const PlannedProgram& planned, bool is_json) const;
+
   uint64_t seed() const { return seed_; }
   int threads() const { return threads_; }
 
  private:
   std::string mesh_, cluster_, memory_, strategy_ = "auto";
-  std::vector<std::string> pins_, dims_;
+  std::vector<std::string> pins_, dims_, rules_;
+  bool train_ = false;
+  bool explicit_ = false;
+  bool trace_ = false;
   int64_t seed_ = 0;
   int threads_ = 1;
   double time_limit_ = 0;

@@ -6,7 +6,9 @@
 #include "planner/io/pt2_archive.h"
 #include "planner/io/results.h"
 #include "planner/io/safetensors.h"
+#include "planner/passes/backward.h"
 #include "planner/plan/verify.h"
+#include "runtime/gradient_check.h"
 #include "runtime/inputs.h"
 #include "runtime/proof.h"
 
@@ -19,10 +21,17 @@ struct RunFlags {
   std::string inputs, expect, save, output;
   int gpus = 0;
   bool json = false;
+  bool gradcheck = false;
 };
 
 PlannedProgram plan_for(const RunFlags& flags, io::Document& document, ProgressLine& progress) {
   Plan* plan = std::get_if<Plan>(&document.contents);
+  if (flags.gradcheck) {
+    if (plan != nullptr)
+      throw InputError("--gradcheck plans the graph anew in float64; name the graph, not the plan {}",
+                       flags.file);
+    document.model().graph = in_float64(document.model().graph, document.model().rules.registry);
+  }
   if (plan == nullptr)
     return flags.planning.plan(std::move(std::get<Model>(document.contents)), flags.file, progress);
   flags.planning.refuse_for_finished_plan(flags.file);
@@ -50,7 +59,9 @@ std::pair<Plan, RunReport> run_plan(const RunFlags& flags) {
   if (!flags.output.empty()) io::check_plan_destination(flags.output);
   ProgressLine progress("reading the graph");
   io::Document document = flags.planning.open(flags.file);
-  auto [plan, program] = plan_for(flags, document, progress);
+  PlannedProgram planned = plan_for(flags, document, progress);
+  auto& [plan, program] = planned;
+  flags.planning.trace(planned, flags.json);
   runtime::check_runnable(plan, program);
   if (!flags.output.empty()) {
     io::write_atomically(flags.output,
@@ -66,6 +77,7 @@ std::pair<Plan, RunReport> run_plan(const RunFlags& flags) {
   const std::vector<Array> inputs =
       runtime::gather_inputs(plan, tensors_in(flags.inputs), weights_in(document.weights), seed);
   RunReport report = runtime::prove(plan, program, inputs, expected, seed);
+  if (flags.gradcheck) runtime::check_gradients(plan, inputs, seed, report);
   if (!flags.save.empty()) io::write_safetensors(flags.save, report.outputs);
   return {std::move(plan), std::move(report)};
 }
@@ -100,6 +112,8 @@ void add_run_command(CLI::App& app) {
   command.add_option("--save", flags->save, "Writes the sharded run's outputs, put together, as safetensors")
       ->type_name("FILE");
   command.add_option("-o,--output", flags->output, "Writes the plan that was run")->type_name("FILE");
+  command.add_flag("--gradcheck", flags->gradcheck,
+                   "Runs in float64, and holds the gradients to finite differences");
   command.add_option("--gpus", flags->gpus)->check(CLI::PositiveNumber)->group("");
   command.add_flag("--json", flags->json, "Prints one JSON object");
   command.footer("Example:\n  dtplan run examples/tiny/llama-train.pt2 --mesh dp=2,tp=2 --strategy fsdp+tp");

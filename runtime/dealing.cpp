@@ -62,6 +62,7 @@ Array reduced_shard(const std::vector<Array>& shards, const Placement& placement
 }  // namespace
 
 Array deal(const Array& whole, const Placement& placement, const Mesh& mesh, int rank) {
+  if (!takes_part(placement, mesh, rank)) return {};
   const cpu::Selection selection = cpu::global_selection({whole.shape(), placement, mesh, rank});
   Array shard = cpu::take(whole, selection);
   for (int axis = 0; axis < count(placement); ++axis) {
@@ -84,8 +85,10 @@ Array deal(const Array& whole, const Placement& placement, const Mesh& mesh, int
 std::vector<Array> assemble(const std::vector<Array>& shards, const Shape& shape, const Placement& placement,
                             const Mesh& mesh) {
   std::vector<Array> replicas;
-  for (const int first : mesh.group(0, axes_of_kind(placement, AxisPlacement::replicate))) {
-    const Array& whole = replicas.emplace_back(Array::allocate({shape, shards[0].type.dtype}));
+  for (const int first : mesh.group(0, axes_of_kind(placement, AxisPlacement::replicate) |
+                                           axes_of_kind(placement, AxisPlacement::single))) {
+    if (!takes_part(placement, mesh, first)) continue;
+    const Array& whole = replicas.emplace_back(Array::allocate({shape, shards[first].type.dtype}));
     for (const int rank : mesh.group(first, axes_of_kind(placement, AxisPlacement::shard))) {
       cpu::put(whole, cpu::global_selection({shape, placement, mesh, rank}),
                reduced_shard(shards, placement, mesh, rank, 0));

@@ -35,7 +35,7 @@ class BodyRun {
         launch.operands.push_back(is_data_operand(step, operand) ? filled(value, entry) : values_[value]);
         launch.regions.push_back(region(value, held_[value]));
       }
-      values_.push_back(backend_.compute(launch));
+      values_.push_back(step.as<prim::Custom>() != nullptr ? run_custom(launch) : backend_.compute(launch));
       if (entry.reduced_axes != 0) {
         values_[index] = backend_.redistribute(values_[index], {MoveKind::all_reduce, entry.reduced_axes},
                                                launch.result, region(index, held_[index]));
@@ -52,6 +52,18 @@ class BodyRun {
  private:
   Region region(int value, const Placement& placement) const {
     return {body_.steps[value].type.shape, placement, mesh_, rank_};
+  }
+
+  /// A custom operator's body sees this rank's shards as whole tensors, so a wrong rule gives wrong values.
+  Array run_custom(const Launch& launch) const {
+    const prim::Custom& custom = *launch.step.as<prim::Custom>();
+    std::vector<TensorType> types;
+    for (const Array& operand : launch.operands) types.push_back(operand.type);
+    const Body local = custom.kernel->body_for(types);
+    const ShardedBody whole{
+        std::vector<ShardedBody::Entry>(local.steps.size(), {Placement(mesh_.axis_count())})};
+    return BodyRun(local, whole, mesh_, rank_, backend_)
+        .run(launch.operands, launch.seed, launch.node)[custom.result];
   }
 
   /// An operand, made partial along the axes where its reader needs that.
@@ -99,7 +111,12 @@ RankResult execute(const Plan& plan, const Program& program, int rank, Backend& 
     std::vector<Array> operands;
     for (const int value : command.reads) operands.push_back(value == kNone ? Array{} : values[value]);
     std::vector<Array> made;
-    if (const auto* op = instruction.as<Instruction::Op>()) {
+    const auto is_here = [&](int value) {
+      return value != kNone && takes_part(program.values[value].placement, plan.mesh, rank);
+    };
+    if (std::ranges::none_of(command.writes.empty() ? command.reads : command.writes, is_here)) {
+      // It is on a submesh that this rank is not in.
+    } else if (const auto* op = instruction.as<Instruction::Op>()) {
       BodyRun run(graph.nodes[op->node].body(), *command.sharded, plan.mesh, rank, backend);
       made = at_place([&] { return graph.describe(op->node); },
                       [&] { return run.run(std::move(operands), seed, op->node); });

@@ -116,6 +116,12 @@ std::vector<Array> gather_inputs(const Plan& plan, const NamedArrays& given, con
     const Array* found = find_in(given, tensor.name);
     if (found == nullptr) found = find_in(given, graph.label(input));
     if (found == nullptr) found = find_in(weights, graph.label(input));
+    // Widening loses nothing, and is what a gradient check in float64 needs.
+    if (found != nullptr && tensor.type.dtype == DType::float64 && is_floating(found->type.dtype) &&
+        found->shape() == tensor.type.shape) {
+      inputs[index] = cpu::array_of(tensor.type, cpu::numbers_of<double>(*found));
+      continue;
+    }
     if (found != nullptr && found->type != tensor.type) {
       throw InputError("'{}' is given as {}, but the graph takes {}", tensor.name, to_string(found->type),
                        to_string(tensor.type));

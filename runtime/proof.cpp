@@ -15,25 +15,6 @@
 namespace dtplan::runtime {
 namespace {
 
-/// The graph's ops in order on one rank. The search has no hand in it.
-Plan unsharded_plan(const Plan& plan) {
-  const Graph& graph = plan.graph();
-  const auto whole = [](size_t tensors) { return std::vector<Placement>(tensors, Placement(1)); };
-  Plan single{Model{graph}, Mesh({{"rank", 1}}), plan.cluster};
-  single.inputs = whole(graph.inputs.size());
-  single.outputs = whole(graph.outputs.size());
-  const std::vector<bool> live = live_nodes(graph);
-  for (int index = 0; index < count(graph.nodes); ++index) {
-    const Node& node = graph.nodes[index];
-    if (live[index])
-      single.instructions.push_back({Instruction::Op{
-          index, {whole(node.inputs.size()), whole(node.outputs.size())}, node.body().is_view()}});
-  }
-  for (int index = 0; index < count(graph.outputs); ++index)
-    single.instructions.push_back({Instruction::Output{index}});
-  return single;
-}
-
 class Proof {
  public:
   Proof(const Plan& plan, const Program& program, const std::vector<Array>& inputs, uint64_t seed)
@@ -102,11 +83,11 @@ class Proof {
       for (const RankResult& rank : sharded.ranks) shards.push_back(rank.outputs[index]);
       const std::vector<Array> replicas =
           assemble(shards, graph_.tensors[tensor].type.shape, plan_.outputs[index], plan_.mesh);
-      report_.outputs.emplace(graph_.tensors[tensor].name, replicas[0]);
+      report_.outputs.emplace(graph_.outputs[index].name, replicas[0]);
       const std::string complaint = complaint_about(tensor, replicas, wanted[index]);
       if (complaint.empty() || !report_.ok()) continue;
       report_.failures.push_back(fmt::format("output '{}' differs from the unsharded run: {}",
-                                             graph_.tensors[tensor].name, complaint));
+                                             graph_.outputs[index].name, complaint));
     }
     if (!report_.ok()) find_first_difference();
   }
@@ -153,7 +134,7 @@ class Proof {
         1e-6;  // Another library's float64 special functions differ this much.
     bool has_failed = false;
     for (const GraphOutput& output : graph_.outputs) {
-      const std::string& name = graph_.tensors[output.tensor].name;
+      const std::string& name = output.name;
       if (!expected.contains(name)) continue;
       const std::string complaint =
           complaint_about(output.tensor, {report_.outputs.at(name)}, expected.at(name), kOtherLibraryShare);
@@ -192,7 +173,7 @@ class Proof {
 
 void check_expected_names(const Graph& graph, const NamedArrays& expected) {
   std::vector<std::string> names;
-  for (const GraphOutput& output : graph.outputs) names.push_back(graph.tensors[output.tensor].name);
+  for (const GraphOutput& output : graph.outputs) names.push_back(output.name);
   for (const auto& [name, array] : expected) {
     if (std::ranges::count(names, name) == 0)
       throw InputError("--expect has '{}', which is not an output of the graph{}", name,
@@ -201,6 +182,24 @@ void check_expected_names(const Graph& graph, const NamedArrays& expected) {
 }
 
 }  // namespace
+
+Plan unsharded_plan(const Plan& plan) {
+  const Graph& graph = plan.graph();
+  const auto whole = [](size_t tensors) { return std::vector<Placement>(tensors, Placement(1)); };
+  Plan single{Model{graph}, Mesh({{"rank", 1}}), plan.cluster};
+  single.inputs = whole(graph.inputs.size());
+  single.outputs = whole(graph.outputs.size());
+  const std::vector<bool> live = live_nodes(graph);
+  for (int index = 0; index < count(graph.nodes); ++index) {
+    const Node& node = graph.nodes[index];
+    if (live[index])
+      single.instructions.push_back({Instruction::Op{
+          index, {whole(node.inputs.size()), whole(node.outputs.size())}, node.body().is_view()}});
+  }
+  for (int index = 0; index < count(graph.outputs); ++index)
+    single.instructions.push_back({Instruction::Output{index}});
+  return single;
+}
 
 void check_runnable(const Plan& plan, const Program& program) {
   const Plan single = unsharded_plan(plan);
@@ -224,9 +223,11 @@ void check_runnable(const Plan& plan, const Program& program) {
   }
   for (const Instruction& instruction : single.instructions) {
     const auto* op = instruction.as<Instruction::Op>();
-    if (op == nullptr || !plan.graph().nodes[op->node].body().contains<prim::Opaque>()) continue;
-    throw InputError("{} can be planned but not run: {}", plan.graph().describe(op->node),
-                     plan.graph().nodes[op->node].operation->fallback_reason);
+    if (op == nullptr || plan.graph().nodes[op->node].body().can_run()) continue;
+    const Operation& operation = *plan.graph().nodes[op->node].operation;
+    throw InputError("{} can be planned but not run: {}; give it a forward body with --rules",
+                     plan.graph().describe(op->node),
+                     operation.is_fallback() ? operation.fallback_reason : "it has only a rule");
   }
 }
 

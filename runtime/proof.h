@@ -7,6 +7,9 @@
 
 namespace dtplan::runtime {
 
+/// The graph's ops in order on one rank. The search has no hand in it.
+Plan unsharded_plan(const Plan& plan);
+
 /// Throws, before anything is allocated, if the plan has an op that cannot be run or is too large for this
 /// host.
 void check_runnable(const Plan& plan, const Program& program);

@@ -90,7 +90,8 @@ TEST_CASE("every redistribution gives the tensor back, and moves the bytes that 
     CAPTURE(mesh, shape, from, to);
     const PlannedProgram planned = moved(mesh, shape, from, to);
     const RunReport report = run(planned);
-    CHECK(report.failures == std::vector<std::string>{});
+    CAPTURE(report.failures);
+    CHECK(report.ok());
     CHECK(report.bytes_moved == planned.plan.summary.comm_bytes);
   }
 }

@@ -45,6 +45,27 @@ double contraction_flops(const prim::Contract& contract, const Shape& lhs, const
   return flops;
 }
 
+/// `local` has the shapes of the values up to the step's own.
+double step_flops(const Step& step, const std::vector<Shape>& local) {
+  if (const auto* contract = step.as<prim::Contract>())
+    return contraction_flops(*contract, local[step.operands[0]], local[step.operands[1]]);
+  if (step.as<prim::Linalg>() != nullptr) {
+    return 2 * static_cast<double>(element_count(local[step.operands.back()])) *
+           static_cast<double>(local[step.operands[0]].back());
+  }
+  const auto* custom = step.as<prim::Custom>();
+  if (custom == nullptr || custom->result > 0) return 0;
+  std::map<int, int64_t> sizes;
+  for (size_t operand = 0; operand < step.operands.size(); ++operand) {
+    const std::vector<int>& labels = custom->kernel->inputs[operand];
+    for (size_t dim = 0; dim < labels.size(); ++dim)
+      sizes[labels[dim]] = std::max(sizes[labels[dim]], local[step.operands[operand]][dim]);
+  }
+  double flops = custom->kernel->flops;
+  for (const auto& [label, size] : sizes) flops *= static_cast<double>(size);
+  return flops;
+}
+
 /// The share of a causal problem's work that the rank with the last rows cannot skip.
 double causal_share(const Body& body, const std::vector<Shape>& local) {
   if (!body.causal_rows) return 1;
@@ -131,9 +152,7 @@ OpCost CostModel::op_cost(const Body& body, const ShardedBody& sharded) const {
   for (int value = 0; value < count(body.steps); ++value) {
     const Step& step = body.steps[value];
     local.push_back(local_shape(step.type.shape, sharded.values[value].made, mesh_));
-    if (const auto* contract = step.as<prim::Contract>()) {
-      flops += contraction_flops(*contract, local[step.operands[0]], local[step.operands[1]]);
-    }
+    flops += step_flops(step, local);
     if (const AxisSet axes = sharded.values[value].reduced_axes; axes != 0) {
       const int64_t bytes = element_count(local[value]) * size_of(step.type.dtype);
       cost.exchanges.push_back({value, axes, move_time({MoveKind::all_reduce, axes}, bytes, bytes)});
@@ -141,7 +160,8 @@ OpCost CostModel::op_cost(const Body& body, const ShardedBody& sharded) const {
   }
   // Tensor cores accumulate in float32 at the rate of the operator's own dtype.
   const DType dtype = body.results.empty() ? DType::float32 : body.result_type(0).dtype;
-  cost.compute = kernel_time(flops * causal_share(body, local), dtype, traffic(body, local));
+  cost.compute =
+      kernel_time(flops * body.dense_share * causal_share(body, local), dtype, traffic(body, local));
   return cost;
 }
 
@@ -163,6 +183,10 @@ Nanoseconds CostModel::move_time(const Move& move, int64_t bytes_before, int64_t
     case MoveKind::all_reduce:
       latency_us = 2 * std::min(links.ring_us, links.tree_us);
       transfer = 2 * larger * others / (others + 1) / links.ring_gb_per_s;
+      break;
+    case MoveKind::broadcast:
+      latency_us = links.ring_us;
+      transfer = larger / links.ring_gb_per_s;
       break;
     case MoveKind::all_to_all:
       latency_us = links.tree_us;

@@ -90,6 +90,13 @@ int RouteTable::find(const Placement& placement) const {
   return found == index_.end() || found->second >= size_ ? -1 : found->second;
 }
 
+bool RouteTable::communicates(int from, int to) const {
+  for (; from != to; from = next_[cell(from, to)]) {
+    if (find_move(placements_[from], placements_[next_[cell(from, to)]])->is_collective()) return true;
+  }
+  return false;
+}
+
 std::vector<int> RouteTable::route(int from, int to) const {
   std::vector<int> steps;
   for (int at = from; at != to; at = steps.back()) steps.push_back(next_[cell(at, to)]);

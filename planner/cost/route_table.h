@@ -22,6 +22,7 @@ class RouteTable {
   double time(int from, int to) const { return time_[cell(from, to)]; }
   /// The sizes of all the buffers that the route makes, the last included.
   double bytes_made(int from, int to) const { return bytes_made_[cell(from, to)]; }
+  bool communicates(int from, int to) const;
   /// The placements after `from`, ending in `to`.
   std::vector<int> route(int from, int to) const;
 

@@ -5,6 +5,7 @@
 #include "planner/io/hardware_json.h"
 #include "planner/io/plan_json.h"
 #include "planner/io/pt2_archive.h"
+#include "planner/io/rules_json.h"
 #include "planner/io/torch_export.h"
 
 namespace dtplan::io {
@@ -25,15 +26,29 @@ bool is_there(const Path& path) {
 
 }  // namespace
 
-Document open_document(const Path& path, const DimValues& dims) {
+CustomRules open_rules(const std::vector<std::string>& paths) {
+  CustomRules rules;
+  for (const std::string& path : paths) {
+    in_file(path, [&] {
+      const Json json = parse_json(read_text(path));
+      const Field document(json);
+      document.expect_format("dtplan.rules/1");
+      document.allow_only({"format", "ops"});
+      add_rules(document["ops"], rules);
+    });
+  }
+  return rules;
+}
+
+Document open_document(const Path& path, const ReadOptions& options) {
   return in_file(path, [&]() -> Document {
     const bool is_archive = Pt2Archive::is_archive(path);
     std::string text = is_archive ? Pt2Archive(path).graph_json() : read_text(path);
-    if (std::optional<Model> exported = model_from_export(text, dims))
+    if (std::optional<Model> exported = model_from_export(text, options.dims, options.rules))
       return {std::move(*exported), is_archive ? path : Path()};
     const Json json = parse_json(std::move(text));
     const Field document(json);
-    if (!dims.empty())
+    if (!options.dims.empty())
       throw InputError("--dim is for a PyTorch export with symbolic sizes, and this file has none");
     if (is_plan(json)) {
       const std::string weights = document.text_or("weights", "");
@@ -42,7 +57,7 @@ Document open_document(const Path& path, const DimValues& dims) {
     if (!json.contains("format") && !json.contains("ops")) {
       throw InputError("it is not a graph, a PyTorch export or a plan; see the manual's page on formats");
     }
-    return {model_from_json(document)};
+    return {model_from_json(document, options.rules)};
   });
 }
 

@@ -14,10 +14,23 @@ namespace dtplan::io {
 struct Document {
   std::variant<Model, Plan> contents;
   Path weights{};  ///< The .pt2 that holds the graph's weights; empty if there is none.
+
+  /// The graph, or the plan's graph.
+  Model& model() {
+    return contents.index() == 0 ? std::get<Model>(contents) : std::get<Plan>(contents).model;
+  }
 };
 
+struct ReadOptions {
+  DimValues dims{};
+  CustomRules rules{};
+};
+
+/// The operators of these dtplan.rules/1 files, over the built-in ones.
+CustomRules open_rules(const std::vector<std::string>& paths);
+
 /// A graph in any format, or a plan.
-Document open_document(const Path& path, const DimValues& dims = {});
+Document open_document(const Path& path, const ReadOptions& options = {});
 
 /// "dp=4,tp=2", or a mesh file.
 Mesh open_mesh(const std::string& text_or_path);

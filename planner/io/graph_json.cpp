@@ -7,7 +7,9 @@
 #include "planner/base/overloaded.h"
 #include "planner/base/text.h"
 #include "planner/io/hardware_json.h"
+#include "planner/io/rules_json.h"
 #include "planner/ops/graph_builder.h"
+#include "planner/plan/explicit_moves.h"
 
 namespace dtplan::io {
 namespace {
@@ -22,27 +24,11 @@ InputKind kind_from(const Field& input) {
   return static_cast<InputKind>(found - kKindNames.begin());
 }
 
-Attribute attribute_from(const Field& field) {
-  const Json& value = field.json();
-  if (value.is_null()) return {};
-  if (value.is_boolean()) return {field.flag()};
-  if (value.is_number_integer()) return {field.integer()};
-  if (value.is_number()) return {field.real()};
-  if (value.is_array()) {
-    Attribute::List items;
-    for (const Field& item : field.items()) items.push_back(attribute_from(item));
-    return {items};
-  }
-  const std::string& text = field.text();
-  if (text == "inf" || text == "-inf" || text == "nan") return {parse_real(text).value()};
-  return {text};
-}
-
 class GraphReader {
  public:
+  explicit GraphReader(const CustomRules& rules) : builder_(rules.registry) { model_.rules = rules; }
+
   Model read(const Field& document) {
-    document.expect_format(kFormat);
-    document.allow_only({"format", "name", "mesh", "inputs", "ops", "outputs"});
     if (const std::optional<Field> mesh = document.find("mesh")) model_.mesh = mesh_from_json(*mesh);
     for (const Field& input : document["inputs"].items()) read_input(input);
     const std::vector<Field> outputs = document["outputs"].items();
@@ -100,8 +86,13 @@ class GraphReader {
   }
 
   void read_op(const Field& op) {
-    op.allow_only({"op", "inputs", "attrs", "outputs", "module", "fallback"});
-    NodeSpec spec{op["op"].text(), {}, {}, op.text_or("module", ""), op.text_or("fallback", "")};
+    op.allow_only({"op", "inputs", "attrs", "outputs", "module", "fallback", "pure"});
+    NodeSpec spec{op["op"].text(),
+                  {},
+                  {},
+                  op.text_or("module", ""),
+                  op.text_or("fallback", ""),
+                  op.find("pure") && op["pure"].flag()};
     if (const std::optional<Field> inputs = op.find("inputs")) {
       for (const auto& [name, value] : inputs->members())
         spec.arguments.push_back({name, operand_from(value)});
@@ -117,26 +108,34 @@ class GraphReader {
     for (const Field& result : results) spec.results.push_back(result_from(result));
     at_place([&] { return fmt::format("{} ({})", op.path(), spec.op); }, [&] { builder_.add_node(spec); });
     for (size_t index = 0; index < results.size(); ++index) {
-      if (std::optional<PlacementText> pin = pin_in(results[index])) {
-        model_.tensor_pins[builder_.graph().find(spec.results[index].name)] = std::move(*pin);
-      }
+      const TensorId result = builder_.graph().find(spec.results[index].name);
+      std::optional<PlacementText> pin = pin_in(results[index]);
+      if (!pin && is_redistribute(builder_.graph().nodes.back())) pin = pin_in(op["attrs"]);
+      // What is written in place stays where it was.
+      if (const auto kept = model_.tensor_pins.find(builder_.original(result));
+          !pin && kept != model_.tensor_pins.end())
+        pin = kept->second;
+      if (pin) model_.tensor_pins[result] = std::move(*pin);
     }
   }
 
+  int input_named(const std::optional<Field>& name) const {
+    if (!name) return kNone;
+    const TensorId tensor = tensor_named(*name);  // Inputs have the first ids.
+    if (tensor >= count(builder_.graph().inputs))
+      name->fail("'{}' is not one of the graph's inputs", name->text());
+    return tensor;
+  }
+
   void read_output(const Field& output) {
-    if (output.json().is_string()) return builder_.add_output(tensor_named(output));
-    output.allow_only({"name", "placement", "gradient_of", "shape", "dtype"});
-    const Graph& graph = builder_.graph();
-    int gradient_of = kNone;
-    if (const std::optional<Field> parameter = output.find("gradient_of")) {
-      gradient_of = tensor_named(*parameter);  // Inputs have the first ids.
-      if (gradient_of >= count(graph.inputs))
-        parameter->fail("'{}' is not one of the graph's inputs", parameter->text());
-    }
+    if (output.json().is_string()) return builder_.add_output({tensor_named(output)});
+    output.allow_only({"name", "tensor", "placement", "gradient_of", "updates", "shape", "dtype"});
     if (std::optional<PlacementText> pin = pin_in(output))
-      model_.output_pins[count(graph.outputs)] = std::move(*pin);
-    const TensorId tensor = tensor_named(output["name"]);
-    output.blame([&] { builder_.add_output(tensor, gradient_of); });
+      model_.output_pins[count(builder_.graph().outputs)] = std::move(*pin);
+    const GraphOutput read{tensor_named(output.find("tensor").value_or(output["name"])),
+                           input_named(output.find("gradient_of")), input_named(output.find("updates")),
+                           output["name"].text()};
+    output.blame([&] { builder_.add_output(read); });
   }
 
   GraphBuilder builder_;
@@ -188,6 +187,7 @@ Json node_to_json(const Model& model, const Node& node) {
   op["inputs"] = std::move(inputs);
   if (!attrs.empty()) op["attrs"] = std::move(attrs);
   op["outputs"] = std::move(results);
+  if (!operation.writes.empty()) op["pure"] = true;
   if (!node.module.empty()) op["module"] = node.module;
   if (operation.is_fallback()) op["fallback"] = operation.fallback_reason;
   return op;
@@ -207,13 +207,22 @@ Json to_json(const Tensor& tensor) {
   return {{"name", tensor.name}, {"shape", tensor.type.shape}, {"dtype", to_string(tensor.type.dtype)}};
 }
 
-Model model_from_json(const Field& document) { return GraphReader().read(document); }
+Model model_from_json(const Field& document, const CustomRules& rules) {
+  document.expect_format(kFormat);
+  document.allow_only({"format", "name", "mesh", "rules", "inputs", "ops", "outputs"});
+  CustomRules all = rules;
+  if (const std::optional<Field> own = document.find("rules")) add_rules(*own, all);
+  return GraphReader(all).read(document);
+}
 
 std::string model_to_json(const Model& model, int depth, int threads) {
   const Graph& graph = model.graph;
   LineWriter out(depth);
   out.add("format", kFormat);
   if (model.mesh) out.add("mesh", to_json(*model.mesh));
+  if (!model.rules.sources.empty())
+    out.add_list("rules", count(model.rules.sources), 1,
+                 [&](int index) { return parse_json(model.rules.sources[index]); });
   out.add_list("inputs", count(graph.inputs), threads, [&](int index) {
     const GraphInput& input = graph.inputs[index];
     Json entry = to_json(graph.tensors[input.tensor]);
@@ -226,7 +235,9 @@ std::string model_to_json(const Model& model, int depth, int threads) {
                [&](int index) { return node_to_json(model, graph.nodes[index]); });
   out.add_list("outputs", count(graph.outputs), threads, [&](int index) {
     const GraphOutput& output = graph.outputs[index];
-    Json entry = {{"name", graph.tensors[output.tensor].name}};
+    Json entry = {{"name", output.name}};
+    if (output.name != graph.tensors[output.tensor].name) entry["tensor"] = graph.tensors[output.tensor].name;
+    if (output.updates != kNone) entry["updates"] = graph.tensors[graph.inputs[output.updates].tensor].name;
     if (output.gradient_of != kNone)
       entry["gradient_of"] = graph.tensors[graph.inputs[output.gradient_of].tensor].name;
     if (model.output_pins.contains(index)) entry["placement"] = model.output_pins.at(index);

@@ -6,7 +6,8 @@
 /// The format dtplan.graph/1.
 namespace dtplan::io {
 
-Model model_from_json(const Field& document);
+/// The graph's own rules are added over `rules`.
+Model model_from_json(const Field& document, const CustomRules& rules = {});
 
 /// Indented to stand at `depth` in another document.
 std::string model_to_json(const Model& model, int depth, int threads);

@@ -189,9 +189,9 @@ const std::string& Field::text() const {
   return value_->get_ref<const std::string&>();
 }
 
-std::string Field::text_or(std::string_view key, std::string otherwise) const {
+std::string Field::text_or(std::string_view key, const std::string& otherwise) const {
   const std::optional<Field> found = find(key);
-  return found ? found->text() : std::move(otherwise);
+  return found ? found->text() : otherwise;
 }
 
 int64_t Field::integer() const {

@@ -44,7 +44,7 @@ class Field {
   std::vector<std::pair<std::string, Field>> members() const;
 
   const std::string& text() const;
-  std::string text_or(std::string_view key, std::string otherwise) const;
+  std::string text_or(std::string_view key, const std::string& otherwise) const;
   /// Accepts 1024.0.
   int64_t integer() const;
   double real() const;

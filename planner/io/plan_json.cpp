@@ -36,6 +36,11 @@ Summary summary_from(const Field& field) {
           field["fallback_ops"].integer()};
 }
 
+Tensor as_listed(const Graph& graph, const GraphInput& input) { return graph.tensors[input.tensor]; }
+Tensor as_listed(const Graph& graph, const GraphOutput& output) {
+  return {output.name, graph.tensors[output.tensor].type};
+}
+
 class PlanReader {
  public:
   explicit PlanReader(const Plan& plan) : graph_(plan.graph()), mesh_(plan.mesh) {}
@@ -47,7 +52,7 @@ class PlanReader {
     std::vector<Placement> placements;
     for (size_t index = 0; index < items.size(); ++index) {
       items[index].allow_only({"name", "shape", "dtype", "placement"});
-      const Tensor& tensor = graph_.tensors[entries[index].tensor];
+      const Tensor tensor = as_listed(graph_, entries[index]);
       if (items[index]["name"].text() != tensor.name || type_from_json(items[index]) != tensor.type) {
         throw Rejection("{}: the graph has '{}', {}, in this position", items[index].path(), tensor.name,
                         to_string(tensor.type));
@@ -130,8 +135,7 @@ class PlanReader {
   Instruction::Output output(const Field& step) const {
     step.allow_only({"output", "name"});
     const int64_t index = step["output"].integer();
-    if (index < 0 || index >= count(graph_.outputs) ||
-        graph_.outputs[index].tensor != tensor_named(step["name"])) {
+    if (index < 0 || index >= count(graph_.outputs) || graph_.outputs[index].name != step["name"].text()) {
       throw Rejection("{}: '{}' is not output {} of the graph", step.path(), step["name"].text(), index);
     }
     return {static_cast<int>(index)};
@@ -168,7 +172,7 @@ Json instruction_to_json(const Plan& plan, const Instruction& instruction) {
                  },
                  [&](const Instruction::Output& output) {
                    step["output"] = output.index;
-                   step["name"] = graph.tensors[graph.outputs[output.index].tensor].name;
+                   step["name"] = graph.outputs[output.index].name;
                  },
              },
              instruction.action);
@@ -177,8 +181,8 @@ Json instruction_to_json(const Plan& plan, const Instruction& instruction) {
   return step;
 }
 
-Json boundary_entry(const Plan& plan, TensorId tensor, const PlacementText& placement) {
-  Json entry = to_json(plan.graph().tensors[tensor]);
+Json boundary_entry(const Tensor& tensor, const PlacementText& placement) {
+  Json entry = to_json(tensor);
   entry["placement"] = placement;
   return entry;
 }
@@ -200,7 +204,7 @@ Json to_json(const Summary& summary) {
 Plan plan_from_json(const Field& document) {
   document.expect_format(kFormat);
   document.allow_only({"format", "summary", "mesh", "cluster", "memory_limit_bytes", "strategy", "seed",
-                       "narrowed", "weights", "inputs", "outputs", "steps", "graph"});
+                       "narrowed", "explicit", "weights", "inputs", "outputs", "steps", "graph"});
   Plan plan{model_from_json(document["graph"]), mesh_from_json(document["mesh"]),
             cluster_from_json(document["cluster"])};
   if (plan.model.mesh && plan.model.mesh != plan.mesh)
@@ -208,6 +212,7 @@ Plan plan_from_json(const Field& document) {
   if (document.find("memory_limit_bytes")) plan.memory_limit = document["memory_limit_bytes"].integer();
   plan.strategy = document["strategy"].text();
   if (document.find("seed")) plan.seed = document["seed"].integer();
+  plan.is_explicit = document.find("explicit") && document["explicit"].flag();
   plan.is_narrowed = document.find("narrowed") && document["narrowed"].flag();
   plan.summary = summary_from(document["summary"]);
   const PlanReader reader(plan);
@@ -227,13 +232,14 @@ std::string plan_to_json(const Plan& plan, const std::string& weights, int threa
   out.add("memory_limit_bytes", plan.memory_limit ? Json(*plan.memory_limit) : Json());
   out.add("strategy", plan.strategy);
   if (plan.strategy == "random") out.add("seed", plan.seed);
+  if (plan.is_explicit) out.add("explicit", true);
   if (plan.is_narrowed) out.add("narrowed", true);
   if (!weights.empty()) out.add("weights", weights);
   out.add_list("inputs", count(graph.inputs), threads, [&](int index) {
-    return boundary_entry(plan, graph.inputs[index].tensor, plan.input_text(index));
+    return boundary_entry(as_listed(graph, graph.inputs[index]), plan.input_text(index));
   });
   out.add_list("outputs", count(graph.outputs), threads, [&](int index) {
-    return boundary_entry(plan, graph.outputs[index].tensor, plan.output_text(index));
+    return boundary_entry(as_listed(graph, graph.outputs[index]), plan.output_text(index));
   });
   out.add_list("steps", count(plan.instructions), threads,
                [&](int index) { return instruction_to_json(plan, plan.instructions[index]); });

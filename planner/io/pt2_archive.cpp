@@ -106,7 +106,7 @@ std::string Pt2Archive::read(const std::string& name, uint64_t most_bytes) const
 std::string Pt2Archive::graph_json() const { return read("models/" + model_ + ".json", limits::kJsonBytes); }
 
 void Pt2Archive::read_weights(const std::string& folder, NamedArrays& weights) const {
-  const std::string config_name = fmt::format("data/{0}/{1}_{0}_config.json", folder, model_);
+  std::string config_name = fmt::format("data/{0}/{1}_{0}_config.json", folder, model_);
   if (!entries_.contains(config_name)) return;
   at_place([&] { return config_name; },
            [&] {

@@ -27,7 +27,7 @@ std::string headline_table(const Plan& plan) {
       {"peak memory", format_bytes(summary.peak_memory_bytes),
        plan.memory_limit ? fmt::format("a rank, of {}", format_bytes(*plan.memory_limit))
                          : "a rank, with no limit"}};
-  if (plan.strategy != "random") {
+  if (plan.strategy != "random" && plan.strategy != "eager") {
     rows.push_back({"gap to bound", fmt::format("{:.2f}%", gap),
                     fmt::format("{} takes less than {}", rivals, format_time(summary.lower_bound))});
   }

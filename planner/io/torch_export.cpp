@@ -1,7 +1,6 @@
 #include "planner/io/torch_export.h"
 
 #include <simdjson.h>
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 
@@ -69,7 +68,10 @@ auto look_up(const Map& map, std::string_view name) {
 
 class ExportReader {
  public:
-  explicit ExportReader(const DimValues& dims) : given_dims_(dims) {}
+  ExportReader(const DimValues& dims, const CustomRules& rules)
+      : given_dims_(dims), builder_(rules.registry) {
+    model_.rules = rules;
+  }
 
   Model read(element document) {
     const element module = document["graph_module"];
@@ -159,7 +161,8 @@ class ExportReader {
       if (spec.tag == "token") continue;
       const int gradient_of =
           spec.tag == "gradient_to_parameter" ? look_up(inputs, spec.value["parameter_name"]) : kNone;
-      builder_.add_output(look_up(scope.tensors, name), gradient_of);
+      const int updates = spec.tag == "buffer_mutation" ? look_up(inputs, spec.value["buffer_name"]) : kNone;
+      builder_.add_output({look_up(scope.tensors, name), gradient_of, updates});
     }
   }
 
@@ -179,6 +182,11 @@ class ExportReader {
     if (tag == "as_string") return {std::string(std::string_view(value))};
     if (tag == "as_sym_int") return {size_from(value, scope)};
     if (tag == "as_scalar_type") return {std::string(to_string(dtype_from_export(value)))};
+    if (tag == "as_sym_float" || tag == "as_sym_bool") {
+      if (Tagged(value).tag == "as_name")
+        throw InputError("it takes a number that depends on the data, which cannot be planned");
+      return attribute_from(Tagged(value).tag, Tagged(value).value, scope);
+    }
     if (tag == "as_optional_tensor") return attribute_from(Tagged(value).tag, Tagged(value).value, scope);
     if (!value.is_array() || !tag.ends_with('s'))
       return {std::string(tag.substr(std::min<size_t>(3, tag.size())))};
@@ -188,12 +196,12 @@ class ExportReader {
     return {items};
   }
 
-  /// An absent result has an empty name.
+  /// A result that is absent, or not a tensor, has an empty name.
   static std::vector<std::string_view> result_names(array outputs) {
     std::vector<std::string_view> names;
     for (const element entry : outputs) {
       const Tagged output(entry);
-      if (output.tag == "as_none") names.emplace_back();
+      if (output.tag != "as_tensor" && output.tag != "as_tensors") names.emplace_back();
       if (output.tag == "as_tensor") names.push_back(output.value["name"]);
       if (output.tag != "as_tensors") continue;
       for (const element item : array(output.value)) names.push_back(item["name"]);
@@ -259,11 +267,9 @@ class ExportReader {
     std::string_view target = node["target"];
     if (target.starts_with("torch.ops.")) target.remove_prefix(10);
     const std::vector<std::string_view> names = result_names(node["outputs"]);
-    if (std::ranges::all_of(names, &std::string_view::empty)) {  // An assertion, or arithmetic on sizes.
-      if (target.find("_.") != std::string_view::npos)
-        spdlog::warn("{} writes in place and returns nothing, so it is left out", target);
-      return;
-    }
+    // An op with no result is an assertion or arithmetic on sizes, unless it writes in place.
+    const bool has_results = !std::ranges::all_of(names, &std::string_view::empty);
+    if (!has_results && (target.find("_.") == std::string_view::npos || !target.starts_with("aten."))) return;
     if (target == "higher_order.wrap_with_set_grad_enabled" || target == "higher_order.wrap_with_autocast") {
       return inline_subgraph(node, names, scope);
     }
@@ -275,6 +281,7 @@ class ExportReader {
           {name.empty() ? fmt::format("arg{}", spec.arguments.size()) : std::string(name),
            attribute_from(argument.tag, argument.value, scope)});
     }
+    if (!has_results) return builder_.add_node(spec);
     add_node(std::move(spec), names, scope);
   }
 
@@ -302,9 +309,10 @@ class ExportReader {
 
 DType dtype_from_export(int64_t code) {
   using enum DType;
-  static const std::map<int64_t, DType> dtypes = {{1, uint8},    {2, int8},     {3, int16},   {4, int32},
-                                                  {5, int64},    {6, float16},  {7, float32}, {8, float64},
-                                                  {12, boolean}, {13, bfloat16}};
+  // 35 is uint64, in which attention kernels save their generator's state.
+  static const std::map<int64_t, DType> dtypes = {{1, uint8},    {2, int8},      {3, int16},   {4, int32},
+                                                  {5, int64},    {6, float16},   {7, float32}, {8, float64},
+                                                  {12, boolean}, {13, bfloat16}, {35, int64}};
   const auto found = dtypes.find(code);
   if (found == dtypes.end())
     throw InputError(
@@ -312,7 +320,7 @@ DType dtype_from_export(int64_t code) {
   return found->second;
 }
 
-std::optional<Model> model_from_export(std::string& text, const DimValues& dims) {
+std::optional<Model> model_from_export(std::string& text, const DimValues& dims, const CustomRules& rules) {
   if (text.find("\"graph_module\"") == std::string::npos) return std::nullopt;
   text.reserve(text.size() + simdjson::SIMDJSON_PADDING);
   simdjson::dom::parser parser;
@@ -320,7 +328,7 @@ std::optional<Model> model_from_export(std::string& text, const DimValues& dims)
   if (parser.parse(text).get(document) != simdjson::SUCCESS || !document["graph_module"].is_object())
     return std::nullopt;
   try {
-    return ExportReader(dims).read(document);
+    return ExportReader(dims, rules).read(document);
   } catch (const simdjson::simdjson_error& error) {
     throw InputError("the graph's signature is not as torch.export writes it ({}); export the model again",
                      error.what());

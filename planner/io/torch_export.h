@@ -10,7 +10,7 @@ namespace dtplan::io {
 
 /// Reads the graph JSON that torch.export.save writes; nothing if `text` is some other document.
 /// A symbolic size that `dims` leaves out takes the export's example value.
-std::optional<Model> model_from_export(std::string& text, const DimValues& dims);
+std::optional<Model> model_from_export(std::string& text, const DimValues& dims, const CustomRules& rules);
 
 /// From the numbering of PyTorch's export schema.
 DType dtype_from_export(int64_t code);

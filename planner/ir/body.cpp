@@ -12,6 +12,13 @@ bool Body::is_view() const {
          });
 }
 
+bool Body::can_run() const {
+  return std::ranges::none_of(steps, [](const Step& step) {
+    const auto* custom = step.as<prim::Custom>();
+    return step.as<prim::Opaque>() != nullptr || (custom != nullptr && !custom->kernel->body_for);
+  });
+}
+
 int Body::first_read_slot() const {
   for (int slot = 0; slot < input_count(); ++slot) {
     if (reads[slot]) return slot;

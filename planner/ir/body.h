@@ -35,6 +35,8 @@ struct Body {
   std::vector<ValueDim> whole_dims;
   /// The rows of a lower-triangular problem, whose upper half a fused kernel skips.
   std::optional<ValueDim> causal_rows;
+  /// The share of its contractions' arithmetic that is not on zeros, which the fused kernel skips.
+  double dense_share = 1;
 
   int input_count() const { return count(reads); }
   const TensorType& result_type(int index) const { return steps[results[index]].type; }
@@ -49,6 +51,7 @@ struct Body {
 
   /// Whether the results only look at the elements of one input, and so need no time and no storage.
   bool is_view() const;
+  bool can_run() const;
   /// The first slot that is read, or -1.
   int first_read_slot() const;
   /// Drops the steps that no result depends on, and fills in `reads`.

@@ -22,6 +22,12 @@ struct Operation {
   std::string fallback_reason;
   /// Whether the result types were given with the node, because they differ from the inferred ones.
   bool declares_results = false;
+  /// What it would do to storage in PyTorch. In a Graph these have been turned into new tensors already.
+  struct Write {
+    int slot, result;
+  };
+  std::vector<Write> writes{};
+  bool aliases_input = false;
 
   bool is_fallback() const { return !fallback_reason.empty(); }
 };
@@ -52,6 +58,11 @@ struct GraphInput {
 struct GraphOutput {
   TensorId tensor = kNone;
   int gradient_of = kNone;  ///< An index into the graph's inputs.
+  int updates = kNone;      ///< Likewise: the input that an in-place op gave these values.
+  std::string name{};       ///< Not the tensor's own if that has been written to since.
+
+  /// The input whose placement it ends in, or kNone.
+  int placed_like() const { return gradient_of != kNone ? gradient_of : updates; }
 };
 
 /// Nodes are in execution order, and each tensor is written once.

@@ -1,11 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 #include <variant>
 #include <vector>
 
 #include "planner/ir/reduction.h"
+#include "planner/ir/tensor_type.h"
+
+namespace dtplan {
+struct Body;
+}  // namespace dtplan
 
 /// The operations that every operator is written in. Each has one sharding rule and one kernel a backend.
 /// A primitive's result type is held by its Step, not here.
@@ -25,20 +33,27 @@ struct Constant {
 /// The int64 vector 0, 1, 2, ...
 struct Iota {};
 
-/// Float64 values in (0, 1) that depend only on the seed, the node, `draw` and the element's global index.
+/// Float64 values in (0, 1) that depend only on the seed, a stream and the element's global index.
+/// The stream is an int64 scalar operand if there is one, and otherwise random_stream() of the node and
+/// `draw`.
 struct Random {
   int draw;
 };
+
+constexpr int64_t random_stream(int64_t node, int draw) { return node << 16 | draw; }
 
 // clang-format off
 enum class Function : uint8_t {
   // One operand.
   neg, abs, bitwise_not, floor, ceil, round, trunc,
   exp, expm1, log, log1p, sqrt, sin, cos, tan, asin, acos, atan, sinh, cosh, tanh, asinh, acosh, atanh,
-  erf, erfc, lgamma,
+  erf, erfc, erfcx, ndtri, lgamma, digamma, airy_ai,
+  bessel_j0, bessel_j1, bessel_y0, bessel_y1, bessel_i0e, bessel_i1e, bessel_k0e, bessel_k1e,
   // Two operands of the result's dtype. Integer `div` truncates, and `fmod` keeps the dividend's sign.
-  add, sub, mul, div, fmod, pow, maximum, minimum, atan2, copysign, nextafter,
-  bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right,
+  add, sub, mul, div, fmod, pow, maximum, minimum,
+  atan2, copysign, igamma, igammac, zeta,
+  chebyshev_t, chebyshev_u, chebyshev_v, chebyshev_w, hermite_h, hermite_he, laguerre, legendre, nextafter,
+  bitwise_and, gcd, bitwise_or, bitwise_xor, shift_left, shift_right,
   // Two operands of one dtype, and a bool result.
   eq, lt, le,
   // A bool, then two operands of the result's dtype.
@@ -54,6 +69,9 @@ struct Map {
 /// A copy, in the result's dtype.
 struct Cast {};
 
+/// The same bits in another dtype of the same size.
+struct Bitcast {};
+
 /// Combines along `dims` (ascending), which the result drops. Never `avg`, which needs a global count.
 struct Reduce {
   Reduction reduction;
@@ -64,6 +82,28 @@ struct Reduce {
 struct Scan {
   Reduction reduction;
   int dim;
+};
+
+/// The int64 indices that sort along `dim`, stably, with NaN as the greatest.
+struct Sort {
+  int dim;
+  bool descending;
+};
+
+/// One result of a LAPACK routine, for each matrix of a batch. Operands are float64 matrices with equal batch
+/// dims, and so is the result; a vector is a matrix of one row. Pivots count from 1.
+struct Linalg {
+  // clang-format off
+  enum Routine : uint8_t {
+    lu, lu_pivots, permutation, cholesky, cholesky_info, ldl, ldl_pivots, qr, qr_scales, reflections,
+    eigenvalues, eigenvectors, singular_values, left_singular_vectors, right_singular_vectors,
+    // These are linear in their last operand, the right-hand sides.
+    lower_solve, upper_solve, ldl_solve,
+  };
+  // clang-format on
+  Routine routine;
+
+  bool is_solve() const { return routine >= lower_solve; }
 };
 
 /// A two-operand einsum. Each dim has a label, and each label is in at least two of the three lists.
@@ -107,6 +147,22 @@ struct Scatter {
   std::optional<Reduction> combine;
 };
 
+/// A user's claim about how an operator shards.
+struct CustomKernel {
+  std::vector<std::vector<int>> inputs, results;  ///< A label for each dim, as in an einsum.
+  std::map<int, int64_t> sizes;                   ///< Of the labels that can be split.
+  Reduction reduction;                            ///< Over the labels that a result lacks.
+  std::vector<std::vector<bool>> linear;          ///< Sets of operands in which it is linear together.
+  double flops = 0;                               ///< For each combination of the labels' values.
+  /// What a rank runs on shards of these types. Null if the operator cannot be run.
+  std::function<Body(const std::vector<TensorType>&)> body_for;
+};
+
+struct Custom {
+  std::shared_ptr<const CustomKernel> kernel;
+  int result;
+};
+
 /// A result of an operator that has no definition. It needs its inputs whole, and cannot be run.
 struct Opaque {};
 
@@ -114,9 +170,9 @@ struct Opaque {};
 
 namespace dtplan {
 
-using Primitive =
-    std::variant<prim::Input, prim::Constant, prim::Iota, prim::Random, prim::Map, prim::Cast, prim::Reduce,
-                 prim::Scan, prim::Contract, prim::Reshape, prim::Transpose, prim::Broadcast, prim::Slice,
-                 prim::Concat, prim::Gather, prim::Scatter, prim::Opaque>;
+using Primitive = std::variant<prim::Input, prim::Constant, prim::Iota, prim::Random, prim::Map, prim::Cast,
+                               prim::Reduce, prim::Scan, prim::Contract, prim::Reshape, prim::Transpose,
+                               prim::Broadcast, prim::Slice, prim::Concat, prim::Gather, prim::Scatter,
+                               prim::Bitcast, prim::Sort, prim::Linalg, prim::Custom, prim::Opaque>;
 
 }  // namespace dtplan

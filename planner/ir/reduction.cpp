@@ -12,6 +12,11 @@ namespace {
 constexpr std::array<std::string_view, 5> kNames = {"sum", "avg", "max", "min", "product"};
 }  // namespace
 
+bool can_be_partial(DType dtype, const Reduction& reduction) {
+  if (dtype == DType::boolean) return reduction.kind == Reduction::max || reduction.kind == Reduction::min;
+  return is_floating(dtype) || (reduction.kind != Reduction::avg && reduction.kind != Reduction::norm);
+}
+
 std::string to_string(const Reduction& reduction) {
   if (reduction.kind == Reduction::norm) return fmt::format("norm{}", reduction.order);
   return std::string(kNames[reduction.kind]);

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "planner/ir/dtype.h"
+
 namespace dtplan {
 
 /// How values are combined: along a dim, or across the ranks that hold parts of a partial tensor.
@@ -20,6 +22,9 @@ struct Reduction {
   }
   bool operator==(const Reduction&) const = default;
 };
+
+/// A bool is reduced only by max (or) and min (and), and an integer has no average or norm.
+bool can_be_partial(DType dtype, const Reduction& reduction);
 
 std::string to_string(const Reduction& reduction);
 std::optional<Reduction> parse_reduction(std::string_view text);

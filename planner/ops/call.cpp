@@ -71,6 +71,13 @@ std::vector<int64_t> Call::integers(std::string_view name) const {
   return result;
 }
 
+std::vector<double> Call::reals(std::string_view name, int length) const {
+  std::vector<double> result;
+  for (const Attribute& item : items_in(attribute(name))) result.push_back(number_in<double>(item));
+  require(count(result) == length, "{} must have {} entries, not {}", name, length, result.size());
+  return result;
+}
+
 const std::string& Call::text(std::string_view name) const {
   const auto* text = attribute(name).as<std::string>();
   if (text == nullptr) throw InputError("argument '{}' must be a string", name);

@@ -17,6 +17,13 @@ class Call {
       : signature_(signature), arguments_(arguments), inputs_(std::move(inputs)) {}
 
   const Signature& signature() const { return signature_; }
+  const std::vector<Argument>& arguments() const { return arguments_; }
+  const std::vector<Value>& inputs() const { return inputs_; }
+  Value input(int64_t slot) const { return inputs_[wrap_dim(slot, count(inputs_))]; }
+  /// The same call as a narrower signature sees it.
+  Call as(const Signature& signature) const { return {signature, arguments_, inputs_}; }
+  const Attribute& attribute(std::string_view name) const;
+
   /// False if the argument is None, or the signature has no such parameter.
   bool has(std::string_view name) const;
 
@@ -34,13 +41,14 @@ class Call {
   std::vector<int64_t> integers(std::string_view name) const;
   double real(std::string_view name) const;
   double real_or(std::string_view name, double otherwise) const { return has(name) ? real(name) : otherwise; }
+  /// A list of exactly `length` numbers.
+  std::vector<double> reals(std::string_view name, int length) const;
   /// None is false.
   bool flag(std::string_view name) const { return has(name) && integer(name) != 0; }
   const std::string& text(std::string_view name) const;
   DType dtype_or(DType otherwise, std::string_view name = "dtype") const;
 
  private:
-  const Attribute& attribute(std::string_view name) const;
   Value to_value(const Attribute& attribute) const;
 
   const Signature& signature_;

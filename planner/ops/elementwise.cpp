@@ -112,13 +112,27 @@ Value operator>=(Value a, Value b) { return b <= a; }
 Value equal(Value a, Value b) { return apply(Function::eq, a, b); }
 Value is_nan(Value x) { return ~equal(x, x); }
 
+Value bitcast(Value x, DType dtype) {
+  if (size_of(dtype) != size_of(x.dtype()))
+    throw InputError("{} can be viewed only as a dtype of its own size", to_string(x.dtype()));
+  return Value::emit(prim::Bitcast{}, {x}, {x.shape(), dtype});
+}
+
+Value sign(Value x) {
+  return x.dtype() == DType::boolean ? x : cast(x > 0, x.dtype()) - cast(x < 0, x.dtype());
+}
+Value floor(Value x) { return apply(Function::floor, x); }
+Value log1p(Value x) { return apply(Function::log1p, x); }
 Value abs(Value x) { return apply(Function::abs, x); }
 Value exp(Value x) { return apply(Function::exp, x); }
 Value log(Value x) { return apply(Function::log, x); }
 Value sqrt(Value x) { return apply(Function::sqrt, x); }
 Value tanh(Value x) { return apply(Function::tanh, x); }
 Value erf(Value x) { return apply(Function::erf, x); }
-Value sigmoid(Value x) { return 1.0 / (1.0 + exp(-x)); }
+Value sigmoid(Value x) {
+  const Value small = exp(where(x < 0, x, -x));  // Never overflows, which would make the gradient NaN.
+  return where(x < 0, small, 1) / (small + 1);
+}
 Value pow(Value base, Value exponent) { return apply(Function::pow, base, exponent); }
 Value maximum(Value a, Value b) { return apply(Function::maximum, a, b); }
 Value minimum(Value a, Value b) { return apply(Function::minimum, a, b); }

@@ -44,6 +44,12 @@ Value operator>=(Value a, Value b);
 Value equal(Value a, Value b);
 Value is_nan(Value x);
 
+/// The same bits as another dtype of the same size.
+Value bitcast(Value x, DType dtype);
+/// -1, 0 or 1, and 0 for NaN.
+Value sign(Value x);
+Value floor(Value x);
+Value log1p(Value x);
 Value abs(Value x);
 Value exp(Value x);
 Value log(Value x);

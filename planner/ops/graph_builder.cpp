@@ -6,19 +6,10 @@
 
 #include "planner/base/text.h"
 #include "planner/ops/elementwise.h"
+#include "planner/ops/list_forms.h"
 
 namespace dtplan {
 namespace {
-
-/// Replaces each tensor id by the next slot, and notes which tensor fills it.
-void number_slots(Attribute& attribute, std::vector<TensorId>& inputs) {
-  if (auto* slot = std::get_if<Slot>(&attribute.value)) {
-    inputs.push_back(slot->index);
-    slot->index = count(inputs) - 1;
-  } else if (auto* items = std::get_if<Attribute::List>(&attribute.value)) {
-    for (Attribute& item : *items) number_slots(item, inputs);
-  }
-}
 
 /// In the signature's order and without the ignored ones, so that equal calls look equal.
 std::vector<Argument> normal_arguments(const std::vector<Argument>& given, const Definition* definition) {
@@ -38,14 +29,21 @@ void append_type(std::string& key, const TensorType& type) {
 }
 
 /// A file may give a result another dtype than the inferred one: PyTorch's devices differ in that.
-bool conform(std::vector<Value>& results, const std::vector<ResultSpec>& specs) {
-  if (results.size() != specs.size()) {
+bool conform(Results& made, const std::vector<ResultSpec>& specs) {
+  std::vector<Value>& results = made.values;
+  bool has_names = specs.size() <= results.size();
+  for (int index = count(specs); index < count(results); ++index)
+    has_names = has_names && std::ranges::count(made.writes, index, &Results::Write::result) > 0;
+  if (!has_names) {
     throw InputError("it has {} results, but {} are named", results.size(), specs.size());
   }
   bool changed = false;
-  for (size_t i = 0; i < results.size(); ++i) {
+  for (size_t i = 0; i < specs.size(); ++i) {
     const std::optional<TensorType>& declared = specs[i].type;
     if (!declared || *declared == results[i].type()) continue;
+    // Workspaces and saved generator states have shapes that differ from device to device.
+    if (declared->shape != results[i].shape() && results[i].elements() == 0)
+      results[i] = full(declared->shape, 0, declared->dtype);
     if (declared->shape != results[i].shape()) {
       throw InputError("result '{}' has shape {}, not the {} that is declared", specs[i].name,
                        to_string(results[i].shape()), to_string(declared->shape));
@@ -57,6 +55,20 @@ bool conform(std::vector<Value>& results, const std::vector<ResultSpec>& specs) 
 }
 
 }  // namespace
+
+GraphBuilder::GraphBuilder(std::shared_ptr<const Registry> registry, Graph start)
+    : registry_(std::move(registry)), graph_(std::move(start)), aliases_(graph_, [this](NodeSpec spec) {
+        for (ResultSpec& result : spec.results) result.name = fresh_name(result.name);
+        add_node(spec);
+        return count(graph_.nodes) - 1;
+      }) {}
+
+std::string GraphBuilder::fresh_name(const std::string& stem) {
+  while (true) {
+    std::string name = fmt::format("{}#{}", stem.substr(0, stem.find('#')), ++fresh_names_);
+    if (!graph_.by_name.contains(name)) return name;
+  }
+}
 
 void GraphBuilder::check_new_name(const std::string& name) const {
   if (name.empty()) throw InputError("a tensor's name is empty");
@@ -87,14 +99,18 @@ Operation GraphBuilder::trace(const NodeSpec& spec, const Resolution& resolution
   std::vector<Value> results;
   if (resolution.definition != nullptr) {
     const Definition& definition = *resolution.definition;
-    results = definition.write(Call(definition.signature, operation.arguments, tracing.inputs())).values;
-    operation.declares_results = conform(results, spec.results);
+    Results made = definition.write(Call(definition.signature, operation.arguments, tracing.inputs()));
+    operation.declares_results = conform(made, spec.results);
+    for (const Results::Write& write : made.writes)
+      operation.writes.push_back({write.target.id(), write.result});
+    operation.aliases_input = made.aliases_input;
+    results = std::move(made.values);
   } else {
     if (operation.fallback_reason.empty()) operation.fallback_reason = "no rule is known for it";
     operation.declares_results = true;
     for (const ResultSpec& result : spec.results) {
       if (!result.type) {
-        const std::string hint = did_you_mean(resolution.name + ".default", registry_.names());
+        const std::string hint = did_you_mean(resolution.name + ".default", registry_->names());
         throw InputError(
             R"(unknown operator{} To plan it replicated, write each result as {{"name", "shape", "dtype"}})",
             hint.empty() ? "." : hint);
@@ -103,10 +119,12 @@ Operation GraphBuilder::trace(const NodeSpec& spec, const Resolution& resolution
     }
   }
   operation.body = tracing.finish(results);
+  operation.aliases_input = operation.aliases_input || operation.body.is_view();
   return operation;
 }
 
 void GraphBuilder::add_node(const NodeSpec& spec) {
+  if (!spec.is_pure && spec.fallback_reason.empty() && add_list_op(*this, spec)) return;
   std::unordered_set<std::string_view> names;
   for (const ResultSpec& result : spec.results) {
     check_new_name(result.name);
@@ -114,13 +132,18 @@ void GraphBuilder::add_node(const NodeSpec& spec) {
       throw InputError("two results are named '{}'; rename one", result.name);
     }
   }
-  const Resolution resolution = spec.fallback_reason.empty() ? registry_.resolve(spec.op, spec.arguments)
+  const Resolution resolution = spec.fallback_reason.empty() ? registry_->resolve(spec.op, spec.arguments)
                                                              : Resolution{spec.op, nullptr};
-  std::vector<Argument> arguments = normal_arguments(spec.arguments, resolution.definition);
+  std::vector<Argument> arguments = normal_arguments(spec.arguments, resolution.definition.get());
   Node node{nullptr, {}, {}, spec.module};
   std::string key = resolution.name + '\n' + spec.fallback_reason;
+  std::vector<TensorId> named;
   for (Argument& argument : arguments) {
-    number_slots(argument.value, node.inputs);
+    for_each_slot(argument.value, [&](int& slot) {
+      named.push_back(slot);
+      node.inputs.push_back(spec.is_pure ? slot : aliases_.current(slot));
+      slot = count(named) - 1;
+    });
     key.append("\n").append(argument.name).append("=").append(to_string(argument.value));
   }
   for (const TensorId input : node.inputs) append_type(key, graph_.tensors[input].type);
@@ -136,24 +159,31 @@ void GraphBuilder::add_node(const NodeSpec& spec) {
     found = operations_.emplace(std::move(key), std::move(operation)).first;
   }
   node.operation = found->second;
-  for (int index = 0; index < count(spec.results); ++index) {
-    node.outputs.push_back(
-        add_tensor(spec.results[index].name, node.body().result_type(index), count(graph_.nodes)));
+  for (int index = 0; index < count(node.body().results); ++index) {
+    const std::string name = index < count(spec.results) ? spec.results[index].name : fresh_name("written");
+    node.outputs.push_back(add_tensor(name, node.body().result_type(index), count(graph_.nodes)));
   }
   graph_.nodes.push_back(std::move(node));
+  if (!spec.is_pure) aliases_.record(count(graph_.nodes) - 1, named);
 }
 
-void GraphBuilder::add_output(TensorId tensor, int gradient_of) {
-  if (gradient_of != kNone) {
+void GraphBuilder::add_output(GraphOutput output) {
+  if (output.name.empty()) output.name = graph_.tensors[output.tensor].name;
+  const TensorId tensor = output.tensor = aliases_.current(output.tensor);
+  // Inputs have the first ids.
+  if (original(tensor) != tensor && original(tensor) < count(graph_.inputs))
+    output.updates = original(tensor);
+
+  if (output.placed_like() != kNone) {
     const Tensor& gradient = graph_.tensors[tensor];
-    const Tensor& parameter = graph_.tensors[graph_.inputs[gradient_of].tensor];
+    const Tensor& parameter = graph_.tensors[graph_.inputs[output.placed_like()].tensor];
     if (gradient.type.shape != parameter.type.shape) {
-      throw InputError("'{}' has shape {}, so it cannot be the gradient of '{}', which has shape {}",
-                       gradient.name, to_string(gradient.type.shape), parameter.name,
-                       to_string(parameter.type.shape));
+      throw InputError(
+          "'{}' has shape {}, so it cannot be a gradient or an update of '{}', which has shape {}",
+          gradient.name, to_string(gradient.type.shape), parameter.name, to_string(parameter.type.shape));
     }
   }
-  graph_.outputs.push_back({tensor, gradient_of});
+  graph_.outputs.push_back(std::move(output));
 }
 
 }  // namespace dtplan

@@ -1,42 +1,36 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <unordered_map>
-#include <vector>
 
-#include "planner/ir/graph.h"
+#include "planner/ops/aliases.h"
 #include "planner/ops/registry.h"
 
 namespace dtplan {
 
-struct ResultSpec {
-  std::string name;
-  std::optional<TensorType> type{};  ///< Needed only where the operator has no definition.
-};
-
-/// One op as a file gives it.
-struct NodeSpec {
-  std::string op;
-  std::vector<Argument> arguments;  ///< Here a Slot holds a TensorId.
-  std::vector<ResultSpec> results;
-  std::string module{};
-  /// If set, the op is not looked up, and this says why.
-  std::string fallback_reason{};
-};
-
-/// Makes a well-formed graph: it checks names and arguments, and infers each result's type.
+/// Makes a well-formed graph: it checks names and arguments, infers each result's type, and turns in-place
+/// ops into ops that make new tensors.
 class GraphBuilder {
  public:
-  explicit GraphBuilder(const Registry& registry = Registry::built_in()) : registry_(registry) {}
+  /// Goes on from `start`, whose tensors count as distinct whatever views made them.
+  explicit GraphBuilder(std::shared_ptr<const Registry> registry = Registry::built_in(), Graph start = {});
+  GraphBuilder(const GraphBuilder&) = delete;
+  GraphBuilder& operator=(const GraphBuilder&) = delete;
 
+  const Registry& registry() const { return *registry_; }
   const Graph& graph() const { return graph_; }
   Graph finish() { return std::move(graph_); }
 
   TensorId add_input(const std::string& name, const TensorType& type, InputKind kind, std::string path = "");
-  /// Leaves the graph unchanged if it throws.
+  /// Results that are only written to an argument may be left unnamed.
   void add_node(const NodeSpec& spec);
-  void add_output(TensorId tensor, int gradient_of = kNone);
+  /// Returns the latest values of `output.tensor`. One that is a new version of an input `updates` it.
+  void add_output(GraphOutput output);
+
+  /// The tensor that an in-place op wrote `tensor` to, or `tensor` itself.
+  TensorId original(TensorId tensor) const { return aliases_.original(tensor); }
+  /// `stem` with a suffix that no tensor has.
+  std::string fresh_name(const std::string& stem);
 
  private:
   TensorId add_tensor(const std::string& name, const TensorType& type, int producer);
@@ -44,9 +38,11 @@ class GraphBuilder {
   Operation trace(const NodeSpec& spec, const Resolution& resolution, std::vector<Argument> arguments,
                   const std::vector<TensorId>& inputs) const;
 
-  const Registry& registry_;
+  std::shared_ptr<const Registry> registry_;
   Graph graph_;
+  Aliases aliases_;
   std::unordered_map<std::string, std::shared_ptr<const Operation>> operations_;
+  int fresh_names_ = 0;
 };
 
 }  // namespace dtplan

@@ -37,8 +37,16 @@ void check_addressing(const Shape& table, const std::vector<int>& addressing, co
 
 Value full(const Shape& shape, Value fill, DType dtype) { return broadcast_to(cast(fill, dtype), shape); }
 Value iota(int64_t size) { return Value::emit(prim::Iota{}, {}, {{size}, DType::int64}); }
+
 Value uniform(const Shape& shape) {
-  return Value::emit(prim::Random{Trace::next_draw()}, {}, {shape, DType::float64});
+  const int draw = Trace::next_draw();
+  if (const std::optional<int64_t> node = Trace::replayed_node())
+    return uniform(shape, prim::random_stream(*node, draw));
+  return Value::emit(prim::Random{draw}, {}, {shape, DType::float64});
+}
+
+Value uniform(const Shape& shape, Value key) {
+  return Value::emit(prim::Random{0}, {cast(reshape(key, {}), DType::int64)}, {shape, DType::float64});
 }
 
 Value iota_along(const Shape& shape, int64_t dim) {
@@ -139,6 +147,24 @@ Value slice(Value x, int64_t dim, int64_t start, int64_t end, int64_t step) {
   return Value::emit(prim::Slice{along, within(start), shape[along] > 1 ? step : 1}, {x}, {shape, x.dtype()});
 }
 
+Value with_slice(Value base, int dim, int64_t start, int64_t step, Value part) {
+  if (step > 1)
+    return scatter(base, addressing_along(base.rank(), dim), {iota_along(part.shape(), dim) * step + start},
+                   part);
+  return concat({slice(base, dim, 0, start), part, slice(base, dim, start + part.size(dim), base.size(dim))},
+                dim);
+}
+
+Value flip(Value x, int64_t dim) {
+  return x.rank() == 0 ? x : take_along(x, dim, x.size(dim) - 1 - iota(x.size(dim)));
+}
+
+Dims inverse_order(const std::vector<int>& order) {
+  Dims inverse(order.size());
+  for (int dim = 0; dim < count(order); ++dim) inverse[order[dim]] = dim;
+  return inverse;
+}
+
 Value select(Value x, int64_t dim, int64_t index) {
   const int64_t size = x.size(dim);
   if (index < -size || index >= size)
@@ -203,6 +229,27 @@ Value take_along(Value table, int64_t dim, Value index) {
   return gather(table, addressing, {reshape(index, aligned)}, shape);
 }
 
+Value pick_along(Value table, int64_t dim, Value index) {
+  return gather(table, addressing_along(table.rank(), wrap_dim(dim, table.rank())), {index}, index.shape());
+}
+
+Value from_all_shards(Value x, int64_t dim) { return take_along(x, dim, iota(x.size(dim))); }
+
+int64_t block_count(int64_t size, int64_t least_length) {
+  int64_t blocks = 1;
+  for (const int factor : {2, 3, 2, 2, 2, 2, 2, 5}) {
+    if (size % (blocks * factor) == 0 && size / (blocks * factor) >= least_length) blocks *= factor;
+  }
+  return blocks;
+}
+
+Value unflatten(Value x, int64_t dim, const Shape& sizes) {
+  if (x.rank() == 0) throw InputError("a scalar has no dim to unflatten");
+  Shape shape = x.shape();
+  shape.insert(shape.erase(shape.begin() + wrap_dim(dim, x.rank())), sizes.begin(), sizes.end());
+  return reshape(x, shape);
+}
+
 Value scatter(Value table, const std::vector<int>& addressing, const std::vector<Value>& indices,
               Value updates) {
   check_addressing(table.shape(), addressing, updates.shape());
@@ -214,6 +261,7 @@ Value scatter(Value table, const std::vector<int>& addressing, const std::vector
 Value scatter_combined(const Shape& shape, const std::vector<int>& addressing,
                        const std::vector<Value>& indices, Value updates, Reduction combine) {
   check_addressing(shape, addressing, updates.shape());
+  if (updates.dtype() == DType::boolean && combine.kind == Reduction::sum) combine.kind = Reduction::max;
   return Value::emit(prim::Scatter{addressing, combine}, with_indices(updates, indices, updates.shape()),
                      {shape, updates.dtype()});
 }

@@ -3,10 +3,12 @@
 #include <algorithm>
 
 #include "planner/ops/elementwise.h"
+#include "planner/ops/gradient.h"
 
 namespace dtplan {
 
 Value reduce(Value x, Reduction reduction, const Dims& dims, KeepDims keep) {
+  if (x.dtype() == DType::boolean && reduction.kind == Reduction::sum) reduction.kind = Reduction::max;
   const std::vector<int> reduced = wrap_dims(dims, x.rank());
   Shape shape;
   Shape kept = x.shape();
@@ -31,8 +33,18 @@ Value mean(Value x, const Dims& dims, KeepDims keep) {
 
 Value logsumexp(Value x, const Dims& dims) {
   const Value peak = amax(x, dims, KeepDims::yes);
-  const Value shift = where(abs(peak) < kInfinity, peak, 0);  // Keeps exp from overflowing.
-  return log(sum(exp(x - shift), dims, KeepDims::yes)) + shift;
+  const Value shift = detached(where(abs(peak) < kInfinity, peak, 0));  // Keeps exp from overflowing.
+  const Value total = sum(exp(x - shift), dims, KeepDims::yes);
+  const Value is_empty = equal(total, 0);  // Kept out of the log, whose gradient would be NaN.
+  return where(is_empty, -kInfinity, log(where(is_empty, 1, total)) + shift);
+}
+
+std::pair<Value, Value> first_extreme(Value x, Reduction::Kind kind, const Dims& dims) {
+  const Value best = reduce(x, {kind}, dims, KeepDims::yes);
+  Value position = 0;
+  for (const int dim : wrap_dims(dims, x.rank()))
+    position = position * x.size(dim) + iota_along(x.shape(), dim);
+  return {best, amin(where(equal(x, best) | is_nan(x), position, INT64_MAX), dims, KeepDims::yes)};
 }
 
 Value sum_to(Value x, const Shape& shape) {

@@ -15,6 +15,9 @@ Value amin(Value x, const Dims& dims, KeepDims keep = KeepDims::no);
 Value mean(Value x, const Dims& dims, KeepDims keep = KeepDims::no);
 /// Keeps the reduced dims. It is -inf where every element is.
 Value logsumexp(Value x, const Dims& dims);
+/// The greatest or least element, and the flat index within `dims` of its first occurrence. Both keep the
+/// dims.
+std::pair<Value, Value> first_extreme(Value x, Reduction::Kind kind, const Dims& dims);
 /// Sums over the dims that broadcasting `shape` to x's would have added or repeated.
 Value sum_to(Value x, const Shape& shape);
 Value scan(Value x, Reduction reduction, int64_t dim);

@@ -3,49 +3,119 @@
 #include <algorithm>
 
 #include "planner/ops/aten/families.h"
+#include "planner/ops/forms.h"
+#include "planner/ops/list_forms.h"
 
 namespace dtplan {
 namespace {
 
-/// Splits a name into "namespace.op" and an overload, which may be empty.
-std::pair<std::string, std::string> split_name(std::string_view written, const auto& known) {
-  if (written.starts_with("torch.ops.")) written.remove_prefix(10);
-  std::string name(written);
-  if (const size_t colons = name.find("::"); colons != std::string::npos) name.replace(colons, 2, ".");
-  const size_t dot = name.find('.');
-  if (dot == std::string::npos || known.contains("aten." + name.substr(0, dot))) name.insert(0, "aten.");
-  const size_t end = name.find('.', name.find('.') + 1);
-  return {name.substr(0, end), end == std::string::npos ? "" : name.substr(end + 1)};
+/// "aten.add" for "aten.add_", "aten.__and__" for "aten.__iand__", and "" for what is not an in-place name.
+std::string without_in_place(std::string base) {
+  if (const size_t marker = base.find(".__i"); marker != std::string::npos) return base.erase(marker + 3, 1);
+  return base.ends_with('_') && !base.ends_with("__") ? base.substr(0, base.size() - 1) : "";
 }
 
 }  // namespace
 
-const Registry& Registry::built_in() {
-  static const Registry registry = [] {
-    Registry all;
-    aten::define_all(all);
+const std::shared_ptr<const Registry>& Registry::built_in() {
+  static const std::shared_ptr<const Registry> registry = [] {
+    auto all = std::make_shared<Registry>();
+    aten::define_all(*all);
     return all;
   }();
   return registry;
 }
 
 void Registry::define(std::string_view signature, BodyWriter write) {
-  Definition definition{Signature::parse(signature), std::move(write)};
-  definitions_[definition.signature.name].push_back(std::move(definition));
+  define({Signature::parse(signature), std::move(write)});
+}
+
+void Registry::define(Definition definition) {
+  std::vector<DefinitionPtr>& overloads = definitions_[definition.signature.name];
+  overloads.push_back(std::make_shared<const Definition>(std::move(definition)));
+}
+
+const std::vector<DefinitionPtr>& Registry::definitions(const std::string& base) const {
+  static const std::vector<DefinitionPtr> none;
+  if (const auto found = definitions_.find(base); found != definitions_.end()) return found->second;
+  return parent_ ? parent_->definitions(base) : none;
+}
+
+std::vector<DefinitionPtr> Registry::sources_of(const std::string& base) const {
+  std::vector<DefinitionPtr> sources = definitions(base + "_functional");  // normal_ is normal_functional's.
+  const std::vector<DefinitionPtr>& plain = definitions(base);
+  sources.insert(base == "aten.normal" ? sources.end() : sources.begin(), plain.begin(), plain.end());
+  return sources;
+}
+
+std::vector<DefinitionPtr> Registry::definitions_behind(const std::string& base) const {
+  return definitions(base).empty() ? sources_of(without_in_place(base)) : definitions(base);
+}
+
+OperatorName Registry::parse_name(std::string_view written) const {
+  if (written == "redistribute") return {"dtplan.redistribute", ""};
+  if (written.starts_with("torch.ops.")) written.remove_prefix(10);
+  std::string name(written);
+  if (const size_t colons = name.find("::"); colons != std::string::npos) name.replace(colons, 2, ".");
+  const std::string in_aten = "aten." + name.substr(0, name.find('.'));
+  if (name.find('.') == std::string::npos ||
+      (!name.starts_with("aten.") && (name.starts_with('_') || !definitions(in_aten).empty() ||
+                                      !definitions(without_in_place(in_aten)).empty()))) {
+    name.insert(0, "aten.");
+  }
+  const size_t end = name.find('.', name.find('.') + 1);
+  return {name.substr(0, end), end == std::string::npos ? "" : name.substr(end + 1)};
+}
+
+Resolution Registry::resolve_wrapped(std::string_view name, const std::vector<Argument>& arguments) const {
+  const std::string_view form = name.substr(0, name.find('('));
+  std::vector<Argument> own = arguments;
+  std::erase_if(own, [](const Argument& argument) { return is_form_argument(argument.name); });
+  require(name.size() < 1024, "the operator's name is too long");
+  const Resolution inner = resolve(name.substr(form.size() + 1, name.size() - form.size() - 2), own);
+  if (!inner.definition) return {std::string(name), nullptr};
+  const auto derived = std::make_shared<const Definition>(
+      form == "backward" ? backward_form(inner.definition) : write_back_form(inner.definition));
+  const std::string mismatch = derived->signature.mismatch(arguments);
+  require(mismatch.empty(), "{}", mismatch);
+  return {fmt::format("{}({})", form, inner.name), derived};
 }
 
 Resolution Registry::resolve(std::string_view name, const std::vector<Argument>& arguments) const {
-  const auto [base, overload] = split_name(name, definitions_);
+  if (name.ends_with(')') && (name.starts_with("backward(") || name.starts_with("write_back(")))
+    return resolve_wrapped(name, arguments);
+  const OperatorName parsed = parse_name(name);
+  const std::string& base = parsed.base;
+  const std::string& overload = parsed.overload;
   std::string complaint;
-  if (const auto found = definitions_.find(base); found != definitions_.end()) {
-    for (const Definition& definition : found->second) {
-      const Signature& signature = definition.signature;
-      if (!overload.empty() && std::ranges::count(signature.overloads, overload) == 0) continue;
-      const std::string mismatch = signature.mismatch(arguments);
-      if (mismatch.empty())
-        return {base + "." + (overload.empty() ? signature.overloads[0] : overload), &definition};
-      if (complaint.empty())
-        complaint = fmt::format("{}; {} takes ({})", mismatch, base, signature.parameter_text);
+  const auto suits = [&](const Signature& signature) {
+    const std::string mismatch = signature.mismatch(arguments);
+    if (complaint.empty() && !mismatch.empty())
+      complaint = fmt::format("{}; {} takes ({})", mismatch, base, signature.parameter_text);
+    return mismatch.empty();
+  };
+  const auto named = [&](const std::string& otherwise, DefinitionPtr definition) {
+    return Resolution{base + "." + (overload.empty() ? otherwise : overload), std::move(definition)};
+  };
+
+  for (const DefinitionPtr& definition : definitions(base)) {
+    const std::vector<std::string>& overloads = definition->signature.overloads;
+    if ((overload.empty() || std::ranges::count(overloads, overload) > 0) && suits(definition->signature))
+      return named(overloads[0], definition);
+  }
+  const std::vector<std::string> targets = out_arguments(base, overload);
+  if (std::ranges::count(arguments, targets[0], &Argument::name) > 0) {
+    if (!overload.empty()) complaint.clear();
+    for (const DefinitionPtr& source : sources_of(base)) {
+      auto derived = std::make_shared<const Definition>(out_form(source, targets));
+      if (suits(derived->signature)) return named("out", std::move(derived));
+    }
+  }
+  if (definitions(base).empty()) {
+    for (const DefinitionPtr& source : sources_of(without_in_place(base))) {
+      if (suits(source->signature))
+        return named(source->signature.overloads[0],
+                     std::make_shared<const Definition>(in_place_form(source)));
     }
   }
   if (!complaint.empty()) throw InputError("{}", complaint);
@@ -53,15 +123,19 @@ Resolution Registry::resolve(std::string_view name, const std::vector<Argument>&
 }
 
 std::vector<std::string> Registry::names() const {
-  std::vector<std::string> result;
+  std::vector<std::string> result = parent_ ? parent_->names() : std::vector<std::string>{};
   for (const auto& [base, definitions] : definitions_) {
-    for (const Definition& definition : definitions) {
-      for (const std::string& overload : definition.signature.overloads) {
+    for (const DefinitionPtr& definition : definitions) {
+      for (const std::string& overload : definition->signature.overloads)
         result.push_back(fmt::format("{}.{}", base, overload));
-      }
     }
   }
+  for (const std::string& form : known_form_names()) {
+    const std::string base = element_operator(parse_name("aten." + form).base);
+    if (!definitions_behind(base).empty()) result.push_back("aten." + form);
+  }
   std::ranges::sort(result);
+  result.erase(std::unique(result.begin(), result.end()), result.end());
   return result;
 }
 

@@ -47,9 +47,8 @@ bool is_of_type(const Attribute& value, Parameter::Type type) {
   const double* real = value.as<double>();
   switch (type) {
     case Parameter::tensor:
-      return value.as<Slot>() != nullptr || value.is_number();
     case Parameter::number:
-      return value.is_number();
+      return value.as<Slot>() != nullptr || value.is_number();
     case Parameter::integer:
       return real != nullptr ? std::abs(*real) < 9e15 && *real == std::floor(*real) : value.is_number();
     case Parameter::flag:
@@ -116,9 +115,9 @@ std::string Signature::mismatch(const std::vector<Argument>& arguments) const {
 }
 
 bool is_ignored_argument(std::string_view name) {
-  constexpr std::array<std::string_view, 8> kIgnored = {"layout",        "device",       "pin_memory",
-                                                        "memory_format", "non_blocking", "generator",
-                                                        "implicit",      "cudnn_enable"};
+  constexpr std::array<std::string_view, 9> kIgnored = {"cudnn_enabled", "layout",        "device",
+                                                        "pin_memory",    "memory_format", "non_blocking",
+                                                        "generator",     "implicit",      "cudnn_enable"};
   return std::ranges::find(kIgnored, name) != kIgnored.end();
 }
 

@@ -10,7 +10,7 @@
 namespace dtplan {
 
 struct Parameter {
-  /// A `tensor` also accepts a number.
+  /// A `tensor` also accepts a number, and a `number` a tensor, such as the result of item().
   enum Type : uint8_t { tensor, number, integer, flag, text };
   std::string name;
   Type type = tensor;

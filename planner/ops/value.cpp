@@ -63,6 +63,12 @@ void Trace::mark_causal_rows(Value value, int64_t dim) {
   current().body_.causal_rows = {value.id(), wrap_dim(dim, value.rank())};
 }
 
+std::vector<Value> Trace::values() {
+  std::vector<Value> all;
+  for (int id = 0; id < count(current().steps_); ++id) all.push_back(Value(Value::Id{id}));
+  return all;
+}
+
 int Trace::next_draw() { return current().draws_++; }
 
 }  // namespace dtplan

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <deque>
+#include <set>
 #include <vector>
 
 #include "planner/ir/body.h"
@@ -36,6 +37,7 @@ class Value {
     int value;
   };
   explicit Value(Id id) : id_(id.value) {}
+  friend class Trace;
   static Value integer_literal(int64_t number);
   static Value literal(prim::Constant constant, DType dtype);
 
@@ -58,8 +60,18 @@ class Trace {
   static void keep_whole(Value value, int64_t dim);
   /// Says that the fused kernel skips the upper triangle of a problem with these rows.
   static void mark_causal_rows(Value value, int64_t dim);
+  /// Says that only this share of the contractions' arithmetic is done.
+  static void mark_sparse(double dense_share) { current().body_.dense_share = dense_share; }
   /// A number that no other draw of this body has.
   static int next_draw();
+  /// Makes later draws repeat those of the node with this index.
+  static void replay_draws_of(int64_t node) { current().replayed_node_ = node; }
+  static std::optional<int64_t> replayed_node() { return current().replayed_node_; }
+
+  /// Every value so far, by id.
+  static std::vector<Value> values();
+  static void detach(Value value) { current().detached_.insert(value.id()); }
+  static bool is_detached(Value value) { return current().detached_.contains(value.id()); }
 
  private:
   friend class Value;
@@ -70,6 +82,8 @@ class Trace {
   Body body_;
   std::vector<Value> inputs_;
   int draws_ = 0;
+  std::optional<int64_t> replayed_node_;
+  std::set<int> detached_;
 };
 
 }  // namespace dtplan

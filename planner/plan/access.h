@@ -27,6 +27,11 @@ class Access {
     return root_.bytes_made(from, middle) + view_.bytes_made(images_[middle], to);
   }
 
+  bool communicates(int from, int to) const {
+    const int middle = via(from, to);
+    return root_.communicates(from, middle) || view_.communicates(images_[middle], to);
+  }
+
  private:
   const RouteTable& root_;
   const RouteTable& view_;

@@ -2,11 +2,15 @@
 
 #include <numeric>
 
+#include "planner/plan/explicit_moves.h"
+
 namespace dtplan {
 namespace {
 
 using solver::Table;
 using solver::Term;
+
+constexpr double kUnaskedCollective = 1e13;
 
 template <class Keeps>
 std::vector<int> states_where(const RouteTable& routes, Keeps&& keeps) {
@@ -29,8 +33,9 @@ size_t first_late_use(std::span<const Schedule::Use> uses) {
 
 }  // namespace
 
-Formulation::Formulation(SearchSpace& space)
+Formulation::Formulation(SearchSpace& space, bool is_explicit)
     : space_(space),
+      is_explicit_(is_explicit),
       access_of_tensor_(space.graph().tensors.size(), kNone),
       input_ports_(space.graph().inputs.size()),
       input_holders_(input_ports_.size()),
@@ -84,7 +89,7 @@ void Formulation::add_input_node(int input) {
   }
   std::vector<const RouteTable*> gradients;
   for (const GraphOutput& output : graph.outputs) {
-    if (output.gradient_of == input) gradients.push_back(&space_.routes(output.tensor));
+    if (output.placed_like() == input) gradients.push_back(&space_.routes(output.tensor));
   }
   input_ports_[input] = new_port(states_where(routes, [&](const Placement& placement) {
     return may_arrive_in(placement, graph.inputs[input].kind, graph.tensors[tensor].type.shape,
@@ -96,20 +101,22 @@ void Formulation::add_input_node(int input) {
 
 void Formulation::add_output_node(int output) {
   const Graph& graph = space_.graph();
-  const auto [tensor, gradient_of] = graph.outputs[output];
+  const TensorId tensor = graph.outputs[output].tensor;
+  const int like = graph.outputs[output].placed_like();
   const RouteTable& routes = space_.routes(tensor);
   if (const auto pin = space_.pins().outputs.find(output); pin != space_.pins().outputs.end()) {
     output_ports_[output] = new_port({routes.find(pin->second)});
-  } else if (gradient_of != kNone) {
+  } else if (like != kNone) {
     // The parameter's own node chooses for its gradient too.
-    const RouteTable& parameter = space_.routes(graph.inputs[gradient_of].tensor);
-    std::vector<int> same = states(input_ports_[gradient_of]);
+    const RouteTable& parameter = space_.routes(graph.inputs[like].tensor);
+    std::vector<int> same = states(input_ports_[like]);
     for (int& state : same) state = routes.find(parameter.placement(state));
-    output_ports_[output] = port(input_ports_[gradient_of].node, same);
+    output_ports_[output] = port(input_ports_[like].node, same);
   } else {
     const Shape& shape = graph.tensors[tensor].type.shape;
-    output_ports_[output] = new_port(states_where(
-        routes, [&](const Placement& placement) { return may_end_in(placement, shape, space_.mesh()); }));
+    output_ports_[output] = new_port(states_where(routes, [&](const Placement& placement) {
+      return is_explicit_ || may_end_in(placement, shape, space_.mesh());
+    }));
   }
 }
 
@@ -124,8 +131,10 @@ void Formulation::add_stage_node(int stage) {
   stage_nodes_[stage] = problem_.add_node(strategies.size());
   const int table =
       memoized(table_ids_, {static_cast<int>(Measure::time), space_.strategies_id(node), kNone, kNone}, [&] {
-        return problem_.add_table(
-            Table::filled(1, strategies.size(), [&](int, int index) { return strategies.times[index]; }));
+        return problem_.add_table(Table::filled(1, strategies.size(), [&](int, int index) {
+          return static_cast<double>(strategies.times[index]) +
+                 (is_explicit_ && strategies.communicates[index] ? 2 * kUnaskedCollective : 0);
+        }));
       });
   problem_.costs.push_back({Term::kUnary, stage_nodes_[stage], table});
 }
@@ -187,6 +196,11 @@ void Formulation::serve(Port holder, Uses uses) {
 
 void Formulation::add_transfer(Port source, Port target, TensorId tensor, int stage) {
   problem_.costs.push_back(pair_term(Measure::time, source, target, tensor));
+  const int reader = space_.schedule().stages()[stage].node;
+  if (is_explicit_ &&
+      !(target.node == stage_nodes_[stage] && is_redistribute(space_.graph().nodes[reader]))) {
+    problem_.costs.push_back(pair_term(Measure::penalty, source, target, tensor));
+  }
   add_usage(pair_term(Measure::bytes_made, source, target, tensor), stage, stage + 1);
   transfers_[stage].push_back({source, target, tensor, &accesses_[access_id(tensor)]});
 }
@@ -225,6 +239,7 @@ Term Formulation::pair_term(Measure measure, Port source, Port target, TensorId 
     const std::vector<int>& to = states(target);
     return problem_.add_table(Table::filled(count(from), count(to), [&](int i, int j) {
       if (measure == Measure::time) return access.time(from[i], to[j]);
+      if (measure == Measure::penalty) return access.communicates(from[i], to[j]) ? kUnaskedCollective : 0;
       if (measure == Measure::bytes_made) return access.bytes_made(from[i], to[j]);
       return from[i] == to[j] ? 0 : static_cast<double>(space_.routes(tensor).bytes(to[j]));
     }));

@@ -28,8 +28,9 @@ class Formulation {
     const Access* access;
   };
 
-  /// `space` must outlive this.
-  explicit Formulation(SearchSpace& space);
+  /// `space` must outlive this. If `is_explicit`, a collective that the graph does not ask for costs more
+  /// than any plan without one, and outputs may be left partial.
+  explicit Formulation(SearchSpace& space, bool is_explicit = false);
 
   SearchSpace& space() const { return space_; }
   const solver::Problem& problem() const { return problem_; }
@@ -45,7 +46,7 @@ class Formulation {
   const std::vector<Transfer>& transfers(int stage) const { return transfers_[stage]; }
 
  private:
-  enum class Measure : int { time, bytes_made, copy_bytes, own_bytes };
+  enum class Measure : int { time, bytes_made, copy_bytes, own_bytes, penalty };
   using Uses = std::span<const Schedule::Use>;
 
   Port port(int node, const std::vector<int>& states);
@@ -67,6 +68,7 @@ class Formulation {
   solver::Term pair_term(Measure measure, Port source, Port target, TensorId tensor);
 
   SearchSpace& space_;
+  bool is_explicit_;
   solver::Problem problem_;
   std::deque<std::vector<int>> lists_;
   HashMap<std::vector<int>, int> list_ids_, access_ids_;

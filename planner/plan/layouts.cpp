@@ -103,7 +103,7 @@ const std::vector<std::string>& layout_names() {
 
 Layout layout_named(std::string_view name, const Mesh& mesh) {
   if (std::ranges::count(layout_names(), name) == 0) {
-    throw InputError("'{}' is not a strategy; use auto, random, {}", name, join(layout_names(), ", "));
+    throw InputError("'{}' is not a strategy; use auto, eager, random, {}", name, join(layout_names(), ", "));
   }
   const int last = mesh.axis_count() - 1;
   const auto named_tp =

@@ -1,8 +1,10 @@
 #include "planner/plan/model.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "planner/base/text.h"
+#include "planner/passes/backward.h"
 
 namespace dtplan {
 
@@ -23,6 +25,10 @@ void Model::pin(std::string_view assignment) {
   std::vector<std::string> names;
   for (TensorId tensor = 0; tensor < count(graph.tensors); ++tensor) {
     matches[tensor] = glob_matches(glob, names.emplace_back(graph.tensors[tensor].name));
+  }
+  for (const GraphOutput& output : graph.outputs) {
+    if (glob_matches(glob, output.name) && !graph.by_name.contains(output.name))
+      matches[output.tensor] = true;
   }
   for (const GraphInput& input : graph.inputs) {
     if (!input.path.empty() && glob_matches(glob, names.emplace_back(input.path)))
@@ -45,6 +51,23 @@ void Model::pin(std::string_view assignment) {
   }
 }
 
+void Model::add_backward_pass() {
+  std::map<std::string, PlacementText> pins_by_name;
+  for (const auto& [index, placement] : std::exchange(output_pins, {}))
+    pins_by_name[graph.outputs[index].name] = placement;
+  graph = with_backward_pass(std::move(graph), rules.registry);
+  for (int index = 0; index < count(graph.outputs); ++index) {
+    if (pins_by_name.contains(graph.outputs[index].name))
+      output_pins[index] = pins_by_name[graph.outputs[index].name];
+  }
+}
+
+const PlacementText* Model::output_pin(int output) const {
+  if (output_pins.contains(output)) return &output_pins.at(output);
+  const auto pin = tensor_pins.find(graph.outputs[output].tensor);
+  return pin == tensor_pins.end() || graph.outputs[output].placed_like() != kNone ? nullptr : &pin->second;
+}
+
 Pins::Pins(const Model& model, const Mesh& mesh) {
   const auto parse = [&](const PlacementText& text, TensorId id) {
     const Tensor& tensor = model.graph.tensors[id];
@@ -52,8 +75,10 @@ Pins::Pins(const Model& model, const Mesh& mesh) {
                     [&] { return parse_placement(text, tensor.type, mesh); });
   };
   for (const auto& [tensor, text] : model.tensor_pins) tensors.emplace(tensor, parse(text, tensor));
-  for (const auto& [index, text] : model.output_pins)
-    outputs.emplace(index, parse(text, model.graph.outputs[index].tensor));
+  for (int index = 0; index < count(model.graph.outputs); ++index) {
+    if (const PlacementText* text = model.output_pin(index))
+      outputs.emplace(index, parse(*text, model.graph.outputs[index].tensor));
+  }
 }
 
 bool may_end_in(const Placement& placement, const Shape& shape, const Mesh& mesh) {
@@ -64,7 +89,7 @@ bool may_arrive_in(const Placement& placement, InputKind kind, const Shape& shap
   return may_end_in(placement, shape, mesh) &&
          std::ranges::all_of(placement, [kind](const AxisPlacement& entry) {
            return entry.is_replicate() || kind == InputKind::parameter ||
-                  (kind == InputKind::input && entry.sub_dim.dim == 0);
+                  (kind == InputKind::input && entry.is_shard() && entry.sub_dim.dim == 0);
          });
 }
 

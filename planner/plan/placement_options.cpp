@@ -17,7 +17,7 @@ void add_once(std::vector<T>& list, const T& item) {
 
 auto sort_key(const AxisPlacement& entry) {
   return std::tuple(entry.kind, entry.sub_dim.dim, -entry.sub_dim.period, entry.sub_dim.unit,
-                    entry.reduction.kind, entry.reduction.order);
+                    entry.reduction.kind, entry.reduction.order, entry.coordinate);
 }
 
 void append_entries(std::vector<double>& key, const std::vector<AxisPlacement>& entries) {
@@ -54,6 +54,7 @@ PlacementOptions::PlacementOptions(const Graph& graph, const Pins& pins, const M
     if (!schedule.is_live(node)) continue;
     splits_[node] = propagation.splits(node);
     add_partial_splits(node);
+    add_submesh_splits(node);
     add_once(splits_[node], OperationSplits::kReplicated);
     std::ranges::sort(splits_[node]);
   }
@@ -68,9 +69,12 @@ PlacementOptions::PlacementOptions(const Graph& graph, const Pins& pins, const M
 void PlacementOptions::add_pins(const Pins& pins, CutPropagation& propagation) {
   const auto add_pin = [&](TensorId tensor, const Placement& pin) {
     add_once(options_[tensor].pinned, pin);
+    for (int axis = 0; axis < count(pin); ++axis) {
+      if (pin[axis].is_single()) add_once(submeshes_, {axis, pin[axis].coordinate});
+    }
     for (const AxisPlacement& entry : as_plain(pin, graph_.tensors[tensor].type.shape, mesh_).value_or(pin)) {
       if (entry.is_shard()) propagation.add_cut(tensor, entry.sub_dim);
-      if (entry.is_partial()) add_once(options_[tensor].along_axis, entry);
+      if (entry.is_partial() || entry.is_single()) add_once(options_[tensor].along_axis, entry);
     }
   };
   for (const auto& [tensor, pin] : pins.tensors) add_pin(tensor, pin);
@@ -78,9 +82,9 @@ void PlacementOptions::add_pins(const Pins& pins, CutPropagation& propagation) {
     const GraphOutput& output = graph_.outputs[index];
     if (pins.outputs.contains(index)) {
       add_pin(output.tensor, pins.outputs.at(index));
-    } else if (output.gradient_of != kNone &&
-               pins.tensors.contains(graph_.inputs[output.gradient_of].tensor)) {
-      add_pin(output.tensor, pins.tensors.at(graph_.inputs[output.gradient_of].tensor));
+    } else if (output.placed_like() != kNone &&
+               pins.tensors.contains(graph_.inputs[output.placed_like()].tensor)) {
+      add_pin(output.tensor, pins.tensors.at(graph_.inputs[output.placed_like()].tensor));
     }
   }
 }
@@ -109,6 +113,20 @@ void PlacementOptions::add_partial_splits(int node) {
       const AxisPlacement held = known[split].values[body.results[index]].held();
       if (held.is_partial()) add_once(options_[op.outputs[index]].along_axis, held);
     }
+  }
+}
+
+/// An op that reads a tensor on a submesh may run there, with its other operands brought to it.
+void PlacementOptions::add_submesh_splits(int node) {
+  const Node& op = graph_.nodes[node];
+  for (const auto& submesh : submeshes_) {
+    const AxisPlacement option = AxisPlacement::only_at(submesh.second);
+    if (std::ranges::none_of(op.inputs, [&](TensorId input) {
+          return std::ranges::count(options_[input].along_axis, option) > 0;
+        }))
+      continue;
+    add_once(splits_[node], catalog_.of(node).only_at(submesh.second));
+    for_each_operand(op, [&](TensorId tensor, int) { add_once(options_[tensor].along_axis, option); });
   }
 }
 
@@ -146,6 +164,7 @@ void PlacementOptions::narrow_if_too_large(const Schedule& schedule) {
 
 bool PlacementOptions::offers(TensorId tensor, int axis, const AxisPlacement& option) const {
   if (option.is_replicate()) return true;
+  if (option.is_single()) return std::ranges::count(submeshes_, std::pair(axis, option.coordinate)) > 0;
   const SubDim& cut = option.sub_dim;
   const bool is_inner = option.is_shard() && cut.period != graph_.tensors[tensor].type.shape[cut.dim];
   // An inner part of a dim is offered only to an axis that it can fill.

@@ -35,6 +35,7 @@ class PlacementOptions {
   };
   void add_pins(const Pins& pins, CutPropagation& propagation);
   void add_partial_splits(int node);
+  void add_submesh_splits(int node);
   void narrow_if_too_large(const Schedule& schedule);
 
   const Graph& graph_;
@@ -42,6 +43,7 @@ class PlacementOptions {
   SplitCatalog& catalog_;
   std::vector<Options> options_;
   std::vector<std::vector<int>> splits_;
+  std::vector<std::pair<int, int>> submeshes_;  ///< The axes and coordinates that pins name.
   bool is_narrowed_ = false;
 };
 

@@ -14,11 +14,10 @@ PlacementText Plan::input_text(int input) const {
 }
 
 PlacementText Plan::output_text(int output) const {
-  const auto [tensor, gradient_of] = graph().outputs[output];
-  const auto pin = model.output_pins.find(output);
-  if (pin != model.output_pins.end())
-    return respell_placement(pin->second, graph().tensors[tensor].type, mesh);
-  return gradient_of != kNone ? input_text(gradient_of) : text(tensor, outputs[output]);
+  const GraphOutput& own = graph().outputs[output];
+  if (const PlacementText* pin = model.output_pin(output))
+    return respell_placement(*pin, graph().tensors[own.tensor].type, mesh);
+  return own.placed_like() != kNone ? input_text(own.placed_like()) : text(own.tensor, outputs[output]);
 }
 
 }  // namespace dtplan

@@ -61,6 +61,7 @@ struct Plan {
   std::optional<int64_t> memory_limit{};
   std::string strategy{};
   uint64_t seed = 0;
+  bool is_explicit = false;  ///< Only the graph's own redistribute ops communicate.
   bool is_narrowed = false;  ///< See PlacementOptions::is_narrowed().
 
   std::vector<Placement> inputs{};   ///< Parallel to the graph's inputs.

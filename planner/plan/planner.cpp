@@ -6,6 +6,8 @@
 #include <map>
 
 #include "planner/base/parallel.h"
+#include "planner/plan/eager.h"
+#include "planner/plan/explicit_moves.h"
 #include "planner/plan/layouts.h"
 #include "planner/plan/read_back.h"
 #include "planner/solver/solve.h"
@@ -59,6 +61,7 @@ Solution solve_for(const Formulation& formulation, const PlanOptions& options,
                    const SolveOptions& solve_options) {
   const solver::Problem& problem = formulation.problem();
   if (options.strategy == "auto") return solve_freely(formulation, solve_options);
+  if (options.strategy == "eager") return solve_within(problem, eager_states(formulation), solve_options);
   if (options.strategy == "random")
     return solve_within(problem, random_states(problem, options.seed), solve_options);
   const Mesh& mesh = formulation.space().mesh();
@@ -118,7 +121,8 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
   };
   const SolveOptions solve_options = solve_options_for(options);
   model.mesh = mesh;
-  Plan plan{std::move(model), mesh, options.cluster, options.memory_limit, options.strategy, options.seed};
+  Plan plan{std::move(model), mesh,         options.cluster,    options.memory_limit,
+            options.strategy, options.seed, options.is_explicit};
   const Pins pins(plan.model, mesh);
   const CostModel costs(mesh, options.cluster);
 
@@ -127,7 +131,7 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
   plan.is_narrowed = space.is_narrowed();
   warn_of_fallbacks(plan.graph(), space.schedule());
   report("pricing redistributions");
-  const Formulation formulation(space);
+  const Formulation formulation(space, options.is_explicit);
   report(fmt::format("searching over {} nodes", formulation.problem().node_count()));
   const Solution solution = solve_for(formulation, options, solve_options);
   if (!solution.fits) {
@@ -143,6 +147,7 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
   report("lowering the plan");
   read_back(formulation, solution.choice, plan);
   Program program = lower(plan);
+  if (plan.is_explicit) check_only_explicit_moves(plan, program);
   for (size_t index = 0; index < plan.instructions.size(); ++index) {
     plan.instructions[index].time = program.commands[index].time();
     plan.instructions[index].comm_bytes = program.commands[index].comm_bytes(mesh);

@@ -11,10 +11,11 @@ namespace dtplan {
 struct PlanOptions {
   Cluster cluster = cluster_presets().front();
   std::optional<int64_t> memory_limit{};  ///< Bytes a rank.
-  std::string strategy = "auto";          ///< "auto", "random", or one of layout_names().
+  std::string strategy = "auto";          ///< "auto", "eager", "random", or one of layout_names().
   uint64_t seed = 0;
   int threads = 1;
   std::optional<double> time_limit_s{};
+  bool is_explicit = false;  ///< Only the graph's own redistribute ops may communicate.
   /// Told what the planner is doing, in a few words.
   std::function<void(const std::string&)> on_progress{};
 };

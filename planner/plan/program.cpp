@@ -32,8 +32,7 @@ class Lowering {
           });
     }
     for (int output = 0; output < count(graph_.outputs); ++output) {
-      if (!delivered_[output])
-        throw Rejection("no step hands over output '{}'", graph_.tensors[graph_.outputs[output].tensor].name);
+      if (!delivered_[output]) throw Rejection("no step hands over output '{}'", graph_.outputs[output].name);
     }
     mark_last_uses();
     add_up();
@@ -213,7 +212,7 @@ std::string describe_instruction(const Plan& plan, int index) {
             return fmt::format("{} of '{}'", to_string(step.move.kind), graph.tensors[step.tensor].name);
           },
           [&](const Instruction::Output& output) {
-            return fmt::format("output '{}'", graph.tensors[graph.outputs[output.index].tensor].name);
+            return fmt::format("output '{}'", graph.outputs[output.index].name);
           },
       },
       plan.instructions[index].action);

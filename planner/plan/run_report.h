@@ -16,8 +16,9 @@ struct RunReport {
   int64_t bytes_moved = 0;  ///< Counted as the summary's comm_bytes is.
   Nanoseconds sharded_time = 0;
   Nanoseconds unsharded_time = 0;
-  int expected_outputs = 0;  ///< How many outputs had expected values to be held to.
-  NamedArrays outputs;       ///< The sharded run's, put together.
+  int expected_outputs = 0;   ///< How many outputs had expected values to be held to.
+  int checked_gradients = 0;  ///< Against finite differences.
+  NamedArrays outputs;        ///< The sharded run's, put together.
 
   bool ok() const { return failures.empty(); }
 };

@@ -11,6 +11,7 @@ namespace dtplan {
 /// The strategies of one op. Placements are indices into the operands' route tables.
 struct StrategySet {
   std::vector<Nanoseconds> times;
+  std::vector<bool> communicates;
   /// For each slot, then each result: its placement under each strategy. Empty for a slot that is not read.
   std::vector<std::vector<int>> placements;
 

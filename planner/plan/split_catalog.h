@@ -24,6 +24,8 @@ class OperationSplits {
   int sharding(int value, const SubDim& sub_dim);
   /// The splits that take some of the inputs in `slots` as partials: any few, or else one or all.
   const std::vector<int>& carrying_some_of(const std::vector<int>& slots, const Reduction& reduction);
+  /// The split that runs only at one coordinate of the axis.
+  int only_at(int coordinate) { return add(splitter_.split({{0, AxisPlacement::only_at(coordinate)}})); }
   /// The splits that shard a whole dim of any value, inner ones included.
   const std::vector<int>& of_whole_dims();
   /// See view_strategy().

@@ -1,5 +1,7 @@
 #include "planner/plan/verify.h"
 
+#include "planner/plan/explicit_moves.h"
+
 namespace dtplan {
 namespace {
 
@@ -30,10 +32,11 @@ void check_placements(const Plan& plan, const Program& program) {
     const GraphOutput& output = graph.outputs[index];
     if (pins.outputs.contains(index)) {
       expect(output.tensor, plan.outputs[index], pins.outputs.at(index), "it is pinned to");
-    } else if (output.gradient_of != kNone) {
-      expect(output.tensor, plan.outputs[index], plan.inputs[output.gradient_of],
-             "a gradient ends where its parameter is, in");
-    } else if (!may_end_in(plan.outputs[index], graph.tensors[output.tensor].type.shape, plan.mesh)) {
+    } else if (output.placed_like() != kNone) {
+      expect(output.tensor, plan.outputs[index], plan.inputs[output.placed_like()],
+             "a gradient or an update ends where its input is, in");
+    } else if (!plan.is_explicit &&
+               !may_end_in(plan.outputs[index], graph.tensors[output.tensor].type.shape, plan.mesh)) {
       reject(output.tensor, plan.outputs[index], "with no pin an output ends in R or S(d)");
     }
   }
@@ -97,6 +100,7 @@ void check_prices(const Plan& plan, const Program& program) {
 Program verify(const Plan& plan) {
   Program program = lower(plan);
   check_placements(plan, program);
+  if (plan.is_explicit) check_only_explicit_moves(plan, program);
   check_prices(plan, program);
   return program;
 }

@@ -23,9 +23,33 @@ class RuleWriter {
   void operator()(const prim::Broadcast& /*broadcast*/) { elementwise(); }
   void operator()(const prim::Opaque& /*opaque*/) {}
 
-  void operator()(const prim::Scan& scan) {
-    elementwise();
-    rule_.dims[0][scan.dim] = rule_.dims[result_][scan.dim] = {};
+  void operator()(const prim::Bitcast& /*bitcast*/) { elementwise(); }
+  void operator()(const prim::Scan& scan) { elementwise_but(scan.dim); }
+  void operator()(const prim::Sort& sort) { elementwise_but(sort.dim); }
+
+  void operator()(const prim::Linalg& linalg) {
+    same_dims();
+    for (int operand = 0; operand <= result_; ++operand) {
+      rule_.dims[operand].end()[-2] = {};
+      // Each right-hand side is solved for by itself.
+      if (!linalg.is_solve() || operand < result_ - 1) rule_.dims[operand].back() = {};
+    }
+  }
+
+  void operator()(const prim::Custom& custom) {
+    const prim::CustomKernel& kernel = *custom.kernel;
+    for (const auto& [label, size] : kernel.sizes) {
+      const int factor = count(rule_.factors);
+      rule_.factors.push_back({size, kernel.reduction});
+      for (int operand = 0; operand <= result_; ++operand) {
+        const std::vector<int>& labels =
+            operand < result_ ? kernel.inputs[operand] : kernel.results[custom.result];
+        const auto dim = std::ranges::find(labels, label) - labels.begin();
+        if (dim == count(labels) || shape(operand)[dim] != size) continue;
+        rule_.dims[operand][dim] = {factor};
+        if (operand == result_) rule_.factors[factor].reduction.reset();
+      }
+    }
   }
 
   void operator()(const prim::Reduce& reduce) {
@@ -81,7 +105,8 @@ class RuleWriter {
     add_factors_of(result_);
     for (int index = 1; index < result_; ++index) follow(index, result_);
     // Each rank looks up the rows that it holds, and gives zeros for the rest.
-    address(0, gather.addressing, Reduction{});
+    address(0, gather.addressing,
+            Reduction{step_.type.dtype == DType::boolean ? Reduction::max : Reduction::sum});
   }
 
   void operator()(const prim::Scatter& scatter) {
@@ -125,6 +150,11 @@ class RuleWriter {
   void elementwise() {
     add_factors_of(result_);
     for (int operand = 0; operand < result_; ++operand) follow(operand, result_);
+  }
+
+  void elementwise_but(int whole) {
+    elementwise();
+    rule_.dims[0][whole] = rule_.dims[result_][whole] = {};
   }
 
   /// Dim d of every operand is factor d, even where sizes differ: a split must then fit them all.

@@ -94,6 +94,13 @@ Carry carry_partial(const Body& body, const Step& step, const Reduction& reducti
             return carry_if(!scatter.combine || scatter.combine->commutes_with(reduction),
                             Carry::with_identity);
           },
+          [&](const prim::Linalg& linalg) {
+            return carry_if(reduction.is_linear() && linalg.is_solve() &&
+                            std::ranges::find(partial, true) + 1 == partial.end());
+          },
+          [&](const prim::Custom& custom) {
+            return carry_if(reduction.is_linear() && std::ranges::count(custom.kernel->linear, partial) > 0);
+          },
           [](const prim::Concat&) { return Carry::with_identity; },
           [](const prim::Gather&) { return Carry::as_is; },
           [](const prim::Reshape&) { return Carry::as_is; },

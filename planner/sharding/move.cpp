@@ -35,7 +35,8 @@ bool swaps_shards(const Placement& from, const Placement& to, AxisSet axes) {
 }
 
 double copies(const Placement& placement, const Mesh& mesh) {
-  return mesh.group_size(~axes_of_kind(placement, AxisPlacement::shard));
+  return mesh.group_size(axes_of_kind(placement, AxisPlacement::replicate) |
+                         axes_of_kind(placement, AxisPlacement::partial));
 }
 
 /// Whether every shard is even, and no part of a dim is split in both placements by the moving axes.
@@ -61,7 +62,7 @@ double elements_kept(const Shape& shape, const Placement& from, const Placement&
   std::map<std::pair<int, int>, double> shared_along;  // By dim and a rank that stands for its like.
   double kept = 0;
   for (int rank = 0; rank < mesh.rank_count(); ++rank) {
-    double elements = 1;
+    double elements = takes_part(to, mesh, rank) ? 1 : 0;
     for (int dim = 0; dim < count(shape); ++dim) {
       const int like = mesh.group_leader(rank, ~splitting[dim]);
       elements *= memoized(shared_along, {dim, like}, [&] {
@@ -78,8 +79,8 @@ double elements_kept(const Shape& shape, const Placement& from, const Placement&
 }  // namespace
 
 std::string_view to_string(MoveKind kind) {
-  constexpr std::array<std::string_view, 6> kNames = {"local",      "all_gather", "reduce_scatter",
-                                                      "all_reduce", "all_to_all", "permute"};
+  constexpr std::array<std::string_view, 7> kNames = {
+      "local", "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "permute"};
   return kNames[static_cast<int>(kind)];
 }
 
@@ -90,9 +91,14 @@ std::optional<Move> find_move(const Placement& from, const Placement& to) {
     const AxisPlacement& after = to[axis];
     if (before == after) continue;
     MoveKind kind = MoveKind::local;
-    if (!before.is_replicate() && after.is_partial()) return std::nullopt;
+    const bool rescales =
+        before.is_partial() && after.is_partial() && before.reduction.commutes_with(after.reduction);
+    if (!before.is_replicate() && !rescales && (after.is_partial() || after.is_single())) return std::nullopt;
+    if (before.is_single() && !after.is_replicate()) return std::nullopt;
+    if (before.is_single()) kind = MoveKind::broadcast;
     if (before.is_shard()) kind = after.is_shard() ? MoveKind::all_to_all : MoveKind::all_gather;
-    if (before.is_partial()) kind = after.is_shard() ? MoveKind::reduce_scatter : MoveKind::all_reduce;
+    if (before.is_partial() && !rescales)
+      kind = after.is_shard() ? MoveKind::reduce_scatter : MoveKind::all_reduce;
     if (move.axes != 0 && kind != move.kind) return std::nullopt;
     move = {kind, move.axes | axis_bit(axis)};
   }
@@ -109,6 +115,7 @@ double bytes_moved(const Move& move, const TensorType& type, const Placement& fr
     case MoveKind::local:
       return 0;
     case MoveKind::all_gather:
+    case MoveKind::broadcast:
       return held_after / group * (group - 1);
     case MoveKind::reduce_scatter:
       return held_after * (group - 1);

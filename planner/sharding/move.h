@@ -7,8 +7,17 @@
 
 namespace dtplan {
 
-/// `local` slices a replicated tensor or makes it partial. The others are collectives.
-enum class MoveKind : uint8_t { local, all_gather, reduce_scatter, all_reduce, all_to_all, permute };
+/// `local` slices a replicated tensor, makes it partial or leaves it on a submesh, or scales a partial sum
+/// into an average or back. The others are collectives.
+enum class MoveKind : uint8_t {
+  local,
+  all_gather,
+  reduce_scatter,
+  all_reduce,
+  all_to_all,
+  broadcast,
+  permute
+};
 
 std::string_view to_string(MoveKind kind);
 

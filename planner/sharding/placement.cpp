@@ -113,6 +113,14 @@ int64_t shared_length(const std::vector<Run>& a, const std::vector<Run>& b) {
   return shared;
 }
 
+bool takes_part(const Placement& placement, const Mesh& mesh, int rank) {
+  for (int axis = 0; axis < count(placement); ++axis) {
+    if (placement[axis].is_single() && placement[axis].coordinate != mesh.coordinate(rank, axis))
+      return false;
+  }
+  return true;
+}
+
 AxisSet axes_of_kind(const Placement& placement, AxisPlacement::Kind kind) {
   AxisSet axes = 0;
   for (int axis = 0; axis < count(placement); ++axis) {

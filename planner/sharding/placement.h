@@ -28,19 +28,23 @@ inline bool overlaps(const SubDim& a, const SubDim& b) {
 
 /// How a tensor lies along one mesh axis.
 struct AxisPlacement {
-  enum Kind : uint8_t { replicate, shard, partial };
+  /// With `single`, only the ranks at one coordinate hold it, and the others take no part.
+  enum Kind : uint8_t { replicate, shard, partial, single };
   Kind kind = replicate;
   SubDim sub_dim{};       ///< For `shard`.
   Reduction reduction{};  ///< For `partial`.
+  int coordinate = 0;     ///< For `single`.
 
+  static AxisPlacement only_at(int coordinate) { return {single, {}, {}, coordinate}; }
   static AxisPlacement sharded(SubDim sub_dim) { return {shard, sub_dim, {}}; }
   static AxisPlacement pending(Reduction reduction) { return {partial, {}, reduction}; }
   bool is_replicate() const { return kind == replicate; }
   bool is_shard() const { return kind == shard; }
+  bool is_single() const { return kind == single; }
   bool is_partial() const { return kind == partial; }
 
   uint64_t hash() const {
-    const uint64_t tags = (kind << 16) | (reduction.kind << 8) | sub_dim.dim;
+    const uint64_t tags = (kind << 16) | (reduction.kind << 8) | (sub_dim.dim + coordinate);
     return mix(mix(tags, sub_dim.period), sub_dim.unit);
   }
   bool operator==(const AxisPlacement&) const = default;
@@ -74,6 +78,9 @@ std::vector<Run> held_runs(const Shape& shape, int dim, const Placement& placeme
                            int rank);
 /// How many indices are in both lists.
 int64_t shared_length(const std::vector<Run>& a, const std::vector<Run>& b);
+
+/// False if the tensor is on a submesh that `rank` is not in.
+bool takes_part(const Placement& placement, const Mesh& mesh, int rank);
 
 AxisSet axes_of_kind(const Placement& placement, AxisPlacement::Kind kind);
 

@@ -50,7 +50,18 @@ std::optional<AxisPlacement> parse_partial(const std::vector<std::string_view>& 
   return AxisPlacement::pending(*reduction);
 }
 
-AxisPlacement parse_entry(const std::string& written, const TensorType& type) {
+std::optional<AxisPlacement> parse_single(const std::vector<std::string_view>& arguments,
+                                          const MeshAxis& axis) {
+  const std::optional<int64_t> coordinate =
+      arguments.size() == 1 ? parse_integer(arguments[0]) : std::nullopt;
+  if (!coordinate) return std::nullopt;
+  if (*coordinate < 0 || *coordinate >= axis.size)
+    throw InputError("mesh axis '{}' has no coordinate {}; name one below {}", axis.name, *coordinate,
+                     axis.size);
+  return AxisPlacement::only_at(static_cast<int>(*coordinate));
+}
+
+AxisPlacement parse_entry(const std::string& written, const TensorType& type, const MeshAxis& axis) {
   const std::string text = lowercase(trim(written));
   const size_t open = text.find('(');
   const std::string_view head = trim(std::string_view(text).substr(0, open));
@@ -61,11 +72,13 @@ AxisPlacement parse_entry(const std::string& written, const TensorType& type) {
       arguments = split(std::string_view(text).substr(open + 1, text.size() - open - 2), ',');
     if ((head == "r" || head == "replicate") && arguments.empty()) entry = AxisPlacement{};
     if (head == "s" || head == "shard") entry = parse_shard(arguments, type.shape);
+    if (head == "at") entry = parse_single(arguments, axis);
     if (head == "p" || head == "partial") entry = parse_partial(arguments, type.dtype);
   }
   if (!entry) {
-    throw InputError("'{}' is not a placement; write R, S(dim), or P(sum|avg|max|min|product|normN)",
-                     written);
+    throw InputError(
+        "'{}' is not a placement; write R, S(dim), At(coordinate), or P(sum|avg|max|min|product|normN)",
+        written);
   }
   return *entry;
 }
@@ -76,7 +89,8 @@ Placement parse_entries(const PlacementText& text, const TensorType& type, const
                      to_string(text), text.size(), to_string(mesh), mesh.axis_count());
   }
   Placement placement;
-  for (const std::string& entry : text) placement.push_back(parse_entry(entry, type));
+  for (const std::string& entry : text)
+    placement.push_back(parse_entry(entry, type, mesh.axes()[placement.size()]));
   return placement;
 }
 
@@ -86,6 +100,8 @@ PlacementText format_entries(const Placement& placement, const Shape& shape) {
     const SubDim& part = entry.sub_dim;
     if (entry.is_replicate()) {
       text.emplace_back("R");
+    } else if (entry.is_single()) {
+      text.push_back(fmt::format("At({})", entry.coordinate));
     } else if (entry.is_partial()) {
       text.push_back("P(" + to_string(entry.reduction) + ")");
     } else if (part == SubDim::whole(shape, part.dim)) {
@@ -113,6 +129,11 @@ Placement parse_placement(const PlacementText& text, const TensorType& type, con
   if (!placement) {
     throw InputError("two axes of {} split overlapping parts of one dim; make the parts equal or disjoint",
                      to_string(text));
+  }
+  for (AxisPlacement& entry : *placement) {
+    // For bools, a sum is an "or" and a product an "and".
+    if (!entry.is_partial() || can_be_partial(type.dtype, entry.reduction)) continue;
+    entry.reduction.kind = entry.reduction.kind == Reduction::sum ? Reduction::max : Reduction::min;
   }
   return std::move(*placement);
 }

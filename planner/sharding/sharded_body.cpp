@@ -71,7 +71,7 @@ std::optional<ShardedBody> shard_body(const Splitter& splitter, const Strategy& 
     }
     for (int index = 0; index < count(body.results); ++index) {
       const AxisPlacement& output = strategy.outputs[index][axis];
-      if (output.is_shard()) demands.push_back({body.results[index], output});
+      if (output.is_shard() || output.is_single()) demands.push_back({body.results[index], output});
     }
     return demands;
   });

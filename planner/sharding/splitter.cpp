@@ -94,16 +94,27 @@ Splitter::Splitter(const Body& body) : body_(&body), touches_(body.steps.size())
     }
     touches_[index].push_back({index, count(step.operands)});
   }
-  for (const ValueDim& whole : body.whole_dims) rules_[whole.value].dims.back()[whole.dim] = {};
+  
 }
 
 std::optional<Split> Splitter::split(const std::vector<Demand>& demands) const {
   Split split{std::vector<Split::Entry>(body_->steps.size())};
+  for (const Demand& demand : demands) {
+    if (!demand.placement.is_single()) continue;
+    for (int value = 0; value < count(split.values); ++value) {
+      if (value >= body_->input_count() || body_->reads[value]) split.values[value].made = demand.placement;
+    }
+    return split;
+  }
   Flood flood(*this, split);
   for (const Demand& demand : demands) {
     if (demand.placement.is_shard()) flood.shard(demand.value, demand.placement.sub_dim);
   }
   if (!flood.spread()) return std::nullopt;
+  for (const ValueDim& whole : body_->whole_dims) {
+    const AxisPlacement& made = split.values[whole.value].made;
+    if (made.is_shard() && made.sub_dim.dim == whole.dim) return std::nullopt;
+  }
   for (const Demand& demand : demands) {
     if (!demand.placement.is_partial()) continue;
     if (split.values[demand.value].made.is_shard()) return std::nullopt;

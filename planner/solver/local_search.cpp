@@ -109,7 +109,7 @@ void LocalSearch::take_best_end(Walk& walk, std::vector<int> group, const Choice
   walk.set(best, donor);
 }
 
-Choice LocalSearch::recombine(Choice base, const Choice& donor) const {
+Choice LocalSearch::recombine(const Choice& base, const Choice& donor) const {
   const std::vector<std::vector<int>> groups = differences(base, donor);
   Walk walk(*this, base);
   const double peak_before = walk.peak();

@@ -16,7 +16,7 @@ class LocalSearch {
 
   /// Starts from `base`, which fits, and takes over the independent parts of `donor` that save the most cost
   /// a byte, while they fit.
-  Choice recombine(Choice base, const Choice& donor) const;
+  Choice recombine(const Choice& base, const Choice& donor) const;
 
   /// Changes one node at a time while that saves cost and still fits.
   Choice polish(Choice choice) const;

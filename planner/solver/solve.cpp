@@ -113,7 +113,7 @@ class Search {
     // From the tightest choice up, so that each donor's cheapest bytes are taken before the next one's.
     Choice rising = best_.choice;
     for (const Trial& donor : tried_) {
-      if (donor.cost < best_.cost) rising = search.recombine(std::move(rising), donor.choice);
+      if (donor.cost < best_.cost) rising = search.recombine(rising, donor.choice);
     }
     consider(search.polish(std::move(rising)));
     // Then the last choices that fit against the tightest that does not, between which the best one usually

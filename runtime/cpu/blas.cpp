@@ -17,6 +17,7 @@ using Gemm = void (*)(const char*, const char*, const int*, const int*, const in
                       const int*, const Real*, const int*, const Real*, Real*, const int*, size_t, size_t);
 
 struct Blas {
+  void* library;
   Gemm<float> sgemm;
   Gemm<double> dgemm;
 };
@@ -28,7 +29,7 @@ const Blas& blas() {
     for (const char* name : {DTPLAN_BLAS_LIBRARY, "libopenblas.so.0", "libblas.so.3", "libblas.dylib"}) {
       void* library = *name == '\0' ? nullptr : ::dlopen(name, RTLD_NOW | RTLD_LOCAL);
       if (library == nullptr) continue;
-      const Blas found{reinterpret_cast<Gemm<float>>(::dlsym(library, "sgemm_")),
+      const Blas found{library, reinterpret_cast<Gemm<float>>(::dlsym(library, "sgemm_")),
                        reinterpret_cast<Gemm<double>>(::dlsym(library, "dgemm_"))};
       if (found.sgemm != nullptr && found.dgemm != nullptr) return found;
     }
@@ -46,6 +47,14 @@ void call(Gemm<Real> gemm, int m, int n, int k, const Real* a, const Real* b, Re
 }
 
 }  // namespace
+
+void* lapack_routine(const char* name) {
+  if (void* routine = ::dlsym(blas().library, name)) return routine;
+  static void* const lapack = ::dlopen("liblapack.so.3", RTLD_NOW | RTLD_LOCAL);
+  if (void* routine = lapack == nullptr ? nullptr : ::dlsym(lapack, name)) return routine;
+  throw MachineError(
+      "linear algebra needs LAPACK's {}, which was not found; install OpenBLAS (Debian: libopenblas0)", name);
+}
 
 void load_blas() { blas(); }
 

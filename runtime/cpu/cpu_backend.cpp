@@ -17,7 +17,15 @@ Array move_locally(const Array& shard, AxisSet axes, const Region& from, const R
   Array result = take(shard, overlap(from, to));
   for (int axis = 0; axis < count(to.placement); ++axis) {
     const AxisPlacement& entry = to.placement[axis];
-    if (!has_axis(axes, axis) || !entry.is_partial() || to.mesh.coordinate(to.rank, axis) == 0) continue;
+    if (!has_axis(axes, axis) || !entry.is_partial()) continue;
+    if (from.placement[axis].is_partial()) {
+      std::vector<double> numbers = numbers_of<double>(result);
+      for (double& number : numbers)
+        number = entry.reduction.kind == Reduction::avg ? number * to.mesh.size(axis)
+                                                        : number / to.mesh.size(axis);
+      result = array_of(result.type, numbers);
+    }
+    if (from.placement[axis].is_partial() || to.mesh.coordinate(to.rank, axis) == 0) continue;
     const Reduction::Kind kind = entry.reduction.kind;
     if (kind != Reduction::avg && kind != Reduction::max && kind != Reduction::min)
       result = neutral_array(result.type, entry.reduction);
@@ -74,11 +82,24 @@ Array CpuBackend::all_reduce(const Array& shard, const std::vector<int>& group, 
   return result;
 }
 
+Array CpuBackend::spread(const Array& shard, const std::vector<int>& group, const Region& from) {
+  const int holder =
+      *std::ranges::find_if(group, [&](int member) { return takes_part(from.placement, from.mesh, member); });
+  if (holder == rank_) {
+    for (const int member : group) transport_.send(rank_, member, take(shard, everything_in(shard.shape())));
+  }
+  Array received = transport_.receive(holder, rank_);
+  if (holder != rank_) bytes_received_ += received.type.bytes();
+  return received;
+}
+
 Array CpuBackend::redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) {
   if (move.kind == MoveKind::local) return move_locally(shard, move.axes, from, to);
   const std::vector<int> group = from.mesh.group(rank_, move.axes);
   const Reduction& reduction = from.placement[std::countr_zero(move.axes)].reduction;
   if (move.kind == MoveKind::all_reduce) return all_reduce(shard, group, reduction);
+
+  if (move.kind == MoveKind::broadcast) return spread(shard, group, from);
 
   // In all the other collectives, each member is sent whatever it is to hold of this rank's shard.
   const std::vector<Array> pieces =

@@ -22,6 +22,8 @@ class CpuBackend : public Backend {
   std::vector<Array> exchange(const std::vector<int>& group, const std::function<Array(int)>& piece_for);
   Array all_reduce(const Array& shard, const std::vector<int>& group, const Reduction& reduction);
 
+  Array spread(const Array& shard, const std::vector<int>& group, const Region& from);
+
   int rank_;
   Transport& transport_;
   int64_t bytes_received_ = 0;

@@ -16,7 +16,8 @@ Array run(const prim::Iota& /*iota*/, const Launch& launch) {
 }
 
 Array run(const prim::Random& random, const Launch& launch) {
-  const uint64_t stream = static_cast<uint64_t>(launch.node) << 16 | random.draw;
+  const uint64_t stream = launch.operands.empty() ? prim::random_stream(launch.node, random.draw)
+                                                  : numbers_of<int64_t>(launch.operands[0])[0];
   std::vector<double> numbers;
   for (const int64_t index : flat_offsets(global_selection(launch.result), strides_of(launch.result.whole))) {
     numbers.push_back(kernels::uniform(launch.seed, stream, index));

@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
 
 #include "kernels/half.h"
 #include "kernels/scalar.h"
+#include "kernels/special.h"
 #include "runtime/cpu/copying.h"
 #include "runtime/cpu/elements.h"
 #include "runtime/cpu/primitives.h"
@@ -49,11 +51,6 @@ double next_after(double from, double toward, DType dtype) {
   const auto bits =
       static_cast<uint16_t>((is_brain ? k::to_bfloat16(narrow) : k::to_float16(narrow)) + outwards);
   return is_brain ? k::from_bfloat16(bits) : k::from_float16(bits);
-}
-
-double log_gamma(double x) {
-  int sign = 0;  // std::lgamma writes this to a global, which ranks would race on.
-  return ::lgamma_r(x, &sign);
 }
 
 void apply_special(Function function, DType dtype, Blocks<double>& b) {
@@ -105,7 +102,53 @@ void apply_special(Function function, DType dtype, Blocks<double>& b) {
     case Function::erfc:
       return b.each([](double x) { return std::erfc(x); });
     case Function::lgamma:
-      return b.each(log_gamma);
+      return b.each(k::log_gamma);
+    case Function::erfcx:
+      return b.each(k::erfcx);
+    case Function::ndtri:
+      return b.each(k::ndtri);
+    case Function::digamma:
+      return b.each(k::digamma);
+    case Function::airy_ai:
+      return b.each(k::airy_ai);
+    case Function::zeta:
+      return b.each(k::zeta);
+    case Function::laguerre:
+      return b.each(k::laguerre);
+    case Function::legendre:
+      return b.each(k::legendre);
+    case Function::bessel_j0:
+      return b.each([](double x) { return ::j0(x); });
+    case Function::bessel_j1:
+      return b.each([](double x) { return ::j1(x); });
+    case Function::bessel_y0:
+      return b.each([](double x) { return ::y0(x); });
+    case Function::bessel_y1:
+      return b.each([](double x) { return ::y1(x); });
+    case Function::bessel_i0e:
+      return b.each([](double x) { return k::scaled_bessel_i(0, x); });
+    case Function::bessel_i1e:
+      return b.each([](double x) { return k::scaled_bessel_i(1, x); });
+    case Function::bessel_k0e:
+      return b.each([](double x) { return k::scaled_bessel_k(0, x); });
+    case Function::bessel_k1e:
+      return b.each([](double x) { return k::scaled_bessel_k(1, x); });
+    case Function::igamma:
+      return b.each([](double x, double y) { return k::incomplete_gamma(x, y, false); });
+    case Function::igammac:
+      return b.each([](double x, double y) { return k::incomplete_gamma(x, y, true); });
+    case Function::chebyshev_t:
+      return b.each([](double x, double y) { return k::chebyshev(x, y, x); });
+    case Function::chebyshev_u:
+      return b.each([](double x, double y) { return k::chebyshev(x, y, 2 * x); });
+    case Function::chebyshev_v:
+      return b.each([](double x, double y) { return k::chebyshev(x, y, 2 * x - 1); });
+    case Function::chebyshev_w:
+      return b.each([](double x, double y) { return k::chebyshev(x, y, 2 * x + 1); });
+    case Function::hermite_h:
+      return b.each([](double x, double y) { return k::hermite(x, y, 2); });
+    case Function::hermite_he:
+      return b.each([](double x, double y) { return k::hermite(x, y, 1); });
     case Function::atan2:
       return b.each([](double x, double y) { return std::atan2(x, y); });
     case Function::copysign:
@@ -132,6 +175,10 @@ void apply_special(Function function, DType dtype, Blocks<int64_t>& b) {
       return b.each([](int64_t x, int64_t y) { return x | y; });
     case Function::bitwise_xor:
       return b.each([](int64_t x, int64_t y) { return x ^ y; });
+    case Function::gcd:
+      return b.each([](int64_t x, int64_t y) {
+        return std::gcd<uint64_t, uint64_t>(k::magnitude(x), k::magnitude(y));
+      });
     case Function::shift_left:
       return b.each(k::shift_left);
     case Function::shift_right:

@@ -22,10 +22,17 @@ Array run(const prim::Cast& cast, const Launch& launch);
 Array run(const prim::Reduce& reduce, const Launch& launch);
 Array run(const prim::Scan& scan, const Launch& launch);
 
+// sort.cpp
+Array run(const prim::Sort& sort, const Launch& launch);
+
+// linalg.cpp
+Array run(const prim::Linalg& linalg, const Launch& launch);
+
 // contract.cpp
 Array run(const prim::Contract& contract, const Launch& launch);
 
 // rearrange.cpp
+Array run(const prim::Bitcast& bitcast, const Launch& launch);
 Array run(const prim::Reshape& reshape, const Launch& launch);
 Array run(const prim::Transpose& transpose, const Launch& launch);
 Array run(const prim::Broadcast& broadcast, const Launch& launch);

@@ -14,8 +14,10 @@ namespace dtplan::runtime::cpu {
 MeshRun run_on_threads(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
                        uint64_t seed, const Observer& observer) {
   const int ranks = plan.mesh.rank_count();
-  if (std::ranges::any_of(plan.graph().nodes,
-                          [](const Node& node) { return node.body().contains<prim::Contract>(); }))
+  if (std::ranges::any_of(plan.graph().nodes, [](const Node& node) {
+        return node.body().contains<prim::Contract>() || node.body().contains<prim::Linalg>() ||
+               node.body().contains<prim::Custom>();
+      }))
     load_blas();
   std::vector<std::vector<Array>> shards(ranks, std::vector<Array>(inputs.size()));
   parallel_for(ranks, available_threads(), [&](int rank) {

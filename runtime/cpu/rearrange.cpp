@@ -5,6 +5,10 @@
 
 namespace dtplan::runtime::cpu {
 
+Array run(const prim::Bitcast& /*bitcast*/, const Launch& launch) {
+  return {result_type(launch), launch.operands[0].storage};
+}
+
 Array run(const prim::Reshape& /*reshape*/, const Launch& launch) {
   Array result = launch.operands[0].reshaped(launch.result.shape());
   if (result.elements() != launch.operands[0].elements())

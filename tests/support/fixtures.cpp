@@ -101,8 +101,8 @@ Model random_model(Dice& dice, int ops) {
             add("cat", {{"tensors", {Attribute::List{tensor(x), tensor(dice.among(alike))}}}, {"dim", dim}}));
     }
   }
-  builder.add_output(made.back());
-  if (dice.below(2) == 0) builder.add_output(dice.among(made));
+  builder.add_output({made.back()});
+  if (dice.below(2) == 0) builder.add_output({dice.among(made)});
   return {builder.finish()};
 }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "planner/ops/aten/families.h"
@@ -44,6 +45,19 @@ void define_factories(Registry& registry) {
   define_filled(registry, "ones", "default", 1);
   // Uninitialised tensors hold zeros, so that runs can be compared.
   define_filled(registry, "empty", "memory_format", 0);
+  registry.define("new_empty_strided(Tensor self, int[] size, int[] stride, ScalarType? dtype)",
+                  [](const Call& c) { return full(c.integers("size"), 0, c.dtype_or(c["self"].dtype())); });
+  registry.define("empty_strided(int[] size, int[] stride, ScalarType? dtype)",
+                  [](const Call& c) { return full(c.integers("size"), 0, c.dtype_or(DType::float32)); });
+  registry.define("fill.Scalar|Tensor(Tensor self, Tensor value)",
+                  [](const Call& c) { return copy(full(c["self"].shape(), c["value"], c["self"].dtype())); });
+  registry.define("zero(Tensor self)",
+                  [](const Call& c) { return full(c["self"].shape(), 0, c["self"].dtype()); });
+  registry.define("linspace(Scalar start, Scalar end, int steps, ScalarType? dtype)", [](const Call& c) {
+    const double step = (c.real("end") - c.real("start")) / std::max(c.real("steps") - 1, 1.0);
+    return cast(cast(iota(c.integer("steps")), DType::float64) * step + c["start"],
+                c.dtype_or(DType::float32));
+  });
   registry.define("empty_permuted(int[] size, int[] physical_layout, ScalarType? dtype)",
                   [](const Call& c) { return full(c.integers("size"), 0, c.dtype_or(DType::float32)); });
 }

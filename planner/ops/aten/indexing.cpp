@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "planner/ops/aten/families.h"
+#include "planner/ops/gradient.h"
 
 namespace dtplan::aten {
 namespace {
@@ -32,7 +33,34 @@ struct Access {
   Shape shape;  ///< Of the elements that are picked.
 };
 
-Value scatter_along(const Call& c, bool adds) {
+/// Updates places of `table`: with no `how` by overwriting, else by sum, prod, mean, amax or amin.
+Value updated(Value table, const Access& access, Value updates, std::string_view how,
+              bool includes_self = true) {
+  updates = cast(updates, table.dtype());
+  if (how.empty()) return scatter(table, access.addressing, access.indices, updates);
+  const auto gathered = [&](Value values, Reduction::Kind kind) {
+    return scatter_combined(table.shape(), access.addressing, access.indices, values, {kind});
+  };
+  const Value hits = gathered(full(updates.shape(), 1, DType::int64), Reduction::sum);
+  const auto merged = [&](Reduction::Kind kind, Value (*merge)(Value, Value)) {
+    const Value total = gathered(updates, kind);
+    return includes_self ? merge(table, total) : where(hits > 0, total, table);
+  };
+  if (how == "sum" || how == "add") return merged(Reduction::sum, operator+);
+  if (how == "prod" || how == "multiply") return merged(Reduction::product, operator*);
+  if (how == "amax") return merged(Reduction::max, maximum);
+  if (how == "amin") return merged(Reduction::min, minimum);
+  require(how == "mean", "reduce must be sum, prod, mean, amax or amin, not '{}'", how);
+  const Value average =
+      cast(merged(Reduction::sum, operator+), DType::float64) / maximum(hits + includes_self, 1);
+  return cast(is_floating(table.dtype()) ? average : floor(average), table.dtype());
+}
+
+std::string_view reduce_of(const Call& c) {
+  return c.has("reduce") ? std::string_view(c.text("reduce")) : "";
+}
+
+Value scatter_along(const Call& c) {
   const Value table = with_rank(c["self"], 1);
   const Value index = with_rank(c["index"], 1);
   if (index.elements() == 0) return copy(c["self"]);
@@ -48,10 +76,24 @@ Value scatter_along(const Call& c, bool adds) {
     access.addressing[other] = prim::kIndexed;
     access.indices.push_back(other == dim ? index : iota_along(index.shape(), other));
   }
-  const Value result =
-      adds ? table + scatter_combined(table.shape(), access.addressing, access.indices, updates, {})
-           : scatter(table, access.addressing, access.indices, updates);
-  return reshape(result, c["self"].shape());
+  return reshape(
+      updated(table, access, updates, reduce_of(c), !c.has("include_self") || c.flag("include_self")),
+      c["self"].shape());
+}
+
+/// Updates whole slices along `dim`, one for each entry of `index`.
+Value update_slices(const Call& c) {
+  const Value table = with_rank(c["self"], 1);
+  const int dim = wrap_dim(c.integer("dim"), table.rank());
+  Shape shape = table.shape();
+  shape[dim] = c["index"].elements();
+  Value updates = c.has("value") ? full(shape, c["value"], table.dtype()) : reshape(c["source"], shape);
+  if (c.has("alpha")) updates = updates * c["alpha"];
+  const Access access{
+      addressing_along(table.rank(), dim), {reshape(c["index"], iota_along(shape, dim).shape())}, shape};
+  return reshape(
+      updated(table, access, updates, reduce_of(c), !c.has("include_self") || c.flag("include_self")),
+      c["self"].shape());
 }
 
 /// NumPy's advanced indexing: the indices broadcast together, and their dims replace the dims that they
@@ -92,35 +134,91 @@ Value index(const Call& c) {
   return gather(c["self"], access.addressing, access.indices, access.shape);
 }
 
+/// Each true place of the mask takes the next row of `updates`, so no shape depends on how many there are.
+Value put_under_mask(Value table, Value mask, Value updates, bool accumulates) {
+  const int row_rank = table.rank() - mask.rank();
+  require(row_rank >= 0, "mask {} has more dims than shape {}", to_string(mask.shape()), to_string(table.shape()));
+  updates = with_rank(updates, row_rank + 1);
+  if (updates.size(0) == 0) return copy(table);
+  if (updates.size(0) == 1) {
+    updates = squeeze(updates, {0});
+  } else {
+    const Value seen = scan(cast(reshape(mask, {mask.elements()}), DType::int64), {Reduction::sum}, 0);
+    updates = take_along(updates, 0, reshape(maximum(seen - 1, 0), mask.shape()));
+  }
+  Shape aligned = mask.shape();
+  aligned.resize(table.rank(), 1);
+  return where(reshape(mask, aligned), accumulates ? table + updates : updates, table);
+}
+
 Value index_put(const Call& c) {
   const Value table = c["self"];
-  const Access access = advanced_access(table.shape(), c.optional_values("indices"));
+  const std::vector<std::optional<Value>> indices = c.optional_values("indices");
   Value updates = cast(c["values"], table.dtype());
+  if (indices.size() == 1 && indices[0] && indices[0]->dtype() == DType::boolean) return put_under_mask(table, *indices[0], updates, c.flag("accumulate"));
+  const Access access = advanced_access(table.shape(), indices);
   while (updates.rank() > count(access.shape) && updates.size(0) == 1) updates = squeeze(updates, {0});
-  updates = broadcast_to(updates, access.shape);
-  if (!c.flag("accumulate")) return scatter(table, access.addressing, access.indices, updates);
-  return table + scatter_combined(table.shape(), access.addressing, access.indices, updates, {});
+  return updated(table, access, broadcast_to(updates, access.shape), c.flag("accumulate") ? "sum" : "");
 }
 
 Value embedding(const Call& c) {
   require(c["weight"].rank() == 2, "an embedding's weight must have 2 dims, not shape {}",
           to_string(c["weight"].shape()));
-  return take_along(c["weight"], 0, c["indices"]);
+  const Value rows = take_along(c["weight"], 0, c["indices"]);
+  if (c.integer("padding_idx") < 0) return rows;
+  return where(unsqueeze(equal(c["indices"], c["padding_idx"]), -1), detached(rows), rows);
+}
+
+Value embedding_backward(const Call& c) {
+  const Value indices = c["indices"];
+  const int64_t rows = c.integer("num_weights");
+  const Value gradient = where(unsqueeze(equal(indices, c["padding_idx"]), -1), 0, c["grad_output"]);
+  const Value total = scatter_combined({rows, gradient.size(-1)}, {prim::kIndexed, gradient.rank() - 1},
+                                       {unsqueeze(indices, -1)}, gradient, {});
+  if (!c.flag("scale_grad_by_freq")) return total;
+  const Value uses =
+      scatter_combined({rows}, {prim::kIndexed}, {indices}, full(indices.shape(), 1, DType::int64), {});
+  return total / unsqueeze(maximum(uses, 1), 1);
+}
+
+Value index_select(const Call& c) {
+  const Value picked = take_along(c["self"], c.integer("dim"), with_rank(c["index"], 1));
+  return c["self"].rank() == 0 ? reshape(picked, {}) : picked;
 }
 
 }  // namespace
 
 void define_indexing(Registry& registry) {
-  const auto overwrite = [](const Call& c) { return scatter_along(c, false); };
   registry.define(
       "embedding(Tensor weight, Tensor indices, int padding_idx=-1, bool scale_grad_by_freq=False, bool "
       "sparse=False)",
       embedding);
+  registry.define(
+      "embedding_dense_backward(Tensor grad_output, Tensor indices, int num_weights, int padding_idx, bool "
+      "scale_grad_by_freq)",
+      embedding_backward);
+  registry.define("one_hot(Tensor self, int num_classes=-1)", [](const Call& c) {
+    require(c.integer("num_classes") >= 0, "give num_classes, or the shape would depend on values");
+    return cast(equal(unsqueeze(c["self"], -1), iota(c.integer("num_classes"))), DType::int64);
+  });
   registry.define("gather(Tensor self, int dim, Tensor index, bool sparse_grad=False)", gather_along);
-  registry.define("scatter.src(Tensor self, int dim, Tensor index, Tensor src)", overwrite);
-  registry.define("scatter.value(Tensor self, int dim, Tensor index, Scalar value)", overwrite);
-  registry.define("scatter_add(Tensor self, int dim, Tensor index, Tensor src)",
-                  [](const Call& c) { return scatter_along(c, true); });
+  registry.define("index_select(Tensor self, int dim, Tensor index)", index_select);
+  const auto define_update = [&](std::string_view name, std::string_view rest, BodyWriter body) {
+    registry.define(fmt::format("{}(Tensor self, int dim, Tensor index, {})", name, rest), std::move(body));
+  };
+  define_update("scatter.value|value_reduce", "Scalar value, str? reduce", scatter_along);
+  define_update("scatter.src|reduce", "Tensor src, str? reduce", scatter_along);
+  define_update("scatter_add", "Tensor src, str reduce='sum'", scatter_along);
+  define_update("scatter_reduce.two", "Tensor src, str reduce, bool include_self=True", scatter_along);
+  define_update("index_fill.int_Scalar|int_Tensor", "Tensor value", update_slices);
+  define_update("index_copy", "Tensor source", update_slices);
+  define_update("index_add", "Tensor source, Scalar alpha=1, str reduce='sum'", update_slices);
+  define_update("index_reduce", "Tensor source, str reduce, bool include_self=True", update_slices);
+  registry.define(
+      "_index_put_impl(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False, bool "
+      "unsafe=False)",
+      index_put);
+  registry.define("_unsafe_index.Tensor(Tensor self, Tensor?[] indices)", index);
   registry.define("index.Tensor(Tensor self, Tensor?[] indices)", index);
   registry.define("index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False)",
                   index_put);

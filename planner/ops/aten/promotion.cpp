@@ -21,4 +21,25 @@ void pointwise(Registry& registry, std::string_view signature, Promotion promoti
   });
 }
 
+void unary(Registry& registry, std::string_view name, Promotion promotion, prim::Function function) {
+  pointwise(registry, fmt::format("{}(Tensor self)", name), promotion,
+            [function](const Operands& x) { return apply(function, x[0]); });
+}
+
+void unary(Registry& registry, std::initializer_list<std::string_view> names, Promotion promotion,
+           Value (*formula)(Value)) {
+  for (const std::string_view name : names) {
+    pointwise(registry, fmt::format("{}(Tensor self)", name), promotion,
+              [formula](const Operands& x) { return formula(x[0]); });
+  }
+}
+
+void binary(Registry& registry, std::initializer_list<std::string_view> names, Promotion promotion,
+            Value (*formula)(Value, Value)) {
+  for (const std::string_view name : names) {
+    pointwise(registry, fmt::format("{}(Tensor self, Tensor other)", name), promotion,
+              [formula](const Operands& x) { return formula(x[0], x[1]); });
+  }
+}
+
 }  // namespace dtplan::aten

@@ -23,4 +23,12 @@ struct Operands {
 void pointwise(Registry& registry, std::string_view signature, Promotion promotion,
                std::function<Value(const Operands&)> formula);
 
+/// NAME(Tensor self), for one name or several.
+void unary(Registry& registry, std::string_view name, Promotion promotion, prim::Function function);
+void unary(Registry& registry, std::initializer_list<std::string_view> names, Promotion promotion,
+           Value (*formula)(Value));
+/// NAME(Tensor self, Tensor other).
+void binary(Registry& registry, std::initializer_list<std::string_view> names, Promotion promotion,
+            Value (*formula)(Value, Value));
+
 }  // namespace dtplan::aten

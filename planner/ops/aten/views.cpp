@@ -1,8 +1,9 @@
+#include <algorithm>
 #include <limits>
-#include <numeric>
 
 #include "planner/base/limits.h"
 #include "planner/ops/aten/families.h"
+#include "planner/ops/gradient.h"
 
 namespace dtplan::aten {
 namespace {
@@ -51,11 +52,82 @@ std::vector<Value> split_evenly(Value x, int64_t dim, int64_t part_size) {
   return split_into(x, dim, sizes);
 }
 
+/// The input counts as contiguous. A plain view of it keeps its shardings; anything else looks elements up.
+Results as_strided(const Call& c) {
+  const Shape sizes = c.integers("size");
+  const Shape strides = c.integers("stride");
+  const int64_t offset = c.integer_or("storage_offset", 0);
+  require(sizes.size() == strides.size() && offset >= 0 &&
+              std::ranges::all_of(strides, [](int64_t stride) { return stride >= 0; }),
+          "size {} needs one stride a dim, none negative", to_string(sizes));
+  check_shape(sizes);
+  Dims by_stride = all_dims(count(sizes));
+  std::ranges::stable_sort(by_stride, std::greater(), [&](int64_t dim) { return strides[dim]; });
+  Shape dense;
+  int64_t last = offset;
+  for (const int64_t dim : by_stride) {
+    dense.push_back(sizes[dim]);
+    last = checked_add(last, checked_mul(sizes[dim] - 1, strides[dim]));
+  }
+  const int64_t elements = element_count(sizes);
+  require(elements == 0 || last < c["self"].elements(), "it reaches past the {} elements of its input",
+          c["self"].elements());
+  bool is_dense = true;
+  for (int at = 0; at < count(dense); ++at)
+    is_dense = is_dense && (dense[at] == 1 || strides[by_stride[at]] == strides_of(dense)[at]);
+  const Value flat = reshape(c["self"], {c["self"].elements()});
+  if (is_dense) {
+    const Value block = elements == flat.elements() ? c["self"] : slice(flat, 0, offset, offset + elements);
+    return permute(reshape(block, dense), inverse_order({by_stride.begin(), by_stride.end()}));
+  }
+  Value position = offset;
+  for (int dim = 0; dim < count(sizes); ++dim) position = position + iota_along(sizes, dim) * strides[dim];
+  return aliasing(take_along(flat, 0, position));
+}
+
+Results unfold(const Call& c) {
+  const Value x = with_rank(c["self"], 1);
+  const int dim = wrap_dim(c.integer("dimension"), x.rank());
+  const int64_t size = c.integer("size");
+  require(c.integer("step") > 0 && size >= 0 && size <= x.size(dim), "windows of {} do not fit a dim of {}",
+          size, x.size(dim));
+  const Value positions =
+      unsqueeze(iota((x.size(dim) - size) / c.integer("step") + 1), 1) * c["step"] + iota(size);
+  return aliasing(move_dim(take_along(x, dim, positions), dim + 1, -1));
+}
+
 void define_reshapes(Registry& r) {
   const auto same = [](const Call& c) { return c["self"]; };
   const auto viewed = [](const Call& c) { return reshape(c["self"], c.integers("size")); };
   r.define("alias(Tensor self)", same);
-  r.define("detach(Tensor self)", same);
+  r.define("detach(Tensor self)", [](const Call& c) { return detached(c["self"]); });
+  for (const char* name : {"positive", "_conj", "resolve_conj", "resolve_neg", "lift_fresh"})
+    r.define(fmt::format("{}(Tensor self)", name), same);
+  r.define("view.dtype(Tensor self, ScalarType dtype)",
+           [](const Call& c) { return aliasing(bitcast(c["self"], c.dtype_or(DType::float32))); });
+  r.define("view_copy(Tensor self, int[] size)", [viewed](const Call& c) { return copy(viewed(c)); });
+  r.define("view_as(Tensor self, Tensor other)",
+           [](const Call& c) { return reshape(c["self"], c["other"].shape()); });
+  r.define("reshape_as(Tensor self, Tensor other)",
+           [](const Call& c) { return reshape(c["self"], c["other"].shape()); });
+  r.define("unflatten.int(Tensor self, int dim, int[] sizes)",
+           [](const Call& c) { return unflatten(c["self"], c.integer("dim"), c.integers("sizes")); });
+  r.define("expand_as(Tensor self, Tensor other)",
+           [](const Call& c) { return broadcast_to(c["self"], c["other"].shape()); });
+  r.define("expand_copy(Tensor self, int[] size)",
+           [](const Call& c) { return copy(expand(c["self"], c.integers("size"))); });
+  r.define("broadcast_to(Tensor self, int[] size)",
+           [](const Call& c) { return expand(c["self"], c.integers("size")); });
+  r.define("movedim.int(Tensor self, int source, int destination)",
+           [](const Call& c) { return move_dim(c["self"], c.integer("source"), c.integer("destination")); });
+  r.define("swapaxes(Tensor self, int axis0, int axis1)",
+           [](const Call& c) { return transpose(c["self"], c.integer("axis0"), c.integer("axis1")); });
+  r.define("mT(Tensor self)", [](const Call& c) { return transpose(c["self"], -1, -2); });
+  r.define("numpy_T(Tensor self)", [](const Call& c) {
+    const Dims dims = all_dims(c["self"].rank());
+    return permute(c["self"], {dims.rbegin(), dims.rend()});
+  });
+  r.define("as_strided(Tensor self, int[] size, int[] stride, int? storage_offset)", as_strided);
   r.define("contiguous(Tensor self)", same);
   r.define("view(Tensor self, int[] size)", viewed);
   r.define("_unsafe_view(Tensor self, int[] size)", viewed);
@@ -90,6 +162,25 @@ void define_slices(Registry& r) {
            [](const Call& c) { return split_evenly(c["self"], c.integer("dim"), c.integer("split_size")); });
   r.define("split_with_sizes(Tensor self, int[] split_sizes, int dim=0)",
            [](const Call& c) { return split_into(c["self"], c.integer("dim"), c.integers("split_sizes")); });
+  r.define("split_with_sizes_copy(Tensor self, int[] split_sizes, int dim=0)", [](const Call& c) {
+    std::vector<Value> parts = split_into(c["self"], c.integer("dim"), c.integers("split_sizes"));
+    std::ranges::transform(parts, parts.begin(), copy);
+    return parts;
+  });
+  r.define("narrow(Tensor self, int dim, int start, int length)", [](const Call& c) {
+    const Value rest =
+        slice(c["self"], c.integer("dim"), c.integer("start"), std::numeric_limits<int64_t>::max());
+    require(c.integer("length") >= 0 && c.integer("length") <= rest.size(c.integer("dim")),
+            "length {} reaches past the dim's end", c.integer("length"));
+    return slice(rest, c.integer("dim"), 0, c.integer("length"));
+  });
+  r.define("unbind.int(Tensor self, int dim=0)", [](const Call& c) {
+    if (c["self"].size(c.integer("dim")) == 0) return std::vector<Value>{};
+    std::vector<Value> parts = split_evenly(c["self"], c.integer("dim"), 1);
+    for (Value& part : parts) part = squeeze(part, {c.integer("dim")});
+    return parts;
+  });
+  r.define("unfold(Tensor self, int dimension, int size, int step)", unfold);
   r.define("chunk(Tensor self, int chunks, int dim=0)", [](const Call& c) {
     const int64_t chunks = c.integer("chunks");
     require(chunks > 0 && chunks < limits::kOpResults, "a tensor cannot be cut into {} chunks", chunks);

@@ -1,0 +1,266 @@
+#include "planner/ops/custom.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "planner/base/limits.h"
+#include "planner/base/text.h"
+#include "planner/ops/elementwise.h"
+#include "planner/ops/node_spec.h"
+
+namespace dtplan {
+namespace {
+
+using Scope = std::map<std::string, Value>;
+constexpr int kEllipsisEnd = limits::kTensorRank;  // Letters are their own labels, and all are above this.
+
+Value look_up(const Scope& scope, const std::string& name) {
+  const auto found = scope.find(name);
+  require(found != scope.end(), "its body uses '{}', which nothing defines", name);
+  return found->second;
+}
+
+void substitute(Attribute& attribute, const Call& call) {
+  if (auto* items = std::get_if<Attribute::List>(&attribute.value)) {
+    for (Attribute& item : *items) substitute(item, call);
+  } else if (const auto* text = attribute.as<std::string>(); text != nullptr && text->starts_with('$')) {
+    require(call.signature().find(text->substr(1)) != nullptr,
+            "its body uses {}, which is not one of its attrs", *text);
+    attribute = call.attribute(text->substr(1));
+  }
+}
+
+void run_recipe(const Recipe& recipe, const Registry& known, const Call& call, Scope& scope) {
+  for (Recipe::Op op : recipe.ops) {
+    std::vector<Value> operands;
+    for (Argument& argument : op.arguments) {
+      for_each_slot(argument.value, [&](int& index) {
+        operands.push_back(look_up(scope, recipe.names[index]));
+        index = count(operands) - 1;
+      });
+      substitute(argument.value, call);
+    }
+    const DefinitionPtr definition = known.resolve(op.op, op.arguments).definition;
+    require(definition != nullptr, "its body uses the unknown operator {}", op.op);
+    const Results made = (definition->write_inline ? definition->write_inline : definition->write)(
+        Call(definition->signature, op.arguments, operands));
+    require(made.values.size() == op.results.size() && made.writes.empty(),
+            "in its body, {} must name its {} results and write to nothing", op.op, made.values.size());
+    for (size_t index = 0; index < op.results.size(); ++index)
+      scope.insert_or_assign(op.results[index], made.values[index]);
+  }
+}
+
+Scope forward_scope(const CustomOperator& op, const Registry& known, const Call& call) {
+  Scope scope;
+  for (const Parameter& parameter : call.signature().parameters) {
+    if (parameter.type == Parameter::tensor && !parameter.is_list && call.has(parameter.name))
+      scope.emplace(parameter.name, call[parameter.name]);
+  }
+  if (op.forward) run_recipe(*op.forward, known, call, scope);
+  return scope;
+}
+
+/// The terms of a rule: the inputs', then the results'.
+std::pair<std::vector<std::string_view>, std::vector<std::string_view>> terms_of(std::string_view rule) {
+  const size_t arrow = rule.find("->");
+  require(arrow != std::string_view::npos, "rule '{}' needs an arrow, as in mk,kn->mn", rule);
+  std::pair terms(split(rule.substr(0, arrow), ','), split(rule.substr(arrow + 2), ','));
+  if (terms.first.empty()) terms.first.emplace_back();
+  if (terms.second.empty()) terms.second.emplace_back();
+  return terms;
+}
+
+int letters_in(std::string_view term) {
+  return count(term) - (term.find("...") == std::string_view::npos ? 0 : 3);
+}
+
+std::vector<int> labels_of(std::string_view term, int ellipsis_dims) {
+  std::vector<int> labels;
+  for (size_t at = 0; at < term.size(); ++at) {
+    if (at == term.find("...")) {
+      for (int dim = -ellipsis_dims; dim < 0; ++dim) labels.push_back(kEllipsisEnd + dim);
+      at += 2;
+      continue;
+    }
+    require(
+        std::isalpha(static_cast<unsigned char>(term[at])) != 0 && std::ranges::count(term, term[at]) == 1,
+        "'{}' in its rule may hold only distinct letters and one '...'", term);
+    labels.push_back(term[at]);
+  }
+  return labels;
+}
+
+/// Fills in the kernel's labels and sizes, and returns the results' shapes.
+std::vector<Shape> bind_rule(const CustomOperator& op, const std::vector<Value>& inputs,
+                             prim::CustomKernel& kernel) {
+  const auto [input_terms, result_terms] = terms_of(op.rule);
+  require(input_terms.size() == inputs.size(), "rule '{}' is for {} tensors, not {}", op.rule,
+          input_terms.size(), inputs.size());
+  int ellipsis_dims = 0;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    const int spare = std::max(0, inputs[index].rank() - letters_in(input_terms[index]));
+    const std::vector<int>& labels = kernel.inputs.emplace_back(labels_of(input_terms[index], spare));
+    require(count(labels) == inputs[index].rank(), "shape {} does not have the dims '{}'",
+            to_string(inputs[index].shape()), input_terms[index]);
+    ellipsis_dims = std::max(ellipsis_dims, spare);
+    for (int dim = 0; dim < count(labels); ++dim) {
+      int64_t& size = kernel.sizes.try_emplace(labels[dim], 1).first->second;
+      size = broadcast_shapes({size}, {inputs[index].size(dim)})[0];
+    }
+  }
+  std::vector<Shape> shapes;
+  for (const std::string_view term : result_terms) {
+    Shape& shape = shapes.emplace_back();
+    for (const int label : kernel.results.emplace_back(labels_of(term, ellipsis_dims)))
+      shape.push_back(kernel.sizes.contains(label) ? kernel.sizes[label] : -1);
+  }
+  for (const char letter : op.whole) kernel.sizes.erase(letter);
+  return shapes;
+}
+
+/// The operator as steps that are sharded by its own rule, and that each rank runs `body` for on its shards.
+Results apply_rule(const CustomOperator& op, const Signature& signature, const BodyWriter& body,
+                   const Call& call) {
+  const std::vector<Value> inputs = call.inputs();
+  auto kernel = std::make_shared<prim::CustomKernel>();
+  const std::vector<Shape> shapes = bind_rule(op, inputs, *kernel);
+  kernel->reduction = op.reduction;
+  kernel->flops = op.flops;
+  for (const std::vector<std::string>& names : op.linear) {
+    std::vector<bool>& set = kernel->linear.emplace_back(inputs.size());
+    for (const std::string& name : names) {
+      require(signature.find(name) != nullptr, "\"linear\" names '{}', which is not one of its inputs", name);
+      for (size_t slot = 0; slot < inputs.size() && call.has(name); ++slot)
+        set[slot] = set[slot] || inputs[slot].id() == call[name].id();
+    }
+  }
+  std::vector<TensorType> types;
+  for (const Shape& shape : shapes) types.push_back({shape, result_type(inputs)});
+  if (body) {
+    kernel->body_for = [body, signature, arguments = call.arguments()](const std::vector<TensorType>& local) {
+      Trace trace(local);
+      return trace.finish(body(Call(signature, arguments, trace.inputs())).values);
+    };
+    const std::vector<Value> made = body(call).values;
+    require(made.size() == shapes.size(), "its rule has {} results, but its body has {}", shapes.size(),
+            made.size());
+    for (size_t index = 0; index < made.size(); ++index) {
+      require(std::ranges::equal(shapes[index], made[index].shape(),
+                                 [](int64_t ruled, int64_t size) { return ruled == -1 || ruled == size; }),
+              "its rule gives shape {}, but its body gives {}", to_string(shapes[index]),
+              to_string(made[index].shape()));
+      types[index] = made[index].type();
+    }
+  }
+  std::vector<Value> results;
+  for (int index = 0; index < count(types); ++index) {
+    require(std::ranges::count(types[index].shape, -1) == 0,
+            "a result of rule '{}' has a letter that no input has; add a forward body", op.rule);
+    results.push_back(Value::emit(prim::Custom{kernel, index}, inputs, types[index]));
+  }
+  return results;
+}
+
+BackwardWriter backward_writer(const CustomOperator& op, const std::shared_ptr<const Registry>& known) {
+  return [op, known](const Call& call, const std::vector<Value>& results,
+                     const std::vector<std::optional<Value>>& gradients, const std::vector<Value>& wanted) {
+    Scope scope = forward_scope(op, *known, call);
+    for (size_t index = 0; index < std::min(results.size(), gradients.size()); ++index) {
+      const std::string name = op.forward && index < op.forward->results.size()
+                                   ? op.forward->results[index]
+                                   : fmt::format("result{}", index);
+      scope.insert_or_assign(name,
+                             results[index]);  // Saved, where the body's other tensors are computed again.
+      scope.insert_or_assign(
+          "grad_" + name, gradients[index].value_or(full(results[index].shape(), 0, results[index].dtype())));
+    }
+    run_recipe(*op.backward, *known, call, scope);
+    std::vector<Value> made;
+    for (const Value& input : wanted) {
+      require(input.id() < count(op.backward->results),
+              "its backward body must give a gradient, or null, for each input");
+      const std::string& name = op.backward->results[input.id()];
+      made.push_back(name.empty() ? full(input.shape(), 0, input.dtype())
+                                  : cast(look_up(scope, name), input.dtype()));
+      require(made.back().shape() == input.shape(), "gradient '{}' has shape {}, not {}", name,
+              to_string(made.back().shape()), to_string(input.shape()));
+    }
+    return made;
+  };
+}
+
+Parameter attribute_parameter(const Argument& attribute) {
+  const auto* items = attribute.value.as<Attribute::List>();
+  const Attribute& sample = items != nullptr && !items->empty() ? items->front() : attribute.value;
+  return {attribute.name, sample.as<std::string>() != nullptr ? Parameter::text : Parameter::number,
+          items != nullptr, attribute.value.is_none(), attribute.value};
+}
+
+/// Sizes that differ from letter to letter, and that two and three ranks do not all divide.
+std::vector<Shape> example_for(const CustomOperator& op) {
+  if (!op.example.empty() || op.rule.empty()) return op.example;
+  std::vector<Shape> shapes;
+  std::map<int, int64_t> sizes;
+  for (const std::string_view term : terms_of(op.rule).first) {
+    Shape& shape = shapes.emplace_back();
+    for (const int label : labels_of(term, 2))
+      shape.push_back(sizes.try_emplace(label, 4 + sizes.size()).first->second);
+  }
+  return shapes;
+}
+
+}  // namespace
+
+std::shared_ptr<const Registry> with_custom_operator(const std::shared_ptr<const Registry>& known,
+                                                     const CustomOperator& op) {
+  const OperatorName name = known->parse_name(op.name);
+  require(!op.rule.empty() || op.forward, "give it a \"rule\", a \"forward\" body, or both");
+  std::vector<Definition> definitions;
+  if (op.inputs.empty()) {
+    for (const DefinitionPtr& overridden : known->definitions(name.base)) definitions.push_back(*overridden);
+    require(!definitions.empty(), "{} is not a known operator, so it needs \"inputs\"", name.base);
+  } else {
+    Signature signature{name.base,
+                        {name.overload.empty() ? "default" : name.overload},
+                        {},
+                        "Tensor " + join(op.inputs, ", Tensor ")};
+    for (const std::string& input : op.inputs)
+      signature.parameters.push_back({input, Parameter::tensor, false, false, std::nullopt});
+    for (const Argument& attribute : op.attributes) {
+      signature.parameters.push_back(attribute_parameter(attribute));
+      signature.parameter_text += fmt::format(", {}={}", attribute.name, to_string(attribute.value));
+    }
+    definitions.push_back({signature, nullptr});
+  }
+
+  auto registry = std::make_shared<Registry>(known);
+  for (Definition& definition : definitions) {
+    if (op.inputs.empty() && !name.overload.empty() &&
+        std::ranges::count(definition.signature.overloads, name.overload) == 0) {
+      registry->define(std::move(definition));
+      continue;
+    }
+    BodyWriter body = definition.write_inline ? definition.write_inline : definition.write;
+    if (op.forward) {
+      body = [op, known](const Call& call) {
+        const Scope scope = forward_scope(op, *known, call);
+        std::vector<Value> results;
+        for (const std::string& result : op.forward->results) results.push_back(look_up(scope, result));
+        return results;
+      };
+    }
+    definition.write = definition.write_inline = body;
+    if (!op.rule.empty())
+      definition.write = [op, signature = definition.signature, body](const Call& call) {
+        return apply_rule(op, signature, body, call);
+      };
+    if (op.backward) definition.write_backward = backward_writer(op, known);
+    definition.can_run = body != nullptr;
+    definition.example = example_for(op);
+    registry->define(std::move(definition));
+  }
+  return registry;
+}
+
+}  // namespace dtplan

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "planner/ops/registry.h"
+
+/// The forms of an operator that are derived from its one definition.
+namespace dtplan {
+
+/// NAME_: writes the result to `self`.
+Definition in_place_form(const DefinitionPtr& base);
+
+/// NAME.out: writes the results to the arguments named `targets`.
+Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& targets);
+
+/// backward(NAME): takes NAME's arguments and `grad_outputs`, and gives the gradients of the slots in
+/// `of_inputs`. `results` are NAME's own, for a backward body that reads them. `forward_node` lets random
+/// draws be repeated.
+Definition backward_form(const DefinitionPtr& base);
+
+/// write_back(VIEW): takes VIEW's arguments, and gives the viewed tensor with `update` in place of result
+/// `result`.
+Definition write_back_form(const DefinitionPtr& base);
+
+/// The arguments that those last two add.
+bool is_form_argument(std::string_view name);
+
+/// PyTorch's names for in-place, out= and list forms, without "aten.". Other names of those kinds resolve as
+/// well.
+const std::vector<std::string>& known_form_names();
+
+/// The arguments that an out= overload writes, in the order of its results.
+std::vector<std::string> out_arguments(const std::string& name, const std::string& overload);
+
+}  // namespace dtplan

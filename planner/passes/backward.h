@@ -1,0 +1,19 @@
+#pragma once
+
+#include "planner/ir/graph.h"
+#include "planner/ops/registry.h"
+
+namespace dtplan {
+
+/// Adds the backward pass of the graph's loss, and returns a gradient for each parameter that the loss
+/// depends on, or for each floating-point input if there are no parameters. Gradients that the graph had are
+/// derived anew.
+Graph with_backward_pass(Graph graph, const std::shared_ptr<const Registry>& registry);
+
+/// The first output that is not a new version of an input. Throws unless it is a floating-point scalar.
+int loss_output(const Graph& graph);
+
+/// The same graph with every floating-point tensor in float64.
+Graph in_float64(const Graph& graph, const std::shared_ptr<const Registry>& registry);
+
+}  // namespace dtplan
