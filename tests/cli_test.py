@@ -78,6 +78,22 @@ class CommandLine(unittest.TestCase):
             self.assertFalse(json.loads(done.stdout)["ok"])
             self.assertIn("a step is missing", done.stderr)
 
+    def test_custom_operators(self):
+        rules, graph = (ROOT / "examples/custom" / name for name in ("rules.json", "graph.json"))
+        self.assertIn(
+            "x [S(2)], w [S(1)] -> result [P(sum)]", self.dtplan("ops", "my.linear", "--rules", rules).stdout
+        )
+        self.assertIn("ok", self.dtplan("ops", "--prove", "my.cube", "--rules", rules, "--in", graph).stdout)
+        done = self.dtplan("run", graph, "--rules", rules, "--train", "--gradcheck", "--trace", "--json")
+        self.assertEqual(json.loads(done.stdout)["checked_gradients"], 1)
+        self.assertIn("backward(my.cube.default)", done.stderr)
+        (self.folder / "wrong.json").write_text(
+            rules.read_text().replace('"...->...,..."', '"...->...,...", "linear": ["x"]')
+        )
+        self.assertIn(
+            "is wrong", self.dtplan("ops", "--prove", "my.cube", "--rules", "wrong.json", status=1).stderr
+        )
+
     def test_exit_statuses(self):
         for status, message, *arguments in [
             (1, "The least memory that one needs is", "plan", MLP, "--memory", "1MiB"),

@@ -48,7 +48,8 @@ TEST_CASE("every example holds to its schema, and so does the plan of each graph
       is_graph = document["format"] == "dtplan.graph/1";
     }
     if (!is_graph) continue;
-    const Model model = std::get<Model>(io::open_document(path).contents);
+    const Model model =
+        io::open_document(path, {{}, io::open_rules({source_path("examples/custom/rules.json")})}).model();
     const Plan plan = plan_on(model, model.mesh ? to_string(*model.mesh) : "dp=2,tp=3",
                               path.extension() == ".gz" ? "auto" : "random")
                           .plan;

@@ -94,7 +94,6 @@ Splitter::Splitter(const Body& body) : body_(&body), touches_(body.steps.size())
     }
     touches_[index].push_back({index, count(step.operands)});
   }
-  
 }
 
 std::optional<Split> Splitter::split(const std::vector<Demand>& demands) const {

@@ -17,7 +17,8 @@ Value accumulate(const Call& c, Value product) {
   const DType dtype = product.dtype();
   const Value scaled = widen(product) * cast(c["alpha"], compute_type(dtype));
   if (c.real("beta") == 0) return cast(scaled, dtype);
-  return cast(scaled + broadcast_to(widen(c["self"]) * cast(c["beta"], compute_type(dtype)), product.shape()), dtype);
+  return cast(scaled + broadcast_to(widen(c["self"]) * cast(c["beta"], compute_type(dtype)), product.shape()),
+              dtype);
 }
 
 /// Each stretch of a dim that `offs` ends is multiplied by its own matrix. It is written as a product of

@@ -137,7 +137,8 @@ Value index(const Call& c) {
 /// Each true place of the mask takes the next row of `updates`, so no shape depends on how many there are.
 Value put_under_mask(Value table, Value mask, Value updates, bool accumulates) {
   const int row_rank = table.rank() - mask.rank();
-  require(row_rank >= 0, "mask {} has more dims than shape {}", to_string(mask.shape()), to_string(table.shape()));
+  require(row_rank >= 0, "mask {} has more dims than shape {}", to_string(mask.shape()),
+          to_string(table.shape()));
   updates = with_rank(updates, row_rank + 1);
   if (updates.size(0) == 0) return copy(table);
   if (updates.size(0) == 1) {
@@ -155,7 +156,8 @@ Value index_put(const Call& c) {
   const Value table = c["self"];
   const std::vector<std::optional<Value>> indices = c.optional_values("indices");
   Value updates = cast(c["values"], table.dtype());
-  if (indices.size() == 1 && indices[0] && indices[0]->dtype() == DType::boolean) return put_under_mask(table, *indices[0], updates, c.flag("accumulate"));
+  if (indices.size() == 1 && indices[0] && indices[0]->dtype() == DType::boolean)
+    return put_under_mask(table, *indices[0], updates, c.flag("accumulate"));
   const Access access = advanced_access(table.shape(), indices);
   while (updates.rank() > count(access.shape) && updates.size(0) == 1) updates = squeeze(updates, {0});
   return updated(table, access, broadcast_to(updates, access.shape), c.flag("accumulate") ? "sum" : "");
