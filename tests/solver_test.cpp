@@ -147,7 +147,8 @@ TEST_CASE("on a problem too large to enumerate, the bound is close and no known 
   for (int seed = 0; seed < 5; ++seed) {
     CAPTURE(seed);
     Dice dice(seed);
-    const Problem problem = stack_of_blocks(dice, 40);
+    // Many blocks, since the bound does not count the one seam between two kinds of block.
+    const Problem problem = stack_of_blocks(dice, 200);
     const Solution free = solve(problem, {});
     CHECK(free.cost <= 1.001 * free.lower_bound);
     const Solution smallest = solve(problem, {0});

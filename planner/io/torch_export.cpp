@@ -37,6 +37,15 @@ Index index_of(element parent, std::string_view key) {
   return index;
 }
 
+/// The tensor that an entry of the signature is about; empty if it is about something else.
+std::string_view tensor_in(const Tagged& spec) {
+  std::string_view name;
+  if (spec.tag == "token" || spec.tag == "custom_obj") return {};
+  const bool is_named = spec.value["arg"]["name"].get(name) == simdjson::SUCCESS ||
+                        spec.value["arg"]["as_tensor"]["name"].get(name) == simdjson::SUCCESS;
+  return is_named ? name : std::string_view();
+}
+
 /// The innermost path in "key,path,class;key,path,class".
 std::string module_of(element node) {
   std::string_view stack;
@@ -132,11 +141,8 @@ class ExportReader {
   void read_inputs(Scope& scope, array specs) {
     for (const element entry : specs) {
       const Tagged spec(entry);
-      std::string_view name;
-      if (spec.value["arg"]["name"].get(name) != simdjson::SUCCESS &&
-          spec.value["arg"]["as_tensor"]["name"].get(name) != simdjson::SUCCESS)
-        continue;
-      if (spec.tag == "token" || spec.tag == "custom_obj") continue;
+      const std::string_view name = tensor_in(spec);
+      if (name.empty()) continue;
       InputKind kind = spec.tag == "user_input" ? InputKind::input : InputKind::constant;
       if (spec.tag == "parameter") kind = InputKind::parameter;
       if (spec.tag == "buffer") kind = InputKind::buffer;
@@ -154,11 +160,8 @@ class ExportReader {
       inputs.emplace(graph.label(graph.inputs[index]), index);
     for (const element entry : specs) {
       const Tagged spec(entry);
-      std::string_view name;
-      if (spec.value["arg"]["name"].get(name) != simdjson::SUCCESS &&
-          spec.value["arg"]["as_tensor"]["name"].get(name) != simdjson::SUCCESS)
-        continue;
-      if (spec.tag == "token") continue;
+      const std::string_view name = tensor_in(spec);
+      if (name.empty()) continue;
       const int gradient_of =
           spec.tag == "gradient_to_parameter" ? look_up(inputs, spec.value["parameter_name"]) : kNone;
       const int updates = spec.tag == "buffer_mutation" ? look_up(inputs, spec.value["buffer_name"]) : kNone;

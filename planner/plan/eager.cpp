@@ -37,7 +37,7 @@ int cheapest_to_reach(const Formulation& formulation, const std::vector<const Tr
 
 }  // namespace
 
-std::vector<std::vector<int>> eager_states(const Formulation& formulation) {
+solver::Choice eager_choice(const Formulation& formulation, const solver::Choice& inputs_like) {
   const SearchSpace& space = formulation.space();
   const Graph& graph = space.graph();
   solver::Choice choice(formulation.problem().node_count(), kNone);
@@ -45,10 +45,10 @@ std::vector<std::vector<int>> eager_states(const Formulation& formulation) {
   for (int index = 0; index < count(graph.inputs); ++index) {
     const RouteTable& routes = space.routes(graph.inputs[index].tensor);
     const std::vector<int>& states = formulation.states(formulation.input_port(index));
-    const auto start =
-        graph.inputs[index].kind != InputKind::input
-            ? states.begin()
-            : std::ranges::min_element(states, {}, [&](int state) { return routes.bytes(state); });
+    auto start = graph.inputs[index].kind != InputKind::input
+                     ? states.begin()
+                     : std::ranges::min_element(states, {}, [&](int state) { return routes.bytes(state); });
+    if (!inputs_like.empty()) start = states.begin() + inputs_like[formulation.input_port(index).node];
     choice[formulation.input_port(index).node] = static_cast<int>(start - states.begin());
     placed[graph.inputs[index].tensor] = &routes.placement(*start);
   }
@@ -81,9 +81,7 @@ std::vector<std::vector<int>> eager_states(const Formulation& formulation) {
           space.strategies(node).placements[graph.nodes[node].inputs.size() + result][choice[own]]);
     }
   }
-  std::vector<std::vector<int>> allowed;
-  for (const int state : choice) allowed.push_back({state});
-  return allowed;
+  return choice;
 }
 
 }  // namespace dtplan

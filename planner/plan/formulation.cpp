@@ -10,8 +10,6 @@ namespace {
 using solver::Table;
 using solver::Term;
 
-constexpr double kUnaskedCollective = 1e13;
-
 template <class Keeps>
 std::vector<int> states_where(const RouteTable& routes, Keeps&& keeps) {
   std::vector<int> states;

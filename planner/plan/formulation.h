@@ -16,6 +16,8 @@ namespace dtplan {
 /// A moment is a stage. A buffer lives to the end of the last stage that reads it; inputs live throughout.
 class Formulation {
  public:
+  static constexpr double kUnaskedCollective = 1e13;
+
   /// A solver node, seen as a choice of one tensor's placement.
   struct Port {
     int node = kNone;

@@ -141,13 +141,11 @@ std::vector<std::vector<int>> allowed_states(const Formulation& formulation, con
   return allowed;
 }
 
-std::vector<std::vector<int>> random_states(const solver::Problem& problem, uint64_t seed) {
-  std::vector<std::vector<int>> allowed;
-  allowed.reserve(problem.node_count());
-  for (int node = 0; node < problem.node_count(); ++node) {
-    allowed.push_back({static_cast<int>(mix(mix(0, seed), node) % problem.state_counts[node])});
-  }
-  return allowed;
+solver::Choice random_choice(const solver::Problem& problem, uint64_t seed) {
+  solver::Choice choice(problem.node_count());
+  for (int node = 0; node < problem.node_count(); ++node)
+    choice[node] = static_cast<int>(mix(mix(0, seed), node) % problem.state_counts[node]);
+  return choice;
 }
 
 }  // namespace dtplan

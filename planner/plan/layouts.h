@@ -31,6 +31,6 @@ std::vector<std::vector<int>> allowed_states(const Formulation& formulation, con
                                              const Layout& layout);
 
 /// One state for each node, drawn from `seed`.
-std::vector<std::vector<int>> random_states(const solver::Problem& problem, uint64_t seed);
+solver::Choice random_choice(const solver::Problem& problem, uint64_t seed);
 
 }  // namespace dtplan

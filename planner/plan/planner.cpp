@@ -27,6 +27,22 @@ Solution solve_within(const solver::Problem& problem, const std::vector<std::vec
   return solution;
 }
 
+/// A choice that was made with no search, and so is its own bound.
+Solution priced(const solver::Problem& problem, const solver::Choice& choice, const SolveOptions& options) {
+  const double cost = problem.cost(choice);
+  const double peak = std::ranges::max(problem.profile(choice));
+  return {choice, cost, peak, cost, peak <= options.memory_limit};
+}
+
+/// No plan does without an unasked collective. Going op by op finds the op that needs one, where the cheapest
+/// plan might communicate earlier.
+void blame_unasked_move(const Formulation& formulation, const solver::Choice& cheapest, Plan& plan) {
+  for (const solver::Choice& choice : {eager_choice(formulation, cheapest), cheapest}) {
+    read_back(formulation, choice, plan);
+    check_only_explicit_moves(plan, lower(plan));
+  }
+}
+
 /// The free search is not exact, so the hand-written layouts get their chance to beat it.
 /// Each stops as soon as its bound shows that it cannot.
 Solution solve_freely(const Formulation& formulation, SolveOptions options) {
@@ -61,9 +77,9 @@ Solution solve_for(const Formulation& formulation, const PlanOptions& options,
                    const SolveOptions& solve_options) {
   const solver::Problem& problem = formulation.problem();
   if (options.strategy == "auto") return solve_freely(formulation, solve_options);
-  if (options.strategy == "eager") return solve_within(problem, eager_states(formulation), solve_options);
+  if (options.strategy == "eager") return priced(problem, eager_choice(formulation), solve_options);
   if (options.strategy == "random")
-    return solve_within(problem, random_states(problem, options.seed), solve_options);
+    return priced(problem, random_choice(problem, options.seed), solve_options);
   const Mesh& mesh = formulation.space().mesh();
   const Layout layout = layout_named(options.strategy, mesh);
   if (mesh.axis_count() == 1 && (options.strategy == "hsdp" || options.strategy == "fsdp+tp")) {
@@ -144,10 +160,13 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
         format_bytes_as_flag(least));
   }
 
+  if (plan.is_explicit && solution.cost >= Formulation::kUnaskedCollective)
+    blame_unasked_move(formulation, solution.choice, plan);
+
   report("lowering the plan");
   read_back(formulation, solution.choice, plan);
   Program program = lower(plan);
-  if (plan.is_explicit) check_only_explicit_moves(plan, program);
+
   for (size_t index = 0; index < plan.instructions.size(); ++index) {
     plan.instructions[index].time = program.commands[index].time();
     plan.instructions[index].comm_bytes = program.commands[index].comm_bytes(mesh);

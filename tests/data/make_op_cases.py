@@ -3,8 +3,8 @@
 
     make_op_cases.py VALUES.jsonl.gz
 
-VALUES holds reference cases in the same format, of which the largest small one of each overload is kept. Their
-inputs come from PyTorch's OpInfo database (BSD-3-Clause, by the PyTorch contributors). The calls below cover the
+VALUES holds reference cases in the same format, of which one of each overload is kept. Their inputs come
+from PyTorch's OpInfo database (BSD-3-Clause, by the PyTorch contributors). The calls below cover the
 operators that those leave out.
 """
 
@@ -61,9 +61,9 @@ CHECKED = [
     *[(name, matrix()) for name in "std_mean.correction diff geqrf".split()],
     *[
         (name, {"self": real(4, 6), "other": real(4, 6)})
-        for name in "subtract.Tensor multiply.Tensor floor_divide type_as view_as reshape_as expand_as".split()
+        for name in "subtract.Tensor multiply.Tensor floor_divide type_as view_as reshape_as".split()
     ],
-    *[(name, {"self": real(4, 6), "other": real(4, 6)}) for name in ("equal", "is_same_size")],
+    *[(name, {"self": real(4, 6), "other": real(4, 6)}) for name in ("equal", "is_same_size", "expand_as")],
     *[(name, {"self": ints(9, 4, 6), "other": ints(9, 6)}) for name in ("__and__.Tensor", "__or__.Tensor")],
     *[(name, {"self": real(1)}) for name in ("item", "_local_scalar_dense")],
     ("prelu", {"self": image(1), "weight": real(4)}),
