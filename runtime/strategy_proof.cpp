@@ -80,7 +80,8 @@ std::vector<Strategy> strategies_of(const Node& node, const Mesh& mesh) {
     const std::optional<ShardedBody> sharded = combine_splits(splits, mesh);
     if (!sharded) return;
     Strategy strategy = strategy_of(body, *sharded);
-    if (std::ranges::count(strategies, strategy) == 0 && shard_body(known.splitter(), strategy, mesh))
+    if (std::ranges::count(strategies, strategy) == 0 &&
+        follows_from_operands(known.splitter(), *sharded, mesh))
       strategies.push_back(std::move(strategy));
   });
   return strategies;

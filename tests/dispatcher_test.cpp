@@ -90,6 +90,15 @@ TEST_CASE("an in-place or out= result keeps its target's placement") {
       says("writes to an expanded tensor"));
 }
 
+TEST_CASE("dims of size 1 may be pinned to shards") {
+  const Model model = graph_of(
+      "[1, 1, 2]", "S(0),S(1)",
+      R"({"op": "select", "inputs": {"self": "x"}, "attrs": {"dim": 2, "index": 1}, "outputs": ["y"]})",
+      R"("y")");
+  for (int seed = 0; seed < 20; ++seed)
+    CHECK(outputs_of(plan_on(model, "x=2,y=2", "random", seed))["y"] == Numbers{1});
+}
+
 TEST_CASE("random ops give the same values on every mesh for one seed") {
   const std::string ops = R"(
     {"op": "randn_like", "inputs": {"self": "x"}, "outputs": ["normal"]},

@@ -201,7 +201,10 @@ std::vector<Value> pull_back(const std::vector<Value>& outputs, const std::vecto
   for (const Value& input : inputs) is_input[input.id()] = true;
   std::vector<bool> varies = is_input;
   for (const Value& value : forward) {
-    if (!is_floating(value.dtype()) || Trace::is_detached(value) || is_flat(value.step())) continue;
+    // Integers vary only in the adjoint of a function of integers.
+    const bool can_vary =
+        is_floating(value.dtype()) || (!inputs.empty() && value.dtype() == inputs[0].dtype());
+    if (!can_vary || Trace::is_detached(value) || is_flat(value.step())) continue;
     for (const int operand : value.step().operands)
       varies[value.id()] = varies[value.id()] || varies[operand];
   }

@@ -7,18 +7,6 @@
 #include "planner/base/parallel.h"
 
 namespace dtplan {
-namespace {
-
-/// Only a pin asks for that. Such a part has no one place in a reshape, so the operands' placements may not
-/// be enough to find the split again, as lowering must.
-bool splits_a_single_element(const ShardedBody& sharded) {
-  return std::ranges::any_of(sharded.values, [](const ShardedBody::Entry& value) {
-    return std::ranges::any_of(
-        value.made, [](const AxisPlacement& entry) { return entry.is_shard() && entry.sub_dim.size() == 1; });
-  });
-}
-
-}  // namespace
 
 SearchSpace::SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads)
     : graph_(graph),
@@ -87,9 +75,7 @@ StrategySet SearchSpace::strategies_of(int node) const {
       states.push_back(routes(tensor).find(sharded->values[value].held()));
     });
     if (std::ranges::count(states, -1) > 0 || !seen.insert(states).second) return;
-    if (splits_a_single_element(*sharded) &&
-        !shard_body(catalog_.of(node).splitter(), strategy_of(body, *sharded), mesh()))
-      return;
+    if (!follows_from_operands(catalog_.of(node).splitter(), *sharded, mesh())) return;
     const OpCost cost = costs_.op_cost(body, *sharded);
     set.times.push_back(cost.total());
     set.communicates.push_back(!cost.exchanges.empty());

@@ -1,5 +1,7 @@
 #include "planner/sharding/sharded_body.h"
 
+#include <algorithm>
+
 namespace dtplan {
 namespace {
 
@@ -79,12 +81,20 @@ std::optional<ShardedBody> shard_body(const Splitter& splitter, const Strategy& 
   return sharded;
 }
 
+bool follows_from_operands(const Splitter& splitter, const ShardedBody& sharded, const Mesh& mesh) {
+  const bool splits_one_element = std::ranges::any_of(sharded.values, [](const ShardedBody::Entry& value) {
+    return std::ranges::any_of(
+        value.made, [](const AxisPlacement& entry) { return entry.is_shard() && entry.sub_dim.size() == 1; });
+  });
+  return !splits_one_element || shard_body(splitter, strategy_of(splitter.body(), sharded), mesh);
+}
+
 std::optional<Strategy> view_strategy(const Splitter& splitter, const Placement& input, const Mesh& mesh) {
   const int slot = splitter.body().first_read_slot();
   const std::optional<ShardedBody> sharded = meet_demands(splitter, mesh, [&](int axis) {
     return std::vector<Demand>{{slot, input[axis]}};
   });
-  if (!sharded) return std::nullopt;
+  if (!sharded || !follows_from_operands(splitter, *sharded, mesh)) return std::nullopt;
   return strategy_of(splitter.body(), *sharded);
 }
 

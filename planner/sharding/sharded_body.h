@@ -34,6 +34,10 @@ Strategy strategy_of(const Body& body, const ShardedBody& sharded);
 /// How the body runs under `strategy`; nothing if the strategy is illegal.
 std::optional<ShardedBody> shard_body(const Splitter& splitter, const Strategy& strategy, const Mesh& mesh);
 
+/// Whether shard_body() finds `sharded` again from its strategy alone, as lowering must. That can fail only
+/// where a pin splits a dim of size 1, which has no one place in a reshape.
+bool follows_from_operands(const Splitter& splitter, const ShardedBody& sharded, const Mesh& mesh);
+
 /// The strategy of a view whose input arrives in `input`; nothing if the placement cannot pass through it.
 std::optional<Strategy> view_strategy(const Splitter& splitter, const Placement& input, const Mesh& mesh);
 

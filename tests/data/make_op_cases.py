@@ -198,6 +198,9 @@ CHECKED = [
         {**matrix(), "dim": 1, "index": ints(6, 4, 3), "src": real(4, 3), "reduce": "amax"},
     ),
     ("arange.start_step", {"start": 2, "end": 20, "step": 3}),
+    ("arange.start_step", {"start": -0.9, "end": 2.1, "step": 2.0, "dtype": torch.int64}),
+    ("conv_transpose1d", {"input": ints(9, 2, 4, 6), "weight": ints(9, 4, 3, 2)}),
+    ("pixel_shuffle", {"self": real(1, 4, 0, 2), "upscale_factor": 2}),
     ("linspace", {"start": 0, "end": 1, "steps": 7}),
     ("eye.m", {"n": 4, "m": 6}),
     ("scalar_tensor", {"s": 2.5}),
@@ -297,7 +300,7 @@ def case(name, arguments, result_count=None):
             op["inputs"][key] = [f"{key}_{index}" for index in range(len(value))]
             tensors.update(zip(op["inputs"][key], value, strict=True))
         else:
-            op["attrs"][key] = value
+            op["attrs"][key] = str(value)[6:] if isinstance(value, torch.dtype) else value
     results = []
     if result_count is None:
         made = getattr(getattr(aten, packet), overload)(**arguments)

@@ -7,15 +7,17 @@ namespace dtplan::aten {
 namespace {
 
 Value arange(const Call& c) {
-  const Value start = c["start"];
-  const Value step = c["step"];
-  const DType natural = result_type({start, c["end"], step});
-  const double length = std::ceil((c.real("end") - c.real("start")) / c.real("step"));
-  require(length >= 0 && length < 9e18, "steps of {} do not lead from {} to {}", c.real("step"),
-          c.real("start"), c.real("end"));
-  const Value index =
-      cast(iota(static_cast<int64_t>(length)), is_floating(natural) ? DType::float64 : DType::int64);
-  return cast(index * step + start, c.dtype_or(natural));
+  const DType dtype = c.dtype_or(result_type({c["start"], c["end"], c["step"]}));
+  // For int64, PyTorch truncates the bounds and the step before it counts.
+  const auto number = [&](const char* name) {
+    return dtype == DType::int64 ? std::trunc(c.real(name)) : c.real(name);
+  };
+  const double length = std::ceil((number("end") - number("start")) / number("step"));
+  require(length >= 0 && length < 9e18, "steps of {} do not lead from {} to {}", number("step"),
+          number("start"), number("end"));
+  const DType wide = is_floating(dtype) ? DType::float64 : DType::int64;
+  return cast(cast(iota(static_cast<int64_t>(length)), wide) * cast(c["step"], wide) + cast(c["start"], wide),
+              dtype);
 }
 
 /// Defines NAME(size), NAME_like(self) and new_NAME(self, size). With no `fill` they take a fill_value.

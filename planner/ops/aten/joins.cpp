@@ -106,7 +106,7 @@ Value pixel_shuffle(const Call& c) {
   Shape shape = c["self"].shape();
   require(shape.size() >= 3 && factor > 0 && factor < INT32_MAX, "shape {} has no channels to shuffle by {}",
           to_string(shape), factor);
-  const Value blocks = unflatten(c["self"], -3, {-1, factor, factor});
+  const Value blocks = unflatten(c["self"], -3, {shape.end()[-3] / (factor * factor), factor, factor});
   shape.end()[-3] = blocks.size(-5);
   shape.end()[-2] *= factor;
   shape.back() *= factor;
