@@ -18,6 +18,7 @@ Shape position_of(int64_t flat, const Shape& shape) {
 }  // namespace
 
 double Tolerance::share_for(DType dtype) {
+  if (is_float8(dtype)) return 0.15;
   if (dtype == DType::bfloat16) return 4e-2;
   if (dtype == DType::float16) return 1e-2;
   return dtype == DType::float32 ? 2e-4 : 1e-9;

@@ -10,7 +10,7 @@ namespace {
 
 /// Part `turn` of `parts` that reduce to `value`. The factors are powers of two, so that nothing is rounded.
 double part_of(double value, int turn, int parts, const Reduction& reduction, DType dtype) {
-  const bool can_grow = std::abs(value) < (dtype == DType::float16 ? 1e3 : 1e30);
+  const bool can_grow = std::abs(value) < (dtype == DType::float16 ? 1e3 : 1e30) && !is_float8(dtype);
   const double step = value == 0 ? 1 : value;
   switch (reduction.kind) {
     case Reduction::sum: {

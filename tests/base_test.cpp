@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "kernels/half.h"
+#include "kernels/narrow_floats.h"
 #include "kernels/philox.h"
 #include "planner/base/text.h"
 #include "planner/base/units.h"
@@ -33,6 +33,18 @@ TEST_CASE("philox gives the published known answer") {
   const kernels::PhiloxBlock block = kernels::philox(0, 0, 0);
   CHECK(std::vector{block.x, block.y, block.z, block.w} ==
         std::vector{0x6627e8d5U, 0xe169c58dU, 0xbc57ac4cU, 0x9b00dbd8U});
+}
+
+TEST_CASE("8-bit floats round and overflow as PyTorch's do") {
+  const auto rounded = [](float value, kernels::FloatFormat format) {
+    return kernels::widen(kernels::narrow(value, format), format);
+  };
+  CHECK(rounded(0.3F, kernels::kFloat8E4M3) == 0.3125F);
+  CHECK(rounded(-1000, kernels::kFloat8E4M3) == -448);
+  CHECK(rounded(0x1.8p-10F, kernels::kFloat8E4M3) == 0x1p-9F);
+  CHECK(rounded(60000, kernels::kFloat8E5M2) == 57344);
+  CHECK(std::isinf(rounded(61440, kernels::kFloat8E5M2)));
+  CHECK(std::isnan(rounded(NAN, kernels::kFloat8E4M3)));
 }
 
 TEST_CASE("16-bit floats round to the nearest, and every one survives a round trip") {

@@ -11,8 +11,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "the files' bytes are used as they are");
 
-constexpr std::array<std::string_view, kDTypeCount> kTags = {"BOOL", "U8",  "I8",   "I16", "I32",
-                                                             "I64",  "F16", "BF16", "F32", "F64"};
+constexpr std::array<std::string_view, kDTypeCount> kTags = {
+    "BOOL", "U8", "I8", "I16", "I32", "I64", "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64"};
 
 Array tensor_from(const Field& entry, std::string_view data) {
   const TensorType type = type_from_json(entry);

@@ -313,13 +313,15 @@ class ExportReader {
 DType dtype_from_export(int64_t code) {
   using enum DType;
   // 35 is uint64, in which attention kernels save their generator's state.
-  static const std::map<int64_t, DType> dtypes = {{1, uint8},    {2, int8},      {3, int16},   {4, int32},
-                                                  {5, int64},    {6, float16},   {7, float32}, {8, float64},
-                                                  {12, boolean}, {13, bfloat16}, {35, int64}};
+  static const std::map<int64_t, DType> dtypes = {
+      {1, uint8},          {2, int8},         {3, int16},   {4, int32},    {5, int64},
+      {6, float16},        {7, float32},      {8, float64}, {12, boolean}, {13, bfloat16},
+      {29, float8_e4m3fn}, {30, float8_e5m2}, {35, int64}};
   const auto found = dtypes.find(code);
   if (found == dtypes.end())
     throw InputError(
-        "dtype {} (complex, float8 or a wide unsigned) is not supported; export the model in another", code);
+        "dtype {} (complex, a wide unsigned or a rare float8) is not supported; export the model in another",
+        code);
   return found->second;
 }
 

@@ -21,6 +21,8 @@ constexpr std::array<DTypeInfo, kDTypeCount> kInfo = {{
     {2, {"int16", "i16", "short"}},
     {4, {"int32", "i32", "int"}},
     {8, {"int64", "i64", "long"}},
+    {1, {"float8_e4m3fn", "f8_e4m3"}},
+    {1, {"float8_e5m2", "f8_e5m2"}},
     {2, {"float16", "f16", "fp16", "half"}},
     {2, {"bfloat16", "bf16"}},
     {4, {"float32", "f32", "fp32", "float"}},

@@ -16,7 +16,7 @@ DType floating_type(DType dtype);
 
 /// Does nothing if `x` has that dtype already.
 Value cast(Value x, DType dtype);
-/// `x` in its compute type: float32 for the 16-bit floats.
+/// `x` in its compute type: float32 for the narrower floats.
 Value widen(Value x);
 /// A result with storage of its own. A body made only of views would otherwise share its input's.
 Value copy(Value x);

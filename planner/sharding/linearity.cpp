@@ -56,6 +56,7 @@ Carry carry_through_map(Function function, DType dtype, const Reduction& reducti
 }
 
 Carry carry_through_cast(DType from, DType to, const Reduction& reduction) {
+  if (is_float8(to) && from != to) return Carry::no;  // Each part would be rounded far too coarsely.
   if (from == to || (is_floating(from) && is_floating(to))) return Carry::as_is;
   if (is_extreme(reduction)) return carry_if(promote(from, to) == to);
   // Parts of a narrower integer may have wrapped around, which only that type undoes.

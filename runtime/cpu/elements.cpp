@@ -3,7 +3,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "kernels/half.h"
+#include "kernels/narrow_floats.h"
 #include "kernels/scalar.h"
 
 namespace dtplan::runtime::cpu {
@@ -12,8 +12,10 @@ namespace {
 struct Boolean {
   uint8_t bits;
 };
-struct Float16 {
-  uint16_t bits;
+template <class Bits, kernels::FloatFormat Format>
+struct Narrow {
+  static constexpr kernels::FloatFormat kFormat = Format;
+  Bits bits;
 };
 struct BFloat16 {
   uint16_t bits;
@@ -35,7 +37,11 @@ void with_stored_type(DType dtype, Work&& work) {
     case DType::int64:
       return work(int64_t{});
     case DType::float16:
-      return work(Float16{});
+      return work(Narrow<uint16_t, kernels::kFloat16>{});
+    case DType::float8_e4m3fn:
+      return work(Narrow<uint8_t, kernels::kFloat8E4M3>{});
+    case DType::float8_e5m2:
+      return work(Narrow<uint8_t, kernels::kFloat8E5M2>{});
     case DType::bfloat16:
       return work(BFloat16{});
     case DType::float32:
@@ -49,14 +55,14 @@ template <class To, class From>
 To convert(From value) {
   if constexpr (std::is_same_v<From, Boolean>) {
     return value.bits != 0 ? 1 : 0;
-  } else if constexpr (std::is_same_v<From, Float16>) {
-    return convert<To>(kernels::from_float16(value.bits));
+  } else if constexpr (requires { From::kFormat; }) {
+    return convert<To>(kernels::widen(value.bits, From::kFormat));
   } else if constexpr (std::is_same_v<From, BFloat16>) {
     return convert<To>(kernels::from_bfloat16(value.bits));
   } else if constexpr (std::is_same_v<To, Boolean>) {
     return {value != 0};
-  } else if constexpr (std::is_same_v<To, Float16>) {
-    return {kernels::to_float16(static_cast<float>(value))};
+  } else if constexpr (requires { To::kFormat; }) {
+    return {static_cast<decltype(To::bits)>(kernels::narrow(static_cast<float>(value), To::kFormat))};
   } else if constexpr (std::is_same_v<To, BFloat16>) {
     return {kernels::to_bfloat16(static_cast<float>(value))};
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "kernels/half.h"
+#include "kernels/narrow_floats.h"
 #include "kernels/scalar.h"
 #include "kernels/special.h"
 #include "runtime/cpu/copying.h"

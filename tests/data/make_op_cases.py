@@ -243,17 +243,6 @@ UNCHECKED = [
     ("empty_permuted", {"size": [2, 3], "physical_layout": [0, 1]}, 1),
     ("linalg_eigh", {"self": definite()}, 2),
     ("linalg_svd", {"A": real(3, 4, 2)}, 3),
-    ("_scaled_mm", {**matrix(), "mat2": real(6, 5), "scale_a": real(4, 1), "scale_b": real(1, 5)}, 1),
-    *[
-        ("_grouped_mm", {"self": a, "mat2": b, "offs": torch.tensor([2, 2, 6], dtype=torch.int32)}, 1)
-        for a, b in [(real(6, 4), real(3, 4, 5)), (real(3, 5, 4), real(4, 6)), (real(4, 6), real(6, 5))]
-    ],
-    (
-        "_fused_rms_norm_backward",
-        {"grad_out": image(1), "input": image(1), "normalized_shape": [6], "rstd": positive(2, 4, 1)}
-        | {"weight": real(6), "output_mask": [True, True]},
-        2,
-    ),
     ("_scaled_dot_product_flash_attention", {**attention(), "dropout_p": 0.25}, 9),
     ("_scaled_dot_product_cudnn_attention", {**attention(), "compute_log_sumexp": True}, 9),
     (
@@ -282,6 +271,56 @@ UNCHECKED = [
 ]
 
 
+def scaled_product():
+    a, b = (real(*shape).to(torch.float8_e4m3fn) for shape in ((4, 6), (6, 5)))
+    scales = {"scale_a": positive(4, 1), "scale_b": positive(1, 5)}
+    expected = a.float() @ b.float() * scales["scale_a"] * scales["scale_b"]
+    return "_scaled_mm", {"self": a, "mat2": b, **scales, "out_dtype": torch.float32}, 1, [expected]
+
+
+def grouped_products():
+    groups = [slice(0, 2), slice(2, 2), slice(2, 6)]
+    rows, columns, stack = real(6, 4), real(4, 6), real(3, 4, 4)
+    for a, b, expected in [
+        (rows, stack, torch.cat([rows[part] @ stack[g] for g, part in enumerate(groups)])),
+        (stack, columns, torch.cat([stack[g] @ columns[:, part] for g, part in enumerate(groups)], 1)),
+        (columns, rows, torch.stack([columns[:, part] @ rows[part] for part in groups])),
+    ]:
+        offsets = torch.tensor([part.stop for part in groups], dtype=torch.int32)
+        yield "_grouped_mm", {"self": a, "mat2": b, "offs": offsets}, 1, [expected]
+
+
+def rms_norm_backward():
+    x, weight, upstream = image(1).requires_grad_(), real(6).requires_grad_(), image(1)
+    expected = torch.autograd.grad(torch.rms_norm(x, [6], weight, 0.1), [x, weight], upstream)
+    rstd = (x.square().mean(-1, keepdim=True) + 0.1).rsqrt()
+    arguments = {"grad_out": upstream, "input": x, "normalized_shape": [6], "rstd": rstd, "weight": weight}
+    return "_fused_rms_norm_backward", {**arguments, "output_mask": [True, True]}, 2, expected
+
+
+def biased_attention():
+    q, k, v, bias = (tensor.requires_grad_() for tensor in (*attention().values(), real(2, 1, 5, 6)))
+    scores = q @ k.repeat_interleave(2, 1).mT / math.sqrt(8) + bias
+    out, upstream = scores.softmax(-1) @ v.repeat_interleave(2, 1), real(2, 4, 5, 8)
+    inputs = {"query": q, "key": k, "value": v, "attn_bias": bias}
+    name = "_scaled_dot_product_efficient_attention"
+    yield name, {**inputs, "compute_log_sumexp": True}, 4, [out]
+    kept = {
+        **saved(),
+        **inputs,
+        "out": out,
+        "logsumexp": scores.logsumexp(-1),
+        "dropout_p": 0,
+        "is_causal": False,
+    }
+    arguments = {**kept, "grad_out_": upstream, "grad_input_mask": [True] * 4}
+    yield name + "_backward", arguments, 4, torch.autograd.grad(out, [q, k, v, bias], upstream)
+
+
+# PyTorch runs these only on a GPU, so their values come from their definitions.
+BY_DEFINITION = [scaled_product(), *grouped_products(), rms_norm_backward(), *biased_attention()]
+
+
 def flat(tensor):
     values = tensor.flatten().tolist()
     return [
@@ -289,7 +328,7 @@ def flat(tensor):
     ]
 
 
-def case(name, arguments, result_count=None):
+def case(name, arguments, result_count=None, results=()):
     packet, _, overload = name.partition(".")
     overload = overload or "default"
     tensors, op = {}, {"op": f"aten.{packet}.{overload}", "inputs": {}, "attrs": {}}
@@ -301,7 +340,6 @@ def case(name, arguments, result_count=None):
             tensors.update(zip(op["inputs"][key], value, strict=True))
         else:
             op["attrs"][key] = str(value)[6:] if isinstance(value, torch.dtype) else value
-    results = []
     if result_count is None:
         made = getattr(getattr(aten, packet), overload)(**arguments)
         results = [torch.as_tensor(item) for item in (made if isinstance(made, list | tuple) else [made])]
@@ -325,7 +363,9 @@ def main():
     with gzip.open(sys.argv[1], "rt") as lines:
         for line in sorted(lines, key=lambda line: abs(len(line) - 1500), reverse=True):
             kept[json.loads(line)["graph"]["ops"][0]["op"]] = json.loads(line)
-    cases = [kept[name] for name in sorted(kept)] + [case(*call) for call in CHECKED + UNCHECKED]
+    cases = [kept[name] for name in sorted(kept)] + [
+        case(*call) for call in CHECKED + UNCHECKED + BY_DEFINITION
+    ]
     text = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in cases)
     Path(__file__).with_name("op_cases.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 

@@ -46,7 +46,7 @@ Value grouped_product(const Call& c) {
 }
 
 Value scaled_product(const Call& c) {
-  Value product = widen(product_of_rank(c["self"], c["mat2"], 2)) * c["scale_a"] * c["scale_b"];
+  Value product = product_of_rank(widen(c["self"]), widen(c["mat2"]), 2) * c["scale_a"] * c["scale_b"];
   if (c.has("bias")) product = product + c["bias"];
   return cast(product, c.dtype_or(c["self"].dtype(), "out_dtype"));
 }
