@@ -122,7 +122,7 @@ std::vector<Shape> bind_rule(const CustomOperator& op, const std::vector<Value>&
 /// The operator as steps that are sharded by its own rule, and that each rank runs `body` for on its shards.
 Results apply_rule(const CustomOperator& op, const Signature& signature, const BodyWriter& body,
                    const Call& call) {
-  const std::vector<Value> inputs = call.inputs();
+  const std::vector<Value>& inputs = call.inputs();
   auto kernel = std::make_shared<prim::CustomKernel>();
   const std::vector<Shape> shapes = bind_rule(op, inputs, *kernel);
   kernel->reduction = op.reduction;
