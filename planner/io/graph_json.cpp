@@ -6,6 +6,7 @@
 
 #include "planner/base/overloaded.h"
 #include "planner/base/text.h"
+#include "planner/io/arguments_json.h"
 #include "planner/io/hardware_json.h"
 #include "planner/io/rules_json.h"
 #include "planner/ops/graph_builder.h"
@@ -64,16 +65,6 @@ class GraphReader {
     if (std::optional<PlacementText> pin = pin_in(input)) model_.tensor_pins[tensor] = std::move(*pin);
   }
 
-  Attribute operand_from(const Field& field) const {
-    if (field.json().is_null()) return {};
-    if (field.json().is_number())
-      field.fail("a number goes in \"attrs\"; \"inputs\" holds the names of tensors");
-    if (!field.json().is_array()) return {Slot{tensor_named(field)}};
-    Attribute::List items;
-    for (const Field& item : field.items()) items.push_back(operand_from(item));
-    return {items};
-  }
-
   ResultSpec result_from(const Field& field) const {
     if (field.json().is_object()) field.allow_only({"name", "shape", "dtype", "placement"});
     ResultSpec result{field.json().is_object() ? field["name"].text() : field.text()};
@@ -88,22 +79,11 @@ class GraphReader {
   void read_op(const Field& op) {
     op.allow_only({"op", "inputs", "attrs", "outputs", "module", "fallback", "pure"});
     NodeSpec spec{op["op"].text(),
-                  {},
+                  arguments_of(op, [&](const Field& name) { return tensor_named(name); }),
                   {},
                   op.text_or("module", ""),
                   op.text_or("fallback", ""),
                   op.find("pure") && op["pure"].flag()};
-    if (const std::optional<Field> inputs = op.find("inputs")) {
-      for (const auto& [name, value] : inputs->members())
-        spec.arguments.push_back({name, operand_from(value)});
-    }
-    if (const std::optional<Field> attrs = op.find("attrs")) {
-      for (const auto& [name, value] : attrs->members()) {
-        if (std::ranges::count(spec.arguments, name, &Argument::name) > 0)
-          value.fail("it is in \"inputs\" too; keep one");
-        spec.arguments.push_back({name, attribute_from(value)});
-      }
-    }
     const std::vector<Field> results = op["outputs"].items();
     for (const Field& result : results) spec.results.push_back(result_from(result));
     at_place([&] { return fmt::format("{} ({})", op.path(), spec.op); }, [&] { builder_.add_node(spec); });

@@ -1,29 +1,10 @@
 #include "planner/io/rules_json.h"
 
-#include "planner/base/text.h"
+#include "planner/io/arguments_json.h"
 #include "planner/ops/custom.h"
 
 namespace dtplan::io {
 namespace {
-
-Attribute operand_from(const Field& field, std::vector<std::string>& names) {
-  if (field.json().is_null()) return {};
-  if (!field.json().is_array()) {
-    names.push_back(field.text());
-    return {Slot{count(names) - 1}};
-  }
-  Attribute::List items;
-  for (const Field& item : field.items()) items.push_back(operand_from(item, names));
-  return {items};
-}
-
-std::vector<Argument> attributes_in(const Field& owner) {
-  std::vector<Argument> attributes;
-  if (const std::optional<Field> attrs = owner.find("attrs")) {
-    for (const auto& [name, value] : attrs->members()) attributes.push_back({name, attribute_from(value)});
-  }
-  return attributes;
-}
 
 std::optional<Recipe> recipe_from(const std::optional<Field>& field) {
   if (!field) return std::nullopt;
@@ -31,12 +12,11 @@ std::optional<Recipe> recipe_from(const std::optional<Field>& field) {
   Recipe recipe;
   for (const Field& entry : (*field)["ops"].items()) {
     entry.allow_only({"op", "inputs", "attrs", "outputs"});
-    Recipe::Op op{entry["op"].text(), attributes_in(entry), entry["outputs"].texts()};
-    if (const std::optional<Field> inputs = entry.find("inputs")) {
-      for (const auto& [name, value] : inputs->members())
-        op.arguments.push_back({name, operand_from(value, recipe.names)});
-    }
-    recipe.ops.push_back(std::move(op));
+    const auto slot_of = [&](const Field& name) {
+      recipe.names.push_back(name.text());
+      return count(recipe.names) - 1;
+    };
+    recipe.ops.push_back({entry["op"].text(), arguments_of(entry, slot_of), entry["outputs"].texts()});
   }
   for (const Field& name : (*field)["outputs"].items())
     recipe.results.push_back(name.json().is_null() ? "" : name.text());
@@ -49,7 +29,7 @@ CustomOperator operator_from(const Field& entry) {
   CustomOperator op;
   op.name = entry["name"].text();
   if (entry.find("inputs")) op.inputs = entry["inputs"].texts();
-  op.attributes = attributes_in(entry);
+  op.attributes = attributes_of(entry);
   op.rule = entry.text_or("rule", "");
   std::erase(op.rule, ' ');
   op.whole = entry.text_or("whole", "");
@@ -75,22 +55,6 @@ CustomOperator operator_from(const Field& entry) {
 }
 
 }  // namespace
-
-Attribute attribute_from(const Field& field) {
-  const Json& value = field.json();
-  if (value.is_null()) return {};
-  if (value.is_boolean()) return {field.flag()};
-  if (value.is_number_integer()) return {field.integer()};
-  if (value.is_number()) return {field.real()};
-  if (value.is_array()) {
-    Attribute::List items;
-    for (const Field& item : field.items()) items.push_back(attribute_from(item));
-    return {items};
-  }
-  const std::string& text = field.text();
-  if (text == "inf" || text == "-inf" || text == "nan") return {parse_real(text).value()};
-  return {text};
-}
 
 void add_rules(const Field& list, CustomRules& rules) {
   for (const Field& entry : list.items()) {

@@ -8,7 +8,4 @@ namespace dtplan::io {
 /// Adds the operators in a list of rules, as under "ops" in a dtplan.rules/1 file or "rules" in a graph.
 void add_rules(const Field& list, CustomRules& rules);
 
-/// A JSON value as an operator's argument.
-Attribute attribute_from(const Field& field);
-
 }  // namespace dtplan::io

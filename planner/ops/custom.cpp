@@ -1,18 +1,16 @@
 #include "planner/ops/custom.h"
 
 #include <algorithm>
-#include <cctype>
 
-#include "planner/base/limits.h"
 #include "planner/base/text.h"
 #include "planner/ops/elementwise.h"
 #include "planner/ops/node_spec.h"
+#include "planner/ops/subscripts.h"
 
 namespace dtplan {
 namespace {
 
 using Scope = std::map<std::string, Value>;
-constexpr int kEllipsisEnd = limits::kTensorRank;  // Letters are their own labels, and all are above this.
 
 Value look_up(const Scope& scope, const std::string& name) {
   const auto found = scope.find(name);
@@ -42,8 +40,7 @@ void run_recipe(const Recipe& recipe, const Registry& known, const Call& call, S
     }
     const DefinitionPtr definition = known.resolve(op.op, op.arguments).definition;
     require(definition != nullptr, "its body uses the unknown operator {}", op.op);
-    const Results made = (definition->write_inline ? definition->write_inline : definition->write)(
-        Call(definition->signature, op.arguments, operands));
+    const Results made = definition->plain_body()(Call(definition->signature, op.arguments, operands));
     require(made.values.size() == op.results.size() && made.writes.empty(),
             "in its body, {} must name its {} results and write to nothing", op.op, made.values.size());
     for (size_t index = 0; index < op.results.size(); ++index)
@@ -71,24 +68,15 @@ std::pair<std::vector<std::string_view>, std::vector<std::string_view>> terms_of
   return terms;
 }
 
-int letters_in(std::string_view term) {
-  return count(term) - (term.find("...") == std::string_view::npos ? 0 : 3);
-}
-
-std::vector<int> labels_of(std::string_view term, int ellipsis_dims) {
-  std::vector<int> labels;
-  for (size_t at = 0; at < term.size(); ++at) {
-    if (at == term.find("...")) {
-      for (int dim = -ellipsis_dims; dim < 0; ++dim) labels.push_back(kEllipsisEnd + dim);
-      at += 2;
-      continue;
-    }
-    require(
-        std::isalpha(static_cast<unsigned char>(term[at])) != 0 && std::ranges::count(term, term[at]) == 1,
-        "'{}' in its rule may hold only distinct letters and one '...'", term);
-    labels.push_back(term[at]);
-  }
-  return labels;
+/// A rule is stricter than an einsum, where a repeated letter takes a diagonal.
+Labels labels_of(std::string_view term, int ellipsis_dims) {
+  std::string letters(term);
+  if (const size_t dots = letters.find("..."); dots != std::string::npos) letters.erase(dots, 3);
+  const bool are_distinct =
+      std::ranges::all_of(letters, [&](char letter) { return std::ranges::count(letters, letter) == 1; });
+  require(are_distinct && letter_count(letters) == count(letters),
+          "'{}' in its rule may hold only distinct letters and one '...'", term);
+  return parse_labels(term, ellipsis_dims);
 }
 
 /// Fills in the kernel's labels and sizes, and returns the results' shapes.
@@ -99,7 +87,7 @@ std::vector<Shape> bind_rule(const CustomOperator& op, const std::vector<Value>&
           input_terms.size(), inputs.size());
   int ellipsis_dims = 0;
   for (size_t index = 0; index < inputs.size(); ++index) {
-    const int spare = std::max(0, inputs[index].rank() - letters_in(input_terms[index]));
+    const int spare = std::max(0, inputs[index].rank() - letter_count(input_terms[index]));
     const std::vector<int>& labels = kernel.inputs.emplace_back(labels_of(input_terms[index], spare));
     require(count(labels) == inputs[index].rank(), "shape {} does not have the dims '{}'",
             to_string(inputs[index].shape()), input_terms[index]);
@@ -241,7 +229,7 @@ std::shared_ptr<const Registry> with_custom_operator(const std::shared_ptr<const
       registry->define(std::move(definition));
       continue;
     }
-    BodyWriter body = definition.write_inline ? definition.write_inline : definition.write;
+    BodyWriter body = definition.plain_body();
     if (op.forward) {
       body = [op, known](const Call& call) {
         const Scope scope = forward_scope(op, *known, call);

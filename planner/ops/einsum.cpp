@@ -2,20 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <string>
 
-#include "planner/base/limits.h"
 #include "planner/base/text.h"
 #include "planner/ops/elementwise.h"
 #include "planner/ops/reducing.h"
+#include "planner/ops/subscripts.h"
 
 namespace dtplan {
 namespace {
 
-/// A letter is its own code. The dims of "..." count down from kEllipsisEnd, so that they align on the right.
-using Labels = std::vector<int>;
-constexpr int kEllipsisEnd = limits::kTensorRank;
 constexpr int kLabelCount = 128;
 
 struct Term {
@@ -24,25 +20,6 @@ struct Term {
 };
 
 bool mentions(const Labels& labels, int label) { return std::ranges::find(labels, label) != labels.end(); }
-
-int letter_count(std::string_view text) {
-  return static_cast<int>(std::ranges::count_if(text, [](unsigned char c) { return std::isalpha(c) != 0; }));
-}
-
-Labels parse_labels(std::string_view text, int ellipsis_dims) {
-  Labels labels;
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (at == text.find("...")) {
-      for (int dim = -ellipsis_dims; dim < 0; ++dim) labels.push_back(kEllipsisEnd + dim);
-      at += 2;
-    } else if (letter_count(text.substr(at, 1)) == 1) {
-      labels.push_back(static_cast<unsigned char>(text[at]));
-    } else if (text[at] != ' ') {
-      throw InputError("subscripts '{}' may hold only letters and one '...'", text);
-    }
-  }
-  return labels;
-}
 
 /// Replaces the dims that share a label by their diagonal.
 Term without_repeats(const Term& term) {

@@ -94,8 +94,7 @@ Definition backward_form(const DefinitionPtr& base) {
             if (base->write_backward)
               return base->write_backward(forward, call.values("results"), given, inputs);
 
-            const std::vector<Value> results =
-                (base->write_inline ? base->write_inline : base->write)(forward).values;
+            const std::vector<Value> results = base->plain_body()(forward).values;
             require(given.size() == results.size(),
                     "grad_outputs must have one entry for each of its {} results", results.size());
             std::vector<Value> outputs;

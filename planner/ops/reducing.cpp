@@ -62,6 +62,10 @@ Value scan(Value x, Reduction reduction, int64_t dim) {
   return x.rank() == 0 ? copy(x) : Value::emit(prim::Scan{reduction, along}, {x}, x.type());
 }
 
+Value argsort(Value x, int64_t dim, bool descending) {
+  return Value::emit(prim::Sort{wrap_dim(dim, x.rank()), descending}, {x}, {x.shape(), DType::int64});
+}
+
 int64_t reduced_count(Value x, const Dims& dims) {
   int64_t elements = 1;
   for (const int dim : wrap_dims(dims, x.rank())) elements *= x.size(dim);

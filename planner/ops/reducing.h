@@ -21,6 +21,8 @@ std::pair<Value, Value> first_extreme(Value x, Reduction::Kind kind, const Dims&
 /// Sums over the dims that broadcasting `shape` to x's would have added or repeated.
 Value sum_to(Value x, const Shape& shape);
 Value scan(Value x, Reduction reduction, int64_t dim);
+/// See prim::Sort.
+Value argsort(Value x, int64_t dim, bool descending);
 
 /// How many elements a reduction over `dims` combines.
 int64_t reduced_count(Value x, const Dims& dims);

@@ -46,6 +46,9 @@ struct Definition {
   BackwardWriter write_backward{};
   std::vector<Shape> example{};
   bool can_run = true;
+
+  /// The body over known ops, without any custom rule around it.
+  const BodyWriter& plain_body() const { return write_inline ? write_inline : write; }
 };
 using DefinitionPtr = std::shared_ptr<const Definition>;
 

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "planner/ops/aten/interpolation.h"
 #include "planner/ops/aten/promotion.h"
 
 namespace dtplan::aten {
@@ -20,7 +21,6 @@ Value log_add_exp(Value a, Value b) {
 Value times_unless_zero(Value x, Value y, Value source) {
   return where(equal(x, 0) & ~is_nan(source), 0, x * y);
 }
-Value sine_over(Value x) { return where(equal(x, 0), 1, apply(Function::sin, x) / x); }
 
 Value polygamma(X operands) {
   const int64_t n = operands.call.integer("n");

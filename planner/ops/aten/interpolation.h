@@ -4,6 +4,9 @@
 
 namespace dtplan::aten {
 
+/// sin(x) / x, and 1 at 0.
+inline Value sine_over(Value x) { return where(equal(x, 0), 1, apply(prim::Function::sin, x) / x); }
+
 /// Keys' cubic convolution kernel, with its free parameter `a`.
 inline Value cubic_weight(Value distance, double a) {
   const Value x = abs(distance);

@@ -3,10 +3,6 @@
 namespace dtplan::aten {
 namespace {
 
-Value argsort(Value x, int64_t dim, bool descending) {
-  return Value::emit(prim::Sort{wrap_dim(dim, x.rank()), descending}, {x}, {x.shape(), DType::int64});
-}
-
 Results extreme_with_index(const Call& c, Reduction::Kind kind) {
   const Dims dims = reduced_dims(c);
   require(reduced_count(c["self"], dims) > 0, "an empty dim has no greatest or least element");

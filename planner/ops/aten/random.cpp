@@ -50,8 +50,7 @@ Value multinomial(const Call& c) {
   require(weights.rank() > 0 && samples <= weights.size(-1),
           "{} samples are too many to draw without replacement", samples);
   const Value speeds = weights / -log(uniform(weights.shape()));
-  return slice(Value::emit(prim::Sort{speeds.rank() - 1, true}, {speeds}, {speeds.shape(), DType::int64}), -1,
-               0, samples);
+  return slice(argsort(speeds, -1, true), -1, 0, samples);
 }
 
 Results random_relu(const Call& c) {

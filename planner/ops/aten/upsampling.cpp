@@ -14,9 +14,7 @@ enum class Filter { nearest, nearest_exact, linear, cubic, smooth_linear, smooth
 Value smooth_weight(Filter filter, Value distance) {
   if (filter == Filter::smooth_linear) return maximum(1 - abs(distance), 0);
   if (filter == Filter::smooth_cubic) return cubic_weight(distance, -0.5);
-  const auto sinc = [](Value x) {
-    return where(equal(x, 0), 1, apply(prim::Function::sin, x * std::numbers::pi) / (x * std::numbers::pi));
-  };
+  const auto sinc = [](Value x) { return sine_over(x * std::numbers::pi); };
   return where(abs(distance) < 3, sinc(distance) * sinc(distance / 3), 0);
 }
 
