@@ -5,9 +5,12 @@
 /// Each adds one subcommand, which reports failure by throwing an Error.
 namespace dtplan::app {
 
+void add_bench_command(CLI::App& app);
+void add_model_command(CLI::App& app);
 void add_ops_command(CLI::App& app);
 void add_plan_command(CLI::App& app);
 void add_run_command(CLI::App& app);
+void add_solve_command(CLI::App& app);
 void add_verify_command(CLI::App& app);
 
 }  // namespace dtplan::app
