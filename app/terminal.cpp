@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <utility>
 
@@ -48,6 +49,15 @@ void log_to_stderr() {
 }
 
 void print(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stdout); }
+
+const std::atomic<bool>& stop_on_interrupt() {
+  static std::atomic<bool> is_interrupted = false;
+  struct sigaction action {};
+  action.sa_handler = [](int) { is_interrupted = true; };
+  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
+  return is_interrupted;
+}
 
 ProgressLine::ProgressLine(std::string doing) : doing_(std::move(doing)) {
   if (::isatty(STDERR_FILENO) != 0) thread_ = std::thread([this] { redraw_until_done(); });

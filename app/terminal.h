@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <string>
@@ -12,6 +13,9 @@ namespace dtplan::app {
 void log_to_stderr();
 
 void print(std::string_view text);
+
+/// From now on, a first Ctrl-C or SIGTERM only sets this flag. A second ends the process.
+const std::atomic<bool>& stop_on_interrupt();
 
 /// Once it has lived for a second, and only if stderr is a terminal, shows what is going on in one line.
 class ProgressLine {

@@ -61,7 +61,7 @@ class Search {
     trial.choice = std::move(choice);
     model_.add(trial.cost, std::move(profile));
     if (trial.peak <= limit_ && trial.cost < best_.cost)
-      best_ = {trial.choice, trial.cost, trial.peak, best_.lower_bound, true};
+      best_ = {trial.choice, trial.cost, trial.peak, best_.lower_bound, true, best_.prices};
     if (options_.on_progress) options_.on_progress(best_);
     return trial;
   }
@@ -70,6 +70,7 @@ class Search {
   double try_prices(const Prices& prices, Depth depth) {
     PricedSolver::Answer answer = solver_.solve(prices.of_usages(problem_), depth);
     const double refund = prices.moments.empty() ? 0 : prices.total() * limit_;
+    if (answer.bound - refund > best_.lower_bound) best_.prices = prices;
     best_.lower_bound = std::max(best_.lower_bound, answer.bound - refund);
     tried_.push_back(consider(std::move(answer.choice)));
     spdlog::debug("{} prices adding to {:.4g}: cost {:.6g}, peak {:.6g}, dual {:.6g}, bound {:.6g}",

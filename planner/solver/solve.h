@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "planner/solver/effort.h"
+#include "planner/solver/price_model.h"
 #include "planner/solver/problem.h"
 
 namespace dtplan::solver {
@@ -17,6 +18,7 @@ struct Solution {
   double lower_bound = 0;  ///< No choice within the limit costs less.
   /// If false, nothing was found within the limit, and `choice` is the one that needs the least memory.
   bool fits = false;
+  Prices prices{};  ///< The memory prices that gave the best bound.
 };
 
 struct SolveOptions {
