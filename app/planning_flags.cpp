@@ -1,5 +1,6 @@
 #include "app/planning_flags.h"
 
+#include "app/model_flags.h"
 #include "planner/base/parallel.h"
 #include "planner/base/text.h"
 #include "planner/io/trace_text.h"
@@ -37,6 +38,8 @@ void PlanningFlags::add_to(CLI::App& command) {
       ->check(CLI::NonNegativeNumber.description(""));
   add("--threads", threads_, "N", "Threads for planning; the plan does not depend on it")
       ->check(CLI::Range(1, 1024).description(""));
+  add_model_flags(command, step_);
+  command.get_option("--train")->excludes("--forward");
 }
 
 io::Document PlanningFlags::open(const io::Path& path) const {
@@ -48,14 +51,16 @@ io::Document PlanningFlags::open(const io::Path& path) const {
       throw InputError("--dim '{}': write NAME=SIZE with a positive size, as in s72=8", dim);
     dims[std::string(sides[0])] = *size;
   }
-  return io::open_document(path, {dims, io::open_rules(rules_)});
+  return io::open_document(path, {dims, io::open_rules(rules_), step_});
 }
 
-PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLine& progress) const {
+PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLine& progress,
+                                   ProblemObserver on_problem) const {
   if (!mesh_.empty()) model.mesh = io::open_mesh(mesh_);
   if (!model.mesh) throw InputError("{} has no mesh; give one, as in --mesh dp=8,tp=8", path.string());
   const Mesh mesh = *model.mesh;
-  if (train_) io::in_file(path, [&] { model.add_backward_pass(); });
+  // A graph that was built from a config has its backward pass already.
+  if (train_ && !step_.is_given()) io::in_file(path, [&] { model.add_backward_pass(); });
   for (const std::string& pin : pins_)
     at_place([&] { return fmt::format("--pin '{}'", pin); }, [&] { model.pin(pin); });
 
@@ -66,6 +71,7 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
     options.memory_limit = at_place([] { return "--memory"; }, [&] { return parse_bytes(memory_); });
   }
   options.is_explicit = explicit_;
+  options.on_problem = std::move(on_problem);
   if (time_limit_ > 0) options.time_limit_s = time_limit_;
   options.on_progress = [&](const std::string& doing) { progress.show(doing); };
   return io::in_file(path, [&] { return make_plan(std::move(model), mesh, options); });

@@ -18,7 +18,8 @@ class PlanningFlags {
 
   io::Document open(const io::Path& path) const;
   /// `path` is only for messages.
-  PlannedProgram plan(Model model, const io::Path& path, ProgressLine& progress) const;
+  PlannedProgram plan(Model model, const io::Path& path, ProgressLine& progress,
+                      ProblemObserver on_problem = {}) const;
   /// Throws if a flag was given that only a search could honour.
   void refuse_for_finished_plan(const io::Path& path) const;
 
@@ -31,6 +32,7 @@ class PlanningFlags {
  private:
   std::string mesh_, cluster_, memory_, strategy_ = "auto";
   std::vector<std::string> pins_, dims_, rules_;
+  io::ModelStep step_;
   bool train_ = false;
   bool explicit_ = false;
   bool trace_ = false;

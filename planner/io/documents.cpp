@@ -3,25 +3,48 @@
 #include "planner/base/text.h"
 #include "planner/io/graph_json.h"
 #include "planner/io/hardware_json.h"
+#include "planner/io/model_config.h"
 #include "planner/io/plan_json.h"
 #include "planner/io/pt2_archive.h"
 #include "planner/io/rules_json.h"
 #include "planner/io/torch_export.h"
+#include "planner/models/decoder.h"
 
 namespace dtplan::io {
 namespace {
 
 namespace fs = std::filesystem;
 
-bool is_plan(const Json& document) {
+/// `kind` is "plan" or "graph".
+bool is_a(std::string_view kind, const Json& document) {
   const auto format = document.find("format");
   return format != document.end() && format->is_string() &&
-         format->get_ref<const std::string&>().starts_with("dtplan.plan/");
+         format->get_ref<const std::string&>().starts_with(fmt::format("dtplan.{}/", kind));
 }
 
 bool is_there(const Path& path) {
   std::error_code ignored;
   return fs::exists(path, ignored);
+}
+
+void check_destination(const Path& path, std::string_view kind) {
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) throw InputError("{} is a folder; name a file with -o", path.string());
+  if (!fs::is_regular_file(path, ignored) || fs::file_size(path, ignored) == 0) return;
+  try {
+    // A file that dtplan wrote says what it is at once, which saves parsing it.
+    const std::string start = fmt::format("{{\n  \"format\": \"dtplan.{}/", kind);
+    if (read_file(path, start.size()) == start || is_a(kind, parse_json(read_text(path)))) return;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): what cannot be read is neither kind.
+  }
+  throw InputError("{} is not a {}, so it was left alone; name another file with -o", path.string(), kind);
+}
+
+/// A model's folder stands for its config.
+Path file_at(const Path& path) { return is_there(path / "config.json") ? path / "config.json" : path; }
+
+Model built_from(const Json& config, const ModelStep& step) {
+  return {models::decoder_graph(decoder_from_config(config, step))};
 }
 
 }  // namespace
@@ -40,22 +63,42 @@ CustomRules open_rules(const std::vector<std::string>& paths) {
   return rules;
 }
 
-Document open_document(const Path& path, const ReadOptions& options) {
+Model open_model_config(const Path& path, const ModelStep& step) {
+  return in_file(file_at(path), [&] {
+    const Json json = parse_json(read_text(file_at(path)));
+    if (!is_model_config(json))
+      throw InputError("it has no \"model_type\", so it is not a Hugging Face config");
+    return built_from(json, step);
+  });
+}
+
+Document open_document(const Path& file_or_folder, const ReadOptions& options) {
+  const Path path = file_at(file_or_folder);
+  const auto refuse_step = [&] {
+    if (options.step.is_given())
+      throw InputError("--batch, --seq and the like are for a Hugging Face config, and this file is not one");
+  };
   return in_file(path, [&]() -> Document {
     const bool is_archive = Pt2Archive::is_archive(path);
     std::string text = is_archive ? Pt2Archive(path).graph_json() : read_text(path);
-    if (std::optional<Model> exported = model_from_export(text, options.dims, options.rules))
+    if (std::optional<Model> exported = model_from_export(text, options.dims, options.rules)) {
+      refuse_step();
       return {std::move(*exported), is_archive ? path : Path()};
+    }
     const Json json = parse_json(std::move(text));
     const Field document(json);
     if (!options.dims.empty())
       throw InputError("--dim is for a PyTorch export with symbolic sizes, and this file has none");
-    if (is_plan(json)) {
+    if (is_model_config(json)) return {built_from(json, options.step)};
+    refuse_step();
+    if (is_a("plan", json)) {
       const std::string weights = document.text_or("weights", "");
       return {plan_from_json(document), weights.empty() ? Path() : path.parent_path() / weights};
     }
     if (!json.contains("format") && !json.contains("ops")) {
-      throw InputError("it is not a graph, a PyTorch export or a plan; see the manual's page on formats");
+      throw InputError(
+          "it is not a graph, a PyTorch export, a model's config or a plan; see the manual's page on "
+          "formats");
     }
     return {model_from_json(document, options.rules)};
   });
@@ -79,18 +122,10 @@ Cluster open_cluster(const std::string& name_or_path) {
   return in_file(name_or_path, [&] { return cluster_from_json(Field(parse_json(read_text(name_or_path)))); });
 }
 
-void check_plan_destination(const Path& path) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) throw InputError("{} is a folder; name a file with -o", path.string());
-  if (!fs::is_regular_file(path, ignored) || fs::file_size(path, ignored) == 0) return;
-  try {
-    // A plan that dtplan wrote says so at once, which saves parsing it.
-    constexpr std::string_view kStart = "{\n  \"format\": \"dtplan.plan/";
-    if (read_file(path, kStart.size()) == kStart || is_plan(parse_json(read_text(path)))) return;
-  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): what cannot be read is not a plan.
-  }
-  throw InputError("{} is not a plan, so it was left alone; name another file with -o", path.string());
-}
+void check_plan_destination(const Path& path) { check_destination(path, "plan"); }
+void check_graph_destination(const Path& path) { check_destination(path, "graph"); }
+
+std::string graph_text(const Model& model, int threads) { return model_to_json(model, 0, threads) + "\n"; }
 
 std::string plan_text(const Plan& plan, const Path& weights, const Path& folder, int threads) {
   const std::string relative =

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "planner/io/files.h"
+#include "planner/io/model_step.h"
 #include "planner/io/symbolic_size.h"
 #include "planner/plan/plan.h"
 
@@ -24,13 +25,16 @@ struct Document {
 struct ReadOptions {
   DimValues dims{};
   CustomRules rules{};
+  ModelStep step{};
 };
 
 /// The operators of these dtplan.rules/1 files, over the built-in ones.
 CustomRules open_rules(const std::vector<std::string>& paths);
 
-/// A graph in any format, or a plan.
-Document open_document(const Path& path, const ReadOptions& options = {});
+/// A graph in any format, a model's config, or a plan.
+Document open_document(const Path& file_or_folder, const ReadOptions& options = {});
+/// A Hugging Face config.json, or the folder that holds one.
+Model open_model_config(const Path& path, const ModelStep& step);
 
 /// "dp=4,tp=2", or a mesh file.
 Mesh open_mesh(const std::string& text_or_path);
@@ -39,6 +43,9 @@ Cluster open_cluster(const std::string& name_or_path);
 
 /// Throws if a file is there that holds something other than a plan.
 void check_plan_destination(const Path& path);
+/// Likewise for a graph.
+void check_graph_destination(const Path& path);
+std::string graph_text(const Model& model, int threads);
 /// The text of a plan file in `folder`, which refers to `weights` by a relative path.
 std::string plan_text(const Plan& plan, const Path& weights, const Path& folder, int threads);
 

@@ -76,6 +76,8 @@ Solution solve_freely(const Formulation& formulation, SolveOptions options) {
 Solution solve_for(const Formulation& formulation, const PlanOptions& options,
                    const SolveOptions& solve_options) {
   const solver::Problem& problem = formulation.problem();
+  const bool is_layout = std::ranges::count(layout_names(), options.strategy) > 0;
+  if (options.on_problem && !is_layout) options.on_problem(problem, solve_options.memory_limit);
   if (options.strategy == "auto") return solve_freely(formulation, solve_options);
   if (options.strategy == "eager") return priced(problem, eager_choice(formulation), solve_options);
   if (options.strategy == "random")
@@ -89,8 +91,9 @@ Solution solve_for(const Formulation& formulation, const PlanOptions& options,
   if (std::ranges::count(formulation.space().graph().inputs, InputKind::parameter, &GraphInput::kind) == 0) {
     spdlog::warn(R"(no input has "kind": "parameter", so {} treats them all as batches)", options.strategy);
   }
-  return solve_within(problem, allowed_states(formulation, WeightRoles(formulation.space()), layout),
-                      solve_options);
+  const auto allowed = allowed_states(formulation, WeightRoles(formulation.space()), layout);
+  if (options.on_problem) options.on_problem(problem.restricted(allowed), solve_options.memory_limit);
+  return solve_within(problem, allowed, solve_options);
 }
 
 SolveOptions solve_options_for(const PlanOptions& options) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <optional>
 #include <string>
@@ -7,6 +8,13 @@
 #include "planner/plan/program.h"
 
 namespace dtplan {
+
+namespace solver {
+struct Problem;
+}
+
+/// `memory_limit` is infinite if there is none.
+using ProblemObserver = std::function<void(const solver::Problem& problem, double memory_limit)>;
 
 struct PlanOptions {
   Cluster cluster = cluster_presets().front();
@@ -18,6 +26,10 @@ struct PlanOptions {
   bool is_explicit = false;  ///< Only the graph's own redistribute ops may communicate.
   /// Told what the planner is doing, in a few words.
   std::function<void(const std::string&)> on_progress{};
+  /// Called once, with the dense problem whose solution becomes the plan.
+  ProblemObserver on_problem{};
+  /// Once this is set, the search ends with the best plan so far.
+  const std::atomic<bool>* stop = nullptr;
 };
 
 struct PlannedProgram {

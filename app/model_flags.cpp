@@ -1,0 +1,57 @@
+#include "app/model_flags.h"
+
+#include <array>
+
+#include "planner/base/error.h"
+
+namespace dtplan::app {
+namespace {
+
+struct SizeFlag {
+  const char *names, *key;
+};
+
+constexpr std::array<SizeFlag, 9> kSizeFlags = {{{"--layers", "num_hidden_layers"},
+                                                 {"--hidden", "hidden_size"},
+                                                 {"--heads", "num_attention_heads"},
+                                                 {"--kv-heads", "num_key_value_heads"},
+                                                 {"--head-dim", "head_dim"},
+                                                 {"--intermediate", "intermediate_size"},
+                                                 {"--vocab", "vocab_size"},
+                                                 {"--experts", "num_local_experts"},
+                                                 {"--top-k", "num_experts_per_tok"}}};
+
+}  // namespace
+
+void add_model_flags(CLI::App& command, io::ModelStep& step) {
+  const auto listed = [](CLI::Option* option, const char* type) {
+    return option->group("For a Hugging Face config")->type_name(type);
+  };
+  const CLI::Validator size = CLI::Range(1, 1 << 28).description("");
+  listed(command.add_option("--batch", step.batch, "Sequences in a step, over all GPUs"), "N")->check(size);
+  listed(command.add_option("--seq", step.length, "Tokens in a sequence"), "N")->check(size);
+  listed(command.add_flag("--forward", step.is_forward, "Returns the logits, not the loss and the gradients"),
+         "");
+
+  const auto add_override = [&](const char* names, const char* key) {
+    return command.add_option_function<std::string>(
+        names, [&step, key](const std::string& value) { step.overrides.emplace_back(key, value); },
+        fmt::format("Overrides {}", key));
+  };
+  for (const SizeFlag& flag : kSizeFlags) listed(add_override(flag.names, flag.key), "N")->check(size);
+  listed(add_override("--dtype", "dtype"), "NAME");
+  const auto set = [&step](const std::vector<std::string>& assignments) {
+    for (const std::string& assignment : assignments) {
+      const size_t equals = assignment.find('=');
+      if (equals == std::string::npos)
+        throw InputError("--set '{}': write KEY=VALUE, as in tie_word_embeddings=true", assignment);
+      step.overrides.emplace_back(assignment.substr(0, equals), assignment.substr(equals + 1));
+    }
+  };
+  listed(command.add_option_function<std::vector<std::string>>("--set", set,
+                                                               "Overrides any key; may be repeated"),
+         "KEY=VALUE")
+      ->allow_extra_args(false);
+}
+
+}  // namespace dtplan::app

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace dtplan::io {
+
+/// What a model's config does not say, or is not to decide.
+struct ModelStep {
+  int64_t batch = 0, length = 0;  ///< 0 if not given.
+  bool is_forward = false;
+  /// Keys of the config, each with a new value in JSON or as a bare word.
+  std::vector<std::pair<std::string, std::string>> overrides{};
+
+  bool is_given() const { return batch > 0 || length > 0 || is_forward || !overrides.empty(); }
+};
+
+}  // namespace dtplan::io

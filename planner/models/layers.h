@@ -1,0 +1,25 @@
+#pragma once
+
+#include "planner/models/decoder_config.h"
+#include "planner/models/functions.h"
+
+/// The pieces of a decoder that have no parameters of their own to declare.
+namespace dtplan::models {
+
+/// The row `padding` gets no gradient; -1 for none.
+Var embedding(Var table, Var indices, int64_t padding = -1);
+Var rms_norm(Var x, Var weight, double epsilon);
+Var layer_norm(Var x, Var weight, Var bias, double epsilon);
+Var activate(Var x, Activation activation);
+/// Does nothing outside training.
+Var dropout(Var x, double rate);
+
+/// Causal attention over [batch, heads, rows, features]. `mask` may be absent.
+Var attention(Var query, Var key, Var value, Var mask, double scale, double dropout_rate);
+/// [length, length]: true where a key is fewer than `window` positions behind its query.
+Var window_mask(Tape& tape, int64_t length, int64_t window);
+
+/// The mean cross-entropy of each position's logits against the next position's label, but for -100.
+Var next_token_loss(Var logits, Var labels);
+
+}  // namespace dtplan::models

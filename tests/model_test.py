@@ -1,0 +1,122 @@
+"""Graphs built from Hugging Face configs, against what transformers computes and what PyTorch exports."""
+
+import array
+import json
+import math
+import os
+import shutil
+import struct
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+from model_cases import BATCH, CONFIGS, GPT2, LENGTH, digest, values
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
+RESULTS = json.loads((ROOT / "tests/data/model_results.json").read_text())
+STEP = ("--batch", BATCH, "--seq", LENGTH)
+
+
+def write_safetensors(path, inputs):
+    header, data = {}, b""
+    for tensor in inputs:
+        code, dtype = ("q", "I64") if tensor["dtype"] == "int64" else ("f", "F32")
+        raw = array.array(code, values(tensor["name"], math.prod(tensor["shape"]))).tobytes()
+        offsets = [len(data), len(data) + len(raw)]
+        header[tensor["name"]] = {"dtype": dtype, "shape": tensor["shape"], "data_offsets": offsets}
+        data += raw
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def read_safetensors(path):
+    raw = path.read_bytes()
+    start = 8 + struct.unpack("<Q", raw[:8])[0]
+    header = json.loads(raw[8:start])
+    header.pop("__metadata__", None)
+    return {name: array.array("f", raw[start:][slice(*at["data_offsets"])]) for name, at in header.items()}
+
+
+class Models(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(tempfile.mkdtemp())
+        self.addCleanup(shutil.rmtree, self.folder)
+
+    def dtplan(self, *arguments, status=0):
+        command = [BINARY, *map(str, arguments)]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
+        return done
+
+    def saved(self, config):
+        (self.folder / "config.json").write_text(json.dumps(config))
+        return "config.json"
+
+    def graph(self, config, *flags):
+        return json.loads(self.dtplan("model", self.saved(config), *STEP, *flags, "--json").stdout)
+
+    def sharded_results(self, config, *flags):
+        write_safetensors(self.folder / "in.safetensors", self.graph(config, *flags)["inputs"])
+        files = ("--inputs", "in.safetensors", "--save", "out.safetensors")
+        self.dtplan(
+            "run", "config.json", *STEP, *flags, *files, "--mesh", "dp=2,tp=2", "--strategy", "fsdp+tp"
+        )
+        return read_safetensors(self.folder / "out.safetensors")
+
+    def test_logits_loss_and_gradients_are_pytorchs(self):
+        for case, config in CONFIGS.items():
+            with self.subTest(case):
+                results = self.sharded_results(config) | self.sharded_results(config, "--forward")
+                self.assertEqual(results.keys(), RESULTS[case].keys())
+                for name, elements in results.items():
+                    total, scale = digest(elements)
+                    self.assertAlmostEqual(total, RESULTS[case][name], delta=1e-4 * scale + 1e-7, msg=name)
+
+    def test_dropout_is_in_training_only_and_survives_sharding(self):
+        self.assertIn("aten.native_dropout.default", {op["op"] for op in self.graph(GPT2)["ops"]})
+        self.dtplan("run", "config.json", *STEP, "--mesh", "dp=3,tp=2", "--strategy", "tp")
+        total, scale = digest(self.sharded_results(GPT2, "--forward")["logits"])
+        self.assertAlmostEqual(total, RESULTS["gpt2"]["logits"], delta=1e-4 * scale)
+
+    def test_llama3_costs_what_its_export_does(self):
+        def cost(*source):
+            plan = json.loads(self.dtplan("plan", *source, "--mesh", "dp=8,tp=8", "--json").stdout)
+            return plan["summary"]["objective_us"]
+
+        config = (ROOT / "examples/llama3-8b.config.json", "--batch", 64, "--seq", 8192)
+        self.assertIn("8030261248 parameters", self.dtplan("model", *config).stdout)
+        self.assertEqual(cost("graph.json"), cost(*config))
+        self.assertAlmostEqual(cost(*config) / cost(ROOT / "examples/llama3-8b-train.json.gz"), 1, delta=0.02)
+
+    def test_flags_override_either_spelling(self):
+        flags = ("--layers", 1, "--hidden", 8, "--dtype", "bfloat16", "--set", "intermediate_size=[5]")
+        inputs = {tensor["name"]: tensor for tensor in self.graph(GPT2, *flags)["inputs"]}
+        self.assertEqual(inputs["transformer.h.0.mlp.c_fc.weight"]["shape"], [8, 5])
+        self.assertEqual(inputs["transformer.wte.weight"]["dtype"], "bfloat16")
+        self.assertNotIn("transformer.h.1.ln_1.weight", inputs)
+
+    def test_bad_input_names_its_cause(self):
+        llama = CONFIGS["llama"]
+        for config, flags, message in (
+            (llama, (), "--batch 64 --seq 8192"),
+            (llama | {"model_type": "bert"}, STEP, "model_type: 'bert' is not one of"),
+            (llama | {"hidden_size": None}, STEP, '"hidden_size" or "n_embd" is missing'),
+            (llama | {"vocab_size": 0}, STEP, "vocab_size: 0 is not a size"),
+            (llama | {"intermediate_size": [4]}, STEP, "it lists 1 layers"),
+            (llama, (*STEP, "--heads", 3), "3 attention heads cannot share 2"),
+            (llama, (*STEP, "--experts", 3), 'no use for "num_local_experts"'),
+            (llama, (*STEP, "--set", "hiden_size=8"), "hidden_size"),
+            (GPT2, ("--batch", 1, "--seq", 13), "--set n_positions=13"),
+            ({"hidden_size": 8}, STEP, "not a Hugging Face config"),
+        ):
+            with self.subTest(message):
+                self.assertIn(message, self.dtplan("model", self.saved(config), *flags, status=2).stderr)
+        done = self.dtplan("model", self.saved(llama), *STEP, "-o", "config.json", status=2)
+        self.assertIn("left alone", done.stderr)
+        self.assertIn("is not one", self.dtplan("plan", ROOT / "examples/mlp.json", *STEP, status=2).stderr)
+
+
+if __name__ == "__main__":
+    unittest.main()
