@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <stdexcept>
 
+#include "planner/base/text.h"
 #include "runtime/cpu/combining.h"
 #include "runtime/cpu/copying.h"
 #include "runtime/cpu/primitives.h"
@@ -33,16 +33,26 @@ Array move_locally(const Array& shard, AxisSet axes, const Region& from, const R
   return result;
 }
 
-/// A copy of `length` elements from `first` on.
-Array stretch_of(const Array& array, int64_t first, int64_t length) {
-  Array stretch = Array::allocate({{length}, array.type.dtype});
-  std::memcpy(stretch.data(), array.data() + first * size_of(array.type.dtype), stretch.type.bytes());
-  return stretch;
+TensorType type_of(const Selection& selection, DType dtype) {
+  TensorType type{{}, dtype};
+  for (const Indices& indices : selection) type.shape.push_back(static_cast<int64_t>(indices.size()));
+  return type;
+}
+
+const Reduction& reduction_of(const Move& move, const Region& from) {
+  return from.placement[std::countr_zero(move.axes)].reduction;
+}
+
+Meeting meeting_for(std::string_view collective, AxisSet axes, const Region& region) {
+  Group group = region.mesh.group(region.rank, axes);
+  const auto position = static_cast<int>(std::ranges::find(group, region.rank) - group.begin());
+  return {std::move(group), position,
+          fmt::format("{} over {}", collective, join(region.mesh.names(axes), ", "))};
 }
 
 }  // namespace
 
-Array CpuBackend::compute(const Launch& launch) {
+Array compute(const Launch& launch) {
   return std::visit(
       [&](const auto& primitive) -> Array {
         if constexpr (requires { run(primitive, launch); }) {
@@ -54,61 +64,59 @@ Array CpuBackend::compute(const Launch& launch) {
       launch.step.primitive);
 }
 
-std::vector<Array> CpuBackend::exchange(const std::vector<int>& group,
-                                        const std::function<Array(int)>& piece_for) {
-  for (int member = 0; member < count(group); ++member)
-    transport_.send(rank_, group[member], piece_for(member));
+Array CpuBackend::compute(const Launch& launch) { return cpu::compute(launch); }
+
+Array CpuBackend::spread(const Meeting& meeting, const Array& shard, const Region& from, const Region& to) {
+  const auto holder =
+      std::ranges::find_if(meeting.group,
+                           [&](int rank) { return takes_part(from.placement, from.mesh, rank); }) -
+      meeting.group.begin();
+  // Only the holder knows the dtype.
+  const Array nothing = Array::allocate({{0}, DType::uint8});
+  const auto from_holder = [&](const Array& sent, const TensorType& type) {
+    std::vector<TensorType> expected(meeting.group.size(), nothing.type);
+    expected[holder] = type;
+    const std::vector pieces(expected.size(), holder == meeting.position ? sent : nothing);
+    return collectives_.exchange(meeting, pieces, expected)[holder];
+  };
+  const Array tag = Array::allocate({{1}, DType::uint8});
+  *tag.data() = static_cast<std::byte>(shard.type.dtype);
+  const TensorType type{to.shape(), static_cast<DType>(*from_holder(tag, tag.type).data())};
+  if (holder != meeting.position) bytes_received_ += type.bytes();
+  return from_holder(shard, type);
+}
+
+/// Each member is sent whatever it is to hold of this rank's shard.
+Array CpuBackend::regroup(const Meeting& meeting, const Array& shard, const Move& move, const Region& from,
+                          const Region& to) {
   std::vector<Array> pieces;
-  for (const int peer : group) {
-    pieces.push_back(transport_.receive(peer, rank_));
-    if (peer != rank_) bytes_received_ += pieces.back().type.bytes();
+  std::vector<TensorType> expected;
+  for (const int peer : meeting.group) {
+    pieces.push_back(move.kind == MoveKind::all_gather ? shard
+                                                       : take(shard, overlap(from, to.on_rank(peer))));
+    expected.push_back(type_of(overlap(to, from.on_rank(peer)), shard.type.dtype));
+    if (peer != from.rank) bytes_received_ += expected.back().bytes();
   }
-  return pieces;
-}
-
-/// Each member reduces one stretch and sends it to the rest, so all of them end with the same bits.
-Array CpuBackend::all_reduce(const Array& shard, const std::vector<int>& group, const Reduction& reduction) {
-  const auto start = [&](int member) { return shard.elements() * member / count(group); };
-  const Array mine = combine(
-      exchange(
-          group,
-          [&](int member) { return stretch_of(shard, start(member), start(member + 1) - start(member)); }),
-      reduction);
-  Array result = Array::allocate(shard.type);
-  std::byte* target = result.data();
-  for (const Array& piece : exchange(group, [&](int) { return stretch_of(mine, 0, mine.elements()); })) {
-    target = std::copy_n(piece.data(), piece.type.bytes(), target);
-  }
+  if (move.kind == MoveKind::reduce_scatter)
+    return collectives_.reduce_scatter(meeting, pieces, reduction_of(move, from));
+  pieces = collectives_.exchange(meeting, pieces, expected);
+  Array result = Array::allocate({to.shape(), shard.type.dtype});
+  for (int member = 0; member < count(pieces); ++member)
+    put(result, overlap(to, from.on_rank(meeting.group[member])), pieces[member]);
   return result;
-}
-
-Array CpuBackend::spread(const Array& shard, const std::vector<int>& group, const Region& from) {
-  const int holder =
-      *std::ranges::find_if(group, [&](int member) { return takes_part(from.placement, from.mesh, member); });
-  if (holder == rank_) {
-    for (const int member : group) transport_.send(rank_, member, take(shard, everything_in(shard.shape())));
-  }
-  Array received = transport_.receive(holder, rank_);
-  if (holder != rank_) bytes_received_ += received.type.bytes();
-  return received;
 }
 
 Array CpuBackend::redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) {
   if (move.kind == MoveKind::local) return move_locally(shard, move.axes, from, to);
-  const std::vector<int> group = from.mesh.group(rank_, move.axes);
-  const Reduction& reduction = from.placement[std::countr_zero(move.axes)].reduction;
-  if (move.kind == MoveKind::all_reduce) return all_reduce(shard, group, reduction);
-
-  if (move.kind == MoveKind::broadcast) return spread(shard, group, from);
-
-  // In all the other collectives, each member is sent whatever it is to hold of this rank's shard.
-  const std::vector<Array> pieces =
-      exchange(group, [&](int member) { return take(shard, overlap(from, to.on_rank(group[member]))); });
-  if (move.kind == MoveKind::reduce_scatter) return combine(pieces, reduction);
-  Array result = Array::allocate({to.shape(), shard.type.dtype});
-  for (int member = 0; member < count(group); ++member)
-    put(result, overlap(to, from.on_rank(group[member])), pieces[member]);
-  return result;
+  const Meeting meeting = meeting_for(to_string(move.kind), move.axes, from);
+  if (move.kind == MoveKind::broadcast) return spread(meeting, shard, from, to);
+  if (move.kind != MoveKind::all_reduce) return regroup(meeting, shard, move, from, to);
+  // Counted as a reduce-scatter and an all-gather, however it is done.
+  const int64_t elements = shard.elements();
+  const int64_t mine =
+      meeting.start_of(meeting.position + 1, elements) - meeting.start_of(meeting.position, elements);
+  bytes_received_ += ((count(meeting.group) - 2) * mine + elements) * size_of(shard.type.dtype);
+  return collectives_.all_reduce(meeting, shard, reduction_of(move, from));
 }
 
 }  // namespace dtplan::runtime::cpu

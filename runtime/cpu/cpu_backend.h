@@ -1,15 +1,15 @@
 #pragma once
 
-#include <functional>
+#include <string>
 
 #include "runtime/backend.h"
-#include "runtime/cpu/transport.h"
+#include "runtime/cpu/collectives.h"
 
 namespace dtplan::runtime::cpu {
 
 class CpuBackend : public Backend {
  public:
-  CpuBackend(int rank, Transport& transport) : rank_(rank), transport_(transport) {}
+  explicit CpuBackend(Collectives& collectives) : collectives_(collectives) {}
 
   Array upload(const Array& host) override { return host; }
   Array download(const Array& device) override { return device; }
@@ -18,15 +18,15 @@ class CpuBackend : public Backend {
   int64_t bytes_received() const override { return bytes_received_; }
 
  private:
-  /// Sends `piece_for(i)` to member i of the group, and returns what each member sent here.
-  std::vector<Array> exchange(const std::vector<int>& group, const std::function<Array(int)>& piece_for);
-  Array all_reduce(const Array& shard, const std::vector<int>& group, const Reduction& reduction);
+  Array spread(const Meeting& meeting, const Array& shard, const Region& from, const Region& to);
+  Array regroup(const Meeting& meeting, const Array& shard, const Move& move, const Region& from,
+                const Region& to);
 
-  Array spread(const Array& shard, const std::vector<int>& group, const Region& from);
-
-  int rank_;
-  Transport& transport_;
+  Collectives& collectives_;
   int64_t bytes_received_ = 0;
 };
+
+/// One primitive on host arrays.
+Array compute(const Launch& launch);
 
 }  // namespace dtplan::runtime::cpu

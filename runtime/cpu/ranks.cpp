@@ -2,59 +2,74 @@
 
 #include <algorithm>
 #include <chrono>
-#include <thread>
 
 #include "planner/base/parallel.h"
 #include "runtime/cpu/blas.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/dealing.h"
+#include "runtime/symmetric/cpu_device.h"
+#include "runtime/thread_group.h"
 
 namespace dtplan::runtime::cpu {
 
-MeshRun run_on_threads(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
-                       uint64_t seed, const Observer& observer) {
-  const int ranks = plan.mesh.rank_count();
+void load_libraries(const Plan& plan) {
   if (std::ranges::any_of(plan.graph().nodes, [](const Node& node) {
         return node.body().contains<prim::Contract>() || node.body().contains<prim::Linalg>() ||
                node.body().contains<prim::Custom>();
       }))
     load_blas();
-  std::vector<std::vector<Array>> shards(ranks, std::vector<Array>(inputs.size()));
-  parallel_for(ranks, available_threads(), [&](int rank) {
-    for (size_t input = 0; input < inputs.size(); ++input) {
-      if (inputs[input].storage)
-        shards[rank][input] = deal(inputs[input], plan.inputs[input], plan.mesh, rank);
+}
+
+std::vector<Array> deal_inputs(const Plan& plan, const std::vector<Array>& inputs, int rank) {
+  std::vector<Array> shards(inputs.size());
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    if (inputs[input].storage) shards[input] = deal(inputs[input], plan.inputs[input], plan.mesh, rank);
+  }
+  return shards;
+}
+
+int64_t largest_message(const Plan& plan, const Program& program) {
+  int64_t largest = 1;
+  for (int index = 0; index < count(program.commands); ++index) {
+    const Program::Command& command = program.commands[index];
+    if (command.collectives.empty()) continue;
+    if (!command.sharded) {
+      for (const int value : {command.reads[0], command.writes[0]}) {
+        const auto& [tensor, placement] = program.values[value];
+        largest = std::max(largest, local_bytes(plan.graph().tensors[tensor].type, placement, plan.mesh));
+      }
+      continue;
     }
-  });
+    const Body& body = plan.graph().nodes[plan.instructions[index].as<Instruction::Op>()->node].body();
+    for (int value = 0; value < count(body.steps); ++value) {
+      const ShardedBody::Entry& entry = command.sharded->values[value];
+      if (entry.reduced_axes != 0)
+        largest = std::max(largest, local_bytes(body.steps[value].type, entry.made, plan.mesh));
+    }
+  }
+  return largest;
+}
+
+MeshRun run_on_threads(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
+                       uint64_t seed, const Observer& observer, const RankOptions& options) {
+  const int ranks = plan.mesh.rank_count();
+  load_libraries(plan);
+  std::vector<std::vector<Array>> shards(ranks);
+  parallel_for(ranks, available_threads(), [&](int rank) { shards[rank] = deal_inputs(plan, inputs, rank); });
+  symmetric::HostHeaps heaps;
+  if (options.symmetric) heaps = symmetric::HostHeaps::allocate(ranks, largest_message(plan, program));
 
   MeshRun run{std::vector<RankResult>(ranks)};
-  Transport transport(ranks);
-  std::vector<std::exception_ptr> failures(ranks);
-  const auto act_as = [&](int rank) {
-    try {
-      CpuBackend backend(rank, transport);
-      run.ranks[rank] = execute(plan, program, rank, backend, std::move(shards[rank]), seed, observer);
-    } catch (const Aborted&) {  // NOLINT(bugprone-empty-catch): the rank that failed has the reason.
-    } catch (...) {
-      failures[rank] = std::current_exception();
-      transport.abort();
-    }
-  };
   const auto start = std::chrono::steady_clock::now();
-  std::vector<std::thread> threads;
-  try {
-    for (int rank = 1; rank < ranks; ++rank) threads.emplace_back(act_as, rank);
-    act_as(0);
-  } catch (const std::system_error& error) {
-    failures[0] = std::make_exception_ptr(MachineError(
-        "cannot start a thread for each of {} ranks ({}); use a smaller mesh", ranks, error.what()));
-    transport.abort();
-  }
-  for (std::thread& thread : threads) thread.join();
+  ThreadGroup(ranks, options.timeout).run([&](Transport& transport) {
+    const int rank = transport.rank();
+    const std::unique_ptr<Collectives> collectives =
+        options.symmetric ? collectives_over(symmetric::open_on_cpu(heaps, transport, options.timeout))
+                          : collectives_over(transport);
+    CpuBackend backend(*collectives);
+    run.ranks[rank] = execute(plan, program, rank, backend, std::move(shards[rank]), seed, observer);
+  });
   run.wall_time = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
-  for (const std::exception_ptr& failure : failures) {
-    if (failure) std::rethrow_exception(failure);
-  }
   return run;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "runtime/bootstrap.h"
+#include "runtime/cpu/collectives.h"
 #include "runtime/executor.h"
 
 namespace dtplan::runtime::cpu {
@@ -9,8 +11,19 @@ struct MeshRun {
   Nanoseconds wall_time = 0;
 };
 
+struct RankOptions {
+  bool symmetric = false;  ///< Collectives run the symmetric-memory kernels, and send no messages.
+  Nanoseconds timeout = kDefaultTimeout;
+};
+
 /// Deals the whole `inputs` out, and runs the program on one thread a rank.
 MeshRun run_on_threads(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
-                       uint64_t seed, const Observer& observer = {});
+                       uint64_t seed, const Observer& observer = {}, const RankOptions& options = {});
+
+/// Loads the libraries that the plan's CPU kernels need.
+void load_libraries(const Plan& plan);
+std::vector<Array> deal_inputs(const Plan& plan, const std::vector<Array>& inputs, int rank);
+/// The most that a rank sends in one collective, which is what its symmetric heap must hold.
+int64_t largest_message(const Plan& plan, const Program& program);
 
 }  // namespace dtplan::runtime::cpu

@@ -1,31 +1,20 @@
 #include "runtime/cpu/transport.h"
 
+#include <cstring>
+
 namespace dtplan::runtime::cpu {
 
-void Transport::send(int from, int to, Array message) {
-  Mailbox& mailbox = mailboxes_[to];
-  const std::lock_guard lock(mailbox.mutex);
-  mailbox.by_sender[from].push_back(std::move(message));
-  mailbox.changed.notify_one();
-}
-
-Array Transport::receive(int from, int to) {
-  Mailbox& mailbox = mailboxes_[to];
-  std::unique_lock lock(mailbox.mutex);
-  std::deque<Array>& queue = mailbox.by_sender[from];
-  mailbox.changed.wait(lock, [&] { return mailbox.is_aborted || !queue.empty(); });
-  if (mailbox.is_aborted) throw Aborted{};
-  Array message = std::move(queue.front());
-  queue.pop_front();
-  return message;
-}
-
-void Transport::abort() {
-  for (Mailbox& mailbox : mailboxes_) {
-    const std::lock_guard lock(mailbox.mutex);
-    mailbox.is_aborted = true;
-    mailbox.changed.notify_one();
+std::vector<std::string> Transport::all_gather(const Group& group, const std::string& mine,
+                                               std::string_view what) {
+  const Array message = Array::allocate({{static_cast<int64_t>(mine.size())}, DType::uint8});
+  std::memcpy(message.data(), mine.data(), mine.size());
+  for (const int peer : group) send(peer, message);
+  std::vector<std::string> texts;
+  for (const int peer : group) {
+    const Array received = receive(peer, what);
+    texts.emplace_back(reinterpret_cast<const char*>(received.data()), received.type.bytes());
   }
+  return texts;
 }
 
 }  // namespace dtplan::runtime::cpu

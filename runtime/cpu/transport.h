@@ -1,37 +1,20 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <map>
-#include <mutex>
-#include <vector>
-
 #include "planner/ir/array.h"
+#include "runtime/bootstrap.h"
 
 namespace dtplan::runtime::cpu {
 
-/// Thrown in the ranks that were waiting when another one failed.
-struct Aborted {};
-
-/// Ordered messages between ranks that are threads. It is the only thing that they share.
-class Transport {
+/// One rank's end of the ordered messages between ranks.
+class Transport : public Bootstrap {
  public:
-  explicit Transport(int ranks) : mailboxes_(ranks) {}
-
   /// Never blocks.
-  void send(int from, int to, Array message);
-  Array receive(int from, int to);
-  /// Wakes every waiting rank, so that one failure is never a hang.
-  void abort();
+  virtual void send(int to, Array message) = 0;
+  /// Throws if the message is not there within the timeout, naming the collective `what`.
+  virtual Array receive(int from, std::string_view what) = 0;
 
- private:
-  struct Mailbox {
-    std::mutex mutex;
-    std::condition_variable changed;
-    std::map<int, std::deque<Array>> by_sender;
-    bool is_aborted = false;
-  };
-  std::vector<Mailbox> mailboxes_;
+  std::vector<std::string> all_gather(const Group& group, const std::string& mine,
+                                      std::string_view what) final;
 };
 
 }  // namespace dtplan::runtime::cpu

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "planner/ir/reduction.h"
+#include "runtime/cpu/transport.h"
+
+namespace dtplan::runtime::symmetric {
+class Communicator;
+}  // namespace dtplan::runtime::symmetric
+
+namespace dtplan::runtime::cpu {
+
+/// One collective, as one of its members sees it.
+struct Meeting {
+  Group group;
+  int position;
+  std::string name;  ///< For errors.
+
+  /// Where member `member`'s stretch of an all-reduce of `elements` begins.
+  int64_t start_of(int member, int64_t elements) const {
+    return elements * member / static_cast<int64_t>(group.size());
+  }
+};
+
+/// How CPU ranks move host arrays. Lists have an entry for each member.
+class Collectives {
+ public:
+  virtual ~Collectives() = default;
+
+  /// Sends the pieces, and returns those that the members sent here, which have the `expected` types.
+  virtual std::vector<Array> exchange(const Meeting& meeting, const std::vector<Array>& pieces,
+                                      const std::vector<TensorType>& expected) = 0;
+  /// The reduction of the pieces that the members have for this one.
+  virtual Array reduce_scatter(const Meeting& meeting, const std::vector<Array>& pieces,
+                               const Reduction& reduction) = 0;
+  /// Every member ends with the same bits.
+  virtual Array all_reduce(const Meeting& meeting, const Array& part, const Reduction& reduction) = 0;
+};
+
+std::unique_ptr<Collectives> collectives_over(Transport& transport);
+std::unique_ptr<Collectives> collectives_over(std::unique_ptr<symmetric::Communicator> communicator);
+
+}  // namespace dtplan::runtime::cpu

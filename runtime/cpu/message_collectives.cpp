@@ -1,0 +1,63 @@
+#include <algorithm>
+
+#include "planner/base/arithmetic.h"
+#include "runtime/cpu/collectives.h"
+#include "runtime/cpu/combining.h"
+
+namespace dtplan::runtime::cpu {
+namespace {
+
+class MessageCollectives : public Collectives {
+ public:
+  explicit MessageCollectives(Transport& transport) : transport_(transport) {}
+
+  std::vector<Array> exchange(const Meeting& meeting, const std::vector<Array>& pieces,
+                              const std::vector<TensorType>& expected) override {
+    const Group& group = meeting.group;
+    for (int member = 0; member < count(group); ++member) transport_.send(group[member], pieces[member]);
+    std::vector<Array> received;
+    for (int member = 0; member < count(group); ++member) {
+      const Array message = transport_.receive(group[member], meeting.name);
+      if (message.type.bytes() != expected[member].bytes()) {
+        throw Rejection("{}: rank {} sends {} bytes to rank {}, which expects {}", meeting.name,
+                        group[member], message.type.bytes(), transport_.rank(), expected[member].bytes());
+      }
+      received.push_back({expected[member], message.storage});
+    }
+    return received;
+  }
+
+  Array reduce_scatter(const Meeting& meeting, const std::vector<Array>& pieces,
+                       const Reduction& reduction) override {
+    return combine(exchange(meeting, pieces, std::vector(pieces.size(), pieces[meeting.position].type)),
+                   reduction);
+  }
+
+  /// Each member reduces one stretch and sends it to the rest.
+  Array all_reduce(const Meeting& meeting, const Array& part, const Reduction& reduction) override {
+    std::vector<Array> stretches;
+    std::vector<TensorType> types;
+    for (int member = 0; member < count(meeting.group); ++member) {
+      const int64_t first = meeting.start_of(member, part.elements());
+      types.push_back({{meeting.start_of(member + 1, part.elements()) - first}, part.type.dtype});
+      stretches.push_back({types.back(), {part.storage, part.data() + first * size_of(part.type.dtype)}});
+    }
+    const Array mine = reduce_scatter(meeting, stretches, reduction);
+    Array result = Array::allocate(part.type);
+    std::byte* target = result.data();
+    for (const Array& piece : exchange(meeting, std::vector(types.size(), mine), types))
+      target = std::copy_n(piece.data(), piece.type.bytes(), target);
+    return result;
+  }
+
+ private:
+  Transport& transport_;
+};
+
+}  // namespace
+
+std::unique_ptr<Collectives> collectives_over(Transport& transport) {
+  return std::make_unique<MessageCollectives>(transport);
+}
+
+}  // namespace dtplan::runtime::cpu
