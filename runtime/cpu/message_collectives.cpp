@@ -24,6 +24,7 @@ class MessageCollectives : public Collectives {
       }
       received.push_back({expected[member], message.storage});
     }
+    transport_.flush(meeting.name);
     return received;
   }
 

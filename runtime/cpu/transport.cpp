@@ -14,6 +14,7 @@ std::vector<std::string> Transport::all_gather(const Group& group, const std::st
     const Array received = receive(peer, what);
     texts.emplace_back(reinterpret_cast<const char*>(received.data()), received.type.bytes());
   }
+  flush(what);
   return texts;
 }
 
