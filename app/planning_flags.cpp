@@ -11,6 +11,8 @@ namespace dtplan::app {
 void PlanningFlags::add_to(CLI::App& command) {
   std::vector<std::string> strategies = {"auto", "eager", "random"};
   strategies.insert(strategies.end(), layout_names().begin(), layout_names().end());
+  // Any other subcommand would go on to use the plan, which is not what Ctrl-C means.
+  keeps_best_on_interrupt_ = command.get_name() == "plan";
   threads_ = available_threads();
   cluster_ = cluster_presets().front().name;
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
@@ -28,7 +30,7 @@ void PlanningFlags::add_to(CLI::App& command) {
       command.add_flag("--train", train_,
                        "Adds the backward pass to a graph whose first output is a scalar loss"),
       command.add_flag("--explicit", explicit_, "Lets only the graph's own redistribute ops communicate"),
-      add("--time-limit", time_limit_, "SECONDS", "Stops improving the plan after this long")
+      add("--time-limit", time_limit_, "SECONDS", "Ends within this long, with the best plan so far")
           ->check(CLI::PositiveNumber.description("")),
   };
   command.add_flag("--trace", trace_,
@@ -73,6 +75,8 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
   options.is_explicit = explicit_;
   options.on_problem = std::move(on_problem);
   if (time_limit_ > 0) options.time_limit_s = time_limit_;
+  options.start = start_;
+  if (keeps_best_on_interrupt_) options.stop = &stop_on_interrupt();
   options.on_progress = [&](const std::string& doing) { progress.show(doing); };
   return io::in_file(path, [&] { return make_plan(std::move(model), mesh, options); });
 }

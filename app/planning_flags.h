@@ -36,6 +36,8 @@ class PlanningFlags {
   bool train_ = false;
   bool explicit_ = false;
   bool trace_ = false;
+  bool keeps_best_on_interrupt_ = false;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   int64_t seed_ = 0;
   int threads_ = 1;
   double time_limit_ = 0;

@@ -33,7 +33,7 @@ std::string stored(const Plan& plan, const std::string& glob) {
 }  // namespace
 
 TEST_CASE("Llama-3 8B plans within 1% of its bound, and no hand-written layout beats it") {
-  const std::string mesh = GENERATE("dp=64", "dp=8,tp=8");
+  const std::string mesh = GENERATE("dp=64", "dp=8,tp=8", "a=4,b=2,c=8");
   const int64_t limit = GENERATE(int64_t{80'000'000'000}, int64_t{66} << 30);
   const Plan plan = plan_within(llama(), mesh, limit);
   CHECK(plan.summary.fallback_ops == 0);
@@ -56,25 +56,27 @@ TEST_CASE("Llama-3 8B plans within 1% of its bound, and no hand-written layout b
 
 TEST_CASE("a plan does not depend on the number of threads") {
   const int64_t limit = int64_t{68} << 30;
-  const Plan one = plan_within(llama(), "dp=8,tp=8", limit, "auto", 1);
-  const Plan three = plan_within(llama(), "dp=8,tp=8", limit, "auto", 3);
+  const std::string mesh = GENERATE("dp=8,tp=8", "a=4,b=2,c=8");
+  const Plan one = plan_within(llama(), mesh, limit, "auto", 1);
+  const Plan three = plan_within(llama(), mesh, limit, "auto", 3);
   CHECK(one.summary == three.summary);
   CHECK((one.inputs == three.inputs));
 }
 
 TEST_CASE("when nothing fits, the memory that is named does") {
   const Model model = example_model("tiny/llama-train.pt2");
+  const std::string mesh = GENERATE("dp=2,tp=2", "a=2,b=2,c=2");
   std::string message;
   try {
-    plan_within(model, "dp=2,tp=2", 1000);
+    plan_within(model, mesh, 1000);
   } catch (const Rejection& rejection) {
     message = rejection.what();
   }
   std::smatch bytes;
   REQUIRE(std::regex_search(message, bytes, std::regex(R"(\((\d+) bytes\))")));
   const int64_t least = std::stoll(bytes[1]);
-  CHECK(plan_within(model, "dp=2,tp=2", least).summary.peak_memory_bytes <= least);
-  CHECK_THROWS_AS(plan_within(model, "dp=2,tp=2", least * 9 / 10), Rejection);
+  CHECK(plan_within(model, mesh, least).summary.peak_memory_bytes <= least);
+  CHECK_THROWS_AS(plan_within(model, mesh, least * 9 / 10), Rejection);
 }
 
 TEST_CASE("hand-written layouts are recognised from structure") {
@@ -158,8 +160,9 @@ TEST_CASE("an unknown operator with known results is replicated") {
   CHECK_THROWS_WITH(with_result(R"("y")"), says("ops[0] (mine.magic): unknown operator"));
 }
 
-TEST_CASE("a mesh of three axes is planned, and says that its search was narrowed") {
-  const PlannedProgram planned = plan_on(example_model("tiny/llama-train.pt2"), "a=2,b=2,c=2", "random", 3);
-  CHECK(planned.plan.is_narrowed);
+TEST_CASE("a mesh of three axes is searched whole, and any plan on it runs") {
+  const std::string strategy = GENERATE("auto", "random", "eager", "fsdp+tp");
+  const PlannedProgram planned = plan_on(example_model("tiny/llama-train.pt2"), "a=2,b=3,c=2", strategy, 3);
+  CHECK_FALSE(planned.plan.is_narrowed);
   CHECK(run(planned).ok());
 }

@@ -2,41 +2,46 @@
 
 #include <vector>
 
-#include "planner/cost/cost_model.h"
+#include "planner/base/lazy_list.h"
+#include "planner/cost/move_graph.h"
 
 namespace dtplan {
 
-/// The cheapest way between every two of the placements that a tensor may have.
-class RouteTable {
+/// The cheapest routes from some starts to every placement.
+class RouteTree {
  public:
-  /// `placements` are canonical and distinct, and include the replicated one.
-  RouteTable(const TensorType& type, std::vector<Placement> placements, const CostModel& costs);
+  struct Start {
+    int stop;
+    double time;
+  };
+  /// `graph` must outlive this.
+  RouteTree(const MoveGraph& graph, const std::vector<Start>& starts);
 
-  /// The placements given have the first indices. Those after them are only passed through.
-  int size() const { return size_; }
-  const Placement& placement(int index) const { return placements_[index]; }
-  /// -1 if it is not one of the placements given.
-  int find(const Placement& placement) const;
-  int64_t bytes(int index) const { return bytes_[index]; }
-
-  double time(int from, int to) const { return time_[cell(from, to)]; }
+  double time(int to) const { return times_[to]; }
   /// The sizes of all the buffers that the route makes, the last included.
-  double bytes_made(int from, int to) const { return bytes_made_[cell(from, to)]; }
-  bool communicates(int from, int to) const;
-  /// The placements after `from`, ending in `to`.
-  std::vector<int> route(int from, int to) const;
+  double bytes_made(int to) const;
+  bool communicates(int to) const;
+  int start(int to) const;
+  /// From its start to `to`, both included.
+  std::vector<int> route(int to) const;
 
  private:
-  size_t cell(int from, int to) const { return static_cast<size_t>(to) * placements_.size() + from; }
-  void add_waypoints(const Mesh& mesh);
+  const MoveGraph& graph_;
+  std::vector<double> times_;
+  std::vector<int> previous_;
+};
 
-  int size_;
-  std::vector<Placement> placements_;
-  HashMap<Placement, int> index_;
-  std::vector<int64_t> bytes_;
-  std::vector<double> time_;
-  std::vector<double> bytes_made_;
-  std::vector<int> next_;
+/// A tensor's moves, with the routes from each placement found when they are first asked for.
+class RouteTable : public MoveGraph {
+ public:
+  using MoveGraph::MoveGraph;
+
+  const RouteTree& from(int start) const {
+    return trees_.get(start, [&] { return RouteTree(*this, {{start, 0}}); });
+  }
+
+ private:
+  LazyList<RouteTree> trees_{size()};
 };
 
 }  // namespace dtplan

@@ -11,33 +11,41 @@ namespace dtplan {
 class Access {
  public:
   /// `tensor` is a root, or a view of one.
-  Access(SearchSpace& space, TensorId tensor);
+  Access(const SearchSpace& space, TensorId tensor);
 
-  /// The root's state in which the views are applied.
-  int via(int from, int to) const;
-  /// The state of the views' result when the root is in `state`.
-  int image(int state) const { return images_[state]; }
+  const RouteTable& root() const { return root_; }
+  const RouteTable& view() const { return view_; }
+  /// The root's state that shows `to` with no further move, where it is as good to move the root; else -1.
+  int direct(int to) const { return directs_[to]; }
+  /// Some root's state that shows `to`, or -1.
+  int preimage(int to) const { return preimages_[to]; }
 
   double time(int from, int to) const {
-    const int middle = via(from, to);
-    return root_.time(from, middle) + view_.time(images_[middle], to);
+    return direct(to) >= 0 ? root_.from(from).time(direct(to)) : through_views(from).time(to);
   }
-  double bytes_made(int from, int to) const {
-    const int middle = via(from, to);
-    return root_.bytes_made(from, middle) + view_.bytes_made(images_[middle], to);
-  }
+  double bytes_made(int from, int to) const;
+  bool communicates(int from, int to) const;
 
-  bool communicates(int from, int to) const {
-    const int middle = via(from, to);
-    return root_.communicates(from, middle) || view_.communicates(images_[middle], to);
-  }
+  /// Each includes its two ends. The views are applied between them.
+  struct Routes {
+    std::vector<int> of_root, of_view;
+  };
+  Routes routes(int from, int to) const;
+
+  /// MoveGraph::spread, from the root's states to the view's or back. If `is_direct`, only the view's direct
+  /// states matter.
+  void spread(std::vector<double>& values, MoveGraph::Direction direction, const MoveGraph::Tolls& tolls,
+              bool is_direct) const;
 
  private:
+  const RouteTree& through_views(int from) const;
+  /// The root's state in which the views are applied.
+  int via(int from, int to) const;
+
   const RouteTable& root_;
   const RouteTable& view_;
-  std::vector<int> images_;
-  /// By the wanted state: one best middle for every start, or a middle for each.
-  std::vector<std::vector<int>> middles_;
+  std::vector<int> images_, preimages_, directs_;
+  LazyList<RouteTree> view_trees_;
 };
 
 }  // namespace dtplan

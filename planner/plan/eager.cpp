@@ -30,7 +30,8 @@ int cheapest_to_reach(const Formulation& formulation, const std::vector<const Tr
   for (const Transfer* operand : operands) {
     const std::vector<int>& wanted = formulation.states(operand->target);
     for (size_t option = 0; option < times.size(); ++option)
-      times[option] += operand->access->time(formulation.state(operand->source, choice), wanted[option]);
+      times[option] +=
+          formulation.access(*operand).time(formulation.state(operand->source, choice), wanted[option]);
   }
   return solver::argmin(times.data(), count(times));
 }
@@ -40,7 +41,7 @@ int cheapest_to_reach(const Formulation& formulation, const std::vector<const Tr
 solver::Choice eager_choice(const Formulation& formulation, const solver::Choice& inputs_like) {
   const SearchSpace& space = formulation.space();
   const Graph& graph = space.graph();
-  solver::Choice choice(formulation.problem().node_count(), kNone);
+  solver::Choice choice(formulation.nodes().size(), kNone);
   std::vector<const Placement*> placed(graph.tensors.size());
   for (int index = 0; index < count(graph.inputs); ++index) {
     const RouteTable& routes = space.routes(graph.inputs[index].tensor);
@@ -53,13 +54,12 @@ solver::Choice eager_choice(const Formulation& formulation, const solver::Choice
     placed[graph.inputs[index].tensor] = &routes.placement(*start);
   }
 
-  HashMap<std::vector<uintptr_t>, int>
-      decided;  // By the op and its operands' placements, as DTensor caches it.
+  HashMap<std::vector<int>, int> decided;  // By the op and its operands' placements, as DTensor caches it.
   for (int stage = 0; stage < count(space.schedule().stages()); ++stage) {
     const auto [node, output] = space.schedule().stages()[stage];
     const int own = node == kNone ? formulation.output_port(output).node : formulation.op_node(stage);
     std::vector<const Transfer*> operands;
-    std::vector<uintptr_t> key;
+    std::vector<int> key;
     for (const Transfer& transfer : formulation.transfers(stage)) {
       const int state = formulation.state(transfer.source, choice);
       if (transfer.target.node != own) {
@@ -67,8 +67,7 @@ solver::Choice eager_choice(const Formulation& formulation, const solver::Choice
         continue;
       }
       operands.push_back(&transfer);
-      key.insert(key.end(), {std::bit_cast<uintptr_t>(transfer.access), static_cast<uintptr_t>(state),
-                             static_cast<uintptr_t>(transfer.target.list)});
+      key.insert(key.end(), {transfer.access, state, transfer.target.list});
     }
     if (choice[own] != kNone) continue;
     choice[own] =

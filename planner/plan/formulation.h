@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -9,7 +10,11 @@
 
 namespace dtplan {
 
-/// The search space as a solver problem, with what is needed to read a choice back.
+/// For each node, some of its states, ascending. An empty list stands for all, and so does having no lists.
+using Shortlists = std::vector<std::vector<int>>;
+
+/// The search space as a graph of choices. It holds no tables: problem() makes those, for the states asked
+/// for.
 ///
 /// There is a node for each input, op and output. A tensor with several readers also gets holders: nodes that
 /// pick a placement to keep it in, so that a move which serves several readers is made and charged once.
@@ -18,7 +23,14 @@ class Formulation {
  public:
   static constexpr double kUnaskedCollective = 1e13;
 
-  /// A solver node, seen as a choice of one tensor's placement.
+  struct ChoiceNode {
+    int states;
+    int kind;               ///< Nodes of one kind have the same states.
+    int stage;              ///< Where it first matters.
+    int op = kNone;         ///< The graph's node, if it picks a strategy.
+    TensorId held = kNone;  ///< The root, if it is a holder.
+  };
+  /// A node, seen as a choice of one tensor's placement.
   struct Port {
     int node = kNone;
     int list = kNone;  ///< Which list maps the node's states to indices in the tensor's route table.
@@ -27,36 +39,54 @@ class Formulation {
   struct Transfer {
     Port source, target;
     TensorId tensor;
-    const Access* access;
+    int access;
+    int stage;
+    bool must_be_local;
+    /// If the placements differ, the result lives beside its source from after the stage until this moment.
+    int copy_end = 0;
+  };
+  /// A buffer in `port`'s placement, during moments [begin, end).
+  struct Holding {
+    Port port;
+    TensorId tensor;
+    int begin, end;
   };
 
   /// `space` must outlive this. If `is_explicit`, a collective that the graph does not ask for costs more
   /// than any plan without one, and outputs may be left partial.
-  explicit Formulation(SearchSpace& space, bool is_explicit = false);
+  explicit Formulation(SearchSpace& space, bool is_explicit = false, int threads = 1);
 
   SearchSpace& space() const { return space_; }
-  const solver::Problem& problem() const { return problem_; }
+  int moments() const { return count(stage_nodes_) + 1; }  // The last is after the step.
+  const std::vector<ChoiceNode>& nodes() const { return nodes_; }
+  /// By stage, and within one in the order in which they are made.
+  const std::vector<Transfer>& transfers() const { return transfers_; }
+  std::span<const Transfer> transfers(int stage) const;
+  const std::vector<Holding>& holdings() const { return holdings_; }
+  const Access& access(const Transfer& transfer) const { return *accesses_[transfer.access]; }
+  /// What the graph's node `op` costs under one of its strategies.
+  double op_cost(int op, int strategy) const;
+
   const std::vector<int>& states(const Port& port) const { return lists_[port.list]; }
   int state(const Port& port, const solver::Choice& choice) const { return states(port)[choice[port.node]]; }
-
   const Port& input_port(int input) const { return input_ports_[input]; }
   /// The holder of an input that has several readers; its node is kNone for any other.
   const Port& input_holder(int input) const { return input_holders_[input]; }
   const Port& output_port(int output) const { return output_ports_[output]; }
   int op_node(int stage) const { return stage_nodes_[stage]; }
-  /// In the order in which they are made.
-  const std::vector<Transfer>& transfers(int stage) const { return transfers_[stage]; }
+
+  /// The dense problem over the states listed, which it numbers from 0.
+  solver::Problem problem(const Shortlists& shortlists = {}, int threads = 1) const;
 
  private:
-  enum class Measure : int { time, bytes_made, copy_bytes, own_bytes, penalty };
   using Uses = std::span<const Schedule::Use>;
 
   Port port(int node, const std::vector<int>& states);
-  Port new_port(const std::vector<int>& states);
+  Port new_port(TensorId tensor, const std::vector<int>& states, int stage);
   Port operand_port(int stage, int operand);
-  Port new_holder(TensorId root);
-  void add_input_node(int input);
-  void add_output_node(int output);
+  Port new_holder(TensorId root, int stage);
+  void add_input_node(int input, const std::vector<TensorId>& gradients);
+  void add_output_node(int output, int stage);
   void add_stage_node(int stage);
   void connect_input(int input);
   void connect_result(TensorId root, int stage, Port origin);
@@ -64,22 +94,24 @@ class Formulation {
   /// A holder that lives beside its source while `uses` last.
   Port add_side_holder(Port source, TensorId root, Uses uses);
   void add_transfer(Port source, Port target, TensorId tensor, int stage);
-  void add_own_usage(Port port, TensorId tensor, int begin, int end);
-  void add_usage(const solver::Term& bytes, int begin, int end);
+  void add_holding(Port port, TensorId tensor, int begin, int end);
   int access_id(TensorId tensor);
-  solver::Term pair_term(Measure measure, Port source, Port target, TensorId tensor);
+  int kind_id(int subject, int list);
 
   SearchSpace& space_;
   bool is_explicit_;
-  solver::Problem problem_;
+  std::vector<ChoiceNode> nodes_;
+  std::vector<Transfer> transfers_;
+  std::vector<Holding> holdings_;
   std::deque<std::vector<int>> lists_;
   HashMap<std::vector<int>, int> list_ids_, access_ids_;
+  HashMap<std::vector<int>, std::vector<int>> arrival_states_;
+  HashMap<std::array<int, 2>, int> kind_ids_, known_lists_;
   std::vector<int> access_of_tensor_;
-  std::deque<Access> accesses_;
-  HashMap<std::array<int, 4>, int> table_ids_;
+  std::vector<TensorId> accessed_;
+  std::vector<std::unique_ptr<Access>> accesses_;
   std::vector<Port> input_ports_, input_holders_, output_ports_;
   std::vector<int> stage_nodes_;
-  std::vector<std::vector<Transfer>> transfers_;
 };
 
 }  // namespace dtplan

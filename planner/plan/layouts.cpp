@@ -8,6 +8,28 @@
 namespace dtplan {
 namespace {
 
+bool act_as_one(const Placement& placement, AxisSet axes) {
+  const AxisPlacement* outer = nullptr;
+  for (int axis = 0; axis < count(placement); ++axis) {
+    if (!has_axis(axes, axis)) continue;
+    const AxisPlacement& inner = placement[axis];
+    const bool continues = outer != nullptr && outer->is_shard() && inner.is_shard() &&
+                           outer->sub_dim.dim == inner.sub_dim.dim &&
+                           outer->sub_dim.unit == inner.sub_dim.period;
+    if (outer != nullptr && *outer != inner && !continues) return false;
+    outer = &inner;
+  }
+  return true;
+}
+
+AxisSet working_data_axes(const Layout& layout, const Mesh& mesh) {
+  AxisSet axes = layout.data_axes;
+  for (int axis = 0; axis < mesh.axis_count(); ++axis) {
+    if (mesh.size(axis) == 1) axes &= ~axis_bit(axis);
+  }
+  return axes;
+}
+
 /// The states of one node that are still allowed. A wish that none of them can grant is passed over.
 class Candidates {
  public:
@@ -20,6 +42,14 @@ class Candidates {
     return true;
   }
   const std::vector<int>& states() const { return states_; }
+
+  /// Axes of `free_axes` that have one job act as one axis. `placement(state)` is a tensor's.
+  template <class PlacementOf>
+  void prefer_as_one(AxisSet free_axes, const Layout& layout, PlacementOf&& placement) {
+    for (const AxisSet job : {free_axes & layout.sharding_axes, free_axes & ~layout.sharding_axes}) {
+      if (std::popcount(job) > 1) prefer([&](int state) { return act_as_one(placement(state), job); });
+    }
+  }
 
  private:
   std::vector<int> states_;
@@ -67,11 +97,12 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
   const Body& body = op.body();
   const StrategySet& strategies = space.strategies(node);
   const int inputs = body.input_count();
-  const auto entry = [&](int state, int operand, int axis) -> const AxisPlacement& {
+  const auto placement = [&](int state, int operand) -> const Placement& {
     const TensorId tensor = operand < inputs ? op.inputs[operand] : op.outputs[operand - inputs];
-    return space.routes(tensor).placement(strategies.placements[operand][state])[axis];
+    return space.routes(tensor).placement(strategies.placements[operand][state]);
   };
   Candidates candidates(strategies.size());
+  AxisSet free_axes = working_data_axes(layout, space.mesh());
   const Split* batch = roles.batch_split(node);
   for (int operand = 0; batch != nullptr && operand < count(strategies.placements); ++operand) {
     const AxisPlacement& wanted =
@@ -79,19 +110,69 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
     if (!wanted.is_shard()) continue;
     for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
       if (!has_axis(layout.data_axes, axis)) continue;
-      candidates.prefer(
-          [&](int state) { return shards_within(entry(state, operand, axis), wanted.sub_dim); });
+      if (candidates.prefer(
+              [&](int state) { return shards_within(placement(state, operand)[axis], wanted.sub_dim); }))
+        free_axes &= ~axis_bit(axis);
     }
     break;
+  }
+  for (int operand = 0; operand < count(strategies.placements); ++operand) {
+    if (!strategies.placements[operand].empty())
+      candidates.prefer_as_one(
+          free_axes, layout, [&](int state) -> auto& { return placement(state, operand); });
   }
   if (layout.tensor_axis == kNone || !(body.contains<prim::Contract>() || body.contains<prim::Gather>()))
     return candidates;
   for (int slot = 0; slot < inputs; ++slot) {
     const int dim = body.reads[slot] ? roles.parallel_dim_in_view(op.inputs[slot]) : kNone;
     if (dim != kNone)
-      candidates.prefer([&](int state) { return shards_dim(entry(state, slot, layout.tensor_axis), dim); });
+      candidates.prefer(
+          [&](int state) { return shards_dim(placement(state, slot)[layout.tensor_axis], dim); });
   }
   return candidates;
+}
+
+/// Ops with equal keys get equal states.
+std::vector<uint64_t> op_key(const SearchSpace& space, int node, const WeightRoles& roles) {
+  std::vector<uint64_t> key = {static_cast<uint64_t>(space.strategies_id(node)),
+                               std::bit_cast<uintptr_t>(roles.batch_split(node))};
+  for (const TensorId input : space.graph().nodes[node].inputs)
+    key.push_back(roles.parallel_dim_in_view(input));
+  return key;
+}
+
+Candidates output_states(const Formulation& formulation, int output, const Layout& layout) {
+  const SearchSpace& space = formulation.space();
+  const RouteTable& routes = space.routes(space.graph().outputs[output].tensor);
+  const std::vector<int>& states = formulation.states(formulation.output_port(output));
+  Candidates candidates(count(states));
+  candidates.prefer_as_one(
+      working_data_axes(layout, space.mesh()),
+      layout, [&](int state) -> auto& { return routes.placement(states[state]); });
+  return candidates;
+}
+
+/// A tensor is held as it is made, or as one of its readers takes it.
+void restrict_holders(const Formulation& formulation, Shortlists& allowed) {
+  const Schedule& schedule = formulation.space().schedule();
+  const std::vector<Formulation::ChoiceNode>& nodes = formulation.nodes();
+  std::vector<std::vector<int>> met(formulation.space().graph().tensors.size());
+  for (const Formulation::Transfer& transfer : formulation.transfers()) {
+    const auto& [source, target] = std::pair(transfer.source, transfer.target);
+    if (nodes[source.node].held == kNone && nodes[target.node].held == kNone) continue;
+    std::vector<int>& states = met[schedule.root(transfer.tensor)];
+    for (const int state : allowed[source.node]) states.push_back(formulation.states(source)[state]);
+    for (const int state : allowed[target.node])
+      states.push_back(formulation.access(transfer).preimage(formulation.states(target)[state]));
+  }
+  for (std::vector<int>& states : met) {
+    std::erase(states, -1);
+    std::ranges::sort(states);
+    states.erase(std::unique(states.begin(), states.end()), states.end());
+  }
+  for (int node = 0; node < count(nodes); ++node) {
+    if (nodes[node].held != kNone && allowed[node].empty()) allowed[node] = met[nodes[node].held];
+  }
 }
 
 }  // namespace
@@ -120,10 +201,9 @@ Layout layout_named(std::string_view name, const Mesh& mesh) {
   return layout;
 }
 
-std::vector<std::vector<int>> allowed_states(const Formulation& formulation, const WeightRoles& roles,
-                                             const Layout& layout) {
+Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const Layout& layout) {
   const SearchSpace& space = formulation.space();
-  std::vector<std::vector<int>> allowed(formulation.problem().node_count());
+  Shortlists allowed(formulation.nodes().size());
   for (int input = 0; input < count(space.graph().inputs); ++input) {
     const Formulation::Port& port = formulation.input_port(input);
     allowed[port.node] = input_states(formulation, input, roles, layout).states();
@@ -134,17 +214,25 @@ std::vector<std::vector<int>> allowed_states(const Formulation& formulation, con
     }
   }
   const std::vector<Schedule::Stage>& stages = space.schedule().stages();
+  HashMap<std::vector<uint64_t>, std::vector<int>> known;
   for (int stage = 0; stage < count(stages); ++stage) {
-    if (stages[stage].node != kNone)
-      allowed[formulation.op_node(stage)] = op_states(space, stages[stage].node, roles, layout).states();
+    const int node = stages[stage].node;
+    const int output = stages[stage].output;
+    if (node != kNone) {
+      allowed[formulation.op_node(stage)] = memoized(
+          known, op_key(space, node, roles), [&] { return op_states(space, node, roles, layout).states(); });
+    } else if (std::vector<int>& states = allowed[formulation.output_port(output).node]; states.empty()) {
+      states = output_states(formulation, output, layout).states();
+    }
   }
+  restrict_holders(formulation, allowed);
   return allowed;
 }
 
-solver::Choice random_choice(const solver::Problem& problem, uint64_t seed) {
-  solver::Choice choice(problem.node_count());
-  for (int node = 0; node < problem.node_count(); ++node)
-    choice[node] = static_cast<int>(mix(mix(0, seed), node) % problem.state_counts[node]);
+solver::Choice random_choice(const Formulation& formulation, uint64_t seed) {
+  solver::Choice choice;
+  for (const Formulation::ChoiceNode& node : formulation.nodes())
+    choice.push_back(static_cast<int>(mix(mix(0, seed), choice.size()) % node.states));
   return choice;
 }
 

@@ -25,12 +25,11 @@ const std::vector<std::string>& layout_names();
 /// shards within the last of those. On a mesh of one axis, hsdp and fsdp+tp lose what they have no axis for.
 Layout layout_named(std::string_view name, const Mesh& mesh);
 
-/// For Problem::restricted: the states of each node that agree with a layout. The search still chooses what
+/// The states of each node that agree with a layout. The search still chooses what
 /// the layout leaves open, such as sequence parallelism. Pins win over the layout.
-std::vector<std::vector<int>> allowed_states(const Formulation& formulation, const WeightRoles& roles,
-                                             const Layout& layout);
+Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const Layout& layout);
 
 /// One state for each node, drawn from `seed`.
-solver::Choice random_choice(const solver::Problem& problem, uint64_t seed);
+solver::Choice random_choice(const Formulation& formulation, uint64_t seed);
 
 }  // namespace dtplan

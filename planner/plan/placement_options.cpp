@@ -131,15 +131,12 @@ void PlacementOptions::add_submesh_splits(int node) {
 }
 
 void PlacementOptions::narrow_if_too_large(const Schedule& schedule) {
-  constexpr double kAffordableWork = 2e10;
-  constexpr int kDistinctStages = 300;  // Past this many, a model mostly repeats itself.
+  constexpr double kMostPlacements = 3e4;
   const auto working_axes =
       std::ranges::count_if(mesh_.axes(), [](const MeshAxis& axis) { return axis.size > 1; });
   size_t most_options = 1;
   for (const Options& options : options_) most_options = std::max(most_options, options.along_axis.size());
-  const double work =
-      std::pow(most_options, 3 * working_axes) * std::min(count(schedule.stages()), kDistinctStages);
-  is_narrowed_ = working_axes > 2 && work > kAffordableWork;
+  is_narrowed_ = working_axes > 2 && std::pow(most_options, working_axes) > kMostPlacements;
   if (!is_narrowed_) return;
 
   CutPropagation propagation(graph_, schedule, catalog_);

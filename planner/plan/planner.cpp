@@ -6,11 +6,12 @@
 #include <map>
 
 #include "planner/base/parallel.h"
+#include "planner/lazy/shortlist_search.h"
 #include "planner/plan/eager.h"
 #include "planner/plan/explicit_moves.h"
 #include "planner/plan/layouts.h"
 #include "planner/plan/read_back.h"
-#include "planner/solver/solve.h"
+#include "planner/plan/solving.h"
 
 namespace dtplan {
 namespace {
@@ -18,20 +19,26 @@ namespace {
 using solver::Solution;
 using solver::SolveOptions;
 
-Solution solve_within(const solver::Problem& problem, const std::vector<std::vector<int>>& allowed,
-                      const SolveOptions& options) {
-  Solution solution = solver::solve(problem.restricted(allowed), options);
-  for (int node = 0; node < count(solution.choice); ++node) {
-    if (!allowed[node].empty()) solution.choice[node] = allowed[node][solution.choice[node]];
-  }
-  return solution;
-}
+using lazy::ShortlistSolution;
 
 /// A choice that was made with no search, and so is its own bound.
-Solution priced(const solver::Problem& problem, const solver::Choice& choice, const SolveOptions& options) {
-  const double cost = problem.cost(choice);
-  const double peak = std::ranges::max(problem.profile(choice));
-  return {choice, cost, peak, cost, peak <= options.memory_limit};
+ShortlistSolution priced(const Formulation& formulation, const solver::Choice& choice,
+                         const SolveOptions& options) {
+  const Appraisal own = appraise(formulation, choice, options.effort.threads);
+  return {{choice, own.cost, own.peak, own.cost, own.peak <= options.memory_limit}, only(choice)};
+}
+
+/// Solving on full tables takes time as the cube of a node's states.
+bool can_afford_tables(const Formulation& formulation) {
+  constexpr int kFewStates = 100;
+  constexpr double kLittleWork = 2e8;
+  int most = 0;
+  double work = 0;
+  for (const Formulation::ChoiceNode& node : formulation.nodes()) {
+    most = std::max(most, node.states);
+    work += std::pow(node.states, 3);
+  }
+  return most <= kFewStates || work <= kLittleWork;
 }
 
 /// No plan does without an unasked collective. Going op by op finds the op that needs one, where the cheapest
@@ -45,43 +52,46 @@ void blame_unasked_move(const Formulation& formulation, const solver::Choice& ch
 
 /// The free search is not exact, so the hand-written layouts get their chance to beat it.
 /// Each stops as soon as its bound shows that it cannot.
-Solution solve_freely(const Formulation& formulation, SolveOptions options) {
-  Solution best = solver::solve(formulation.problem(), options);
-  if ((best.fits && best.cost - best.lower_bound < 1) || options.effort.is_out_of_time()) return best;
+ShortlistSolution solve_freely(const Formulation& formulation, SolveOptions options) {
+  ShortlistSolution found = can_afford_tables(formulation)
+                                ? ShortlistSolution{solve_within(formulation, {}, options), {}}
+                                : lazy::search_by_shortlists(formulation, options);
+  Solution& best = found.solution;
+  // A search that was cut short may have no sensible plan yet.
+  constexpr double kSensibleGap = 0.05;
+  const double slack = options.effort.is_out_of_time() ? kSensibleGap * best.cost : 1;
+  if (best.fits && best.cost - best.lower_bound < slack) return found;
 
   const WeightRoles roles(formulation.space());
   std::vector<Layout> layouts;
-  std::vector<std::vector<std::vector<int>>> allowed;
+  std::vector<ShortlistSolution> rivals;
   for (const std::string& name : layout_names()) {
     const Layout layout = layout_named(name, formulation.space().mesh());
     if (std::ranges::count(layouts, layout) > 0) continue;
     layouts.push_back(layout);
-    allowed.push_back(allowed_states(formulation, roles, layout));
+    rivals.push_back({{}, allowed_states(formulation, roles, layout)});
   }
   const int threads = std::exchange(options.effort.threads, 1);
   options.on_progress = nullptr;
   if (best.fits) options.cutoff = best.cost;
-  std::vector<Solution> rivals(layouts.size());
-  parallel_for(count(layouts), threads, [&](int index) {
-    rivals[index] = solve_within(formulation.problem(), allowed[index], options);
+  parallel_for(count(rivals), threads, [&](int index) {
+    rivals[index].solution = solve_within(formulation, rivals[index].shortlists, options);
   });
-  for (Solution& rival : rivals) {
-    if (rival.fits ? best.fits && rival.cost >= best.cost : best.fits || rival.peak >= best.peak) continue;
-    rival.lower_bound = best.lower_bound;
-    best = std::move(rival);
+  for (ShortlistSolution& rival : rivals) {
+    if (!is_better(rival.solution, best)) continue;
+    rival.solution.lower_bound = best.lower_bound;
+    best = std::move(rival.solution);
+    if (!found.shortlists.empty()) found.shortlists = std::move(rival.shortlists);
   }
-  return best;
+  return found;
 }
 
-Solution solve_for(const Formulation& formulation, const PlanOptions& options,
-                   const SolveOptions& solve_options) {
-  const solver::Problem& problem = formulation.problem();
-  const bool is_layout = std::ranges::count(layout_names(), options.strategy) > 0;
-  if (options.on_problem && !is_layout) options.on_problem(problem, solve_options.memory_limit);
+ShortlistSolution solve_for(const Formulation& formulation, const PlanOptions& options,
+                            const SolveOptions& solve_options) {
   if (options.strategy == "auto") return solve_freely(formulation, solve_options);
-  if (options.strategy == "eager") return priced(problem, eager_choice(formulation), solve_options);
+  if (options.strategy == "eager") return priced(formulation, eager_choice(formulation), solve_options);
   if (options.strategy == "random")
-    return priced(problem, random_choice(problem, options.seed), solve_options);
+    return priced(formulation, random_choice(formulation, options.seed), solve_options);
   const Mesh& mesh = formulation.space().mesh();
   const Layout layout = layout_named(options.strategy, mesh);
   if (mesh.axis_count() == 1 && (options.strategy == "hsdp" || options.strategy == "fsdp+tp")) {
@@ -91,20 +101,21 @@ Solution solve_for(const Formulation& formulation, const PlanOptions& options,
   if (std::ranges::count(formulation.space().graph().inputs, InputKind::parameter, &GraphInput::kind) == 0) {
     spdlog::warn(R"(no input has "kind": "parameter", so {} treats them all as batches)", options.strategy);
   }
-  const auto allowed = allowed_states(formulation, WeightRoles(formulation.space()), layout);
-  if (options.on_problem) options.on_problem(problem.restricted(allowed), solve_options.memory_limit);
-  return solve_within(problem, allowed, solve_options);
+  const Shortlists allowed = allowed_states(formulation, WeightRoles(formulation.space()), layout);
+  return {solve_within(formulation, allowed, solve_options), allowed};
 }
 
-SolveOptions solve_options_for(const PlanOptions& options) {
+SolveOptions solve_options_for(const PlanOptions& options, std::chrono::steady_clock::time_point start) {
   SolveOptions result;
   if (options.memory_limit) result.memory_limit = static_cast<double>(*options.memory_limit);
   result.effort.threads = options.threads;
+  result.effort.stop = options.stop;
   if (options.time_limit_s) {
+    // What follows the search takes about as long as what came before it, so that much is kept in hand.
     constexpr double kLongest = 1e9;
-    result.effort.deadline =
-        std::chrono::steady_clock::now() +
-        std::chrono::microseconds(std::llround(std::min(*options.time_limit_s, kLongest) * 1e6));
+    const std::chrono::duration<double> limit(std::min(*options.time_limit_s, kLongest));
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+    result.effort.deadline = start + std::chrono::duration_cast<std::chrono::nanoseconds>(limit - spent);
   }
   if (options.on_progress) {
     result.on_progress = [&options](const Solution& best) {
@@ -138,7 +149,7 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
     spdlog::debug("{}", doing);
     if (options.on_progress) options.on_progress(doing);
   };
-  const SolveOptions solve_options = solve_options_for(options);
+  const auto start = options.start.value_or(std::chrono::steady_clock::now());
   model.mesh = mesh;
   Plan plan{std::move(model), mesh,         options.cluster,    options.memory_limit,
             options.strategy, options.seed, options.is_explicit};
@@ -150,9 +161,13 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
   plan.is_narrowed = space.is_narrowed();
   warn_of_fallbacks(plan.graph(), space.schedule());
   report("pricing redistributions");
-  const Formulation formulation(space, options.is_explicit);
-  report(fmt::format("searching over {} nodes", formulation.problem().node_count()));
-  const Solution solution = solve_for(formulation, options, solve_options);
+  const Formulation formulation(space, options.is_explicit, options.threads);
+  report(fmt::format("searching over {} nodes", formulation.nodes().size()));
+  const SolveOptions solve_options = solve_options_for(options, start);
+  const auto [solution, shortlists] = solve_for(formulation, options, solve_options);
+  if (options.stop != nullptr && *options.stop) spdlog::warn("interrupted; this is the best plan so far");
+  if (options.on_problem)
+    options.on_problem(formulation.problem(shortlists, options.threads), solve_options.memory_limit);
   if (!solution.fits) {
     const auto least = static_cast<int64_t>(solution.peak);
     throw Rejection(

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <optional>
 #include <string>
@@ -26,8 +27,11 @@ struct PlanOptions {
   bool is_explicit = false;  ///< Only the graph's own redistribute ops may communicate.
   /// Told what the planner is doing, in a few words.
   std::function<void(const std::string&)> on_progress{};
-  /// Called once, with the dense problem whose solution becomes the plan.
+  /// Called once, with the dense problem whose solution becomes the plan. On a large mesh that is the
+  /// problem over each node's shortlist; with `eager` and `random` each node has one state.
   ProblemObserver on_problem{};
+  /// When the time limit began to run; by default, at the call.
+  std::optional<std::chrono::steady_clock::time_point> start{};
   /// Once this is set, the search ends with the best plan so far.
   const std::atomic<bool>* stop = nullptr;
 };

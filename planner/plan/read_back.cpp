@@ -33,25 +33,23 @@ class InstructionWriter {
     return (found != made.end() ? *found : made.emplace_back(placement, otherwise)).second;
   }
 
-  void write_route(TensorId tensor, int from, int to) {
+  void write_route(TensorId tensor, const std::vector<int>& stops) {
     const RouteTable& routes = space_.routes(tensor);
-    for (const int next : routes.route(from, to)) {
-      const Placement& before = routes.placement(from);
-      const Placement& after = routes.placement(next);
+    for (size_t next = 1; next < stops.size(); ++next) {
+      const Placement& before = routes.placement(stops[next - 1]);
+      const Placement& after = routes.placement(stops[next]);
       out_.push_back({Instruction::Redistribution{tensor, before, after, find_move(before, after).value()}});
       buffer(tensor, after, 0) = out_.size();
-      from = next;
     }
   }
 
   void write_transfer(const Formulation::Transfer& transfer) {
     const TensorId root = space_.schedule().root(transfer.tensor);
-    const int from = formulation_.state(transfer.source, choice_);
-    const int to = formulation_.state(transfer.target, choice_);
-    const int middle = transfer.access->via(from, to);
-    write_route(root, from, middle);
+    const Access::Routes routes = formulation_.access(transfer).routes(
+        formulation_.state(transfer.source, choice_), formulation_.state(transfer.target, choice_));
+    write_route(root, routes.of_root);
 
-    const Placement* placement = &space_.routes(root).placement(middle);
+    const Placement* placement = &space_.routes(root).placement(routes.of_root.back());
     const size_t storage = buffer(root, *placement, 0);
     for (const Schedule::ViewStep& view : space_.schedule().views(transfer.tensor)) {
       const Strategy& strategy =
@@ -64,7 +62,7 @@ class InstructionWriter {
       for (size_t result = 0; result < results.size(); ++result)
         buffer(results[result], strategy.outputs[result], 0) = storage;
     }
-    write_route(transfer.tensor, transfer.access->image(middle), to);
+    write_route(transfer.tensor, routes.of_view);
   }
 
   const Formulation& formulation_;

@@ -30,6 +30,7 @@ class SearchSpace {
   const Mesh& mesh() const { return costs_.mesh(); }
   const Schedule& schedule() const { return schedule_; }
   SplitCatalog& catalog() { return catalog_; }
+  const SplitCatalog& catalog() const { return catalog_; }
   /// The node's splits along one axis, as ids in its OperationSplits.
   const std::vector<int>& splits(int node) const { return options_.splits(node); }
   bool is_narrowed() const { return options_.is_narrowed(); }

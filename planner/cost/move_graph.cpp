@@ -1,0 +1,179 @@
+#include "planner/cost/move_graph.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+namespace dtplan {
+
+class MoveGraph::Builder {
+ public:
+  Builder(MoveGraph& graph, const CostModel& costs) : graph_(graph), stops_(graph.stops_), costs_(costs) {
+    for (int stop = 0; stop < graph.size(); ++stop) {
+      for (const AxisPlacement& entry : stops_[stop]) {
+        if (entry.is_partial() && std::ranges::count(partials_, entry) == 0) partials_.push_back(entry);
+      }
+    }
+  }
+
+  void run() {
+    for (int stop = 0; stop < stops_.size(); ++stop) add_moves_at(stop);
+    for_each_group(exchanges_, [&](std::span<const Member> members) { add_hub(members); });
+    for_each_group(permutations_, [&](std::span<const Member> members) { add_permutes(members); });
+    graph_.leaving_ = adjacency(&Link::from, &Link::to);
+    graph_.arriving_ = adjacency(&Link::to, &Link::from);
+  }
+
+ private:
+  struct Link {
+    int from, to, fare;
+  };
+  struct Member {
+    uint64_t group;
+    int stop;
+    AxisSet axes;
+  };
+
+  template <class Visit>
+  static void for_each_group(std::vector<Member>& members, Visit&& visit) {
+    std::ranges::sort(members, {}, [](const Member& member) { return std::pair(member.group, member.stop); });
+    for (auto first = members.begin(), last = first; first != members.end(); first = last) {
+      while (last != members.end() && last->group == first->group) ++last;
+      if (last - first > 1) visit(std::span<const Member>(first, last));
+    }
+  }
+
+  /// `share` of `move`, which makes a buffer if it ends at a stop.
+  void link(int from, int to, const Move& move, int64_t before, int64_t after, double share) {
+    const bool arrives = to < stops_.size();
+    const uint64_t key =
+        mix(mix(before, after), (move.axes << 4 | static_cast<AxisSet>(move.kind)) << 1 | arrives);
+    links_.push_back({from, to, memoized(fare_ids_, key, [&] {
+                        graph_.fares_.push_back(
+                            {share * static_cast<double>(costs_.move_time(move, before, after)),
+                             arrives ? static_cast<double>(after) : 0, move.is_collective() ? share : 0});
+                        return count(graph_.fares_) - 1;
+                      })});
+  }
+
+  void link_if_move(int from, int to) {
+    if (from < 0 || to < 0) return;
+    if (const std::optional<Move> move = find_move(stops_[from], stops_[to]))
+      link(from, to, *move, graph_.bytes(from), graph_.bytes(to), 1);
+  }
+
+  /// The moves that put some of the stop's axes on, and those that take them off.
+  void add_moves_at(int stop) {
+    const Placement& placement = stops_[stop];
+    const AxisSet shards = axes_of_kind(placement, AxisPlacement::shard);
+    const AxisSet partials = axes_of_kind(placement, AxisPlacement::partial);
+    const AxisSet busy = shards | partials | axes_of_kind(placement, AxisPlacement::single);
+    const auto key_along = [&](AxisSet axes, const AxisPlacement* instead = nullptr) {
+      uint64_t key = 0;
+      for (int axis = 0; axis < count(placement); ++axis) {
+        if (has_axis(axes, axis))
+          key += PlacementIndex::key(axis, instead != nullptr ? *instead : placement[axis]);
+      }
+      return key;
+    };
+    for (AxisSet axes = busy; axes != 0; axes = (axes - 1) & busy) {
+      const uint64_t rest = key_along(busy & ~axes);
+      const int gathered = stops_.find(rest);
+      link_if_move(gathered, stop);
+      link_if_move(stop, gathered);
+      const bool all_shard = (axes & ~shards) == 0;
+      if (all_shard) exchanges_.push_back({mix(rest, axes), stop, axes});
+      if (!all_shard && ((axes & partials) == 0 || partials_.size() < 2)) continue;
+      // A reduce-scatter, or a sum that is scaled into an average on the way.
+      for (const AxisPlacement& partial : partials_)
+        link_if_move(stops_.find(rest + key_along(all_shard ? axes : axes & partials, &partial)), stop);
+    }
+    uint64_t in_any_order = mix(key_along(busy & ~shards), shards);
+    for (const AxisPlacement& entry : placement) in_any_order += entry.is_shard() ? entry.hash() : 0;
+    permutations_.push_back({in_any_order, stop, shards});
+  }
+
+  void add_hub(std::span<const Member> members) {
+    const Move move{MoveKind::all_to_all, members[0].axes};
+    const int hub = graph_.node_count();
+    graph_.hub_axes_.push_back(move.axes);
+    for (const Member& member : members) {
+      gathered_ = stops_[member.stop];
+      for (int axis = 0; axis < count(gathered_); ++axis) {
+        if (has_axis(move.axes, axis)) gathered_[axis] = {};
+      }
+      if (!find_move(stops_[member.stop], gathered_)) continue;  // Another axis is nested in these.
+      const int64_t bytes = graph_.bytes(member.stop);
+      link(member.stop, hub, move, bytes, bytes, 0.5);
+      link(hub, member.stop, move, bytes, bytes, 0.5);
+    }
+  }
+
+  void add_permutes(std::span<const Member> members) {
+    for (const Member& from : members) {
+      for (const Member& to : members) {
+        const std::optional<Move> move = find_move(stops_[from.stop], stops_[to.stop]);
+        if (move && move->kind == MoveKind::permute) link_if_move(from.stop, to.stop);
+      }
+    }
+  }
+
+  Adjacency adjacency(int Link::*near, int Link::*far) const {
+    Adjacency lists{std::vector<int>(graph_.node_count() + 1), std::vector<Arc>(links_.size())};
+    for (const Link& link : links_) ++lists.starts[link.*near];
+    std::partial_sum(lists.starts.begin(), lists.starts.end(), lists.starts.begin());
+    for (const Link& link : links_) lists.arcs[--lists.starts[link.*near]] = {link.*far, link.fare};
+    return lists;
+  }
+
+  MoveGraph& graph_;
+  const PlacementIndex& stops_;
+  const CostModel& costs_;
+  std::vector<AxisPlacement> partials_;
+  std::vector<Link> links_;
+  std::vector<Member> exchanges_, permutations_;
+  HashMap<uint64_t, int> fare_ids_;
+  Placement gathered_;
+};
+
+MoveGraph::MoveGraph(const TensorType& type, std::vector<Placement> placements, const CostModel& costs)
+    : size_(count(placements)), stops_(std::move(placements), costs.mesh()) {
+  for (int stop = 0; stop < stop_count(); ++stop)
+    bytes_.push_back(local_bytes(type, stops_[stop], costs.mesh()));
+  Builder(*this, costs).run();
+}
+
+int MoveGraph::find(const Placement& placement) const {
+  const int stop = stops_.find(PlacementIndex::key(placement));
+  return stop >= 0 && stop < size_ && stops_[stop] == placement ? stop : -1;
+}
+
+/// Bellman-Ford. Routes are a few moves long and most nodes are sources, so a heap would only cost time.
+void MoveGraph::spread(std::vector<double>& values, Direction direction, const Tolls& tolls) const {
+  constexpr double kUnreached = std::numeric_limits<double>::infinity();
+  thread_local std::vector<double> scratch;
+  const int nodes = node_count();
+  scratch.assign(nodes + fares_.size(), kUnreached);
+  values.resize(nodes, kUnreached);
+  double* const least = values.data();
+  double* const passed_on = scratch.data();
+  double* const costs = passed_on + nodes;
+  std::ranges::transform(fares_, costs, [&](const Fare& fare) {
+    return fare.time + tolls.per_byte * fare.bytes + tolls.per_collective * fare.collectives;
+  });
+  const Adjacency& lists = direction == Direction::forward ? leaving_ : arriving_;
+  for (bool changed = true; changed;) {
+    changed = false;
+    for (int node = 0; node < nodes; ++node) {
+      const double value = least[node];
+      if (value >= passed_on[node]) continue;
+      changed = true;
+      passed_on[node] = value;
+      for (const Arc& arc : lists.of(node))
+        least[arc.node] = std::min(least[arc.node], value + costs[arc.fare]);
+    }
+  }
+  values.resize(size_);
+}
+
+}  // namespace dtplan

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "planner/cost/cost_model.h"
+#include "planner/cost/placement_index.h"
+
+namespace dtplan {
+
+/// The single moves between one tensor's placements, in a few arcs a placement.
+///
+/// An all-to-all joins every two placements that differ only in how its axes shard. Those pairs get no arcs.
+/// The placements share a hub instead, and the arcs into and out of it each carry half of an all-to-all of
+/// their own placement's size.
+class MoveGraph {
+ public:
+  struct Fare {
+    double time;
+    double bytes;  ///< Of the buffer that it makes.
+    double collectives;
+  };
+  struct Arc {
+    int node, fare;
+  };
+  /// What a route is charged on top of its time.
+  struct Tolls {
+    double per_byte = 0;
+    double per_collective = 0;
+  };
+  enum class Direction { forward, backward };
+
+  /// `placements` are canonical and distinct, and include the replicated one.
+  MoveGraph(const TensorType& type, std::vector<Placement> placements, const CostModel& costs);
+
+  /// The nodes are the placements given, then the waypoints, then the hubs.
+  int size() const { return size_; }
+  int stop_count() const { return stops_.size(); }
+  int node_count() const { return stop_count() + count(hub_axes_); }
+  int arc_count() const { return count(leaving_.arcs); }
+
+  const Placement& placement(int stop) const { return stops_[stop]; }
+  /// -1 if it is not one of the placements given.
+  int find(const Placement& placement) const;
+  int64_t bytes(int stop) const { return bytes_[stop]; }
+  AxisSet hub_axes(int hub) const { return hub_axes_[hub - stop_count()]; }
+  std::span<const Arc> leaving(int node) const { return leaving_.of(node); }
+  double time(const Arc& arc) const { return fares_[arc.fare].time; }
+
+  /// `values` has one for each placement given. Lowers each to the least, over all placements, of that one's
+  /// value and the cost of coming from it (forward) or going to it (backward). No real route costs less.
+  void spread(std::vector<double>& values, Direction direction, const Tolls& tolls) const;
+
+ private:
+  struct Adjacency {
+    std::vector<int> starts;
+    std::vector<Arc> arcs;
+
+    std::span<const Arc> of(int node) const {
+      return {arcs.data() + starts[node], arcs.data() + starts[node + 1]};
+    }
+  };
+  class Builder;
+
+  int size_;
+  PlacementIndex stops_;
+  std::vector<int64_t> bytes_;
+  std::vector<AxisSet> hub_axes_;
+  std::vector<Fare> fares_;
+  Adjacency leaving_, arriving_;
+};
+
+}  // namespace dtplan
