@@ -14,14 +14,16 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 add_library(dtplan_options INTERFACE)
 target_include_directories(dtplan_options INTERFACE ${PROJECT_SOURCE_DIR})
 # Fused multiply-adds would make a plan depend on the processor.
 target_compile_options(dtplan_options INTERFACE
-  -ffp-contract=off -Wall -Wextra -Wpedantic -Wnon-virtual-dtor $<$<BOOL:${DTPLAN_WERROR}>:-Werror>
+  $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -Wall -Wextra -Wpedantic -Wnon-virtual-dtor
+  $<$<BOOL:${DTPLAN_WERROR}>:-Werror>>
   # GCC 12 sees overlaps and overflows inside std::string and std::vector that are not there.
-  $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-stringop-overread -Wno-array-bounds>)
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-stringop-overread -Wno-array-bounds>)
 
 add_subdirectory(kernels)
 add_subdirectory(planner)

@@ -3,3 +3,7 @@ add_executable(dtplan ${sources})
 target_link_libraries(dtplan PRIVATE dtplan_runtime CLI11::CLI11)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS DTPLAN_VERSION="${PROJECT_VERSION}")
 set_target_properties(dtplan PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+dtplan_loads_cuda(dtplan)
+
+# The binary, and what it loads.
+add_custom_target(programs DEPENDS dtplan $<TARGET_NAME_IF_EXISTS:dtplan_cuda>)

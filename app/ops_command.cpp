@@ -1,3 +1,4 @@
+#include <map>
 #include <set>
 
 #include "app/commands.h"
@@ -8,6 +9,7 @@
 #include "planner/io/text_table.h"
 #include "planner/ops/example_call.h"
 #include "planner/ops/list_forms.h"
+#include "runtime/gpu/formulas.h"
 #include "runtime/strategy_proof.h"
 
 namespace dtplan::app {
@@ -31,7 +33,15 @@ std::vector<DefinitionPtr> definitions_named(const Registry& registry, const std
   return exact.empty() ? found : exact;
 }
 
-std::vector<io::OperatorEntry> entries(const Registry& registry, const std::string& only) {
+/// Whether its example call has a GPU kernel for every step.
+bool stays_on_gpu(const CustomRules& rules, const Definition& definition) {
+  const std::optional<Graph> call = example_call(rules.registry, definition);
+  return !call || std::ranges::none_of(call->nodes.back().body().steps, runtime::gpu::needs_host);
+}
+
+std::vector<io::OperatorEntry> entries(const CustomRules& rules, const std::string& only) {
+  const Registry& registry = *rules.registry;
+  std::map<DefinitionPtr, bool> on_gpu;
   const OperatorName wanted = registry.parse_name(only);
   std::vector<io::OperatorEntry> result;
   for (const std::string& name : registry.names()) {
@@ -39,7 +49,10 @@ std::vector<io::OperatorEntry> entries(const Registry& registry, const std::stri
     if (!only.empty() &&
         (own.base != wanted.base || (!wanted.overload.empty() && own.overload != wanted.overload)))
       continue;
-    result.push_back({name, definitions_named(registry, name).at(0)->can_run});
+    const DefinitionPtr definition = definitions_named(registry, name).at(0);
+    result.push_back({name, definition->can_run, definition->can_run && memoized(on_gpu, definition, [&] {
+                                                   return stays_on_gpu(rules, *definition);
+                                                 })});
   }
   return result;
 }
@@ -108,8 +121,8 @@ void list_ops(const OpsFlags& flags) {
                      did_you_mean(registry.parse_name(flags.name).base + ".default", registry.names()));
   }
   if (flags.prove) return prove_calls(flags, calls_of(flags, rules));
-  if (flags.json) return print(io::operators_json(entries(registry, flags.name)));
-  if (flags.name.empty()) return print(io::operators_text(entries(registry, "")));
+  if (flags.json) return print(io::operators_json(entries(rules, flags.name)));
+  if (flags.name.empty()) return print(io::operators_text(entries(rules, "")));
   for (const DefinitionPtr& definition : definitions_named(registry, flags.name)) {
     const Signature& signature = definition->signature;
     print(io::printable(fmt::format("{}.{}({})", signature.name, join(signature.overloads, "|"),

@@ -1,13 +1,20 @@
 #include <spdlog/spdlog.h>
 
+#include <cstring>
+#include <set>
+
 #include "app/commands.h"
 #include "app/planning_flags.h"
+#include "app/rank_flags.h"
+#include "planner/base/limits.h"
 #include "planner/base/text.h"
+#include "planner/io/gpu_results.h"
 #include "planner/io/pt2_archive.h"
 #include "planner/io/results.h"
 #include "planner/io/safetensors.h"
 #include "planner/passes/backward.h"
 #include "planner/plan/verify.h"
+#include "runtime/gpu/ranks.h"
 #include "runtime/gradient_check.h"
 #include "runtime/inputs.h"
 #include "runtime/proof.h"
@@ -18,10 +25,16 @@ namespace {
 struct RunFlags {
   PlanningFlags planning;
   std::string file = "plan.json";
-  std::string inputs, expect, save, output;
-  int gpus = 0;
+  RankFlags ranks;
+  std::string inputs, expect, save, output, timeline;
+  std::optional<int> replayed_rank;
+  int timed_steps = 5;
+  bool no_check = false;
   bool json = false;
   bool gradcheck = false;
+
+  bool uses_gpus() const { return ranks.gpus > 0 || replayed_rank; }
+  bool checks() const { return !no_check && !replayed_rank; }
 };
 
 PlannedProgram plan_for(const RunFlags& flags, io::Document& document, ProgressLine& progress) {
@@ -53,54 +66,166 @@ NamedArrays tensors_in(const std::string& path) {
   return path.empty() ? NamedArrays{} : io::read_safetensors(path);
 }
 
-std::pair<Plan, RunReport> run_plan(const RunFlags& flags) {
-  if (flags.gpus > 0)
-    throw MachineError("this build has no CUDA backend; leave out --gpus to run on CPU ranks");
-  if (!flags.output.empty()) io::check_plan_destination(flags.output);
-  ProgressLine progress("reading the graph");
-  io::Document document = flags.planning.open(flags.file);
-  PlannedProgram planned = plan_for(flags, document, progress);
-  auto& [plan, program] = planned;
-  flags.planning.trace(planned, flags.json);
-  runtime::check_runnable(plan, program);
-  if (!flags.output.empty()) {
-    io::write_atomically(flags.output,
-                         io::plan_text(plan, document.weights, io::Path(flags.output).parent_path(),
-                                       flags.planning.threads()));
+/// The command that was given, less its flags for GPUs, as a shell would take it.
+std::string cpu_command(const CLI::App& command) {
+  const auto quoted = [](const std::string& word) {
+    const auto is_plain = [](unsigned char c) {
+      return std::isalnum(c) != 0 || std::strchr("_./=,+:@-", c) != nullptr;
+    };
+    if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
+    std::string text = "'";
+    for (const char c : word) text += c == '\'' ? R"('\'')" : std::string(1, c);
+    return text + "'";
+  };
+  const std::set<std::string> left_out = {"--gpus",     "--transport", "--replay-rank",
+                                          "--timeline", "--steps",     "--no-check"};
+  std::string text = "dtplan run";
+  for (const CLI::Option* option : command.get_options()) {
+    if (left_out.contains(option->get_name())) continue;
+    for (const std::string& value : option->results()) {
+      if (!option->get_positional()) text += " " + option->get_name();
+      if (option->get_expected_max() > 0) text += " " + quoted(value);
+    }
   }
-
-  progress.show(fmt::format("running on {} CPU ranks", plan.mesh.rank_count()));
-  const NamedArrays expected = tensors_in(flags.expect);
-  if (!flags.expect.empty() && expected.empty())
-    throw InputError("{} holds no tensor to expect", flags.expect);
-  const uint64_t seed = flags.planning.seed();
-  const std::vector<Array> inputs =
-      runtime::gather_inputs(plan, tensors_in(flags.inputs), weights_in(document.weights), seed);
-  RunReport report = runtime::prove(plan, program, inputs, expected, seed);
-  if (flags.gradcheck) runtime::check_gradients(plan, inputs, seed, report);
-  if (!flags.save.empty()) io::write_safetensors(flags.save, report.outputs);
-  return {std::move(plan), std::move(report)};
+  return text;
 }
 
-void run_and_print(const RunFlags& flags) {
-  std::vector<std::string> failures;
-  try {
-    const auto [plan, report] = run_plan(flags);
-    print(flags.json ? io::run_json(plan, report) : io::run_text(plan, report));
-    failures = report.failures;
-  } catch (const Rejection& rejection) {
-    if (flags.json) print(io::rejection_json(rejection));
-    throw;
+void check_flags(const RunFlags& flags, const CLI::App& command) {
+  for (const char* name : {"--timeline", "--steps", "--no-check"}) {
+    if (command.count(name) > 0 && !flags.uses_gpus())
+      throw InputError("{} is for runs on GPUs; add --gpus N", name);
   }
-  if (!failures.empty()) throw Rejection("{}", join(failures, "; "));
+  if (flags.ranks.transport == "nccl" && !flags.uses_gpus())
+    throw InputError("NCCL runs only between GPUs; add --gpus N, or leave --transport out");
+  if (!flags.timeline.empty() && flags.timed_steps == 0)
+    throw InputError("--timeline needs a timed step; raise --steps");
 }
+
+/// One `dtplan run`. Under a launcher every process does all of it, but only the first writes anything.
+class Run {
+ public:
+  Run(const RunFlags& flags, const CLI::App& command)
+      : flags_(flags),
+        driver_(flags.uses_gpus()
+                    ? &require_gpus("leave out --gpus to run on CPU ranks: " + cpu_command(command))
+                    : nullptr),
+        world_(runtime::mpi::join_launched_job(flags.ranks.timeout())) {}
+
+  void run_and_print() {
+    std::vector<std::string> failures;
+    try {
+      const auto [planned, report] = run();
+      if (leads()) print((flags_.json ? io::run_json : io::run_text)(planned.plan, planned.program, report));
+      failures = report.failures;
+    } catch (const Rejection& rejection) {
+      if (flags_.json && leads()) print(io::rejection_json(rejection));
+      throw;
+    }
+    if (!failures.empty() && leads()) throw Rejection("{}", join(failures, "; "));
+  }
+
+ private:
+  bool leads() const { return !world_ || world_->rank() == 0; }
+
+  std::pair<PlannedProgram, RunReport> run() {
+    if (!flags_.output.empty()) io::check_plan_destination(flags_.output);
+    ProgressLine progress("reading the graph");
+    io::Document document = flags_.planning.open(flags_.file);
+    PlannedProgram planned = plan_for(flags_, document, progress);
+    const Plan& plan = planned.plan;
+    if (leads()) flags_.planning.trace(planned, flags_.json);
+    check_fits(planned);
+    if (!flags_.output.empty() && leads()) {
+      io::write_atomically(flags_.output,
+                           io::plan_text(plan, document.weights, io::Path(flags_.output).parent_path(),
+                                         flags_.planning.threads()));
+    }
+    progress.show(fmt::format("running on {} {} ranks", flags_.replayed_rank ? 1 : plan.mesh.rank_count(),
+                              driver_ != nullptr ? "GPU" : "CPU"));
+    RunReport report = flags_.checks() ? prove(planned, document.weights) : only_time(planned);
+    if (!flags_.save.empty() && leads()) io::write_safetensors(flags_.save, report.outputs);
+    if (!flags_.timeline.empty() && leads())
+      io::write_atomically(flags_.timeline, io::timeline_text(plan, planned.program, *report.gpu));
+    return {std::move(planned), std::move(report)};
+  }
+
+  void check_fits(const PlannedProgram& planned) const {
+    const auto& [plan, program] = planned;
+    const int ranks = plan.mesh.rank_count();
+    if (flags_.checks()) runtime::check_runnable(plan, program);
+    runtime::check_bodies(plan);
+    if (flags_.replayed_rank) {
+      if (world_) throw InputError("--replay-rank runs one rank alone; start it without mpirun or srun");
+      if (*flags_.replayed_rank >= ranks)
+        throw InputError("there is no rank {}: mesh {} has ranks 0 to {}", *flags_.replayed_rank,
+                         to_string(plan.mesh), ranks - 1);
+    } else if (world_) {
+      runtime::mpi::check_job(*world_, plan, program);
+    } else if (ranks > limits::kCpuRanks) {
+      throw MachineError(
+          "the mesh has {} ranks, and at most {} run in one process; use mpirun, or --replay-rank", ranks,
+          limits::kCpuRanks);
+    }
+    if (flags_.ranks.gpus > ranks && leads())
+      spdlog::warn("mesh {} has {} ranks, so no more GPUs than that are used", to_string(plan.mesh), ranks);
+  }
+
+  runtime::gpu::RunOptions gpu_options(int timed_steps) const {
+    return {flags_.ranks.crew(world_.get()), flags_.ranks.transport_kind(), timed_steps,
+            flags_.planning.seed()};
+  }
+
+  RunReport only_time(const PlannedProgram& planned) const {
+    const auto& [plan, program] = planned;
+    const runtime::gpu::RunOptions options = gpu_options(flags_.timed_steps);
+    RunReport report;
+    report.is_checked = false;
+    report.gpu = flags_.replayed_rank
+                     ? runtime::gpu::replay_rank(*driver_, plan, program, *flags_.replayed_rank, options)
+                     : runtime::gpu::run_on_gpus(*driver_, plan, program, nullptr, options).measurement;
+    return report;
+  }
+
+  RunReport prove(const PlannedProgram& planned, const io::Path& weights) const {
+    const Plan& plan = planned.plan;
+    const Program& program = planned.program;
+    const NamedArrays expected = tensors_in(flags_.expect);
+    if (!flags_.expect.empty() && expected.empty())
+      throw InputError("{} holds no tensor to expect", flags_.expect);
+    const uint64_t seed = flags_.planning.seed();
+    const std::vector<Array> inputs =
+        runtime::gather_inputs(plan, tensors_in(flags_.inputs), weights_in(weights), seed);
+    std::optional<GpuMeasurement> measured;
+    const auto launch = [&](const runtime::Observer& observer) {
+      if (driver_ == nullptr) {
+        const runtime::cpu::RankOptions options{flags_.ranks.transport == "symmetric",
+                                                flags_.ranks.timeout()};
+        return world_ ? runtime::mpi::run_as_rank(*world_, plan, program, inputs, seed, options)
+                      : runtime::cpu::run_on_threads(plan, program, inputs, seed, observer, options);
+      }
+      runtime::gpu::GpuRun run = runtime::gpu::run_on_gpus(
+          *driver_, plan, program, &inputs, gpu_options(observer ? 0 : flags_.timed_steps), observer);
+      if (!observer) measured = std::move(run.measurement);
+      if (world_) run.results.ranks = world_->gather_results(run.results.ranks[world_->rank()]);
+      return std::move(run.results);
+    };
+    RunReport report = runtime::prove(plan, program, inputs, expected, seed, {launch, !world_});
+    report.gpu = std::move(measured);
+    if (flags_.gradcheck) runtime::check_gradients(plan, inputs, seed, report);
+    return report;
+  }
+
+  const RunFlags& flags_;
+  runtime::gpu::Driver* driver_;
+  std::unique_ptr<runtime::mpi::World> world_;
+};
 
 }  // namespace
 
 void add_run_command(CLI::App& app) {
   const auto flags = std::make_shared<RunFlags>();
-  CLI::App& command =
-      *app.add_subcommand("run", "Executes a plan on CPU ranks, and compares it with the unsharded run");
+  CLI::App& command = *app.add_subcommand(
+      "run", "Executes a plan on CPU ranks or GPUs, and compares it with the unsharded run");
   command.add_option("FILE", flags->file, "A plan, or a graph to plan first; by default plan.json");
   flags->planning.add_to(command);
   command
@@ -114,10 +239,30 @@ void add_run_command(CLI::App& app) {
   command.add_option("-o,--output", flags->output, "Writes the plan that was run")->type_name("FILE");
   command.add_flag("--gradcheck", flags->gradcheck,
                    "Runs in float64, and holds the gradients to finite differences");
-  command.add_option("--gpus", flags->gpus)->check(CLI::PositiveNumber)->group("");
+  flags->ranks.add_to(command, "Runs on this many GPUs; ranks share them if there are fewer");
+  command.add_option("--steps", flags->timed_steps, "How many steps to time on GPUs; by default 5")
+      ->check(CLI::Range(0, 1000).description(""))
+      ->type_name("N");
+  command
+      .add_option("--timeline", flags->timeline, "Writes a step on GPUs, and its prediction, for Perfetto")
+      ->type_name("FILE");
+  CLI::Option* no_check =
+      command.add_flag("--no-check", flags->no_check, "Only times it, on inputs seeded on the GPUs");
+  CLI::Option* replay = command
+                            .add_option("--replay-rank", flags->replayed_rank,
+                                        "Times this rank alone on one GPU, without its collectives")
+                            ->check(CLI::Range(0, INT32_MAX).description(""))
+                            ->type_name("R");
+  for (const char* needs_values : {"--inputs", "--expect", "--save", "--gradcheck"}) {
+    no_check->excludes(needs_values);
+    replay->excludes(needs_values);
+  }
   command.add_flag("--json", flags->json, "Prints one JSON object");
   command.footer("Example:\n  dtplan run examples/tiny/llama-train.pt2 --mesh dp=2,tp=2 --strategy fsdp+tp");
-  command.callback([flags] { run_and_print(*flags); });
+  command.callback([flags, &command] {
+    check_flags(*flags, command);
+    Run(*flags, command).run_and_print();
+  });
 }
 
 }  // namespace dtplan::app

@@ -4,8 +4,11 @@ target_link_libraries(dtplan_runtime PUBLIC dtplan_planner dtplan_kernels PRIVAT
 set_source_files_properties(cpu/blas.cpp PROPERTIES COMPILE_DEFINITIONS
   DTPLAN_BLAS_LIBRARY="$<$<BOOL:${DTPLAN_BLAS_LIBRARY}>:${DTPLAN_BLAS_LIBRARY}>")
 
-foreach(module cuda mpi)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${module}/CMakeLists.txt)
-    add_subdirectory(${module})
-  endif()
-endforeach()
+# Recording a step is quick, and this halves the time to build it.
+file(GLOB recording gpu/*.cpp)
+set_source_files_properties(${recording} PROPERTIES COMPILE_OPTIONS -O1)
+file(RELATIVE_PATH modules_from_binary ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/dtplan)
+set_source_files_properties(gpu/device.cpp PROPERTIES COMPILE_DEFINITIONS DTPLAN_MODULE_DIR="${modules_from_binary}")
+
+add_subdirectory(cuda)
+add_subdirectory(mpi)

@@ -31,6 +31,11 @@ class Backend {
   virtual Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) = 0;
   /// The bytes that this rank has received from others so far.
   virtual int64_t bytes_received() const = 0;
+
+  /// These bracket each of the program's commands, for a backend that puts work off to fuse it.
+  /// It may exchange an array that was `made` for one with the same values.
+  virtual void begin_command(int /*index*/) {}
+  virtual void end_command(const std::vector<Array>& /*operands*/, std::vector<Array>& /*made*/) {}
 };
 
 }  // namespace dtplan::runtime

@@ -111,6 +111,7 @@ RankResult execute(const Plan& plan, const Program& program, int rank, Backend& 
     std::vector<Array> operands;
     for (const int value : command.reads) operands.push_back(value == kNone ? Array{} : values[value]);
     std::vector<Array> made;
+    backend.begin_command(index);
     const auto is_here = [&](int value) {
       return value != kNone && takes_part(program.values[value].placement, plan.mesh, rank);
     };
@@ -119,13 +120,15 @@ RankResult execute(const Plan& plan, const Program& program, int rank, Backend& 
     } else if (const auto* op = instruction.as<Instruction::Op>()) {
       BodyRun run(graph.nodes[op->node].body(), *command.sharded, plan.mesh, rank, backend);
       made = at_place([&] { return graph.describe(op->node); },
-                      [&] { return run.run(std::move(operands), seed, op->node); });
+                      [&] { return run.run(operands, seed, op->node); });
     } else if (const auto* step = instruction.as<Instruction::Redistribution>()) {
+      operands[0].type.dtype = graph.tensors[step->tensor].type.dtype;  // A rank may hold none of it yet.
       made = {backend.redistribute(operands[0], step->move, region_of(command.reads[0]),
                                    region_of(command.writes[0]))};
     } else {
       result.outputs[instruction.as<Instruction::Output>()->index] = backend.download(operands[0]);
     }
+    at_place([&] { return describe_instruction(plan, index); }, [&] { backend.end_command(operands, made); });
     for (size_t i = 0; i < made.size(); ++i) {
       const int value = command.writes[i];
       if (made[i].shape() != region_of(value).shape()) {

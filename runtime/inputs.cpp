@@ -53,7 +53,7 @@ std::vector<int64_t> index_bounds(const Graph& graph) {
   return bounds;
 }
 
-Array seeded_input(const Plan& plan, int index, int64_t bound, uint64_t seed) {
+Seeding seeding_of(const Plan& plan, int index, int64_t bound) {
   const GraphInput& input = plan.graph().inputs[index];
   const TensorType& type = plan.graph().tensors[input.tensor].type;
   double low = 0;
@@ -73,7 +73,11 @@ Array seeded_input(const Plan& plan, int index, int64_t bound, uint64_t seed) {
     });
     low = is_norm || input.kind == InputKind::buffer ? 0 : -high;
   }
-  const uint64_t stream = uint64_t{1} << 63 | index;  // The random ops' streams have that bit clear.
+  return {low, high, uint64_t{1} << 63 | index};  // The random ops' streams have that bit clear.
+}
+
+Array seeded_input(const TensorType& type, const Seeding& seeding, uint64_t seed) {
+  const auto [low, high, stream] = seeding;
   std::vector<double> numbers(element_count(type.shape));
   for (size_t i = 0; i < numbers.size(); ++i) {
     numbers[i] = low + (high - low) * kernels::uniform(seed, stream, i);
@@ -101,12 +105,20 @@ const Array* find_in(const NamedArrays& arrays, const std::string& name) {
 
 }  // namespace
 
+std::vector<Seeding> input_seedings(const Plan& plan) {
+  const std::vector<int64_t> bounds = index_bounds(plan.graph());
+  std::vector<Seeding> seedings;
+  for (int index = 0; index < count(plan.inputs); ++index)
+    seedings.push_back(seeding_of(plan, index, bounds[plan.graph().inputs[index].tensor]));
+  return seedings;
+}
+
 std::vector<Array> gather_inputs(const Plan& plan, const NamedArrays& given, const NamedArrays& weights,
                                  uint64_t seed) {
   const Graph& graph = plan.graph();
   check_names(graph, given);
   const std::vector<bool> needed = needed_tensors(graph);
-  const std::vector<int64_t> bounds = index_bounds(graph);
+  const std::vector<Seeding> seedings = input_seedings(plan);
   std::vector<Array> inputs(graph.inputs.size());
   std::vector<std::string> seeded_weights;
   for (int index = 0; index < count(inputs); ++index) {
@@ -131,7 +143,7 @@ std::vector<Array> gather_inputs(const Plan& plan, const NamedArrays& given, con
                        tensor.name, to_string(tensor.type));
     }
     if (found == nullptr && input.kind != InputKind::input) seeded_weights.push_back(graph.label(input));
-    inputs[index] = found != nullptr ? *found : seeded_input(plan, index, bounds[input.tensor], seed);
+    inputs[index] = found != nullptr ? *found : seeded_input(tensor.type, seedings[index], seed);
   }
   if (!seeded_weights.empty() && !(given.empty() && weights.empty())) {
     spdlog::warn("{} weights have no values and were seeded, first '{}'", seeded_weights.size(),

@@ -7,6 +7,13 @@
 
 namespace dtplan::runtime {
 
+/// A seeded input's elements are uniform between these, rounded down if they are integers.
+struct Seeding {
+  double low, high;
+  uint64_t stream;
+};
+std::vector<Seeding> input_seedings(const Plan& plan);
+
 /// The values for a run, parallel to the graph's inputs; one that nothing reads is left unallocated.
 /// Each comes from `given` (by name or dotted path), else from `weights` (by path), else from `seed`.
 /// If anything is given, every batch input must be. Seeded integers stay within the tables that they index.

@@ -17,12 +17,14 @@ namespace {
 
 class Proof {
  public:
-  Proof(const Plan& plan, const Program& program, const std::vector<Array>& inputs, uint64_t seed)
+  Proof(const Plan& plan, const Program& program, const std::vector<Array>& inputs, uint64_t seed,
+        Launcher launcher)
       : plan_(plan),
         program_(program),
         graph_(plan.graph()),
         inputs_(inputs),
         seed_(seed),
+        launcher_(std::move(launcher)),
         single_(unsharded_plan(plan)),
         single_program_(lower(single_)),
         scales_(graph_.tensors.size()) {
@@ -37,7 +39,7 @@ class Proof {
     const cpu::MeshRun reference = cpu::run_on_threads(
         single_, single_program_, inputs_, seed_,
         [&](int, int value, const Array& whole) { note_scale(single_program_.values[value].tensor, whole); });
-    const cpu::MeshRun sharded = cpu::run_on_threads(plan_, program_, inputs_, seed_);
+    const cpu::MeshRun sharded = launcher_.run({});
     report_.unsharded_time = reference.wall_time;
     report_.sharded_time = sharded.wall_time;
     report_.expected_outputs = count(expected);
@@ -89,7 +91,7 @@ class Proof {
       report_.failures.push_back(fmt::format("output '{}' differs from the unsharded run: {}",
                                              graph_.outputs[index].name, complaint));
     }
-    if (!report_.ok()) find_first_difference();
+    if (!report_.ok() && launcher_.can_observe) find_first_difference();
   }
 
   /// Runs both again, this time keeping every value.
@@ -109,8 +111,7 @@ class Proof {
     });
     std::vector<std::vector<Array>> shards(program_.values.size(),
                                            std::vector<Array>(plan_.mesh.rank_count()));
-    cpu::run_on_threads(plan_, program_, inputs_, seed_,
-                        [&](int rank, int value, const Array& shard) { shards[value][rank] = shard; });
+    launcher_.run([&](int rank, int value, const Array& shard) { shards[value][rank] = shard; });
     for (int index = 0; index < count(program_.commands); ++index) {
       for (const int value : program_.commands[index].writes) {
         const auto& [tensor, placement] = program_.values[value];
@@ -164,6 +165,7 @@ class Proof {
   const Graph& graph_;
   const std::vector<Array>& inputs_;
   uint64_t seed_;
+  Launcher launcher_;
   Plan single_;
   Program single_program_;
   std::vector<double> scales_;
@@ -214,14 +216,19 @@ void check_runnable(const Plan& plan, const Program& program) {
   if (const double available = available_host_bytes(); needed > available) {
     throw MachineError(
         "running this on CPU ranks needs about {} of memory, and this machine has {} free; "
-        "run a smaller model, batch or sequence, or check the plan with 'dtplan verify'",
+        "run a smaller model, batch or sequence, check the plan with 'dtplan verify', or only time it on "
+        "GPUs with --no-check",
         format_bytes(std::llround(std::min(needed, 9e18))), format_bytes(std::llround(available)));
   }
   if (plan.mesh.rank_count() > limits::kCpuRanks) {
     throw MachineError("the mesh has {} ranks, and at most {} run as threads; use a smaller one",
                        plan.mesh.rank_count(), limits::kCpuRanks);
   }
-  for (const Instruction& instruction : single.instructions) {
+  check_bodies(plan);
+}
+
+void check_bodies(const Plan& plan) {
+  for (const Instruction& instruction : plan.instructions) {
     const auto* op = instruction.as<Instruction::Op>();
     if (op == nullptr || plan.graph().nodes[op->node].body().can_run()) continue;
     const Operation& operation = *plan.graph().nodes[op->node].operation;
@@ -232,9 +239,13 @@ void check_runnable(const Plan& plan, const Program& program) {
 }
 
 RunReport prove(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
-                const NamedArrays& expected, uint64_t seed) {
+                const NamedArrays& expected, uint64_t seed, Launcher launcher) {
   check_expected_names(plan.graph(), expected);
-  return Proof(plan, program, inputs, seed).run(expected);
+  if (!launcher.run)
+    launcher.run = [&](const Observer& observer) {
+      return cpu::run_on_threads(plan, program, inputs, seed, observer);
+    };
+  return Proof(plan, program, inputs, seed, std::move(launcher)).run(expected);
 }
 
 }  // namespace dtplan::runtime

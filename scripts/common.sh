@@ -17,10 +17,22 @@ install_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
+# cuDNN's attention is reached through its frontend, a set of headers that NVIDIA ships in a Python wheel.
+fetch_cudnn_frontend() {
+  local folder=$root/build/cudnn-frontend
+  [[ ! -d $folder ]] && has_nvcc || return 0
+  install_packages python3-pip
+  python3 -m pip install --quiet --no-deps --target "$folder" nvidia-cudnn-frontend==1.18.0 >&2 ||
+    echo "The cuDNN frontend could not be fetched, so attention and convolution will run without cuDNN" >&2
+}
+
+has_nvcc() { command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
+
 # build PRESET TARGET. It writes only to stderr, and says nothing if there is nothing to do.
 build() {
   install_packages g++ cmake ninja-build libcli11-dev nlohmann-json3-dev libspdlog-dev libfmt-dev libsimdjson-dev \
     zlib1g-dev libminizip-dev libopenblas-dev catch2 libvalijson-dev
+  fetch_cudnn_frontend
   local configure=(cmake --preset "$1" --log-level WARNING)
   # A folder that was configured by hand keeps its generator.
   local generator

@@ -1,12 +1,16 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp support/*.cpp)
-add_executable(dtplan_tests ${sources})
-target_link_libraries(dtplan_tests PRIVATE dtplan_runtime Catch2::Catch2 valijson)
-target_compile_definitions(dtplan_tests PRIVATE DTPLAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(dtplan_test_support OBJECT ${support})
+target_link_libraries(dtplan_test_support PUBLIC dtplan_runtime Catch2::Catch2 valijson)
+target_compile_definitions(dtplan_test_support PUBLIC DTPLAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The tests' own code is not hot, and Catch2's macros are slow to optimise.
-target_compile_options(dtplan_tests PRIVATE -O0)
+target_compile_options(dtplan_test_support PUBLIC -O0)
 if(TARGET Catch2::Catch2WithMain AND NOT Catch2_VERSION MATCHES "^2")
-  target_compile_definitions(dtplan_tests PRIVATE DTPLAN_CATCH2_V3)
+  target_compile_definitions(dtplan_test_support PUBLIC DTPLAN_CATCH2_V3)
 endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(dtplan_tests ${sources})
+target_link_libraries(dtplan_tests PRIVATE dtplan_test_support)
 
 # One CTest test a file: Catch2's -# tags each case with its file's name.
 file(GLOB suites RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
@@ -15,7 +19,11 @@ foreach(suite IN LISTS suites)
   add_test(NAME ${name} COMMAND dtplan_tests "-#" "[#${name}]" --warn NoAssertions)
 endforeach()
 
+add_subdirectory(gpu)
 add_subdirectory(symmetric)
+if(TARGET dtplan_cuda)
+  add_custom_target(gpu_check_programs DEPENDS programs dtplan_gpu_check dtplan_symmetric_check)
+endif()
 
 find_package(Python3 3.10 COMPONENTS Interpreter)
 if(NOT Python3_FOUND)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -7,6 +8,32 @@
 #include "planner/ir/array.h"
 
 namespace dtplan {
+
+/// What one rank's GPU spent on a command's compute, or on one of its collectives.
+struct TimedSpan {
+  int rank;
+  int command;
+  int collective;  ///< An index into the command's collectives, or -1.
+  int64_t bytes;   ///< Of a collective: the larger of the shards before and after.
+  Nanoseconds median;
+  Nanoseconds start, duration;  ///< In the last step.
+};
+
+/// What running a plan on GPUs measured. Sizes and counts are those of the rank with the most.
+struct GpuMeasurement {
+  std::string device, transport;
+  int ranks = 0;
+  int gpus = 0;
+  std::optional<int> replayed_rank;
+  int timed_steps = 0;
+  Nanoseconds step_time = 0;  ///< The median of the slowest rank.
+  int64_t arena_bytes = 0;
+  int64_t launches = 0;
+  int64_t host_steps = 0;  ///< Steps that have no GPU kernel.
+  std::vector<TimedSpan> spans;
+
+  bool shares_gpus() const { return gpus < ranks; }
+};
 
 /// What running a plan showed.
 struct RunReport {
@@ -19,6 +46,8 @@ struct RunReport {
   int expected_outputs = 0;   ///< How many outputs had expected values to be held to.
   int checked_gradients = 0;  ///< Against finite differences.
   NamedArrays outputs;        ///< The sharded run's, put together.
+  bool is_checked = true;
+  std::optional<GpuMeasurement> gpu;
 
   bool ok() const { return failures.empty(); }
 };

@@ -12,7 +12,8 @@
 namespace dtplan::test {
 
 std::filesystem::path source_path(const std::string& relative) {
-  return std::filesystem::path(DTPLAN_SOURCE_DIR) / relative;
+  const char* moved = std::getenv("DTPLAN_SOURCE_DIR");  // For tests that were built on another machine.
+  return std::filesystem::path(moved != nullptr ? moved : DTPLAN_SOURCE_DIR) / relative;
 }
 
 Model model_from(const std::string& json) { return io::model_from_json(io::Field(io::parse_json(json))); }

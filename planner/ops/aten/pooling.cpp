@@ -78,8 +78,8 @@ Windows fractional(const Call& c, int dims) {
 
 /// The coordinates that flat indices into the last `dims` dims of `shape` stand for, and how they address it.
 std::pair<std::vector<int>, std::vector<Value>> unravel(Value flat, const Shape& shape, int dims) {
-  require(flat.rank() == count(shape), "indices {} do not suit shape {}", to_string(flat.shape()),
-          to_string(shape));
+  require(count(shape) >= dims && flat.rank() == count(shape), "indices {} do not suit shape {}",
+          to_string(flat.shape()), to_string(shape));
   std::vector<int> addressing(shape.size(), prim::kIndexed);
   std::iota(addressing.begin(), addressing.end() - dims, 0);
   std::vector<Value> coordinates;

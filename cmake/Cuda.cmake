@@ -1,0 +1,35 @@
+# Finds the CUDA toolkit, if there is one. CUDA::cudart then exists.
+
+# Links an executable so that the CUDA backend, once loaded, finds the runtime's symbols in it.
+function(dtplan_loads_cuda executable)
+  set_target_properties(${executable} PROPERTIES ENABLE_EXPORTS ON LINK_LIBRARY_OVERRIDE_dtplan_runtime WHOLE_ARCHIVE)
+endfunction()
+
+option(DTPLAN_CUDA "Build the CUDA backend if nvcc is found" ON)
+if(NOT DTPLAN_CUDA)
+  return()
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  find_program(DTPLAN_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(NOT DTPLAN_NVCC)
+    message(STATUS "nvcc was not found, so the CUDA backend is left out")
+    return()
+  endif()
+  set(CMAKE_CUDA_COMPILER ${DTPLAN_NVCC} CACHE FILEPATH "CUDA compiler" FORCE)
+endif()
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner)
+if(NOT banner MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.8)
+  message(WARNING "The CUDA backend needs CUDA 12.8 or later, so it is left out")
+  return()
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # Machine code for both, and PTX for later ones.
+endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+enable_language(CUDA)
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learnt it in 3.25.2.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+find_package(CUDAToolkit REQUIRED)

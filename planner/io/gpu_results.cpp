@@ -1,0 +1,236 @@
+#include "planner/io/gpu_results.h"
+
+#include <algorithm>
+#include <map>
+
+#include "planner/base/text.h"
+#include "planner/io/text_table.h"
+
+namespace dtplan::io {
+namespace {
+
+using Rows = std::vector<std::vector<std::string>>;
+
+/// A command's compute, or one of its collectives.
+struct Part {
+  int command, collective;
+  std::string name;
+  Nanoseconds predicted, measured;
+  int64_t bytes = 0;
+  double bus_bytes = 0;
+};
+
+std::string name_of(const Plan& plan, const Program& program, int command, int collective) {
+  if (collective >= 0) {
+    const Move& move = program.commands[command].collectives[collective].move;
+    return fmt::format("{} over {}", to_string(move.kind), join(plan.mesh.names(move.axes), ","));
+  }
+  const auto* op = plan.instructions[command].as<Instruction::Op>();
+  return op != nullptr ? plan.graph().nodes[op->node].operation->name : "local move";
+}
+
+/// An op takes as long as on its slowest rank. A collective's time includes the wait for the last rank to
+/// arrive, so it is that of the rank which took least.
+std::vector<Part> parts_of(const Plan& plan, const Program& program, const GpuMeasurement& measured) {
+  std::map<std::pair<int, int>, std::map<int, Nanoseconds>> by_rank;
+  std::map<std::pair<int, int>, int64_t> bytes;
+  for (int command = 0; command < count(program.commands); ++command) {
+    if (program.commands[command].compute > 0) by_rank[{command, -1}];
+  }
+  for (const TimedSpan& span : measured.spans) {
+    if (measured.replayed_rank && span.collective >= 0) continue;
+    const std::pair key(span.command, span.collective);
+    by_rank[key][span.rank] += span.median;
+    bytes[key] = std::max(bytes[key], span.bytes);
+  }
+  std::vector<Part> parts;
+  for (const auto& [key, times] : by_rank) {
+    const auto [command, collective] = key;
+    Part part{command,
+              collective,
+              name_of(plan, program, command, collective),
+              program.commands[command].compute,
+              collective < 0 ? 0 : INT64_MAX,
+              bytes[key]};
+    for (const auto& [rank, time] : times)
+      part.measured = collective < 0 ? std::max(part.measured, time) : std::min(part.measured, time);
+    if (collective >= 0) {
+      const Program::Collective& priced = program.commands[command].collectives[collective];
+      part.predicted = priced.time;
+      part.bus_bytes = static_cast<double>(part.bytes) *
+                       bus_factor(priced.move.kind, plan.mesh.group_size(priced.move.axes));
+    }
+    parts.push_back(std::move(part));
+  }
+  return parts;
+}
+
+Nanoseconds measured_total(const std::vector<Part>& parts, bool of_collectives) {
+  Nanoseconds total = 0;
+  for (const Part& part : parts) total += (part.collective >= 0) == of_collectives ? part.measured : 0;
+  return total;
+}
+
+/// Bytes a nanosecond are GB a second.
+double bus_bandwidth(const Part& part) {
+  return part.bus_bytes / static_cast<double>(std::max<Nanoseconds>(1, part.measured));
+}
+
+std::string ratio(int64_t measured, int64_t predicted) {
+  return predicted == 0
+             ? ""
+             : fmt::format("{:.2f}", static_cast<double>(measured) / static_cast<double>(predicted));
+}
+
+std::string table_by_name(const std::vector<Part>& parts, bool of_collectives) {
+  constexpr size_t kMostRows = 15;
+  std::map<std::string, std::pair<Part, int>> by_name;
+  for (const Part& part : parts) {
+    if ((part.collective >= 0) != of_collectives) continue;
+    auto& [sum, calls] = by_name[part.name];
+    sum = {0,
+           0,
+           part.name,
+           sum.predicted + part.predicted,
+           sum.measured + part.measured,
+           sum.bytes + part.bytes,
+           sum.bus_bytes + part.bus_bytes};
+    ++calls;
+  }
+  if (by_name.empty()) return "";
+  std::vector<std::pair<Part, int>> sums;
+  for (const auto& entry : by_name) sums.push_back(entry.second);
+  std::ranges::stable_sort(sums, std::greater(), [](const auto& sum) { return sum.first.measured; });
+  Rows rows = {{of_collectives ? "collective" : "operator", "calls", "predicted", "measured", "ratio"}};
+  if (of_collectives) rows[0].insert(rows[0].end(), {"bytes", "bus GB/s"});
+  for (const auto& [sum, calls] : sums) {
+    if (rows.size() > kMostRows) break;
+    rows.push_back({sum.name, std::to_string(calls), format_time(sum.predicted), format_time(sum.measured),
+                    ratio(sum.measured, sum.predicted)});
+    if (of_collectives)
+      rows.back().insert(rows.back().end(),
+                         {format_bytes(sum.bytes), fmt::format("{:.1f}", bus_bandwidth(sum))});
+  }
+  return "\n" + format_table("<>>>>>>", rows) +
+         (sums.size() > kMostRows
+              ? fmt::format("and {} more; --json has every call\n", sums.size() - kMostRows)
+              : "");
+}
+
+Json trace_event(const std::string& name, const std::string& step, int process, int collective,
+                 Nanoseconds start, Nanoseconds duration) {
+  return {{"name", name},
+          {"ph", "X"},
+          {"pid", process},
+          {"tid", collective < 0 ? 1 : 2},
+          {"ts", to_microseconds(start)},
+          {"dur", to_microseconds(duration)},
+          {"args", {{"step", step}}}};
+}
+
+}  // namespace
+
+double bus_factor(MoveKind kind, int ranks) {
+  if (kind == MoveKind::broadcast || kind == MoveKind::permute) return 1;
+  return (kind == MoveKind::all_reduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
+}
+
+std::string gpu_times_text(const Plan& plan, const Program& program, const GpuMeasurement& measured) {
+  const std::vector<Part> parts = parts_of(plan, program, measured);
+  const Summary& summary = plan.summary;
+  Rows rows = {{"", "predicted", "measured", "ratio"}};
+  const auto add_time = [&](const char* what, Nanoseconds predicted, Nanoseconds time) {
+    if (measured.timed_steps > 0)
+      rows.push_back({what, format_time(predicted), format_time(time), ratio(time, predicted)});
+  };
+  if (!measured.replayed_rank) add_time("step", summary.step_time, measured.step_time);
+  add_time("compute", summary.compute, measured_total(parts, false));
+  if (!measured.replayed_rank) add_time("collectives", summary.comm, measured_total(parts, true));
+  rows.push_back({"peak memory", format_bytes(summary.peak_memory_bytes), format_bytes(measured.arena_bytes),
+                  ratio(measured.arena_bytes, summary.peak_memory_bytes)});
+  std::string text = format_table("<>>>", rows) + "\n";
+  text += printable(fmt::format("Predicted for {} x {}. A step is {} launches a rank", plan.mesh.rank_count(),
+                                plan.cluster.gpu.name, measured.launches));
+  text += measured.timed_steps > 0
+              ? fmt::format("; times are medians of {} steps, after a warm-up.\n", measured.timed_steps)
+              : ".\n";
+  if (measured.shares_gpus()) {
+    text += fmt::format("{} ranks share {} GPU{}, so these times are not a cluster's.\n", measured.ranks,
+                        measured.gpus, measured.gpus == 1 ? "" : "s");
+  }
+  if (measured.host_steps > 0)
+    text += fmt::format("{} steps have no GPU kernel, and ran on the host.\n", measured.host_steps);
+  return measured.timed_steps == 0 ? text : text + table_by_name(parts, false) + table_by_name(parts, true);
+}
+
+Json gpu_times_json(const Plan& plan, const Program& program, const GpuMeasurement& measured) {
+  Json json = {{"device", measured.device},
+               {"gpus", measured.gpus},
+               {"ranks", measured.ranks},
+               {"shared", measured.shares_gpus()},
+               {"transport", measured.transport},
+               {"peak_memory_bytes", measured.arena_bytes},
+               {"launches", measured.launches},
+               {"host_steps", measured.host_steps},
+               {"timed_steps", measured.timed_steps}};
+  if (measured.replayed_rank) json["replayed_rank"] = *measured.replayed_rank;
+  if (measured.timed_steps == 0) return json;
+  const std::vector<Part> parts = parts_of(plan, program, measured);
+  json["compute_us"] = to_microseconds(measured_total(parts, false));
+  if (!measured.replayed_rank) {
+    json["step_time_us"] = to_microseconds(measured.step_time);
+    json["comm_us"] = to_microseconds(measured_total(parts, true));
+  }
+  Json ops = Json::array();
+  Json collectives = Json::array();
+  for (const Part& part : parts) {
+    Json row = {{"step", part.command},
+                {"name", part.name},
+                {"predicted_us", to_microseconds(part.predicted)},
+                {"measured_us", to_microseconds(part.measured)}};
+    if (part.collective >= 0) row.update({{"bytes", part.bytes}, {"bus_gb_per_s", bus_bandwidth(part)}});
+    (part.collective >= 0 ? collectives : ops).push_back(std::move(row));
+  }
+  json["ops"] = std::move(ops);
+  json["collectives"] = std::move(collectives);
+  return json;
+}
+
+std::string timeline_text(const Plan& plan, const Program& program, const GpuMeasurement& measured) {
+  std::vector<std::string> events;
+  const auto name_process = [&](int process, const std::string& name) {
+    events.push_back(
+        compact({{"name", "process_name"}, {"ph", "M"}, {"pid", process}, {"args", {{"name", name}}}}));
+    for (const auto& [thread, stream] : {std::pair(1, "compute"), {2, "communication"}})
+      events.push_back(compact({{"name", "thread_name"},
+                                {"ph", "M"},
+                                {"pid", process},
+                                {"tid", thread},
+                                {"args", {{"name", stream}}}}));
+  };
+  const auto add = [&](int process, int command, int collective, Nanoseconds start, Nanoseconds duration) {
+    const bool is_stand_in = process > 0 && collective >= 0 && measured.replayed_rank;
+    events.push_back(compact(
+        trace_event((is_stand_in ? "copies in place of " : "") + name_of(plan, program, command, collective),
+                    describe_instruction(plan, command), process, collective, start, duration)));
+  };
+  name_process(0, "predicted");
+  Nanoseconds clock = 0;
+  for (int index = 0; index < count(program.commands); ++index) {
+    const Program::Command& command = program.commands[index];
+    for (int collective = -1; collective < count(command.collectives); ++collective) {
+      const Nanoseconds time = collective < 0 ? command.compute : command.collectives[collective].time;
+      if (time > 0) add(0, index, collective, clock, time);
+      clock += time;
+    }
+  }
+  int named = -1;
+  for (const TimedSpan& span : measured.spans) {
+    if (std::exchange(named, span.rank) != span.rank)
+      name_process(span.rank + 1, fmt::format("rank {}", span.rank));
+    add(span.rank + 1, span.command, span.collective, span.start, span.duration);
+  }
+  return "{\"traceEvents\": [\n" + join(events, ",\n") + "\n]}\n";
+}
+
+}  // namespace dtplan::io

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "runtime/cuda/streams.h"
+
+/// What NVIDIA's libraries do for a device. One that the build lacks gives null.
+namespace dtplan::runtime::cuda {
+
+/// A library's handle, made on first use and shared by a device's routines.
+using Handle = std::shared_ptr<void>;
+
+// cublas.cpp
+std::unique_ptr<gpu::Routine> prepare_gemm(const gpu::Gemm& gemm, const Streams& streams, Handle& handle);
+std::unique_ptr<gpu::Routine> prepare_plain_gemm(const gpu::Gemm& gemm, const Streams& streams,
+                                                 Handle& handle);
+
+// cub.cpp
+std::unique_ptr<gpu::Routine> prepare_total(const gpu::Total& total, const Streams& streams);
+std::unique_ptr<gpu::Routine> prepare_scan(const gpu::RowScan& scan, const Streams& streams);
+std::unique_ptr<gpu::Routine> prepare_sort(const gpu::TripleSort& sort, const Streams& streams);
+
+// cudnn.cpp
+std::unique_ptr<gpu::Routine> prepare_attention(const gpu::Attention& work, const Streams& streams,
+                                                Handle& handle);
+std::unique_ptr<gpu::Routine> prepare_convolution(const gpu::Convolution& work, const Streams& streams,
+                                                  Handle& handle);
+/// Empty without the library.
+std::string cudnn_version();
+
+// nccl.cpp
+std::unique_ptr<gpu::Transport> connect_nccl(Bootstrap& ranks, const gpu::TransportSetup& setup,
+                                             cudaStream_t stream);
+std::string nccl_version();
+
+}  // namespace dtplan::runtime::cuda

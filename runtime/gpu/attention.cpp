@@ -1,0 +1,132 @@
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/gpu/library_ops.h"
+#include "runtime/gpu/primitives.h"
+
+namespace dtplan::runtime::gpu {
+namespace {
+
+using prim::Function;
+
+constexpr int kHeads = 1;
+constexpr int kRows = 2;
+constexpr int kFeatures = 3;
+
+/// Stored with unit stride along its last dim, and its rows on 16-byte lines.
+Lazy aligned(Recorder& recorder, const Lazy& x) {
+  recorder.store({x});
+  const auto& [place, strides] = where_is(x);
+  bool suits = place.offset % 16 == 0 && strides[kFeatures] == 1;
+  for (int dim = 0; dim < kFeatures; ++dim)
+    suits = suits && (x->shape()[dim] == 1 || (strides[dim] > 0 && strides[dim] % 8 == 0));
+  return suits ? x : recorder.copy(x);
+}
+
+/// With rows outside heads in memory, as models go on to view it.
+Lazy new_heads(Recorder& recorder, TensorType type) {
+  std::swap(type.shape[kHeads], type.shape[kRows]);
+  return transpose(recorder.new_tensor(type), {0, kRows, kHeads, kFeatures});
+}
+
+/// The mask as something to add, repeated over neither the batch nor the heads.
+Lazy as_bias(Lazy mask, DType dtype, int64_t rows, int64_t keys) {
+  Shape shape = mask->shape();
+  shape.insert(shape.begin(), 4 - shape.size(), 1);
+  mask = reshape(mask, shape);
+  for (const int dim : {0, kHeads}) {
+    if (where_is(mask).strides[dim] == 0) mask = slice(mask, dim, 0, 1);
+  }
+  if (mask->type.dtype == DType::boolean)
+    mask = map(Function::where, {mask, real(0, dtype), real(-HUGE_VAL, dtype)});
+  return broadcast(mask, {mask->shape()[0], mask->shape()[kHeads], rows, keys});
+}
+
+bool suits_library(const Lazy& query, const Lazy& key, const Lazy& value, const Lazy& mask) {
+  const DType dtype = query->type.dtype;
+  for (const Lazy& x : {query, key, value}) {
+    if (!x || x->type.rank() != 4 || x->type.dtype != dtype || x->shape()[0] != query->shape()[0] ||
+        x->shape()[kFeatures] % 8 != 0)
+      return false;
+  }
+  if (mask && (mask->type.rank() > 4 || (mask->type.dtype != dtype && mask->type.dtype != DType::boolean)))
+    return false;
+  return is_half(dtype) && key->shape()[kHeads] == value->shape()[kHeads] &&
+         query->shape()[kHeads] % key->shape()[kHeads] == 0;
+}
+
+/// Keys that no row here attends to get no gradient.
+Lazy padded_to(Recorder& recorder, const Lazy& gradient, int64_t keys) {
+  Shape missing = gradient->shape();
+  missing[kRows] = keys - missing[kRows];
+  if (missing[kRows] == 0) return gradient;
+  return concat(recorder, {gradient, broadcast(real(0, gradient->type.dtype), missing)}, kRows);
+}
+
+}  // namespace
+
+void use_attention_library(Recorder& recorder, LocalOp& op, bool is_backward) {
+  const Lazy query = op.tensor("query");
+  const Lazy mask = op.tensor("attn_bias") ? op.tensor("attn_bias") : op.tensor("attn_mask");
+  // The library's dropout would draw another mask than the unsharded run does.
+  if (!query || !suits_library(query, op.tensor("key"), op.tensor("value"), mask) ||
+      op.number("dropout_p", 0) != 0)
+    return;
+  const Shape shape = query->shape();
+  const DType dtype = query->type.dtype;
+  const int64_t all_keys = op.tensor("key")->shape()[kRows];
+  Attention work{is_backward,
+                 mask != nullptr,
+                 Attention::no,
+                 static_cast<float>(op.number("scale", 1 / std::sqrt(static_cast<double>(shape[kFeatures])))),
+                 {}};
+  int64_t keys = all_keys;
+  if (op.number("is_causal", 0) != 0) {
+    // A later stretch of the rows sees the keys up to its own end.
+    const Lattice rows = held_indices(op.region("query"), kRows);
+    if (rows.counts.size() > 1 || (rows.start > 0 && (mask || rows.start + rows.size() > keys))) return;
+    work.causal = rows.start == 0 ? Attention::top_left : Attention::bottom_right;
+    if (rows.start > 0) keys = rows.start + rows.size();
+  }
+  std::vector<Lazy> reads = {query, slice(op.tensor("key"), kRows, 0, keys),
+                             slice(op.tensor("value"), kRows, 0, keys)};
+  if (mask) reads.push_back(as_bias(mask, dtype, shape[kRows], keys));
+  const TensorType output{{shape[0], shape[kHeads], shape[kRows], reads[2]->shape()[kFeatures]}, dtype};
+  const TensorType normalizers{{shape[0], shape[kHeads], shape[kRows], 1}, DType::float32};
+  if (is_backward) {
+    for (const Lazy& x : {op.tensor("out"), op.tensor(op.tensor("grad_out") ? "grad_out" : "grad_out_")}) {
+      if (!x || x->type != output) return;
+      reads.push_back(x);
+    }
+  } else if (op.results[0]->type != output) {
+    return;
+  }
+  for (Lazy& x : reads) x = aligned(recorder, x);
+
+  std::vector<Lazy> writes;
+  if (is_backward) {
+    const Lazy saved = slice(op.tensor("logsumexp"), kRows, 0, shape[kRows]);
+    reads.push_back(recorder.copy(reshape(cast(saved, DType::float32), normalizers.shape)));
+    for (int input = 0; input < 3; ++input) writes.push_back(new_heads(recorder, reads[input]->type));
+  } else {
+    writes = {new_heads(recorder, output), recorder.new_tensor(normalizers)};
+  }
+  work.tensors = layouts_of(reads, writes);
+  if (!recorder.run(work, reads, writes)) return;
+
+  op.results[0] = writes[0];
+  if (is_backward) {
+    for (const int input : {1, 2}) op.results[input] = padded_to(recorder, writes[input], all_keys);
+  } else if (op.results.size() > 1 && op.results[1]->elements() > 0) {
+    const auto number = [](double value) { return real(value, DType::float32); };
+    Lazy saved = reshape(writes[1], {shape[0], shape[kHeads], shape[kRows]});
+    // A row that is masked out entirely has 0, and a row of padding has infinity.
+    if (mask) saved = map(Function::where, {map(Function::eq, {saved, number(-HUGE_VAL)}), number(0), saved});
+    if (const int64_t padding = op.results[1]->shape()[kRows] - shape[kRows]; padding > 0)
+      saved =
+          concat(recorder, {saved, broadcast(number(HUGE_VAL), {shape[0], shape[kHeads], padding})}, kRows);
+    op.results[1] = cast(reshape(saved, op.results[1]->shape()), op.results[1]->type.dtype);
+  }
+}
+
+}  // namespace dtplan::runtime::gpu

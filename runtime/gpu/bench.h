@@ -1,0 +1,26 @@
+#pragma once
+
+#include "planner/plan/bench_report.h"
+#include "runtime/gpu/crew.h"
+
+namespace dtplan::runtime::gpu {
+
+struct BenchOptions {
+  CrewOptions crew;
+  int ranks = 1;
+  TransportKind transport = TransportKind::automatic;  ///< `automatic` is each one that can be had.
+  std::vector<MoveKind> collectives;
+  int64_t least_bytes = 1 << 10, most_bytes = 1 << 28;
+  int factor = 4;
+  bool products = true, copies = true;
+};
+
+BenchReport bench(Driver& driver, const BenchOptions& options);
+
+/// Every rank calls it together.
+std::vector<CollectiveSweep> sweep_collectives(const Seat& seat, TransportKind transport,
+                                               const BenchOptions& options);
+/// On this rank's GPU alone.
+std::vector<KernelTiming> time_kernels(const Seat& seat, const BenchOptions& options);
+
+}  // namespace dtplan::runtime::gpu

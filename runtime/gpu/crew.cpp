@@ -1,0 +1,64 @@
+#include "runtime/gpu/crew.h"
+
+#include <algorithm>
+#include <set>
+
+#include "runtime/gpu/player.h"
+#include "runtime/thread_group.h"
+
+namespace dtplan::runtime::gpu {
+
+Link::~Link() {
+  if (std::uncaught_exceptions() == exceptions_at_start_) return;
+  has_failed_ = true;
+  transport_->abort();
+}
+
+TransportKind Seat::choose(TransportKind wanted) const {
+  if (wanted == TransportKind::automatic)
+    return can_use_nccl && !shares_gpus() ? TransportKind::nccl : TransportKind::symmetric;
+  if (wanted == TransportKind::nccl && !can_use_nccl) {
+    throw MachineError("{}; use --transport symmetric",
+                       shares_gpus() ? fmt::format("NCCL needs a GPU for each rank, and {} ranks have {}",
+                                                   ranks.size(), gpus)
+                                     : "this build has no NCCL");
+  }
+  return wanted;
+}
+
+std::vector<int64_t> Seat::from_all(int64_t mine, std::string_view what) const {
+  std::vector<int64_t> all;
+  for (const std::string& text : ranks.all_gather(ranks.everyone(), std::to_string(mine), what))
+    all.push_back(std::stoll(text));
+  return all;
+}
+
+Link Seat::connect(TransportKind kind, const std::vector<Group>& groups, int64_t largest_input_bytes) const {
+  if (groups.empty()) return {std::make_unique<StandIn>(device), has_failed};
+  const int64_t largest = std::ranges::max(from_all(largest_input_bytes, "the start of the transport"));
+  return {device.connect(ranks, {kind, groups, largest, timeout}), has_failed};
+}
+
+void on_every_rank(Driver& driver, int ranks, const CrewOptions& options,
+                   const std::function<void(const Seat&)>& act) {
+  const int gpus = std::min({driver.device_count(), options.gpus, ranks});
+  std::atomic<bool> has_failed = false;
+  const auto sit = [&](Bootstrap& world, int index) {
+    try {
+      const std::unique_ptr<Device> device = driver.open(index);
+      const std::vector<std::string> identities =
+          world.all_gather(world.everyone(), device->identity(), "start-up");
+      const int distinct = count(std::set(identities.begin(), identities.end()));
+      // Between processes NCCL itself decides whether ranks may share a GPU.
+      const bool can_use_nccl = driver.has_nccl() && (distinct == ranks || options.world != nullptr);
+      act({world, *device, distinct, can_use_nccl, options.timeout, has_failed});
+    } catch (...) {
+      has_failed = true;
+      throw;
+    }
+  };
+  if (options.world != nullptr) return sit(*options.world, options.local_rank % gpus);
+  ThreadGroup(ranks, options.timeout).run([&](Bootstrap& world) { sit(world, world.rank() * gpus / ranks); });
+}
+
+}  // namespace dtplan::runtime::gpu

@@ -1,0 +1,59 @@
+#include "runtime/gpu/device.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "planner/base/hash.h"
+
+namespace dtplan::runtime::gpu {
+
+std::string Kernel::name() const { return fmt::format("fused_{:016x}", mix(Hash{}(code), threads)); }
+
+std::string Kernel::definition() const {
+  return fmt::format("namespace dtplan::kernels {{\nKERNEL({}) {}{}}}\n", threads, name(), code);
+}
+
+int64_t Collective::bytes_received() const {
+  const auto members = static_cast<int64_t>(group.size());
+  if (kind == all_reduce) {
+    // As a reduce-scatter and an all-gather, which is how plans count it.
+    const int64_t elements = receives[member].bytes / size_of(dtype);
+    const int64_t own = elements * (member + 1) / members - elements * member / members;
+    return (own * (members - 1) + elements - own) * size_of(dtype);
+  }
+  int64_t total = -receives[member].bytes;
+  for (const Stretch& stretch : receives) total += stretch.bytes;
+  return total;
+}
+
+int64_t Collective::input_bytes() const {
+  int64_t end = 0;
+  for (const Stretch& stretch : sends) end = std::max(end, stretch.offset + stretch.bytes);
+  return end;
+}
+
+std::string to_string(TransportKind kind) {
+  return kind == TransportKind::automatic ? "auto" : kind == TransportKind::nccl ? "nccl" : "symmetric";
+}
+
+Driver& cuda_driver() {
+  static Driver* const driver = [] {
+    namespace fs = std::filesystem;
+    std::error_code ignored;
+    const fs::path folder = fs::read_symlink("/proc/self/exe", ignored).parent_path();
+    for (const fs::path& path :
+         {folder / "libdtplan_cuda.so", folder / DTPLAN_MODULE_DIR / "libdtplan_cuda.so"}) {
+      if (!fs::exists(path, ignored)) continue;
+      void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+      void* entry = library == nullptr ? nullptr : ::dlsym(library, "dtplan_cuda_driver");
+      if (entry == nullptr) throw MachineError("the CUDA backend cannot be loaded ({})", ::dlerror());
+      return reinterpret_cast<Driver* (*)()>(entry)();
+    }
+    throw MachineError("this build has no CUDA backend, which is built where nvcc is found");
+  }();
+  return *driver;
+}
+
+}  // namespace dtplan::runtime::gpu

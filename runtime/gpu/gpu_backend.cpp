@@ -1,0 +1,199 @@
+#include "runtime/gpu/gpu_backend.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "planner/base/overloaded.h"
+#include "runtime/cpu/elements.h"
+#include "runtime/cpu/primitives.h"
+#include "runtime/gpu/formulas.h"
+#include "runtime/gpu/library_ops.h"
+#include "runtime/gpu/moves.h"
+#include "runtime/gpu/primitives.h"
+
+namespace dtplan::runtime::gpu {
+namespace {
+
+using prim::Function;
+
+Array as_array(const Lazy& lazy) { return {lazy->type, std::reinterpret_pointer_cast<std::byte>(lazy)}; }
+Lazy as_lazy(const Array& array) { return std::reinterpret_pointer_cast<Expression>(array.storage); }
+
+std::vector<Lazy> as_lazy(const std::vector<Array>& arrays) {
+  std::vector<Lazy> values;
+  for (const Array& array : arrays) values.push_back(as_lazy(array));
+  return values;
+}
+
+Lazy uniform(uint64_t seed, const Lazy& stream, const Region& region) {
+  const Lazy offsets = global_offsets(region);
+  const TensorType type{offsets->shape(), DType::float64};
+  return make({Uniform{seed}, type, {stream, offsets}});
+}
+
+/// How many of the indices held along `dim` are below `bound`.
+int64_t count_below(const Region& region, int dim, int64_t bound) {
+  return shared_length(held_runs(region.whole, dim, region.placement, region.mesh, region.rank),
+                       {{0, bound}});
+}
+
+/// A Region that outlives the step that it was made for.
+struct OwnedRegion {
+  Shape whole;
+  Placement placement;
+};
+
+}  // namespace
+
+Array GpuBackend::as_input(const Lazy& stored) {
+  if (const int buffer = where_is(stored).place.buffer; buffer >= 0)
+    recorder_.tape().buffers[buffer].is_input = true;
+  return as_array(stored);
+}
+
+Lazy GpuBackend::parameter(int64_t number) {
+  return as_lazy(upload(cpu::array_of<int64_t>({{}, DType::int64}, {number})));
+}
+
+Array GpuBackend::seeded(int input, const Seeding& seeding, uint64_t seed) {
+  const TensorType& type = plan_.graph().tensors[plan_.graph().inputs[input].tensor].type;
+  const Lazy unit = uniform(seed, parameter(static_cast<int64_t>(seeding.stream)),
+                            {type.shape, plan_.inputs[input], plan_.mesh, rank_});
+  const auto number = [](double value) { return real(value, DType::float64); };
+  Lazy values = map(Function::add,
+                    {number(seeding.low), map(Function::mul, {number(seeding.high - seeding.low), unit})});
+  if (!is_floating(type.dtype)) values = map(Function::floor, {values});
+  Array array = as_input(recorder_.copy(cast(values, type.dtype)));
+  seeded_.insert(array.storage);
+  return array;
+}
+
+Array GpuBackend::upload(const Array& host) {
+  if (seeded_.contains(host.storage)) return host;
+  const Lazy stored = recorder_.new_tensor(host.type);
+  recorder_.tape().uploads.push_back({host, where_is(stored)});
+  return as_input(stored);
+}
+
+Array GpuBackend::download(const Array& device) {
+  const Stored& stored = where_is(as_lazy(device));
+  if (stored.place.buffer >= 0) recorder_.tape().buffers[stored.place.buffer].is_output = true;
+  if (leaves_outputs_on_device) return {};
+  return recorder_.tape().downloads.emplace_back(Tape::Transfer{Array::allocate(device.type), stored}).host;
+}
+
+Lazy GpuBackend::on_host(const Launch& launch, const std::vector<Lazy>& operands) {
+  HostStep step;
+  std::vector<OwnedRegion> regions;
+  for (const Lazy& operand : operands) step.operands.push_back(operand->type);
+  for (const Region& region : launch.regions) regions.push_back({region.whole, region.placement});
+  regions.push_back({launch.result.whole, launch.result.placement});
+  step.run = [regions, step = launch.step, &mesh = plan_.mesh, rank = rank_, seed = launch.seed,
+              node = launch.node](std::vector<Array> arrays) {
+    Launch again{step, std::move(arrays),
+                 {},   {regions.back().whole, regions.back().placement, mesh, rank},
+                 seed, node};
+    for (size_t i = 0; i + 1 < regions.size(); ++i)
+      again.regions.push_back({regions[i].whole, regions[i].placement, mesh, rank});
+    const auto* routine = step.as<prim::Linalg>();
+    return routine != nullptr ? cpu::run(*routine, again) : cpu::run(*step.as<prim::Map>(), again);
+  };
+  const TensorType type = cpu::result_type(launch);
+  return deferred(type, [this, step, operands, type] {
+    std::vector<Lazy> reads;
+    for (const Lazy& operand : operands) reads.push_back(recorder_.dense(operand));
+    Lazy result = recorder_.new_tensor(type);
+    recorder_.add(step, reads, {result});
+    return result;
+  });
+}
+
+Lazy GpuBackend::lower(const Launch& launch, const std::vector<Lazy>& operands) {
+  if (needs_host(launch.step)) return on_host(launch, operands);
+  const TensorType type = cpu::result_type(launch);
+  const Shape& shape = type.shape;
+  const auto node = [&](const auto& form) { return make({form, type, operands}); };
+  const auto elementwise = [&](const auto& form) {
+    for (const Lazy& operand : operands) broadcast(operand, shape);  // Throws if the shards do not line up.
+    return node(form);
+  };
+  return std::visit(
+      Overloaded{
+          [&](const prim::Constant& constant) { return node(constant); },
+          [&](const prim::Iota&) { return sequence_along(held_indices(launch.result, 0), 0, 1); },
+          [&](const prim::Random& random) {
+            const Lazy stream =
+                operands.empty() ? parameter(prim::random_stream(launch.node, random.draw)) : operands[0];
+            return uniform(launch.seed, stream, launch.result);
+          },
+          [&](const prim::Map& form) { return elementwise(form); },
+          [&](const prim::Cast& form) { return elementwise(form); },
+          [&](const prim::Bitcast& form) { return node(form); },
+          [&](const prim::Reshape&) { return reshape(operands[0], shape); },
+          [&](const prim::Transpose& form) { return transpose(operands[0], form.order); },
+          [&](const prim::Broadcast&) { return broadcast(operands[0], shape); },
+          [&](const prim::Slice& form) {
+            // A sharded dim is sliced only at whole periods.
+            return slice(operands[0], form.dim, count_below(launch.regions[0], form.dim, form.start),
+                         shape[form.dim], form.step);
+          },
+          [&](const prim::Concat& form) { return concat(recorder_, operands, form.dim); },
+          [&](const prim::Reduce& form) { return reduce(operands[0], form.reduction, form.dims); },
+          [&](const prim::Scan& form) { return scan(recorder_, form, operands[0]); },
+          [&](const prim::Sort& form) { return argsort(recorder_, form, operands[0]); },
+          [&](const prim::Contract& form) { return contract(recorder_, form, operands[0], operands[1]); },
+          [&](const prim::Gather& form) { return gather(form, operands, launch.regions[0], shape); },
+          [&](const prim::Scatter& form) { return scatter(recorder_, form, operands, launch.result); },
+          [](const auto&) -> Lazy { throw std::logic_error("a primitive has no GPU kernel"); },
+      },
+      launch.step.primitive);
+}
+
+Array GpuBackend::compute(const Launch& launch) {
+  constexpr int kDeepest = 96;  // Bounds the size of a kernel, and so the time to compile it.
+  const Lazy value = lower(launch, as_lazy(launch.operands));
+  if (value->depth > kDeepest) recorder_.store({value});
+  return as_array(value);
+}
+
+Array GpuBackend::redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) {
+  const Lazy value = as_lazy(shard);
+  if (!move.is_collective()) return as_array(move_locally(recorder_, value, move.axes, from, to));
+  if (value) recorder_.store({value});
+  const Origin outer = recorder_.origin;
+  const int64_t elements = std::max(element_count(from.shape()), element_count(to.shape()));
+  recorder_.origin = {outer.command, collectives_++, elements * size_of(shard.type.dtype)};
+  const std::vector<Call>& calls = recorder_.tape().calls;
+  const size_t first = calls.size();
+  const Lazy result = move_across(recorder_, value, shard.type.dtype, move, from, to);
+  for (size_t index = first; index < calls.size(); ++index) {
+    if (const auto* collective = std::get_if<Collective>(&calls[index].work))
+      bytes_received_ += collective->bytes_received();
+  }
+  recorder_.origin = outer;
+  return as_array(result);
+}
+
+void GpuBackend::begin_command(int index) {
+  recorder_.origin = {index};
+  collectives_ = 0;
+}
+
+void GpuBackend::end_command(const std::vector<Array>& operands, std::vector<Array>& made) {
+  std::vector<Lazy> results = as_lazy(made);
+  const int command = recorder_.origin.command;
+  if (const auto* op = plan_.instructions[command].as<Instruction::Op>(); op != nullptr && !made.empty()) {
+    LocalOp local{*plan_.graph().nodes[op->node].operation,
+                  *program_.commands[command].sharded,
+                  plan_.mesh,
+                  rank_,
+                  as_lazy(operands),
+                  results};
+    use_libraries(recorder_, local);
+    results = local.results;
+  }
+  recorder_.store(results);
+  std::ranges::transform(results, made.begin(), as_array);
+}
+
+}  // namespace dtplan::runtime::gpu

@@ -1,0 +1,158 @@
+#include "runtime/gpu/ranks.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "planner/base/text.h"
+#include "planner/passes/dead_code.h"
+#include "runtime/gpu/gpu_backend.h"
+#include "runtime/gpu/player.h"
+
+namespace dtplan::runtime::gpu {
+namespace {
+
+std::string describe(const Plan& plan, const Program& program, const Origin& origin) {
+  if (origin.command == Origin::kSetUp) return "seeding the inputs";
+  std::string step = describe_instruction(plan, origin.command);
+  if (origin.collective < 0) return step;
+  const Move& move = program.commands[origin.command].collectives.at(origin.collective).move;
+  return fmt::format("the {} over {} of {}", to_string(move.kind), join(plan.mesh.names(move.axes), ","),
+                     step);
+}
+
+/// By the axes that they run along, which puts them in one order on all ranks.
+std::vector<Group> groups_of(const Plan& plan, const Program& program, int rank) {
+  std::set<AxisSet> used;
+  for (const Program::Command& command : program.commands) {
+    for (const Program::Collective& collective : command.collectives) used.insert(collective.move.axes);
+  }
+  std::vector<Group> groups;
+  for (const AxisSet axes : used) groups.push_back(plan.mesh.group(rank, axes));
+  return groups;
+}
+
+int64_t largest_input(const Tape& tape) {
+  int64_t largest = 0;
+  for (const Call& call : tape.calls) {
+    if (const auto* collective = std::get_if<Collective>(&call.work))
+      largest = std::max(largest, collective->input_bytes());
+  }
+  return largest;
+}
+
+std::vector<TimedSpan> from_all(const Seat& seat, const std::vector<TimedSpan>& mine) {
+  const std::string bytes(reinterpret_cast<const char*>(mine.data()), mine.size() * sizeof(TimedSpan));
+  std::vector<TimedSpan> all;
+  for (const std::string& part : seat.ranks.all_gather(seat.ranks.everyone(), bytes, "gathering the times")) {
+    for (size_t offset = 0; offset < part.size(); offset += sizeof(TimedSpan))
+      std::memcpy(&all.emplace_back(), part.data() + offset, sizeof(TimedSpan));
+  }
+  return all;
+}
+
+/// The step is timed bare, since events between its ops slow it, and then again with them.
+GpuMeasurement measure(const Seat& seat, int rank, const Tape& tape, Player& player, Transport& transport,
+                       int steps) {
+  const auto most = [&](int64_t mine) {
+    return std::ranges::max(seat.from_all(mine, "gathering the times"));
+  };
+  GpuMeasurement measured;
+  measured.device = seat.device.name();
+  measured.ranks = seat.ranks.size();
+  measured.gpus = seat.gpus;
+  measured.timed_steps = steps;
+  measured.arena_bytes = most(player.arena_bytes());
+  measured.launches =
+      most(std::ranges::count_if(tape.calls, [](const Call& call) { return call.origin.command >= 0; }));
+  measured.host_steps = most(std::ranges::count_if(
+      tape.calls, [](const Call& call) { return std::holds_alternative<HostStep>(call.work); }));
+  if (steps == 0) return measured;
+  // Gathering a step's time starts the next on all ranks together.
+  std::vector<Nanoseconds> times;
+  for (int step = 0; step <= steps; ++step)
+    times.push_back(most(player.play(transport, Player::Pass::plain)));
+  times.erase(times.begin());
+  measured.step_time = median_of(times);
+  std::vector<std::vector<Player::Span>> passes;
+  for (int step = 0; step < steps; ++step) {
+    seat.barrier("timing");
+    player.play(transport, Player::Pass::profiled);
+    passes.push_back(player.spans());
+  }
+  for (size_t index = 0; index < passes[0].size(); ++index) {
+    times.clear();
+    for (const std::vector<Player::Span>& pass : passes) times.push_back(pass[index].duration);
+    const auto& [origin, start, duration] = passes.back()[index];
+    measured.spans.push_back(
+        {rank, origin.command, origin.collective, origin.bytes, median_of(times), start, duration});
+  }
+  measured.spans = from_all(seat, measured.spans);
+  return measured;
+}
+
+Watch watch_for(const Seat& seat, const Plan& plan, const Program& program, int rank) {
+  return {rank, seat.timeout, seat.has_failed,
+          [&](const Origin& origin) { return describe(plan, program, origin); }};
+}
+
+}  // namespace
+
+RankResult record(Tape& tape, Device& device, const Plan& plan, const Program& program, int rank,
+                  const std::vector<Array>* inputs, uint64_t seed, const Observer& observer) {
+  GpuBackend backend(plan, program, rank, tape, device);
+  if (inputs != nullptr)
+    return execute(plan, program, rank, backend, cpu::deal_inputs(plan, *inputs, rank), seed, observer);
+  backend.leaves_outputs_on_device = true;
+  const std::vector<bool> needed = needed_tensors(plan.graph());
+  const std::vector<Seeding> seedings = input_seedings(plan);
+  std::vector<Array> shards(seedings.size());
+  for (int input = 0; input < count(shards); ++input) {
+    if (needed[plan.graph().inputs[input].tensor])
+      shards[input] = backend.seeded(input, seedings[input], seed);
+  }
+  return execute(plan, program, rank, backend, std::move(shards), seed, {});
+}
+
+GpuRun run_on_gpus(Driver& driver, const Plan& plan, const Program& program, const std::vector<Array>* inputs,
+                   const RunOptions& options, const Observer& observer) {
+  GpuRun run;
+  run.results.ranks.resize(plan.mesh.rank_count());
+  on_every_rank(driver, plan.mesh.rank_count(), options.crew, [&](const Seat& seat) {
+    const int rank = seat.ranks.rank();
+    const std::vector<Group> groups = groups_of(plan, program, rank);
+    const TransportKind kind = seat.choose(options.transport);
+    Tape tape;
+    run.results.ranks[rank] = record(tape, seat.device, plan, program, rank, inputs, options.seed, observer);
+    Player player(tape, seat.device, watch_for(seat, plan, program, rank));
+    player.rehearse();
+    const Link link = seat.connect(kind, groups, largest_input(tape));
+    seat.barrier("start-up");
+    const Nanoseconds first_step = player.play(*link, Player::Pass::plain);
+    player.collect();
+    GpuMeasurement measured = measure(seat, rank, tape, player, *link, options.timed_steps);
+    seat.barrier("the end of the run");  // Freeing memory can wait for a whole GPU.
+    if (rank > 0 && options.crew.world == nullptr) return;
+    run.results.wall_time = first_step;
+    run.measurement = std::move(measured);
+    run.measurement.transport = groups.empty() ? "none" : to_string(kind);
+  });
+  return run;
+}
+
+GpuMeasurement replay_rank(Driver& driver, const Plan& plan, const Program& program, int rank,
+                           const RunOptions& options) {
+  GpuMeasurement measured;
+  on_every_rank(driver, 1, options.crew, [&](const Seat& seat) {
+    Tape tape;
+    record(tape, seat.device, plan, program, rank, nullptr, options.seed);
+    Player player(tape, seat.device, watch_for(seat, plan, program, rank));
+    StandIn alone(seat.device);
+    measured = measure(seat, rank, tape, player, alone, options.timed_steps);
+  });
+  measured.transport = "none";
+  measured.replayed_rank = rank;
+  return measured;
+}
+
+}  // namespace dtplan::runtime::gpu

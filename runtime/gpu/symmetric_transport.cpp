@@ -1,0 +1,49 @@
+#include "runtime/gpu/symmetric_transport.h"
+
+namespace dtplan::runtime::gpu {
+namespace {
+
+class SymmetricTransport : public Transport {
+ public:
+  explicit SymmetricTransport(std::unique_ptr<symmetric::Communicator> communicator)
+      : communicator_(std::move(communicator)) {}
+
+  void start(const Collective& collective, Memory input, Memory output, const std::string& label) override {
+    communicator_->set_label(label);
+    const Group& group = collective.group;
+    const int64_t elements = collective.sends[0].bytes / size_of(collective.dtype);
+    if (collective.kind == Collective::all_reduce) {
+      communicator_->all_reduce(group, input.data, output.data, elements, collective.dtype);
+    } else if (collective.kind == Collective::reduce_scatter) {
+      communicator_->reduce_scatter(group, input.data, output.data, std::vector(group.size(), elements),
+                                    collective.dtype);
+    } else {
+      communicator_->exchange(group, spans_of(collective.sends, input),
+                              spans_of(collective.receives, output));
+    }
+  }
+
+  /// Its kernels bound their own waits, so the stream always drains.
+  void check(bool is_idle) override {
+    if (is_idle) communicator_->check();
+  }
+  void abort() override { communicator_->abort(); }
+
+ private:
+  static std::vector<symmetric::Span> spans_of(const std::vector<Collective::Stretch>& stretches,
+                                               Memory memory) {
+    std::vector<symmetric::Span> spans;
+    for (const auto& [offset, bytes] : stretches) spans.push_back({memory.from(offset).data, bytes});
+    return spans;
+  }
+
+  std::unique_ptr<symmetric::Communicator> communicator_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> symmetric_transport(std::unique_ptr<symmetric::Communicator> communicator) {
+  return std::make_unique<SymmetricTransport>(std::move(communicator));
+}
+
+}  // namespace dtplan::runtime::gpu

@@ -1,0 +1,222 @@
+#include "tests/gpu/double.h"
+
+#include <array>
+#include <chrono>
+#include <cstring>
+#include <stdexcept>
+#include <thread>
+
+#include "runtime/gpu/symmetric_transport.h"
+#include "runtime/symmetric/cpu_device.h"
+#include "tests/gpu/host_routines.h"
+#include "tests/gpu/support.h"
+#ifdef DTPLAN_HAS_NCCL
+#include "runtime/cuda/libraries.h"
+#endif
+
+namespace dtplan::test {
+namespace {
+
+using namespace runtime::gpu;
+using runtime::Bootstrap;
+using Task = std::function<bool()>;
+
+class QueuedRoutine : public Routine {
+ public:
+  QueuedRoutine(Work work, std::array<FakeStream, 2>& streams) : work_(std::move(work)), streams_(streams) {}
+
+  int64_t workspace_bytes() const override { return std::holds_alternative<Kernel>(work_) ? 0 : 1000; }
+  void start(std::span<const Memory> tensors, Memory workspace, Stream stream) override {
+    streams_[static_cast<int>(stream)].tasks.emplace_back(
+        [this, workspace, held = Tensors(tensors.begin(), tensors.end())] {
+          require_within(workspace, workspace_bytes());
+          std::fill_n(workspace.data, workspace_bytes(), std::byte{0xFF});
+          std::visit([&](const auto& work) { run_on_host(work, held); }, work_);
+          return true;
+        });
+  }
+
+ private:
+  Work work_;
+  std::array<FakeStream, 2>& streams_;
+};
+
+/// Checks each collective's bounds and group. The symmetric kernels run on the caller's thread here, so they
+/// are put off until the stream reaches them.
+class CheckedTransport : public Transport {
+ public:
+  CheckedTransport(std::unique_ptr<Transport> inner, TransportSetup setup, FakeStream& stream,
+                   std::shared_ptr<void> heaps = {})
+      : heaps_(std::move(heaps)), inner_(std::move(inner)), setup_(std::move(setup)), stream_(stream) {}
+
+  void start(const Collective& collective, Memory input, Memory output, const std::string& label) override {
+    if (std::ranges::count(setup_.groups, collective.group) == 0)
+      throw std::logic_error("a group was never set up");
+    require_within({nullptr, setup_.largest_input_bytes}, collective.input_bytes());
+    require_within(input, collective.input_bytes());
+    for (const auto& [offset, bytes] : collective.receives) require_within(output, offset + bytes);
+    stream_.has_started = true;
+    stream_.input = input;
+    stream_.output = output;
+    if (setup_.kind == TransportKind::nccl) return inner_->start(collective, input, output, label);
+    stream_.tasks.emplace_back([=, this] {
+      inner_->start(collective, input, output, label);
+      inner_->check(true);
+      return true;
+    });
+  }
+  void check(bool is_idle) override { inner_->check(is_idle); }
+  void abort() override { inner_->abort(); }
+
+ private:
+  std::shared_ptr<void> heaps_;
+  std::unique_ptr<Transport> inner_;
+  TransportSetup setup_;
+  FakeStream& stream_;
+};
+
+class FakeDevice : public Device {
+ public:
+  FakeDevice(FakeDriver& driver, int index) : driver_(driver), index_(index) {
+    communication().is_broken = index == driver.broken_gpu;
+  }
+  ~FakeDevice() override {
+    const std::lock_guard lock(driver_.mutex);
+    driver_.nccl_calls[index_] = communication().nccl_calls;
+  }
+  FakeDevice(const FakeDevice&) = delete;
+  FakeDevice& operator=(const FakeDevice&) = delete;
+
+  std::string name() const override { return "Double"; }
+  std::string identity() const override { return std::to_string(index_); }
+  int64_t free_bytes() const override { return driver_.memory_bytes; }
+
+  std::shared_ptr<std::byte> allocate(int64_t bytes) override {
+    auto* data = static_cast<std::byte*>(std::aligned_alloc(256, bytes));
+    std::memset(data, 0, bytes);
+    return {data, std::free};
+  }
+  void upload(Memory to, const std::byte* from, int64_t bytes) override {
+    require_within(to, bytes);
+    std::memcpy(to.data, from, bytes);
+  }
+  void download(std::byte* to, Memory from, int64_t bytes) override {
+    require_within(from, bytes);
+    std::memcpy(to, from.data, bytes);
+  }
+  void copy(Memory to, Memory from, int64_t bytes, Stream stream) override {
+    for (const Memory& memory : {to, from}) require_within(memory, bytes);
+    enqueue(stream, [=] { return std::memmove(to.data, from.data, bytes) != nullptr; });
+  }
+  void pause(Stream /*stream*/, Nanoseconds /*time*/) override {}
+
+  std::unique_ptr<Routine> prepare(const Work& work) override {
+    if (!driver_.has_cudnn &&
+        (std::holds_alternative<Attention>(work) || std::holds_alternative<Convolution>(work)))
+      return nullptr;
+    if (const auto* kernel = std::get_if<Kernel>(&work)) uncompiled_.push_back(*kernel);
+    const std::lock_guard lock(driver_.mutex);
+    driver_.prepared.push_back(work);
+    return std::make_unique<QueuedRoutine>(work, streams_);
+  }
+  void compile() override { compile_for_host(std::exchange(uncompiled_, {})); }
+  std::unique_ptr<Routine> prepare_baseline(const Gemm& gemm) override { return prepare(gemm); }
+
+  Event new_event() override {
+    events_.emplace_back();
+    return count(events_) - 1;
+  }
+  void record(Event event, Stream stream) override {
+    enqueue(stream, [moment = events_[event] = std::make_shared<Nanoseconds>(0)] {
+      *moment = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+      return true;
+    });
+  }
+  void wait(Stream stream, Event event) override {
+    enqueue(stream, [moment = recorded(event)] { return *moment != 0; });
+  }
+  bool has_happened(Event event) override {
+    const auto first = static_cast<int>(driver_.favoured);
+    while (*recorded(event) == 0 && (advance(first) || advance(1 - first))) {
+    }
+    if (*recorded(event) == 0) std::this_thread::yield();
+    return *recorded(event) != 0;
+  }
+  Nanoseconds time_between(Event first, Event second) override {
+    if (*recorded(first) == 0 || *recorded(second) == 0)
+      throw std::logic_error("an event's time was read too early");
+    return *recorded(second) - *recorded(first);
+  }
+
+  std::unique_ptr<Transport> connect(Bootstrap& ranks, const TransportSetup& setup) override {
+#ifdef DTPLAN_HAS_NCCL
+    if (setup.kind == TransportKind::nccl) {
+      auto* stream = reinterpret_cast<cudaStream_t>(&communication());
+      return std::make_unique<CheckedTransport>(runtime::cuda::connect_nccl(ranks, setup, stream), setup,
+                                                communication());
+    }
+#endif
+    static runtime::symmetric::HostHeaps heaps;
+    if (ranks.rank() == 0)
+      heaps = runtime::symmetric::HostHeaps::allocate(ranks.size(), setup.largest_input_bytes);
+    ranks.all_gather(ranks.everyone(), {}, "sharing the heaps");
+    return std::make_unique<CheckedTransport>(symmetric_transport(open_on_cpu(heaps, ranks, setup.timeout)),
+                                              setup, communication(), heaps.owner);
+  }
+
+ private:
+  FakeStream& communication() { return streams_[static_cast<int>(Stream::communication)]; }
+  void enqueue(Stream stream, Task task) {
+    streams_[static_cast<int>(stream)].tasks.push_back(std::move(task));
+  }
+
+  const std::shared_ptr<Nanoseconds>& recorded(Event event) const {
+    if (!events_.at(event)) throw std::logic_error("an event was used before it was recorded");
+    return events_[event];
+  }
+
+  bool advance(int stream) {
+    std::deque<Task>& tasks = streams_[stream].tasks;
+    const bool is_stuck =
+        index_ == driver_.stuck_gpu && &streams_[stream] == &communication() && communication().has_started;
+    if (tasks.empty() || is_stuck || !tasks.front()()) return false;
+    tasks.pop_front();
+    return true;
+  }
+
+  FakeDriver& driver_;
+  int index_;
+  std::array<FakeStream, 2> streams_;
+  std::vector<std::shared_ptr<Nanoseconds>> events_;  ///< When the latest record of each happened, or 0.
+  std::vector<Kernel> uncompiled_;
+};
+
+}  // namespace
+
+bool FakeDriver::has_nccl() const {
+#ifdef DTPLAN_HAS_NCCL
+  return true;
+#else
+  return false;
+#endif
+}
+
+std::unique_ptr<Device> FakeDriver::open(int index) { return std::make_unique<FakeDevice>(*this, index); }
+
+std::string FakeDriver::cross_compile(const std::vector<Kernel>& kernels, int architecture) {
+  return cuda_driver().cross_compile(kernels, architecture);
+}
+
+Driver& driver_under_test() {
+  // Each run gets the other stream order, and in turn GPUs of its own (so NCCL) or shared ones.
+  static FakeDriver driver;
+  static int runs = 0;
+  driver.prepared.clear();
+  driver.favoured = ++runs % 2 == 0 ? Stream::compute : Stream::communication;
+  driver.gpus = runs % 3 == 0 ? 1 : 64;
+  return driver;
+}
+
+int default_case_stride() { return 6; }
+
+}  // namespace dtplan::test

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "runtime/gpu/device.h"
+
+/// A stand-in for CUDA that computes on the host. Its streams are as lazy and as unfair as CUDA's may be, so
+/// a missing wait gives wrong values; and whatever is asked of it must lie within the buffers that it names.
+namespace dtplan::test {
+
+/// One rank's communication stream, as the fake NCCL sees it.
+struct FakeStream {
+  bool is_broken = false;
+  bool has_started = false;  ///< A collective.
+  /// Each is tried until it returns true.
+  std::deque<std::function<bool()>> tasks;
+  runtime::gpu::Memory input, output;  ///< Of the collective that is being started.
+  std::vector<std::string> nccl_calls;
+};
+
+class FakeDriver : public runtime::gpu::Driver {
+ public:
+  int gpus = 8;
+  runtime::gpu::Stream favoured =
+      runtime::gpu::Stream::compute;  ///< The other runs only when this one cannot.
+  int64_t memory_bytes = int64_t{1} << 40;
+  int stuck_gpu = -1;   ///< Its communication stream stops at the first collective.
+  int broken_gpu = -1;  ///< NCCL reports an asynchronous error there, once a collective has started.
+  bool has_cudnn = true;
+
+  /// By GPU, once its device is closed.
+  std::map<int, std::vector<std::string>> nccl_calls;
+  std::vector<runtime::gpu::Work> prepared;
+  std::mutex mutex;
+
+  int device_count() override { return gpus; }
+  bool has_nccl() const override;
+  std::string versions() const override { return "a test double"; }
+  std::unique_ptr<runtime::gpu::Device> open(int index) override;
+  std::string cross_compile(const std::vector<runtime::gpu::Kernel>& kernels, int architecture) override;
+};
+
+}  // namespace dtplan::test
