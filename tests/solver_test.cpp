@@ -1,61 +1,26 @@
-#include "planner/plan/formulation.h"
+#include "planner/solver/improvement.h"
 #include "planner/solver/min_plus.h"
+#include "planner/solver/normal_form.h"
+#include "planner/solver/presolve.h"
+#include "planner/solver/relaxation.h"
 #include "planner/solver/solve.h"
 #include "tests/support/catch.h"
-#include "tests/support/fixtures.h"
+#include "tests/support/problems.h"
 
 using namespace dtplan;
 using namespace dtplan::solver;
-using dtplan::test::Dice;
+using namespace dtplan::test;
 
 namespace {
 
-Table random_table(Dice& dice, int rows, int columns, int bound) {
-  return Table::filled(rows, columns, [&](int, int) { return dice.below(bound); });
-}
-
-Problem random_problem(Dice& dice, int nodes, int most_states, int edges) {
-  Problem problem;
-  problem.moments = 6;
-  for (int node = 0; node < nodes; ++node) problem.add_node(dice.between(1, most_states));
-  const auto term = [&](int row, int column) {
-    const int rows = row == Term::kUnary ? 1 : problem.state_counts[row];
-    return Term{row, column, problem.add_table(random_table(dice, rows, problem.state_counts[column], 100))};
-  };
-  for (int node = 0; node < nodes; ++node) {
-    problem.costs.push_back(term(Term::kUnary, node));
-    const int begin = dice.below(problem.moments);
-    problem.usages.push_back({term(dice.below(3) == 0 ? dice.below(nodes) : Term::kUnary, node), begin,
-                              dice.between(begin, problem.moments)});
-  }
-  for (int edge = 0; edge < edges; ++edge) {
-    const int row = dice.below(nodes);
-    problem.costs.push_back(term(row, dice.below(nodes)));
-  }
-  return problem;
-}
-
-/// The cost and the peak of every choice.
-std::vector<std::pair<double, double>> every_outcome(const Problem& problem) {
-  std::vector<std::pair<double, double>> outcomes;
-  Choice choice(problem.node_count());
-  for (int node = 0; node < problem.node_count();) {
-    outcomes.emplace_back(problem.cost(choice), std::ranges::max(problem.profile(choice)));
-    for (node = 0; node < problem.node_count() && ++choice[node] == problem.state_counts[node]; ++node)
-      choice[node] = 0;
-  }
-  return outcomes;
-}
-
 void check_against_brute_force(const Problem& problem) {
   const auto outcomes = every_outcome(problem);
-  const double least_peak = std::ranges::min(outcomes, {}, &std::pair<double, double>::second).second;
+  const double least_peak = test::least_peak(outcomes);
   const double free_peak = std::ranges::min(outcomes).second;
   for (const double limit :
        {kUnlimited, free_peak - 1, std::floor((least_peak + free_peak) / 2), least_peak, least_peak - 1}) {
     CAPTURE(limit);
-    double best = kUnlimited;
-    for (const auto& [cost, peak] : outcomes) best = peak <= limit ? std::min(best, cost) : best;
+    const double best = least_cost(outcomes, limit);
     const Solution solution = solve(problem, {limit});
     REQUIRE(solution.fits == (best != kUnlimited));
     CHECK(solution.peak == std::ranges::max(problem.profile(solution.choice)));
@@ -65,7 +30,7 @@ void check_against_brute_force(const Problem& problem) {
     }
     CHECK(solution.peak <= limit);
     CHECK(problem.cost(solution.choice) == best);
-    CHECK(solution.lower_bound <= best);
+    CHECK(solution.lower_bound == best);
   }
 }
 
@@ -126,21 +91,111 @@ TEST_CASE("on small random graphs the answer is brute force's") {
   const Mesh mesh = Mesh::parse("x=2");
   Cluster slow = cluster_presets().front();  // So that even a tiny op is worth sharding.
   slow.gpu.memory_gb_per_s = 0.01;
-  const CostModel costs(mesh, slow);
   int checked = 0;
+  PlanOptions options{slow};
+  options.on_problem = [&](const Problem& problem, double /*limit*/) {
+    double choices = 1;
+    for (const int states : problem.state_counts) choices *= states;
+    if (choices > 3e4) return;
+    check_against_brute_force(problem);
+    ++checked;
+  };
   for (int seed = 0; checked < 40; ++seed) {
     CAPTURE(seed);
     Dice dice(seed);
-    const Model model = test::random_model(dice, dice.between(2, 5));
-    const Pins pins(model, mesh);
-    SearchSpace space(model.graph, pins, costs, 1);
-    const Formulation formulation(space);
-    double choices = 1;
-    for (const int states : formulation.problem().state_counts) choices *= states;
-    if (choices > 3e4) continue;
-    check_against_brute_force(formulation.problem());
-    ++checked;
+    make_plan(random_model(dice, dice.between(2, 5)), mesh, options);
   }
+}
+
+TEST_CASE("the presolve keeps the optimum, and prices its choices as the whole problem does") {
+  int shrunk = 0;
+  for (int seed = 0; seed < 300; ++seed) {
+    CAPTURE(seed);
+    Dice dice(seed);
+    Problem problem = random_problem(dice, dice.between(2, 7), 4, dice.below(10));
+    prohibit_some_pairs(dice, problem);
+    const double limit = dice.between(80, 250);
+    const double best = least_cost(every_outcome(problem), limit);
+    double work = 0;
+    const auto presolved =
+        presolve(problem, Substitution::keeping(problem.all_states()), limit, kUnlimited, {}, work);
+    const double smaller_best = presolved ? least_cost(every_outcome(presolved->problem), limit) : kUnlimited;
+    REQUIRE(std::min(smaller_best, problem.prohibitive) == std::min(best, problem.prohibitive));
+    if (!presolved) continue;
+    const Problem& smaller = presolved->problem;
+    shrunk += smaller.node_count() > 0 && smaller.node_count() < problem.node_count() ? 1 : 0;
+    const Choice choice = random_states(dice, smaller);
+    const Choice whole = presolved->expand(choice);
+    CHECK(std::min(smaller.cost(choice), problem.prohibitive) ==
+          std::min(problem.cost(whole), problem.prohibitive));
+    CHECK((std::ranges::max(smaller.profile(choice)) <= limit) ==
+          (std::ranges::max(problem.profile(whole)) <= limit));
+    CHECK(presolved->project(whole) == choice);
+  }
+  CHECK(shrunk > 30);
+}
+
+TEST_CASE("at any prices, no choice that fits costs less than the bound of any of its states") {
+  for (int seed = 0; seed < 60; ++seed) {
+    CAPTURE(seed);
+    Dice dice(seed);
+    const Problem whole = random_problem(dice, 7, 4, 18);
+    const double limit = dice.between(150, 300);
+    const Problem problem = substitute(whole, Substitution::keeping(whole.all_states()), limit);
+    Relaxation relaxation(problem, limit, seed);
+    for (int round = 0; round < 3; ++round) {
+      relaxation.set_prices({{dice.below(problem.moments)}, {dice.below(20) / 10.0}});
+      relaxation.descend(kUnlimited, round == 0 ? 100 : 0.001, {});
+      double closest = kUnlimited;
+      for_each_choice(problem, [&](const Choice& choice) {
+        if (std::ranges::max(problem.profile(choice)) > limit) return;
+        double bound = relaxation.bound();
+        for (int node = 0; node < problem.node_count(); ++node)
+          bound = std::max(bound, relaxation.bound_with(node, choice[node]));
+        closest = std::min(closest, problem.cost(choice) - bound);
+      });
+      CHECK(closest >= -1e-6);
+    }
+  }
+}
+
+TEST_CASE("whenever branch and bound is stopped, the optimum lies between its bound and its cost") {
+  int left_open = 0;
+  for (int seed = 0; seed < 40; ++seed) {
+    CAPTURE(seed);
+    Dice dice(seed);
+    const Problem whole = random_problem(dice, 10, 4, 40);
+    const auto outcomes = every_outcome(whole);
+    const double limit = std::floor((std::ranges::min(outcomes).second + least_peak(outcomes)) / 2);
+    const double best = least_cost(outcomes, limit);
+    const Problem problem = substitute(whole, Substitution::keeping(whole.all_states()), limit);
+    const Standing end =
+        improve(problem, limit, {std::nullopt, 1e6, 0, {}}, {0, kUnlimited}, {}, [&](const Standing& now) {
+          CHECK(now.bound <= best);
+          CHECK(now.cost >= best);
+          left_open += now.bound < best ? 1 : 0;
+        });
+    CHECK(end.cost == best);
+    CHECK(end.bound == best);
+  }
+  CHECK(left_open > 40);
+}
+
+TEST_CASE("a hard problem gets the same answer on any number of threads") {
+  Dice dice(3);
+  const Problem problem = random_problem(dice, 150, 6, 500);
+  SolveOptions options{0.9 * solve(problem, {}).peak};
+  options.goal.work = 0;
+  const Solution quick = solve(problem, options);
+  options.goal.work = 3e8;
+  const Solution deep = solve(problem, options);
+  REQUIRE(deep.fits);
+  CHECK(deep.cost < quick.cost);
+  CHECK(deep.lower_bound < deep.cost);
+  options.effort.threads = 5;
+  const Solution threaded = solve(problem, options);
+  CHECK(threaded.choice == deep.choice);
+  CHECK(threaded.lower_bound == deep.lower_bound);
 }
 
 TEST_CASE("on a problem too large to enumerate, the bound is close and no known choice is below it") {

@@ -30,7 +30,7 @@ class PricedSolver {
   const Problem& problem_;
   Effort effort_;
   Choice last_choice_;
-  std::vector<double> last_messages_;
+  Cells last_messages_;
 };
 
 }  // namespace dtplan::solver

@@ -5,6 +5,16 @@
 
 namespace dtplan::solver {
 
+std::vector<std::vector<int>> Problem::all_states() const {
+  std::vector<std::vector<int>> lists;
+  lists.reserve(state_counts.size());
+  for (const int states : state_counts) {
+    std::vector<int>& list = lists.emplace_back(states);
+    std::iota(list.begin(), list.end(), 0);
+  }
+  return lists;
+}
+
 int Problem::add_node(int states) {
   state_counts.push_back(states);
   return node_count() - 1;
@@ -21,7 +31,7 @@ int Problem::add_table(Table table) {
 }
 
 double Problem::cost(const Choice& choice) const {
-  double total = 0;
+  double total = constant;
   for (const Term& term : costs) total += value(term, choice);
   return total;
 }
@@ -35,12 +45,16 @@ std::vector<double> Problem::profile(const Choice& choice) const {
   }
   in_use.pop_back();
   std::partial_sum(in_use.begin(), in_use.end(), in_use.begin());
+  for (size_t moment = 0; moment < reserved.size(); ++moment) in_use[moment] += reserved[moment];
   return in_use;
 }
 
 Problem Problem::restricted(const std::vector<std::vector<int>>& allowed) const {
   Problem smaller;
   smaller.moments = moments;
+  smaller.constant = constant;
+  smaller.reserved = reserved;
+  smaller.prohibitive = prohibitive;
   std::vector<std::vector<int>> lists = {{0}};  // List 0 is the only row of a unary table.
   HashMap<std::vector<int>, int> list_ids;
   std::vector<int> list_of_node;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <unordered_map>
 #include <vector>
 
@@ -29,15 +30,23 @@ struct Usage {
 };
 
 /// Pick a state for each node, so that the costs add up to the least while the usages stay within a limit at
-/// every moment. Values are finite, and usages are not negative.
+/// every moment. Values are whole numbers, and not negative.
 struct Problem {
   std::vector<int> state_counts;
   std::vector<Table> tables;
   std::vector<Term> costs;
   std::vector<Usage> usages;
   int moments = 1;
+  double constant = 0;                  ///< A cost that every choice has.
+  std::vector<double> reserved{};       ///< By moment, if not empty: memory that every choice has in use.
+  std::vector<int> original_moments{};  ///< If some were dropped: what each one was at first.
+  /// A cost that is more than all smaller ones can add up to. It is paid only if nothing else fits.
+  double prohibitive = std::numeric_limits<double>::infinity();
 
   int node_count() const { return count(state_counts); }
+  /// Whether an exact answer is likely to cost no time that a user would notice.
+  bool is_small() const { return node_count() <= 64; }
+  std::vector<std::vector<int>> all_states() const;
   int add_node(int states);
   /// Equal tables get one id. That is how the solver knows a repeated block when it sees one.
   int add_table(Table table);

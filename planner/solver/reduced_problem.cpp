@@ -121,6 +121,7 @@ ReducedProblem::ReducedProblem(const Problem& problem, const std::vector<double>
     core_.edges.push_back({core_index[edge.u], core_index[edge.v], &algebra_[edge.table],
                            &algebra_[reversed[index]], edge.table});
   }
+  core_.constant = problem.constant;
   for (const int id : graph.constants) {
     const Table& row = algebra_[id];
     core_.constant += row(0, argmin(row.row(0), row.columns()));

@@ -4,147 +4,116 @@
 
 #include <cmath>
 
-#include "planner/solver/branch_and_bound.h"
-#include "planner/solver/least_memory.h"
-#include "planner/solver/local_search.h"
-#include "planner/solver/price_model.h"
-#include "planner/solver/priced_solver.h"
+#include "planner/solver/improvement.h"
+#include "planner/solver/layered_search.h"
+#include "planner/solver/presolve.h"
 
 namespace dtplan::solver {
 namespace {
 
-using Depth = PricedSolver::Depth;
+Solution solution_of(const Problem& problem, Choice choice, double limit, double bound, Prices prices) {
+  const double cost = problem.cost(choice);
+  const double peak = std::ranges::max(problem.profile(choice));
+  return {std::move(choice), cost, peak, std::min(bound, cost), peak <= limit, std::move(prices)};
+}
 
-/// Lagrangian relaxation of the memory limit: look for the prices at which the cheapest choice just fits.
-class Search {
- public:
-  Search(const Problem& problem, const SolveOptions& options)
-      : problem_(problem),
-        options_(options),
-        limit_(options.memory_limit),
-        solver_(problem, options.effort),
-        model_(limit_) {
-    best_.lower_bound = -kUnlimited;
+/// More than any choice costs.
+double cost_ceiling(const Problem& problem) {
+  HashMap<int, double> dearest;
+  double total = problem.constant + 1;
+  for (const Term& term : problem.costs) {
+    total += memoized(dearest, term.table, [&] {
+      const Table& table = problem.tables[term.table];
+      return *std::max_element(table.row(0), table.row(table.rows() - 1) + table.columns());
+    });
   }
+  return total * (1 + 1e-9);
+}
 
-  Solution run() {
-    try_prices({}, limit_ == kUnlimited ? Depth::thorough : Depth::quick);
-    if (best_.fits && limit_ != kUnlimited && !is_settled()) try_prices({}, Depth::thorough);
-    if (!is_settled() && tried_.back().peak > limit_) search_prices();
-    if (!best_.fits && !is_cut_off()) try_least_memory();
-    if (best_.fits && !is_settled()) mix_choices();
-    if (!is_cut_off() && best_.cost - best_.lower_bound >= 1) search_exhaustively();
+/// About a hundred sweeps of message passing over the whole problem.
+double least_useful_work(const Problem& problem) {
+  constexpr double kWorkACell = 25;
+  double cells = 1;
+  for (const Term& term : problem.costs)
+    cells += problem.tables[term.table].rows() * problem.tables[term.table].stride();
+  return kWorkACell * cells;
+}
 
-    if (!best_.fits && !is_cut_off()) return *smallest_;
-    best_.lower_bound = std::min(best_.lower_bound, best_.cost);
-    return best_;
+/// Presolves, and searches for a choice that is cheaper than `best` and pays nothing prohibitive.
+Solution search_deeply(const Problem& problem, const SolveOptions& options, const Goal& goal, Solution best) {
+  const double limit = options.memory_limit;
+  const double cutoff =
+      std::min({best.fits ? best.cost : cost_ceiling(problem), options.cutoff, problem.prohibitive});
+  double work = 0;
+  // With no cutoff here, the best choice so far has a counterpart to search around.
+  const std::optional<Presolved> presolved =
+      presolve(problem, Substitution::keeping(problem.all_states()), limit, kUnlimited, options.effort, work);
+  if (!presolved) {
+    best.lower_bound = cutoff;
+    return best;
   }
-
- private:
-  /// Gaps below this share of the cost are not worth more work.
-  static constexpr double kGap = 1e-4;
-
-  struct Trial {
-    Choice choice;
-    double cost, peak;
+  const Problem& smaller = presolved->problem;
+  spdlog::debug("presolved to {} nodes and {} moments", smaller.node_count(), smaller.moments);
+  Standing start{std::nullopt, cutoff, std::max(best.lower_bound, smaller.constant), best.prices};
+  if (best.fits) {
+    const Solution same = solution_of(smaller, presolved->project(best.choice), limit, 0, {});
+    if (same.fits && same.cost <= cutoff) start = {same.choice, same.cost, start.bound, start.prices};
+  }
+  const auto lifted = [&](const Standing& standing) {
+    Solution solution =
+        standing.choice ? solution_of(problem, presolved->expand(*standing.choice), limit, 0, {}) : best;
+    solution.lower_bound = std::min(standing.bound, standing.cost);
+    solution.prices = standing.prices;
+    return solution;
   };
+  Standing shown = start;
+  Solution progress = lifted(start);
+  const auto report = [&](const Standing& standing) {
+    if (standing.cost < shown.cost) progress = lifted(shown = standing);
+    progress.lower_bound = standing.bound;
+    options.on_progress(progress);
+  };
+  return lifted(improve(smaller, limit, std::move(start), goal, options.effort,
+                        options.on_progress ? report : std::function<void(const Standing&)>{}));
+}
 
-  bool is_cut_off() const { return best_.lower_bound >= options_.cutoff; }
-  bool is_settled() const {
-    const bool is_close = best_.fits && best_.cost - best_.lower_bound <= kGap * std::abs(best_.cost);
-    return is_close || is_cut_off() || options_.effort.is_out_of_time();
+/// Each node's lightest state. If no usage involves two nodes, no choice has a lower peak.
+Choice lightest_states(const Problem& problem) {
+  std::vector<std::vector<double>> bytes;
+  for (const int states : problem.state_counts) bytes.emplace_back(states);
+  for (const Usage& usage : problem.usages) {
+    std::vector<double>& sums = bytes[usage.bytes.column_node];
+    for (int state = 0; state < count(sums); ++state)
+      sums[state] += problem.tables[usage.bytes.table](0, state);
   }
+  Choice choice;
+  for (const std::vector<double>& sums : bytes) choice.push_back(argmin(sums.data(), count(sums)));
+  return choice;
+}
 
-  Trial consider(Choice choice) {
-    std::vector<double> profile = problem_.profile(choice);
-    Trial trial{{}, problem_.cost(choice), std::ranges::max(profile)};
-    trial.choice = std::move(choice);
-    model_.add(trial.cost, std::move(profile));
-    if (trial.peak <= limit_ && trial.cost < best_.cost)
-      best_ = {trial.choice, trial.cost, trial.peak, best_.lower_bound, true, best_.prices};
-    if (options_.on_progress) options_.on_progress(best_);
-    return trial;
-  }
-
-  /// Returns the Lagrangian's value at the choice found, which the bound at these prices cannot pass.
-  double try_prices(const Prices& prices, Depth depth) {
-    PricedSolver::Answer answer = solver_.solve(prices.of_usages(problem_), depth);
-    const double refund = prices.moments.empty() ? 0 : prices.total() * limit_;
-    if (answer.bound - refund > best_.lower_bound) best_.prices = prices;
-    best_.lower_bound = std::max(best_.lower_bound, answer.bound - refund);
-    tried_.push_back(consider(std::move(answer.choice)));
-    spdlog::debug("{} prices adding to {:.4g}: cost {:.6g}, peak {:.6g}, dual {:.6g}, bound {:.6g}",
-                  prices.moments.size(), prices.total(), tried_.back().cost, tried_.back().peak,
-                  answer.energy - refund, answer.bound - refund);
-    return answer.energy - refund;
-  }
-
-  void search_prices() {
-    constexpr int kMostRounds = 24;
-    constexpr int kRoundsBeforeDoubt = 5;
-    // At first, all the memory in use is worth a fraction of the cost.
-    double cap = std::max(tried_[0].cost, 1.0) / std::max(tried_[0].peak, 1.0) / 4;
-    double best_dual = tried_[0].cost;
-    Prices best_prices;
-    for (int round = 0; round < kMostRounds && !is_settled(); ++round) {
-      if (round == kRoundsBeforeDoubt && !best_.fits && !try_least_memory()) return;
-      const PriceModel::Proposal proposal = model_.propose(cap);
-      const bool is_capped = proposal.prices.total() > 0.999 * cap;
-      if (!is_capped && proposal.best_possible_bound - best_dual <= kGap * std::abs(best_dual)) break;
-      if (is_capped) cap *= 4;
-      if (const double dual = try_prices(proposal.prices, Depth::quick); dual > best_dual) {
-        best_dual = dual;
-        best_prices = proposal.prices;
-      }
-    }
-    if (!is_settled()) try_prices(best_prices, Depth::thorough);
-  }
-
-  bool try_least_memory() {
-    if (!smallest_) {
-      const Trial trial = tried_.emplace_back(consider(least_memory_choice(problem_, options_.effort)));
-      smallest_ = {trial.choice, trial.cost, trial.peak, best_.lower_bound, false};
-    }
-    return best_.fits;
-  }
-
-  void mix_choices() {
-    const LocalSearch search(problem_, limit_);
-    std::ranges::stable_sort(tried_, {}, &Trial::peak);
-    // From the tightest choice up, so that each donor's cheapest bytes are taken before the next one's.
-    Choice rising = best_.choice;
-    for (const Trial& donor : tried_) {
-      if (donor.cost < best_.cost) rising = search.recombine(rising, donor.choice);
-    }
-    consider(search.polish(std::move(rising)));
-    // Then the last choices that fit against the tightest that does not, between which the best one usually
-    // lies.
-    const auto over = std::ranges::upper_bound(tried_, limit_, {}, &Trial::peak);
-    for (auto base = tried_.begin(); base != over && over != tried_.end() && !is_settled(); ++base) {
-      if (over - base <= 2) consider(search.polish(search.recombine(base->choice, over->choice)));
-    }
-    spdlog::debug("mixed: cost {:.6g}, peak {:.6g}", best_.cost, best_.peak);
-  }
-
-  void search_exhaustively() {
-    if (options_.effort.is_out_of_time()) return;
-    ExhaustiveResult result = branch_and_bound(problem_, limit_, best_.cost);
-    if (result.choice) consider(std::move(*result.choice));
-    if (result.is_complete && best_.fits) best_.lower_bound = best_.cost;
-  }
-
-  const Problem& problem_;
-  const SolveOptions& options_;
-  double limit_;
-  PricedSolver solver_;
-  PriceModel model_;
-  std::vector<Trial> tried_;
-  Solution best_;
-  std::optional<Solution> smallest_;
-};
+/// Prohibited pairs tie most nodes to a neighbour, and stall message passing until those are merged. So here
+/// the presolve comes first.
+Solution solve_with_prohibitions(const Problem& problem, const SolveOptions& options) {
+  Solution best = solution_of(problem, lightest_states(problem), options.memory_limit, 0, {});
+  best = search_deeply(problem, options, options.goal, std::move(best));
+  if (!best.fits || best.cost < problem.prohibitive || options.effort.is_out_of_time()) return best;
+  Problem lenient = problem;
+  lenient.prohibitive = kUnlimited;
+  return search_deeply(lenient, options, options.goal, std::move(best));
+}
 
 }  // namespace
 
-Solution solve(const Problem& problem, const SolveOptions& options) { return Search(problem, options).run(); }
+Solution solve(const Problem& problem, const SolveOptions& options) {
+  if (problem.prohibitive != kUnlimited) return solve_with_prohibitions(problem, options);
+  Solution best = search_layers(problem, options);
+  const Goal goal{problem.is_small() ? 0 : options.goal.gap, options.goal.work};
+  const bool is_settled =
+      best.fits ? best.cost - best.lower_bound <= goal.gap * best.cost : !problem.is_small();
+  if (is_settled || best.lower_bound >= options.cutoff || goal.work < least_useful_work(problem) ||
+      options.effort.is_out_of_time())
+    return best;
+  return search_deeply(problem, options, goal, std::move(best));
+}
 
 }  // namespace dtplan::solver

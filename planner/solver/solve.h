@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "planner/solver/effort.h"
-#include "planner/solver/price_model.h"
+#include "planner/solver/prices.h"
 #include "planner/solver/problem.h"
 
 namespace dtplan::solver {
@@ -28,6 +28,8 @@ struct SolveOptions {
   double cutoff = kUnlimited;
   /// Called between rounds with the best so far.
   std::function<void(const Solution&)> on_progress{};
+  /// For what follows the quick search. A small problem is worked on until there is no gap at all.
+  Goal goal{0.005, 1e8};
 };
 
 Solution solve(const Problem& problem, const SolveOptions& options);

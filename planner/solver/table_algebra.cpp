@@ -29,15 +29,12 @@ int TableAlgebra::transposed(int a) {
 Table TableAlgebra::compute(const Expression& expression) const {
   if (expression.op == Op::zeros) return {expression.a, expression.b};
   const Table& a = (*this)[expression.a];
-  if (expression.op == Op::transposed)
-    return Table::filled(a.columns(), a.rows(), [&](int i, int j) { return a(j, i); });
+  if (expression.op == Op::transposed) return a.transposed();
   if (expression.op == Op::diagonal) return Table::filled(1, a.rows(), [&](int, int j) { return a(j, j); });
   const Table& b = (*this)[expression.b];
   if (expression.op == Op::sum) {
     Table result = a;
-    const size_t cells = static_cast<size_t>(a.rows()) * a.stride();
-    std::transform(a.row(0), a.row(0) + cells, b.row(0), result.row(0),
-                   [weight = expression.weight](double x, double y) { return x + weight * y; });
+    result.add(b, expression.weight);
     return result;
   }
   if (expression.op == Op::folded) {
