@@ -1,7 +1,72 @@
+#include <spdlog/spdlog.h>
+
 #include "app/commands.h"
+#include "app/terminal.h"
+#include "planner/base/parallel.h"
+#include "planner/io/iopddl_reader.h"
+#include "planner/io/solution_text.h"
 
 namespace dtplan::app {
+namespace {
 
-void add_solve_command(CLI::App& /*app*/) {}
+struct SolveFlags {
+  std::string problem, output;
+  double time_limit = 0;
+  int threads = available_threads();
+  bool json = false;
+};
+
+/// Solves, writes the file, and returns what to print.
+std::string solve_problem(const SolveFlags& flags) {
+  solver::Effort effort{flags.threads};
+  const auto start = std::chrono::steady_clock::now();
+  const auto deadline = solver::Effort::deadline_after(flags.time_limit);
+  const io::Path output = flags.output.empty() && !flags.json ? "solution.json" : flags.output;
+  if (!output.empty()) io::check_solution_destination(output);
+  ProgressLine progress("reading the problem");
+  const solver::IntegerProblem problem = io::read_iopddl(flags.problem);
+  spdlog::debug("read {} nodes and {} edges", problem.nodes.size(), problem.edges.size());
+
+  // Winding down, like reading, takes a time that grows with the problem.
+  if (flags.time_limit > 0) effort.deadline = deadline - (std::chrono::steady_clock::now() - start) / 2;
+  effort.stop = &stop_on_interrupt();
+  const solver::IntegerSolution solution = io::in_file(flags.problem, [&] {
+    return solver::solve(problem, effort,
+                         [&](auto cost, auto bound) { progress.show(io::solve_progress(cost, bound)); });
+  });
+  if (!solution.fits) {
+    throw Rejection("{}: no choice was found within the usage limit of {}; the least peak found is {}",
+                    flags.problem, *problem.usage_limit, solution.peak);
+  }
+  std::string json = io::solution_json(solution);
+  if (!output.empty()) io::write_atomically(output, json);
+  if (flags.json) return json;
+  return fmt::format("{}\nwrote {}\n", io::solution_text(problem, solution), output.string());
+}
+
+}  // namespace
+
+void add_solve_command(CLI::App& app) {
+  const auto flags = std::make_shared<SolveFlags>();
+  CLI::App& command = *app.add_subcommand("solve", "Runs the bare solver on a problem in the IOPDDL format");
+  command.add_option("PROBLEM", flags->problem, "IOPDDL JSON, plain or gzipped")->required();
+  command
+      .add_option(
+          "--time-limit", flags->time_limit,
+          "Improves the answer until then, reading included. Without it, every run gives the same answer")
+      ->type_name("SECONDS")
+      ->check(CLI::PositiveNumber.description(""));
+  command.add_option("--threads", flags->threads, "By default, one a core")
+      ->type_name("N")
+      ->check(CLI::Range(1, 1024).description(""));
+  command.add_option("-o,--output", flags->output, "Where to write the solution; by default solution.json")
+      ->type_name("FILE");
+  command.add_flag("--json", flags->json,
+                   "Prints the solution in place of the summary, and writes no file unless -o is given");
+  command.footer(
+      "Ctrl-C ends the search and writes the best so far.\n\nExample:\n  dtplan solve problem.json.gz "
+      "--time-limit 10");
+  command.callback([flags] { print(solve_problem(*flags)); });
+}
 
 }  // namespace dtplan::app
