@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "planner/plan/formulation.h"
-#include "planner/solver/price_model.h"
+#include "planner/solver/prices.h"
 
 /// The search for meshes whose tables would be too large to fill.
 namespace dtplan::lazy {

@@ -1,3 +1,0 @@
-#pragma once
-
-#include "planner/solver/prices.h"
