@@ -6,6 +6,7 @@
 #include "planner/ir/body.h"
 #include "planner/sharding/move.h"
 #include "runtime/region.h"
+#include "runtime/row_exchange.h"
 
 namespace dtplan::runtime {
 
@@ -29,6 +30,8 @@ class Backend {
   virtual Array compute(const Launch& launch) = 0;
   /// Every rank of the move's group makes the same call, in the same order.
   virtual Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) = 0;
+  /// So too here. `rows` and the result are matrices.
+  virtual Array exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) = 0;
   /// The bytes that this rank has received from others so far.
   virtual int64_t bytes_received() const = 0;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "planner/sharding/linearity.h"
+#include "runtime/routing.h"
 
 namespace dtplan::runtime {
 namespace {
@@ -35,7 +36,7 @@ class BodyRun {
         launch.operands.push_back(is_data_operand(step, operand) ? filled(value, entry) : values_[value]);
         launch.regions.push_back(region(value, held_[value]));
       }
-      values_.push_back(step.as<prim::Custom>() != nullptr ? run_custom(launch) : backend_.compute(launch));
+      values_.push_back(compute(launch, entry));
       if (entry.reduced_axes != 0) {
         values_[index] = backend_.redistribute(values_[index], {MoveKind::all_reduce, entry.reduced_axes},
                                                launch.result, region(index, held_[index]));
@@ -54,16 +55,27 @@ class BodyRun {
     return {body_.steps[value].type.shape, placement, mesh_, rank_};
   }
 
+  Array compute(const Launch& launch, const ShardedBody::Entry& entry) const {
+    if (launch.step.as<prim::Custom>() != nullptr) return run_custom(launch);
+    if (launch.step.as<prim::Route>() == nullptr) return backend_.compute(launch);
+    return run_route(launch, entry.routed_axes, backend_,
+                     [&](const Body& local, std::vector<Array> operands) {
+                       return run_locally(local, std::move(operands), launch);
+                     });
+  }
+
+  std::vector<Array> run_locally(const Body& local, std::vector<Array> operands, const Launch& launch) const {
+    const ShardedBody whole{
+        std::vector<ShardedBody::Entry>(local.steps.size(), {Placement(mesh_.axis_count())})};
+    return BodyRun(local, whole, mesh_, rank_, backend_).run(std::move(operands), launch.seed, launch.node);
+  }
+
   /// A custom operator's body sees this rank's shards as whole tensors, so a wrong rule gives wrong values.
   Array run_custom(const Launch& launch) const {
     const prim::Custom& custom = *launch.step.as<prim::Custom>();
     std::vector<TensorType> types;
     for (const Array& operand : launch.operands) types.push_back(operand.type);
-    const Body local = custom.kernel->body_for(types);
-    const ShardedBody whole{
-        std::vector<ShardedBody::Entry>(local.steps.size(), {Placement(mesh_.axis_count())})};
-    return BodyRun(local, whole, mesh_, rank_, backend_)
-        .run(launch.operands, launch.seed, launch.node)[custom.result];
+    return run_locally(custom.kernel->body_for(types), launch.operands, launch)[custom.result];
   }
 
   /// An operand, made partial along the axes where its reader needs that.

@@ -151,10 +151,16 @@ class Proof {
       int64_t moved = 0;
       double priced = 0;
       for (const RankResult& rank : sharded.ranks) moved += rank.bytes_received[index];
-      for (const Program::Collective& collective : program_.commands[index].collectives)
-        priced += collective.total_bytes;
+      // Routed rows are priced as if they spread evenly. All of them may stay, or all may leave.
+      double most_routed = 0;
+      for (const Program::Collective& collective : program_.commands[index].collectives) {
+        const double members = plan_.mesh.group_size(collective.move.axes);
+        priced += collective.is_routed ? 0 : collective.total_bytes;
+        most_routed += collective.is_routed ? collective.total_bytes * members / (members - 1) : 0;
+      }
       report_.bytes_moved += ceil_div(moved, plan_.mesh.rank_count());
-      if (moved == std::llround(priced) || std::exchange(has_failed, true)) continue;
+      const bool agrees = moved >= std::llround(priced) && moved <= std::llround(priced + most_routed);
+      if (agrees || std::exchange(has_failed, true)) continue;
       report_.failures.push_back(fmt::format("{} moved {} bytes, but was priced at {}",
                                              describe_instruction(plan_, index), moved, priced));
     }

@@ -119,7 +119,7 @@ TEST_CASE("plans give the same values, and move the same bytes, on either CPU tr
     for (size_t output = 0; output < plan.outputs.size(); ++output) {
       const Array& wanted = messages.ranks[rank].outputs[output];
       CHECK(compare(kernels.ranks[rank].outputs[output], wanted, {1e-4, 1 + largest_finite_magnitude(wanted)})
-                .complaint == "");
+                .complaint.empty());
     }
   }
 }

@@ -153,6 +153,14 @@ OpCost CostModel::op_cost(const Body& body, const ShardedBody& sharded) const {
     const Step& step = body.steps[value];
     local.push_back(local_shape(step.type.shape, sharded.values[value].made, mesh_));
     flops += step_flops(step, local);
+    if (const AxisSet axes = sharded.values[value].routed_axes; axes != 0) {
+      // No more rows move than there are, or than the bins hold.
+      const int64_t bytes = std::min(element_count(local[value]), element_count(local[step.operands[0]])) *
+                            size_of(step.type.dtype);
+      const double leaving = 1 - 1.0 / mesh_.group_size(axes);
+      cost.exchanges.push_back({value, axes, move_time({MoveKind::all_to_all, axes}, bytes, bytes),
+                                static_cast<double>(bytes) * leaving * mesh_.rank_count()});
+    }
     if (const AxisSet axes = sharded.values[value].reduced_axes; axes != 0) {
       const int64_t bytes = element_count(local[value]) * size_of(step.type.dtype);
       cost.exchanges.push_back({value, axes, move_time({MoveKind::all_reduce, axes}, bytes, bytes)});

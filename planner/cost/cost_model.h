@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "planner/base/units.h"
@@ -9,11 +10,13 @@
 
 namespace dtplan {
 
-/// An all-reduce inside an operator.
+/// An all-reduce inside an operator, or the all-to-all of a Route.
 struct Exchange {
   int value;
   AxisSet axes;
   Nanoseconds time;
+  /// For a Route: what arrives from other ranks, over the whole mesh, if the rows are spread evenly.
+  std::optional<double> routed_bytes{};
 };
 
 struct OpCost {

@@ -147,6 +147,19 @@ struct Scatter {
   std::optional<Reduction> combine;
 };
 
+/// Moves rows into bins, or with `combines` back out. It is a Scatter or a Gather that can be split along its
+/// blocks on both sides, and then is an all-to-all of only the rows that are routed.
+///
+/// The rows are [group, block, row, feature], and the bins [group, block, bin, place, feature]; one is the
+/// first operand and the other the result. What nothing is routed to holds zeros. The other operands are:
+/// - [group, block, row]: each row's flat index into [block, bin, place], or -1. Each bin must be filled from
+///   its first place on, in the order of the rows.
+/// - [group, block, all bins]: how many of each block's rows are in each bin.
+struct Route {
+  bool combines;
+  static constexpr int kBlockDim = 1;
+};
+
 /// A user's claim about how an operator shards.
 struct CustomKernel {
   std::vector<std::vector<int>> inputs, results;  ///< A label for each dim, as in an einsum.
@@ -170,9 +183,10 @@ struct Opaque {};
 
 namespace dtplan {
 
-using Primitive = std::variant<prim::Input, prim::Constant, prim::Iota, prim::Random, prim::Map, prim::Cast,
-                               prim::Reduce, prim::Scan, prim::Contract, prim::Reshape, prim::Transpose,
-                               prim::Broadcast, prim::Slice, prim::Concat, prim::Gather, prim::Scatter,
-                               prim::Bitcast, prim::Sort, prim::Linalg, prim::Custom, prim::Opaque>;
+using Primitive =
+    std::variant<prim::Input, prim::Constant, prim::Iota, prim::Random, prim::Map, prim::Cast, prim::Reduce,
+                 prim::Scan, prim::Contract, prim::Reshape, prim::Transpose, prim::Broadcast, prim::Slice,
+                 prim::Concat, prim::Gather, prim::Scatter, prim::Bitcast, prim::Sort, prim::Linalg,
+                 prim::Route, prim::Custom, prim::Opaque>;
 
 }  // namespace dtplan

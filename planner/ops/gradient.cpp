@@ -184,6 +184,10 @@ struct Puller {
     return scatter(g, written.addressing, places, full(operands[0].shape(), 0, g.dtype()));
   }
 
+  Value operator()(const prim::Route& route) const {
+    return Value::emit(prim::Route{!route.combines}, {g, operands[1], operands[2]}, x().type());
+  }
+
   Value operator()(const auto& /*other*/) const { fail(); }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "planner/ops/aten/families.h"
+#include "planner/ops/exchanges/families.h"
 #include "planner/ops/forms.h"
 #include "planner/ops/list_forms.h"
 
@@ -21,6 +22,8 @@ const std::shared_ptr<const Registry>& Registry::built_in() {
   static const std::shared_ptr<const Registry> registry = [] {
     auto all = std::make_shared<Registry>();
     aten::define_all(*all);
+    define_experts(*all);
+    define_symmetric(*all);
     return all;
   }();
   return registry;

@@ -68,7 +68,7 @@ class Registry {
   /// What is defined here hides the operators of the same name in `parent`.
   explicit Registry(std::shared_ptr<const Registry> parent = nullptr) : parent_(std::move(parent)) {}
 
-  /// Holds every operator of planner/ops/aten.
+  /// Holds every operator of planner/ops/aten and planner/ops/exchanges.
   static const std::shared_ptr<const Registry>& built_in();
 
   /// See Signature::parse for the notation.

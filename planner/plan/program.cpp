@@ -96,6 +96,11 @@ class Lowering {
     const OpCost cost = costs_.op_cost(node.body(), *sharded);
     command.compute = cost.compute;
     for (const Exchange& exchange : cost.exchanges) {
+      if (exchange.routed_bytes) {
+        command.collectives.push_back(
+            {{MoveKind::all_to_all, exchange.axes}, exchange.time, *exchange.routed_bytes, true});
+        continue;
+      }
       const ShardedBody::Entry& entry = sharded->values[exchange.value];
       command.collectives.push_back(collective({MoveKind::all_reduce, exchange.axes}, exchange.time,
                                                node.body().steps[exchange.value].type, entry.made,

@@ -17,7 +17,8 @@ struct Program {
   struct Collective {
     Move move;
     Nanoseconds time;
-    double total_bytes;  ///< Over all ranks.
+    double total_bytes;      ///< Over all ranks.
+    bool is_routed = false;  ///< The data decides what moves, so its bytes are an estimate.
   };
   /// Parallel to the plan's instructions.
   struct Command {

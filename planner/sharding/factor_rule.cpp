@@ -124,6 +124,13 @@ class RuleWriter {
     }
   }
 
+  void operator()(const prim::Route& /*route*/) {
+    rule_.factors = {{shape(0)[0]}, {shape(0)[1], std::nullopt, true}, {shape(0).back()}};
+    for (int operand = 0; operand <= result_; ++operand) rule_.dims[operand][0] = {0};
+    for (const int operand : {0, 1, result_}) rule_.dims[operand][prim::Route::kBlockDim] = {1};
+    rule_.dims[0].back() = rule_.dims[result_].back() = {2};
+  }
+
  private:
   const Shape& shape(int operand) const {
     return (operand == result_ ? step_ : body_.steps[step_.operands[operand]]).type.shape;

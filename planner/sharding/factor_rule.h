@@ -13,6 +13,8 @@ struct Factor {
   int64_t alignment = 0;
   /// Set if the result lacks the factor: splitting it leaves the result partial.
   std::optional<Reduction> reduction{};
+  /// Whether splitting it makes the ranks exchange rows.
+  bool routes = false;
 };
 
 /// Ties a dim to a factor: one step along the dim is `scale` steps along the factor.

@@ -70,7 +70,7 @@ bool is_data_operand(const Step& step, int operand) {
   if (const auto* scatter = step.as<prim::Scatter>()) {
     return operand == 0 || (!scatter->combine && operand + 1 == count(step.operands));
   }
-  return step.as<prim::Gather>() == nullptr || operand == 0;
+  return (step.as<prim::Gather>() == nullptr && step.as<prim::Route>() == nullptr) || operand == 0;
 }
 
 Carry carry_partial(const Body& body, const Step& step, const Reduction& reduction,
@@ -104,6 +104,7 @@ Carry carry_partial(const Body& body, const Step& step, const Reduction& reducti
           },
           [](const prim::Concat&) { return Carry::with_identity; },
           [](const prim::Gather&) { return Carry::as_is; },
+          [](const prim::Route&) { return Carry::as_is; },
           [](const prim::Reshape&) { return Carry::as_is; },
           [](const prim::Transpose&) { return Carry::as_is; },
           [](const prim::Broadcast&) { return Carry::as_is; },

@@ -15,6 +15,20 @@ bool partials_commute(const Placement& placement) {
   return true;
 }
 
+/// Whether each of `axes` splits all the blocks, or what another has left of them.
+bool holds_consecutive_blocks(const Placement& placement, AxisSet axes, int64_t blocks) {
+  for (int axis = 0; axis < count(placement); ++axis) {
+    const int64_t period = placement[axis].sub_dim.period;
+    bool follows = !has_axis(axes, axis) || period == blocks;
+    for (int outer = 0; outer < count(placement); ++outer) {
+      const SubDim& cut = placement[outer].sub_dim;
+      follows = follows || (has_axis(axes, outer) && cut.unit == period && cut.period > period);
+    }
+    if (!follows) return false;
+  }
+  return true;
+}
+
 /// `demands_along(axis)` lists what that axis's split must meet.
 template <class Demands>
 std::optional<ShardedBody> meet_demands(const Splitter& splitter, const Mesh& mesh, Demands&& demands_along) {
@@ -44,14 +58,18 @@ std::optional<ShardedBody> combine_splits(const std::vector<const Split*>& split
   for (size_t value = 0; value < sharded.values.size(); ++value) {
     ShardedBody::Entry& entry = sharded.values[value];
     Placement made(splits.size());
+    int64_t blocks = 0;
     for (int axis = 0; axis < count(splits); ++axis) {
       const Split::Entry& along = splits[axis]->values[value];
       made[axis] = along.made;
       if (along.reduced_at_once) entry.reduced_axes |= axis_bit(axis);
       if (along.fills_operands) entry.filled_axes |= axis_bit(axis);
+      if (along.routed_blocks > 0 && mesh.size(axis) > 1) entry.routed_axes |= axis_bit(axis);
+      blocks = std::max(blocks, along.routed_blocks);
     }
     std::optional<Placement> placement = canonical(std::move(made), mesh);
     if (!placement || !partials_commute(*placement)) return std::nullopt;
+    if (blocks > 0 && !holds_consecutive_blocks(*placement, entry.routed_axes, blocks)) return std::nullopt;
     entry.made = std::move(*placement);
   }
   return sharded;

@@ -13,6 +13,7 @@ struct ShardedBody {
     Placement made;
     AxisSet reduced_axes = 0;  ///< The result is all-reduced over these before anything reads it.
     AxisSet filled_axes = 0;   ///< Along these, replicated data operands are first made partial.
+    AxisSet routed_axes = 0;   ///< For a Route: the ranks along these exchange rows.
 
     Placement held() const;
   };
@@ -26,7 +27,8 @@ struct Strategy {
   bool operator==(const Strategy&) const = default;
 };
 
-/// Nothing if the splits cut across each other, or leave a value partial under reductions that don't commute.
+/// Nothing if the splits cut across each other, leave a value partial under reductions that don't commute, or
+/// give a rank blocks of a Route that are not consecutive.
 std::optional<ShardedBody> combine_splits(const std::vector<const Split*>& splits, const Mesh& mesh);
 
 Strategy strategy_of(const Body& body, const ShardedBody& sharded);

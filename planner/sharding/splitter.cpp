@@ -6,7 +6,10 @@
 
 namespace dtplan {
 
-bool Split::communicates() const { return std::ranges::any_of(values, &Entry::reduced_at_once); }
+bool Split::communicates() const {
+  return std::ranges::any_of(
+      values, [](const Entry& entry) { return entry.reduced_at_once || entry.routed_blocks > 0; });
+}
 
 /// Spreads shards from value to value, in both directions, until every step agrees with its operands.
 class Splitter::Flood {
@@ -154,7 +157,11 @@ bool Splitter::carry_partials(const std::vector<int>& split_factors, Split& spli
       }
       continue;
     }
-    if (is_split) pending = rules_[index].factors[split_factors[index]].reduction;
+    if (is_split) {
+      const Factor& factor = rules_[index].factors[split_factors[index]];
+      pending = factor.reduction;
+      entry.routed_blocks = factor.routes ? factor.alignment : 0;
+    }
     if (!entry.made.is_shard()) entry.made = pending ? AxisPlacement::pending(*pending) : AxisPlacement{};
     entry.reduced_at_once = entry.reduced_at_once && entry.made.is_partial();
     entry.fills_operands = carry == Carry::with_identity;

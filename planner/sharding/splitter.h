@@ -14,6 +14,7 @@ struct Split {
     AxisPlacement made;            ///< How the step's result comes out.
     bool reduced_at_once = false;  ///< It is partial, and all-reduced before anything reads it.
     bool fills_operands = false;   ///< Its replicated data operands are first made partial, as it is.
+    int64_t routed_blocks = 0;     ///< If it is a Route that is split along its blocks, how many it has.
 
     AxisPlacement held() const { return reduced_at_once ? AxisPlacement{} : made; }
     bool operator==(const Entry&) const = default;

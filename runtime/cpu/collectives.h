@@ -6,10 +6,7 @@
 
 #include "planner/ir/reduction.h"
 #include "runtime/cpu/transport.h"
-
-namespace dtplan::runtime::symmetric {
-class Communicator;
-}  // namespace dtplan::runtime::symmetric
+#include "runtime/row_exchange.h"
 
 namespace dtplan::runtime::cpu {
 
@@ -38,6 +35,9 @@ class Collectives {
                                const Reduction& reduction) = 0;
   /// Every member ends with the same bits.
   virtual Array all_reduce(const Meeting& meeting, const Array& part, const Reduction& reduction) = 0;
+  /// By default, an exchange for each bin.
+  virtual void exchange_rows(const RowExchange& rows, const Array& in, const Array& out,
+                             const std::vector<int64_t>& table);
 };
 
 std::unique_ptr<Collectives> collectives_over(Transport& transport);

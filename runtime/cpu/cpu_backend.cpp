@@ -106,6 +106,16 @@ Array CpuBackend::regroup(const Meeting& meeting, const Array& shard, const Move
   return result;
 }
 
+Array CpuBackend::exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) {
+  Array result = Array::allocate({{exchange.out_rows(), rows.shape()[1]}, rows.type.dtype});
+  // The rows that stay unwritten are masked later, which reads them.
+  std::fill_n(result.data(), result.type.bytes(), std::byte{0});
+  const std::vector<int64_t> sizes = numbers_of<int64_t>(table);
+  collectives_.exchange_rows(exchange, rows, result, sizes);
+  bytes_received_ += exchange.bytes_received(sizes);
+  return result;
+}
+
 Array CpuBackend::redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) {
   if (move.kind == MoveKind::local) return move_locally(shard, move.axes, from, to);
   const Meeting meeting = meeting_for(to_string(move.kind), move.axes, from);

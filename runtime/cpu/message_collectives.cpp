@@ -57,6 +57,22 @@ class MessageCollectives : public Collectives {
 
 }  // namespace
 
+void Collectives::exchange_rows(const RowExchange& rows, const Array& in, const Array& out,
+                                const std::vector<int64_t>& table) {
+  for (const auto& [sends, receives] : rows.rounds(table)) {
+    std::vector<Array> pieces;
+    std::vector<TensorType> expected;
+    for (int member = 0; member < count(rows.group); ++member) {
+      pieces.push_back(
+          {{{sends[member].bytes}, DType::uint8}, {in.storage, in.data() + sends[member].offset}});
+      expected.push_back({{receives[member].bytes}, DType::uint8});
+    }
+    pieces = exchange({rows.group, rows.member, rows.name}, pieces, expected);
+    for (int member = 0; member < count(rows.group); ++member)
+      std::copy_n(pieces[member].data(), receives[member].bytes, out.data() + receives[member].offset);
+  }
+}
+
 std::unique_ptr<Collectives> collectives_over(Transport& transport) {
   return std::make_unique<MessageCollectives>(transport);
 }

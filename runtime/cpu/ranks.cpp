@@ -43,8 +43,10 @@ int64_t largest_message(const Plan& plan, const Program& program) {
     const Body& body = plan.graph().nodes[plan.instructions[index].as<Instruction::Op>()->node].body();
     for (int value = 0; value < count(body.steps); ++value) {
       const ShardedBody::Entry& entry = command.sharded->values[value];
-      if (entry.reduced_axes != 0)
-        largest = std::max(largest, local_bytes(body.steps[value].type, entry.made, plan.mesh));
+      if (entry.reduced_axes == 0 && entry.routed_axes == 0) continue;
+      const int sent = entry.routed_axes != 0 ? body.steps[value].operands[0] : value;
+      largest = std::max(largest,
+                         local_bytes(body.steps[sent].type, command.sharded->values[sent].made, plan.mesh));
     }
   }
   return largest;

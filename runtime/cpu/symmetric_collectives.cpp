@@ -54,6 +54,14 @@ class SymmetricCollectives : public Collectives {
     return result;
   }
 
+  void exchange_rows(const RowExchange& rows, const Array& in, const Array& out,
+                     const std::vector<int64_t>& table) override {
+    if (!rows.fits_kernels()) return Collectives::exchange_rows(rows, in, out, table);
+    communicator_->set_label(rows.name);
+    rows.run_on(*communicator_, in.data(), out.data(), table.data());
+    communicator_->check();
+  }
+
  private:
   std::unique_ptr<symmetric::Communicator> communicator_;
 };

@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 import torch
+from exchange_cases import exchange_cases
 
 torch.manual_seed(0)
 aten = torch.ops.aten
@@ -366,6 +367,7 @@ def main():
     cases = [kept[name] for name in sorted(kept)] + [
         case(*call) for call in CHECKED + UNCHECKED + BY_DEFINITION
     ]
+    cases += exchange_cases()
     text = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in cases)
     Path(__file__).with_name("op_cases.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 

@@ -1,0 +1,166 @@
+#include "runtime/routing.h"
+
+#include <algorithm>
+
+#include "planner/base/text.h"
+#include "planner/ops/elementwise.h"
+#include "planner/ops/exchanges/routing.h"
+#include "planner/ops/reducing.h"
+#include "runtime/cpu/elements.h"
+
+namespace dtplan::runtime {
+namespace {
+
+constexpr int kBlockDim = prim::Route::kBlockDim;
+
+/// The rows of `matrix` at `index`, in its shape, and zeros where it is negative.
+Value rows_at(Value matrix, Value index) {
+  Shape shape = index.shape();
+  shape.push_back(matrix.size(1));
+  if (matrix.size(0) == 0) return full(shape, 0, matrix.dtype());
+  return where(unsqueeze(index >= 0, -1), take_along(matrix, 0, maximum(index, 0)), cast(0, matrix.dtype()));
+}
+
+/// The sums of `values` at each index in [0, size); those at a negative index are left out.
+Value sums_at(Value index, Value values, int64_t size) {
+  const Value sums = scatter_combined({size + 1}, {prim::kIndexed}, {index + 1},
+                                      broadcast_to(values, index.shape()), {Reduction::sum});
+  return slice(sums, 0, 1, size + 1);
+}
+
+Value as_matrix(Value x) {
+  return reshape(x, {element_count(Shape(x.shape().begin(), x.shape().end() - 1)), x.size(-1)});
+}
+
+class RouteRun {
+ public:
+  RouteRun(const Launch& launch, Backend& backend, const LocalRun& run_locally)
+      : launch_(launch),
+        backend_(backend),
+        run_locally_(run_locally),
+        combines_(launch.step.as<prim::Route>()->combines),
+        bins_region_(combines_ ? launch.regions[0] : launch.result),
+        result_(launch.result.shape()),
+        groups_(result_[0]),
+        blocks_(bins_region_.whole[kBlockDim]),
+        bins_a_block_(bins_region_.whole[2]),
+        capacity_(bins_region_.whole[3]) {}
+
+  /// This rank has all the blocks.
+  Array locally() const {
+    return run({launch_.operands[0], launch_.operands[1]}, [&](const std::vector<Value>& in) {
+      const int64_t places = blocks_ * bins_a_block_ * capacity_;
+      const Value slot = where(in[1] >= 0, iota_along(in[1].shape(), 0) * places + in[1], -1);
+      const Value flat = reshape(slot, {slot.elements()});
+      const Value source = combines_ ? flat : sums_at(flat, iota(flat.size(0)) + 1, groups_ * places) - 1;
+      return std::vector{reshape(rows_at(as_matrix(in[0]), source), result_)};
+    })[0];
+  }
+
+  Array across(AxisSet axes) {
+    find_members(axes);
+    const Array& data = launch_.operands[0];
+    const RowExchange exchange{
+        combines_,
+        fmt::format("{} over {}", combines_ ? "combine" : "dispatch",
+                    join(launch_.result.mesh.names(axes), ", ")),
+        group_,
+        static_cast<int>(std::ranges::find(group_, launch_.result.rank) - group_.begin()),
+        groups_ * most_bins_,
+        capacity_,
+        launch_.operands[1].elements(),
+        result_.back() * size_of(data.type.dtype)};
+    const std::vector<Array> leaving =
+        run({data, launch_.operands[1], launch_.operands[2], on_device(owners_), on_device(first_bins_)},
+            [&](const std::vector<Value>& in) { return pack(in[0], in[1], in[2], in[3], in[4]); });
+    const Array arrived = backend_.exchange_rows(exchange, leaving[0], leaving[1]);
+    return run({arrived, leaving[2]},
+               [&](const std::vector<Value>& in) { return std::vector{unpack(in[0], in[1])}; })[0];
+  }
+
+ private:
+  template <class Write>
+  std::vector<Array> run(std::vector<Array> operands, Write&& write) const {
+    std::vector<TensorType> types;
+    for (const Array& operand : operands) types.push_back(operand.type);
+    Trace trace(types);
+    const Body body = trace.finish(write(trace.inputs()));
+    return run_locally_(body, std::move(operands));
+  }
+
+  Array on_device(const Indices& numbers) const {
+    return backend_.upload(cpu::array_of({{std::ssize(numbers)}, DType::int64}, numbers));
+  }
+
+  /// Each member holds consecutive blocks, but not as many as the others, perhaps, and not in rank order.
+  void find_members(AxisSet axes) {
+    const auto held = [&](int rank) { return bins_region_.on_rank(rank).indices(kBlockDim); };
+    group_ = bins_region_.mesh.group(bins_region_.rank, axes);
+    std::ranges::stable_sort(group_, {}, held);
+    owners_.resize(blocks_);
+    first_bins_.resize(blocks_);
+    for (int member = 0; member < count(group_); ++member) {
+      const Indices blocks = held(group_[member]);
+      most_bins_ = std::max(most_bins_, count(blocks) * bins_a_block_);
+      for (const int64_t block : blocks) {
+        owners_[block] = member;
+        first_bins_[block] = (block - blocks[0]) * bins_a_block_;
+      }
+    }
+    const Indices mine = held(bins_region_.rank);
+    first_own_bin_ = mine.empty() ? 0 : mine[0] * bins_a_block_;
+    own_bins_ = count(mine) * bins_a_block_;
+  }
+
+  /// The rows to send, the table, and what unpack() needs.
+  std::vector<Value> pack(Value data, Value slots, Value counts, Value owners, Value first_bins) const {
+    const int64_t members = count(group_), bins = groups_ * most_bins_;
+    const Value bin = maximum(slots, 0) / std::max<int64_t>(capacity_, 1), block = bin / bins_a_block_;
+    const Value routed = take_along(owners, 0, block) * bins + iota_along(slots.shape(), 0) * most_bins_ +
+                         take_along(first_bins, 0, block) + bin % bins_a_block_;
+    const Value chunk = reshape(where(slots >= 0, routed, -1), {slots.elements()});
+    const Value order = argsort(where(chunk >= 0, chunk, members * bins), 0, false);
+
+    const Value for_here = slice(counts, 2, first_own_bin_, first_own_bin_ + own_bins_);
+    const Value by_sender = scatter_combined({groups_, own_bins_, members}, {0, 2, prim::kIndexed},
+                                             {unsqueeze(owners, 1)}, for_here, {Reduction::sum});
+    const Value binned = reshape(pad(by_sender, 1, 0, most_bins_ - own_bins_, 0), {bins, members});
+    const Value offsets = unsqueeze(iota(bins) * capacity_, 1) + starts_of(binned);
+    const auto line = [&](Value x) { return reshape(x, {1, bins * members}); };
+    const Value table =
+        concat({line(sums_at(chunk, cast(1, DType::int64), members * bins)), line(binned), line(offsets)}, 0);
+    if (!combines_) return {take_along(as_matrix(data), 0, order), table, sum(by_sender, {2})};
+    const Value own = reshape(data, {groups_, own_bins_, capacity_, data.size(-1)});
+    return {as_matrix(pad(own, 1, 0, most_bins_ - own_bins_, 0)), table,
+            where(chunk >= 0, argsort(order, 0, false), -1)};
+  }
+
+  /// `guide` has each row's place among those that came back, or else how many rows each bin was sent.
+  Value unpack(Value arrived, Value guide) const {
+    if (combines_) return reshape(rows_at(arrived, guide), result_);
+    const Value own =
+        slice(reshape(arrived, {groups_, most_bins_, capacity_, result_.back()}), 1, 0, own_bins_);
+    const Value is_filled = iota_along(own.shape(), 2) < reshape(guide, {groups_, own_bins_, 1, 1});
+    return reshape(where(is_filled, own, cast(0, own.dtype())), result_);
+  }
+
+  const Launch& launch_;
+  Backend& backend_;
+  const LocalRun& run_locally_;
+  bool combines_;
+  const Region& bins_region_;
+  Shape result_;
+  int64_t groups_, blocks_, bins_a_block_, capacity_;
+  Group group_;
+  Indices owners_, first_bins_;  ///< By block: the member that holds it, and where among that one's bins.
+  int64_t most_bins_ = 0, first_own_bin_ = 0, own_bins_ = 0;  ///< Of one group.
+};
+
+}  // namespace
+
+Array run_route(const Launch& launch, AxisSet axes, Backend& backend, const LocalRun& run_locally) {
+  RouteRun route(launch, backend, run_locally);
+  return axes == 0 ? route.locally() : route.across(axes);
+}
+
+}  // namespace dtplan::runtime
