@@ -1,14 +1,11 @@
-#include <algorithm>
+#include "tests/support/experts.h"
 
-#include "planner/passes/backward.h"
-#include "runtime/comparison.h"
 #include "runtime/cpu/elements.h"
 #include "runtime/cpu/ranks.h"
 #include "runtime/gradient_check.h"
 #include "runtime/inputs.h"
 #include "runtime/proof.h"
 #include "tests/support/catch.h"
-#include "tests/support/fixtures.h"
 
 using namespace dtplan;
 using namespace dtplan::runtime;
@@ -16,47 +13,12 @@ using namespace dtplan::test;
 
 namespace {
 
-/// The op that each routed all-to-all is in, and its axes.
-std::vector<std::string> routes_of(const PlannedProgram& planned) {
-  const auto& [plan, program] = planned;
-  std::vector<std::string> routes;
-  for (int index = 0; index < count(program.commands); ++index) {
-    for (const Program::Collective& collective : program.commands[index].collectives) {
-      if (!collective.is_routed) continue;
-      routes.push_back(
-          plan.graph().nodes[plan.instructions[index].as<Instruction::Op>()->node].operation->name);
-      for (const std::string& axis : plan.mesh.names(collective.move.axes)) routes.back() += " " + axis;
-    }
-  }
-  return routes;
-}
-
 RunReport run_on(const PlannedProgram& planned, bool symmetric, const NamedArrays& given = {}) {
   const std::vector<Array> inputs = gather_inputs(planned.plan, given, {}, 0);
   const auto run = [&](const Observer& observer) {
     return cpu::run_on_threads(planned.plan, planned.program, inputs, 0, observer, {.symmetric = symmetric});
   };
   return prove(planned.plan, planned.program, inputs, {}, 0, {run});
-}
-
-/// A layer and its loss, whose tokens and bins are pinned where they are given.
-Model layer(int groups, int tokens, int experts, int capacity, const std::string& placement, int width = 3,
-            int choices = 2) {
-  const std::string pin = placement.empty() ? "" : R"(, "placement": )" + placement;
-  return model_from(fmt::format(R"json({{"format": "dtplan.graph/1",
-    "inputs": [{{"name": "x", "shape": [{0}, {1}, {5}], "dtype": "float64", "kind": "parameter" {4}}},
-               {{"name": "chosen", "shape": [{0}, {1}, {6}], "dtype": "int64" {4}}},
-               {{"name": "shares", "shape": [{0}, {1}, {6}], "dtype": "float64", "kind": "parameter" {4}}},
-               {{"name": "w", "shape": [{2}, {5}, {5}], "dtype": "float64", "kind": "parameter"}}],
-    "ops": [{{"op": "moe.dispatch", "inputs": {{"self": "x", "indices": "chosen"}},
-             "attrs": {{"num_experts": {2}, "capacity": {3}}}, "outputs": ["rows", "load"]}},
-            {{"op": "matmul", "inputs": {{"self": "rows", "other": "w"}}, "outputs": ["hidden"]}},
-            {{"op": "tanh", "inputs": {{"self": "hidden"}}, "outputs": ["answers"]}},
-            {{"op": "moe.combine", "inputs": {{"self": "answers", "indices": "chosen", "weights": "shares"}},
-             "outputs": ["y"]}},
-            {{"op": "mean", "inputs": {{"self": "y"}}, "outputs": ["loss"]}}],
-    "outputs": [{{"name": "loss"}}, {{"name": "y" {4}}}, {{"name": "rows" {4}}}]}})json",
-                                groups, tokens, experts, capacity, pin, width, choices));
 }
 
 Model exchange_of(const std::string& op, const std::string& splits) {
@@ -84,29 +46,13 @@ TEST_CASE("the planner gives the example's experts to ranks, and routes the toke
 }
 
 TEST_CASE("routing is not chosen where it costs more than it saves") {
-  CHECK(routes_of(plan_on(layer(1, 8, 4, 4, ""), "ep=4")).empty());
+  CHECK(routes_of(plan_on(expert_layer(1, 8, 4, 4, ""), "ep=4")).empty());
 }
 
 TEST_CASE("routed tokens and their gradients are the unsharded ones, on either transport") {
-  struct Row {
-    std::string why, mesh, placement;
-    int groups, tokens, choices, experts, capacity;
-  };
-  const Row row = GENERATE(values<Row>({
-      {"an expert a rank", "ep=4", R"j(["S(1)"])j", 1, 64, 2, 4, 64},
-      {"several, and tokens are dropped", "ep=2", R"j(["S(1)"])j", 1, 256, 1, 8, 32},
-      {"within each data-parallel group", "dp=2,ep=3", R"j(["S(0)", "S(1)"])j", 3, 96, 1, 6, 20},
-      {"over two axes", "a=2,b=2", R"j(["S(1)", "S(1)"])j", 2, 128, 2, 8, 40},
-      {"more bins than the kernels take", "ep=2", R"j(["S(1)"])j", 66, 32, 1, 8, 5},
-  }));
-  CAPTURE(row.why);
-  Model model = layer(row.groups, row.tokens, row.experts, row.capacity, row.placement, 24, row.choices);
-  model.graph = with_backward_pass(model.graph, model.rules.registry);
-  // A slow network makes routing pay at these sizes.
-  PlanOptions options;
-  for (NetworkLevel& level : options.cluster.levels) level.gb_per_s = 1e-2;
-  const PlannedProgram planned = make_plan(model, Mesh::parse(row.mesh), options);
-  CAPTURE(routes_of(planned));
+  const RoutedLayer row = GENERATE(from_range(routed_layers()));
+  const PlannedProgram planned = row.plan();
+  CAPTURE(row.why, routes_of(planned));
   CHECK(count(routes_of(planned)) >= 4);
   for (const bool symmetric : {false, true}) {
     RunReport report = run_on(planned, symmetric);
@@ -119,12 +65,7 @@ TEST_CASE("routed tokens and their gradients are the unsharded ones, on either t
 TEST_CASE("random plans of a layer are right, with uneven and empty shares of the experts") {
   int routed = 0;
   for (uint64_t seed = 0; seed < 60; ++seed) {
-    Dice dice(seed);
-    const int experts = dice.between(2, 8);
-    Model model = layer(dice.between(1, 3), experts * dice.between(1, 3), experts, dice.between(0, 6), "");
-    model.graph = with_backward_pass(model.graph, model.rules.registry);
-    const PlannedProgram planned = plan_on(
-        model, dice.among(std::vector<std::string>{"x=3", "x=5", "x=2,y=2", "x=3,y=2"}), "random", seed);
+    const PlannedProgram planned = random_layer_plan(seed);
     const RunReport report = run_on(planned, seed % 2 == 0);
     CAPTURE(seed, report.failures);
     CHECK(report.ok());
@@ -144,6 +85,6 @@ TEST_CASE("splits that do not fit, and experts that do not exist, are errors tha
   CHECK_THROWS_WITH(exchange_of("symmetric.all_to_all_vdev_2d_offset", "in_splits_offsets"),
                     says("the splits must be int64[2, 2, 2]"));
   const NamedArrays chosen = {{"chosen", cpu::array_of<int64_t>({{1, 2, 2}, DType::int64}, {0, 1, 2, 0})}};
-  CHECK_THROWS_WITH(run_on(plan_on(layer(1, 2, 2, 2, ""), "x=2"), false, chosen),
+  CHECK_THROWS_WITH(run_on(plan_on(expert_layer(1, 2, 2, 2, ""), "x=2"), false, chosen),
                     says("moe.dispatch") && says("index 2 is out of range for a dim of size 2"));
 }

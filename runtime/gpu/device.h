@@ -9,6 +9,7 @@
 #include "planner/base/units.h"
 #include "runtime/bootstrap.h"
 #include "runtime/gpu/work.h"
+#include "runtime/row_exchange.h"
 
 /// The line between the GPU backend's host logic and CUDA. The library in runtime/cuda is one side of it, and
 /// the tests' double another.
@@ -59,6 +60,11 @@ class Transport {
   virtual ~Transport() = default;
   /// `label` names it in errors.
   virtual void start(const Collective& collective, Memory input, Memory output, const std::string& label) = 0;
+  /// False, with nothing started, if it cannot take sizes that lie on the device.
+  virtual bool start_rows(const RowExchange& /*exchange*/, Memory /*input*/, Memory /*table*/,
+                          Memory /*output*/, const std::string& /*label*/) {
+    return false;
+  }
   /// Throws if a collective has failed. It never waits; `is_idle` says that the stream is empty.
   virtual void check(bool is_idle) = 0;
   /// Ends the collectives in flight, so that the streams drain.

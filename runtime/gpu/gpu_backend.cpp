@@ -174,6 +174,19 @@ Array GpuBackend::redistribute(const Array& shard, const Move& move, const Regio
   return as_array(result);
 }
 
+Array GpuBackend::exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) {
+  const Lazy input = recorder_.dense(as_lazy(rows));
+  const Lazy sizes = recorder_.dense(as_lazy(table));
+  const Lazy output = recorder_.new_tensor({{exchange.out_rows(), rows.shape()[1]}, rows.type.dtype});
+  const Origin outer = recorder_.origin;
+  recorder_.origin = {outer.command, collectives_++, std::min(rows.type.bytes(), output->type.bytes())};
+  recorder_.add(exchange, {input, sizes}, {output});
+  recorder_.origin = outer;
+  if (!leaves_outputs_on_device)
+    recorder_.tape().routed.push_back({outer.command, exchange, download(as_array(sizes))});
+  return as_array(output);
+}
+
 void GpuBackend::begin_command(int index) {
   recorder_.origin = {index};
   collectives_ = 0;

@@ -21,6 +21,8 @@ class GpuBackend : public Backend {
   Array download(const Array& device) override;
   Array compute(const Launch& launch) override;
   Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) override;
+  Array exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) override;
+  /// Without the routed rows; see Tape::Routed.
   int64_t bytes_received() const override { return bytes_received_; }
   void begin_command(int index) override;
   void end_command(const std::vector<Array>& operands, std::vector<Array>& made) override;

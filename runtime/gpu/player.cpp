@@ -27,6 +27,13 @@ void StandIn::start(const Collective& collective, Memory input, Memory output, c
   }
 }
 
+bool StandIn::start_rows(const RowExchange& exchange, Memory input, Memory /*table*/, Memory output,
+                         const std::string& /*label*/) {
+  if (const int64_t bytes = std::min(exchange.in_rows(), exchange.out_rows()) * exchange.row_bytes; bytes > 0)
+    device_.copy(output, input, bytes, Stream::communication);
+  return true;
+}
+
 Player::Player(Tape& tape, Device& device, Watch watch)
     : tape_(tape),
       device_(device),
@@ -50,7 +57,8 @@ Player::Player(Tape& tape, Device& device, Watch watch)
     const Call& call = tape.calls[index];
     if (call.origin.command == Origin::kSetUp) first_step_call_ = index + 1;
     if (call.waits_for >= 0) is_marked_[call.waits_for] = true;
-    if (std::holds_alternative<Collective>(call.work)) labels_[index] = watch_.describe(call.origin);
+    if (std::holds_alternative<Collective>(call.work) || std::holds_alternative<RowExchange>(call.work))
+      labels_[index] = watch_.describe(call.origin);
     const bool ends_turn = index + 1 == calls ||
                            tape.calls[index + 1].origin.stream() != call.origin.stream() ||
                            std::holds_alternative<HostStep>(tape.calls[index + 1].work);
@@ -112,10 +120,39 @@ void Player::run_on_host(const Call& call, const HostStep& step) {
   device_.upload(memory_at(call.writes[0]), result.data(), result.type.bytes());
 }
 
+void Player::start_rows(int index, const RowExchange& exchange, Transport& transport) {
+  const Call& call = tape_.calls[index];
+  const Memory input = memory_at(call.reads[0]), table = memory_at(call.reads[1]),
+               output = memory_at(call.writes[0]);
+  if (exchange.bins == 0 || transport.start_rows(exchange, input, table, output, labels_.at(index))) return;
+  catch_up(index, transport);
+  std::vector<int64_t> sizes(3 * exchange.chunks());
+  device_.download(reinterpret_cast<std::byte*>(sizes.data()), table,
+                   std::ssize(sizes) * size_of(DType::int64));
+  // A transport knows a group by its ranks in ascending order.
+  Group group = exchange.group;
+  std::ranges::sort(group);
+  const auto place_of = [&](int rank) {
+    return static_cast<int>(std::ranges::find(group, rank) - group.begin());
+  };
+  const std::vector<Collective::Stretch> nothing(group.size());
+  for (const RowExchange::Round& round : exchange.rounds(sizes)) {
+    Collective collective{Collective::exchange, group, place_of(watch_.rank), DType::uint8, nothing, nothing};
+    for (int member = 0; member < count(group); ++member) {
+      const int place = place_of(exchange.group[member]);
+      collective.sends[place] = {round.sends[member].offset, round.sends[member].bytes};
+      collective.receives[place] = {round.receives[member].offset, round.receives[member].bytes};
+    }
+    transport.start(collective, input, output, labels_.at(index));
+  }
+}
+
 void Player::start(int index, Transport& transport, Pass pass) {
   const Call& call = tape_.calls[index];
   if (const auto* collective = std::get_if<Collective>(&call.work)) {
     transport.start(*collective, memory_at(call.reads[0]), memory_at(call.writes[0]), labels_.at(index));
+  } else if (const auto* exchange = std::get_if<RowExchange>(&call.work)) {
+    start_rows(index, *exchange, transport);
   } else if (const auto* step = std::get_if<HostStep>(&call.work)) {
     catch_up(index, transport);
     if (pass != Pass::rehearsal) run_on_host(call, *step);

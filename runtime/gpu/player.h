@@ -13,6 +13,8 @@ class StandIn : public Transport {
  public:
   explicit StandIn(Device& device) : device_(device) {}
   void start(const Collective& collective, Memory input, Memory output, const std::string& label) override;
+  bool start_rows(const RowExchange& exchange, Memory input, Memory table, Memory output,
+                  const std::string& label) override;
   void check(bool /*is_idle*/) override {}
   void abort() override {}
 
@@ -59,6 +61,7 @@ class Player {
   Memory memory_at(const Place& place) const;
   Nanoseconds play(int first, int end, Transport& transport, Pass pass);
   void start(int index, Transport& transport, Pass pass);
+  void start_rows(int index, const RowExchange& exchange, Transport& transport);
   void run_on_host(const Call& call, const HostStep& step);
   /// Waits for the marked calls before `index`.
   void catch_up(int index, Transport& transport);

@@ -6,6 +6,7 @@
 
 #include "planner/base/text.h"
 #include "planner/passes/dead_code.h"
+#include "runtime/cpu/elements.h"
 #include "runtime/gpu/gpu_backend.h"
 #include "runtime/gpu/player.h"
 
@@ -37,6 +38,8 @@ int64_t largest_input(const Tape& tape) {
   for (const Call& call : tape.calls) {
     if (const auto* collective = std::get_if<Collective>(&call.work))
       largest = std::max(largest, collective->input_bytes());
+    if (const auto* rows = std::get_if<RowExchange>(&call.work))
+      largest = std::max(largest, rows->in_rows() * rows->row_bytes);
   }
   return largest;
 }
@@ -130,6 +133,9 @@ GpuRun run_on_gpus(Driver& driver, const Plan& plan, const Program& program, con
     seat.barrier("start-up");
     const Nanoseconds first_step = player.play(*link, Player::Pass::plain);
     player.collect();
+    for (const auto& [command, exchange, table] : tape.routed)
+      run.results.ranks[rank].bytes_received[command] +=
+          exchange.bytes_received(cpu::numbers_of<int64_t>(table));
     GpuMeasurement measured = measure(seat, rank, tape, player, *link, options.timed_steps);
     seat.barrier("the end of the run");  // Freeing memory can wait for a whole GPU.
     if (rank > 0 && options.crew.world == nullptr) return;

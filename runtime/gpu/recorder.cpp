@@ -61,7 +61,7 @@ bool Recorder::run(const Work& work, const std::vector<Lazy>& reads, const std::
   return run_at(work, places_of(reads), places_of(writes));
 }
 
-void Recorder::add(std::variant<Routine*, Collective, HostStep> work, const std::vector<Lazy>& reads,
+void Recorder::add(decltype(Call::work) work, const std::vector<Lazy>& reads,
                    const std::vector<Lazy>& writes) {
   tape_.calls.push_back({std::move(work), places_of(reads), places_of(writes), {}, origin});
 }

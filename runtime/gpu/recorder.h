@@ -19,8 +19,7 @@ class Recorder {
   Lazy new_tensor(const TensorType& type);
   /// The tensors are stored. False if the device does not take the work.
   bool run(const Work& work, const std::vector<Lazy>& reads, const std::vector<Lazy>& writes);
-  void add(std::variant<Routine*, Collective, HostStep> work, const std::vector<Lazy>& reads,
-           const std::vector<Lazy>& writes);
+  void add(decltype(Call::work) work, const std::vector<Lazy>& reads, const std::vector<Lazy>& writes);
 
   /// Makes each value Stored, in as few kernels as it can. A view stays a view.
   void store(const std::vector<Lazy>& values);

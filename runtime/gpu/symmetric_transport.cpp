@@ -23,6 +23,14 @@ class SymmetricTransport : public Transport {
     }
   }
 
+  bool start_rows(const RowExchange& exchange, Memory input, Memory table, Memory output,
+                  const std::string& label) override {
+    if (!exchange.fits_kernels()) return false;
+    communicator_->set_label(label);
+    exchange.run_on(*communicator_, input.data, output.data, reinterpret_cast<const int64_t*>(table.data));
+    return true;
+  }
+
   /// Its kernels bound their own waits, so the stream always drains.
   void check(bool is_idle) override {
     if (is_idle) communicator_->check();

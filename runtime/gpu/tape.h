@@ -30,7 +30,7 @@ struct Origin {
 };
 
 struct Call {
-  std::variant<Routine*, Collective, HostStep> work;
+  std::variant<Routine*, Collective, RowExchange, HostStep> work;
   std::vector<Place> reads, writes;
   Place workspace;
   Origin origin;
@@ -50,9 +50,17 @@ struct Tape {
     Stored device;
   };
 
+  /// What arrived in a RowExchange is known only once its table has been downloaded.
+  struct Routed {
+    int command;
+    RowExchange exchange;
+    Array table;
+  };
+
   std::vector<Buffer> buffers;
   std::vector<Call> calls;  ///< Those that set inputs up come first.
   std::vector<Transfer> uploads, downloads;
+  std::vector<Routed> routed;
   int fault_buffer = -1;
   std::vector<int> fault_commands;  ///< By IndexFault in that buffer.
   std::map<Work, std::unique_ptr<Routine>> routines;

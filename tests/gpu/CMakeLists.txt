@@ -1,5 +1,5 @@
 # One set of tests runs on a double of CUDA, and on a GPU.
-add_library(dtplan_gpu_values OBJECT support.cpp values_test.cpp)
+add_library(dtplan_gpu_values OBJECT support.cpp values_test.cpp routing_test.cpp)
 target_link_libraries(dtplan_gpu_values PUBLIC dtplan_test_support)
 
 function(dtplan_gpu_executable name)
@@ -12,7 +12,7 @@ endfunction()
 dtplan_gpu_executable(dtplan_gpu_tests double.cpp host_kernels.cpp host_libraries.cpp host_logic_test.cpp)
 target_compile_definitions(dtplan_gpu_tests PRIVATE DTPLAN_CXX="${CMAKE_CXX_COMPILER}")
 set_source_files_properties(host_libraries.cpp PROPERTIES COMPILE_OPTIONS -O1)
-foreach(name values_test host_logic_test)
+foreach(name values_test routing_test host_logic_test)
   add_test(NAME gpu_${name} COMMAND dtplan_gpu_tests "-#" "[#${name}]")
 endforeach()
 

@@ -65,6 +65,22 @@ class CheckedTransport : public Transport {
       return true;
     });
   }
+  bool start_rows(const runtime::RowExchange& exchange, Memory input, Memory table, Memory output,
+                  const std::string& label) override {
+    require_within({nullptr, setup_.largest_input_bytes}, exchange.in_rows() * exchange.row_bytes);
+    require_within(input, exchange.in_rows() * exchange.row_bytes);
+    require_within(table, 3 * exchange.chunks() * size_of(DType::int64));
+    require_within(output, exchange.out_rows() * exchange.row_bytes);
+    if (setup_.kind == TransportKind::nccl || !exchange.fits_kernels())
+      return inner_->start_rows(exchange, input, table, output, label);
+    stream_.has_started = true;
+    stream_.tasks.emplace_back([=, this] {
+      inner_->start_rows(exchange, input, table, output, label);
+      inner_->check(true);
+      return true;
+    });
+    return true;
+  }
   void check(bool is_idle) override { inner_->check(is_idle); }
   void abort() override { inner_->abort(); }
 

@@ -164,7 +164,9 @@ int main(int argc, char** argv) {
   if (argc < 2 || std::string_view(argv[1]) != "--no-timing") {
     report.add("bandwidth of one rank", [&] { test::time_against_copies(1, gpus); });
     report.add("bandwidth of several", [&] { test::time_against_copies(gpus > 1 ? gpus : 4, gpus); });
-    report.add("small all-to-alls", [&] { test::time_small_all_to_alls(gpus > 1 ? gpus : 4, gpus); });
+    report.add("small all-to-alls of one rank", [&] { test::time_small_all_to_alls(1, gpus); });
+    report.add("small all-to-alls of several",
+               [&] { test::time_small_all_to_alls(gpus > 1 ? gpus : 4, gpus); });
   }
   return report.failures == 0 ? 0 : 1;
 }
