@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "runtime/gpu/library_ops.h"
@@ -12,6 +13,8 @@ using prim::Function;
 constexpr int kHeads = 1;
 constexpr int kRows = 2;
 constexpr int kFeatures = 3;
+
+Lazy number(double value) { return real(value, DType::float32); }
 
 /// Stored with unit stride along its last dim, and its rows on 16-byte lines.
 Lazy aligned(Recorder& recorder, const Lazy& x) {
@@ -75,7 +78,7 @@ void use_attention_library(Recorder& recorder, LocalOp& op, bool is_backward) {
   const Shape shape = query->shape();
   const DType dtype = query->type.dtype;
   const int64_t all_keys = op.tensor("key")->shape()[kRows];
-  Attention work{is_backward,
+  Attention work{false,
                  mask != nullptr,
                  Attention::no,
                  static_cast<float>(op.number("scale", 1 / std::sqrt(static_cast<double>(shape[kFeatures])))),
@@ -93,35 +96,43 @@ void use_attention_library(Recorder& recorder, LocalOp& op, bool is_backward) {
   if (mask) reads.push_back(as_bias(mask, dtype, shape[kRows], keys));
   const TensorType output{{shape[0], shape[kHeads], shape[kRows], reads[2]->shape()[kFeatures]}, dtype};
   const TensorType normalizers{{shape[0], shape[kHeads], shape[kRows], 1}, DType::float32};
-  if (is_backward) {
-    for (const Lazy& x : {op.tensor("out"), op.tensor(op.tensor("grad_out") ? "grad_out" : "grad_out_")}) {
-      if (!x || x->type != output) return;
-      reads.push_back(x);
-    }
-  } else if (op.results[0]->type != output) {
-    return;
-  }
+  const Lazy like_output = is_backward ? op.operands[op.upstream_slot()] : op.results[0];
+  if (like_output->type != output) return;
   for (Lazy& x : reads) x = aligned(recorder, x);
+  const auto run = [&](const std::vector<Lazy>& writes) {
+    work.tensors = layouts_of(reads, writes);
+    return recorder.run(work, reads, writes);
+  };
 
+  // A backward op that was derived has nothing saved, and runs the forward again.
   std::vector<Lazy> writes;
-  if (is_backward) {
-    const Lazy saved = slice(op.tensor("logsumexp"), kRows, 0, shape[kRows]);
-    reads.push_back(recorder.copy(reshape(cast(saved, DType::float32), normalizers.shape)));
-    for (int input = 0; input < 3; ++input) writes.push_back(new_heads(recorder, reads[input]->type));
+  if (is_backward && op.tensor("out")) {
+    const Lazy saved = cast(slice(op.tensor("logsumexp"), kRows, 0, shape[kRows]), DType::float32);
+    writes = {aligned(recorder, cast(op.tensor("out"), dtype)),
+              recorder.copy(reshape(saved, normalizers.shape))};
   } else {
     writes = {new_heads(recorder, output), recorder.new_tensor(normalizers)};
+    if (!run(writes)) return;
+    // A row that is masked out entirely has 0.
+    if (mask)
+      writes[1] =
+          map(Function::where, {map(Function::eq, {writes[1], number(-HUGE_VAL)}), number(0), writes[1]});
   }
-  work.tensors = layouts_of(reads, writes);
-  if (!recorder.run(work, reads, writes)) return;
-
-  op.results[0] = writes[0];
   if (is_backward) {
-    for (const int input : {1, 2}) op.results[input] = padded_to(recorder, writes[input], all_keys);
-  } else if (op.results.size() > 1 && op.results[1]->elements() > 0) {
-    const auto number = [](double value) { return real(value, DType::float32); };
+    work.is_backward = true;
+    reads.insert(reads.end(), {writes[0], aligned(recorder, like_output), recorder.dense(writes[1])});
+    writes = {new_heads(recorder, reads[0]->type), new_heads(recorder, reads[1]->type),
+              new_heads(recorder, reads[2]->type)};
+    if (!run(writes)) return;
+    for (int input = 0; input < 3; ++input) {
+      if (Lazy* gradient = op.gradient_of(std::array{"query", "key", "value"}[input], input))
+        *gradient = input == 0 ? writes[0] : padded_to(recorder, writes[input], all_keys);
+    }
+    return;
+  }
+  op.results[0] = writes[0];
+  if (op.results.size() > 1 && op.results[1]->elements() > 0) {
     Lazy saved = reshape(writes[1], {shape[0], shape[kHeads], shape[kRows]});
-    // A row that is masked out entirely has 0, and a row of padding has infinity.
-    if (mask) saved = map(Function::where, {map(Function::eq, {saved, number(-HUGE_VAL)}), number(0), saved});
     if (const int64_t padding = op.results[1]->shape()[kRows] - shape[kRows]; padding > 0)
       saved =
           concat(recorder, {saved, broadcast(number(HUGE_VAL), {shape[0], shape[kHeads], padding})}, kRows);

@@ -63,19 +63,17 @@ Lazy convolve(Recorder& recorder, const LocalOp& op, Convolution::Pass pass, std
 
 void use_convolution_library(Recorder& recorder, LocalOp& op, bool is_backward) {
   if (op.number("transposed", 0) != 0) return;
-  const Body& body = op.operation.body;
-  for (const std::vector<int>& values :
-       {body.results, std::vector{op.argument(is_backward ? "grad_output" : "input")->as<Slot>()->index}}) {
-    if (!std::ranges::all_of(values, [&](int value) { return has_whole_space(op.region(value)); })) return;
-  }
+  std::vector<int> tensors = op.operation.body.results;
+  tensors.push_back(is_backward ? op.upstream_slot() : op.argument("input")->as<Slot>()->index);
+  if (!std::ranges::all_of(tensors, [&](int value) { return has_whole_space(op.region(value)); })) return;
   if (is_backward) {
-    for (const int index : {0, 1}) {
-      const Lazy other = op.tensor(index == 0 ? "weight" : "input");
-      const Lazy gradient =
-          convolve(recorder, op, index == 0 ? Convolution::input_gradient : Convolution::weight_gradient,
-                   {op.tensor("grad_output"), other}, op.results[index]->type);
-      if (gradient) op.results[index] = gradient;
-    }
+    const auto pull_back = [&](Lazy* result, Convolution::Pass pass, const Lazy& other) {
+      if (result == nullptr) return;
+      if (Lazy made = convolve(recorder, op, pass, {op.operands[op.upstream_slot()], other}, (*result)->type))
+        *result = std::move(made);
+    };
+    pull_back(op.gradient_of("input", 0), Convolution::input_gradient, op.tensor("weight"));
+    pull_back(op.gradient_of("weight", 1), Convolution::weight_gradient, op.tensor("input"));
     return;
   }
   const TensorType type = op.results[0]->type;

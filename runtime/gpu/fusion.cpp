@@ -4,10 +4,9 @@
 #include <bit>
 #include <numeric>
 #include <set>
-#include <stdexcept>
 
+#include "runtime/gpu/evaluator.h"
 #include "runtime/gpu/formulas.h"
-#include "runtime/gpu/kernel_text.h"
 
 namespace dtplan::runtime::gpu {
 namespace {
@@ -66,19 +65,10 @@ std::optional<Crossing> crossing_of(const Lazy& value, const Shape& shape, int l
   return std::nullopt;
 }
 
-Position broadcast_from(const Position& position, const Shape& shape) {
-  Position source(position.end() - std::ssize(shape), position.end());
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    if (shape[dim] == 1) source[dim] = 0;
-  }
-  return source;
-}
-
-bool has_lanes(const Index& index) { return index.variation() == Index::with_lane; }
-
-std::string combiner_text(Reduction::Kind kind, DType dtype) {
-  return fmt::format("[]({0} a, {0} b) {{ return {1}; }}", type_name(dtype),
-                     map_text(function_of(kind), dtype, {"a", "b"}));
+RowLayout rows_of(const Lazy& fold, int64_t packs) {
+  constexpr int kMostPacksInRegisters = 4;
+  const auto threads = std::bit_ceil<uint64_t>(ceil_div(packs, packs <= 32 ? 1 : kMostPacksInRegisters));
+  return {fold, packs, static_cast<int>(std::min<uint64_t>(kMostRowThreads, threads))};
 }
 
 /// With a leading fold, some threads share each of its rows, and pass over the row once a fold and once to
@@ -91,7 +81,8 @@ class Fusion {
         elements_(assignments[0].value->elements()),
         length_(fold_ ? fold_length(*fold_) : elements_),
         text_(lanes_for(assignments, length_)),
-        packs_(length_ / text_.lanes()) {
+        packs_(length_ / text_.lanes()),
+        evaluator_(text_, rows_of(fold_, packs_), assignments[0].value) {
     for (const Assignment& assignment : assignments)
       outputs_.push_back(text_.add_output(assignment.value->type.dtype));
   }
@@ -100,14 +91,14 @@ class Fusion {
     const auto [blocks, threads] = fold_ ? write_by_rows() : write_by_elements();
     if (blocks > INT32_MAX) throw MachineError("a shard of {} elements is too large for a GPU", elements_);
     text_.note_size(blocks * threads);
-    FusedKernel fused{{text_.finish(), blocks, threads, needs_special_}, {}, !fault_.empty()};
+    FusedKernel fused{{text_.finish(), blocks, threads, evaluator_.needs_special_functions()},
+                      {},
+                      evaluator_.checks_indices()};
     for (const KernelText::Pointer& input : text_.inputs()) fused.inputs.push_back(input.place);
     return fused;
   }
 
  private:
-  static constexpr int kMostPacksInRegisters = 4;
-
   std::pair<int64_t, int> write_by_elements() {
     constexpr int kThreads = 256;
     text_.line(fmt::format("const Index pack = Index(block_index()) * {} + thread_index();", kThreads));
@@ -149,47 +140,22 @@ class Fusion {
   std::pair<int64_t, int> write_by_rows() {
     const int64_t rows = fold_->elements();
     if (elements_ != rows && elements_ != rows * length_) throw Unfusable{fold_};
-    row_threads_ = static_cast<int>(std::min<uint64_t>(
-        1024, std::bit_ceil<uint64_t>(ceil_div(packs_, packs_ <= 32 ? 1 : kMostPacksInRegisters))));
-    const int rows_a_block = row_threads_ > 32 ? 1 : 128 / row_threads_;
+    const int row_threads = rows_of(fold_, packs_).threads;
+    const int rows_a_block = row_threads > 32 ? 1 : 128 / row_threads;
     // Threads past the last row repeat it, so that every thread of a warp reaches each shuffle.
     text_.line(fmt::format("const Index any_row = Index(block_index()) * {} + thread_index() / {};",
-                           rows_a_block, row_threads_));
+                           rows_a_block, row_threads));
     text_.line(fmt::format("const Index row = any_row < {0} ? any_row : {0} - 1;", rows));
-    text_.line(fmt::format("const Index member = thread_index() % {};", row_threads_));
+    text_.line(fmt::format("const Index member = thread_index() % {};", row_threads));
     const Index row = Index::variable("row", rows, Index::with_row);
     const std::string is_row = fmt::format("any_row < {}", rows);
     if (elements_ != rows) {
-      over_row([&](const Index& column, const std::string& is_inside) {
+      evaluator_.over_row([&](const Index& column, const std::string& is_inside) {
         assign_all(elements_, row * length_ + column, is_row + " && " + is_inside);
       });
     }
     assign_all(rows, row, is_row + " && member == 0");
-    return {ceil_div(rows, rows_a_block), rows_a_block * row_threads_};
-  }
-
-  /// Calls `visit` with each of this thread's columns, and with the condition that it is not past the end.
-  void over_row(const std::function<void(const Index&, const std::string&)>& visit) {
-    const auto column = [&](const std::string& pack) {
-      return Index::variable(pack, packs_, Index::with_thread) * text_.lanes() + Index::lane(text_.lanes());
-    };
-    if (row_threads_ == 1024) {
-      const std::string pack = text_.new_name();
-      text_.open_scope();
-      visit(column(pack), "true");
-      text_.close_scope(fmt::format("_Pragma(\"unroll 2\") for (Index {0} = member; {0} < {1}; {0} += 1024)",
-                                    pack, packs_));
-      return;
-    }
-    for (int64_t first = 0; first < packs_; first += row_threads_) {
-      const std::string pack = fmt::format("(member + {})", first);
-      const std::string is_inside = fmt::format("{} < {}", pack, packs_);
-      if (first + row_threads_ <= packs_) {
-        visit(column(pack), "true");
-      } else {
-        visit(column(fmt::format("({} ? {} : 0)", is_inside, pack)), is_inside);
-      }
-    }
+    return {ceil_div(rows, rows_a_block), rows_a_block * row_threads};
   }
 
   void assign_all(int64_t elements, const Index& flat, const std::string& condition) {
@@ -197,14 +163,14 @@ class Fusion {
       const auto& [lazy, target, offsets, combine] = assignments_[index];
       if (lazy->elements() != elements) continue;
       const Position position = position_in(lazy->shape(), flat);
-      const Variable value = value_at(lazy, position);
+      const Variable value = evaluator_.value_at(lazy, position);
       const DType dtype = lazy->type.dtype;
       const std::string& to = outputs_[index];
       if (!offsets) {
         text_.store(to, {target.place, dtype}, offset_of(position, target.strides), value, condition);
         continue;
       }
-      const std::string offset = value_at(offsets, position).text;
+      const std::string offset = evaluator_.value_at(offsets, position).text;
       std::string action =
           fmt::format("store({}, {}, Pack<{}, 1>{{{{{}}}}})", to, offset, type_name(dtype), value.text);
       if (combine == Reduction::sum) {
@@ -217,185 +183,13 @@ class Fusion {
     }
   }
 
-  Variable value_at(const Lazy& lazy, const Position& position) {
-    constexpr int kMostRepeats = 48;  // Reading one value at many places can grow a kernel exponentially.
-    text_.note_size(lazy->elements());
-    if (const auto* stored = lazy->as<Stored>())
-      return text_.load({stored->place, lazy->type.dtype}, offset_of(position, stored->strides));
-    std::string key = fmt::format("{}", static_cast<const void*>(lazy.get()));
-    for (const Index& index : position) key += "," + index.text();
-    if (const Variable* known = text_.recall(key)) return *known;
-    if (++repeats_[lazy.get()] > kMostRepeats && !lazy->operands.empty()) throw Unfusable{lazy};
-    const auto compute = [&] {
-      return text_.remember(
-          key, std::visit([&](const auto& form) { return this->compute(form, lazy, position); }, lazy->form));
-    };
-    return lazy->as<Fold>() != nullptr && is_row_fold(*lazy, position) ? text_.at_top(compute) : compute();
-  }
-
-  bool is_row_fold(const Expression& fold, const Position& position) const {
-    return fold_ && fold.as<Fold>()->is_cooperative && fold.elements() == fold_->elements() &&
-           fold_length(fold) == length_ && std::ranges::all_of(position, [](const Index& index) {
-             return index.variation() == Index::with_row;
-           });
-  }
-
-  Variable compute(const Fold& fold, const Lazy& lazy, const Position& position) {
-    const DType dtype = lazy->type.dtype;
-    const int64_t length = fold_length(*lazy);
-    const bool is_shared = is_row_fold(*lazy, position);
-    if (!is_shared && length > kShortFold && (lazy != assignments_[0].value || fold_)) throw Unfusable{lazy};
-    const Variable total =
-        text_.define(dtype, constant_text(fold.identity, dtype), std::ranges::any_of(position, has_lanes));
-    const auto take_in = [&](const Index& column, const std::string& is_inside) {
-      Position source = position;
-      source.push_back(column);
-      const Variable element = value_at(lazy->operands[0], source);
-      text_.line(fmt::format("if ({}) {} = {};", is_inside, total.text,
-                             map_text(function_of(fold.kind), dtype, {total.text, element.text})),
-                 total.has_lanes || has_lanes(column));
-    };
-    if (is_shared) {
-      over_row(take_in);
-      return text_.define(
-          dtype,
-          fmt::format("across_row<{}>({}, {})", row_threads_, total.text, combiner_text(fold.kind, dtype)),
-          false);
-    }
-    const std::string step = text_.new_name();
-    text_.open_scope();
-    take_in(Index::variable(step, length, Index::with_thread), "true");
-    text_.close_scope(
-        fmt::format("_Pragma(\"unroll 4\") for (Index {0} = 0; {0} < {1}; ++{0})", step, length));
-    return total;
-  }
-
-  /// `formula` turns the operands' elements, which broadcast, into the result's.
-  template <class Formula>
-  Variable elementwise(const Lazy& lazy, const Position& position, Formula&& formula) {
-    std::vector<std::string> elements;
-    bool any_lanes = false;
-    for (const Lazy& operand : lazy->operands) {
-      const Variable element = value_at(operand, broadcast_from(position, operand->shape()));
-      elements.push_back(element.text);
-      any_lanes = any_lanes || element.has_lanes;
-    }
-    return text_.define(lazy->type.dtype, formula(elements), any_lanes);
-  }
-
-  Variable compute(const prim::Map& map, const Lazy& lazy, const Position& position) {
-    needs_special_ = needs_special_ || is_special(map.function);
-    return elementwise(lazy, position, [&](const std::vector<std::string>& elements) {
-      return map_text(map.function, lazy->operands.back()->type.dtype, elements);
-    });
-  }
-
-  Variable compute(const prim::Cast& /*cast*/, const Lazy& lazy, const Position& position) {
-    return elementwise(lazy, position, [&](const std::vector<std::string>& elements) {
-      return cast_text(elements[0], lazy->operands[0]->type.dtype, lazy->type.dtype);
-    });
-  }
-
-  Variable compute(const prim::Bitcast& /*bitcast*/, const Lazy& lazy, const Position& position) {
-    return elementwise(lazy, position, [&](const std::vector<std::string>& elements) {
-      return fmt::format("same_bits<{}>({})", type_name(lazy->type.dtype), elements[0]);
-    });
-  }
-
-  Variable compute(const Uniform& uniform, const Lazy& lazy, const Position& position) {
-    return elementwise(lazy, position, [&](const std::vector<std::string>& elements) {
-      return fmt::format("uniform({}ULL, {}, {})", uniform.seed, elements[0], elements[1]);
-    });
-  }
-
-  Variable compute(const Locate& locate, const Lazy& lazy, const Position& position) {
-    if (fault_.empty()) fault_ = text_.add_output(DType::int64);
-    return elementwise(lazy, position, [&](const std::vector<std::string>& elements) {
-      std::string steps;
-      for (size_t level = 0; level < locate.held.counts.size(); ++level)
-        steps += fmt::format("descend(rest, local, {}, {}); ", locate.held.counts[level],
-                             locate.held.strides[level]);
-      return fmt::format(
-          "[&](int64_t index) -> int64_t {{ if (index < -{0} || index >= {0}) {{ report({1}, index, {0}); "
-          "return -1; }} "
-          "int64_t rest = (index < 0 ? index + {0} : index) - {2}, local = 0; {3}return rest < 0 ? -1 : "
-          "local; }}({4})",
-          locate.size, fault_, locate.held.start, steps, elements[0]);
-    });
-  }
-
-  Variable compute(const prim::Constant& constant, const Lazy& lazy, const Position& /*position*/) {
-    return text_.define(lazy->type.dtype, constant_text(constant, lazy->type.dtype), false);
-  }
-
-  Variable compute(const Sequence& sequence, const Lazy& /*lazy*/, const Position& position) {
-    const auto& [start, counts, strides] = sequence.numbers;
-    const Index number = offset_of(position_in(counts, position[0]), strides);
-    text_.note_size(number.largest());
-    return text_.define(DType::int64, fmt::format("int64_t({}) + {}", number.text(), start),
-                        has_lanes(number));
-  }
-
-  Variable compute(const prim::Gather& gather, const Lazy& lazy, const Position& position) {
-    const Lazy& table = lazy->operands[0];
-    Position source;
-    Variable is_held{"true"};
-    for (size_t dim = 0, operand = 1; dim < gather.addressing.size(); ++dim) {
-      if (gather.addressing[dim] != prim::kIndexed) {
-        source.push_back(position[gather.addressing[dim]]);
-        continue;
-      }
-      const Lazy& indices = lazy->operands[operand++];
-      const Variable index = value_at(indices, broadcast_from(position, indices->shape()));
-      is_held = {fmt::format("{} && {} >= 0", is_held.text, index.text),
-                 is_held.has_lanes || index.has_lanes};
-      source.push_back(Index::variable(fmt::format("Index({0} < 0 ? 0 : {0})", index.text),
-                                       table->shape()[dim],
-                                       index.has_lanes ? Index::with_lane : Index::with_thread));
-    }
-    const Variable found = value_at(table, source);
-    return text_.define(
-        lazy->type.dtype,
-        fmt::format("{} ? {} : {}{{}}", is_held.text, found.text, type_name(lazy->type.dtype)),
-        is_held.has_lanes || found.has_lanes);
-  }
-
-  Variable compute(const prim::Reshape& /*reshape*/, const Lazy& lazy, const Position& position) {
-    const Lazy& source = lazy->operands[0];
-    return value_at(source, position_in(source->shape(), offset_of(position, strides_of(lazy->shape()))));
-  }
-
-  Variable compute(const prim::Transpose& transpose, const Lazy& lazy, const Position& position) {
-    Position source(position.size());
-    for (size_t dim = 0; dim < source.size(); ++dim) source[transpose.order[dim]] = position[dim];
-    return value_at(lazy->operands[0], source);
-  }
-
-  Variable compute(const prim::Broadcast& /*broadcast*/, const Lazy& lazy, const Position& position) {
-    return value_at(lazy->operands[0], broadcast_from(position, lazy->operands[0]->shape()));
-  }
-
-  Variable compute(const prim::Slice& slice, const Lazy& lazy, Position position) {
-    position[slice.dim] = position[slice.dim] * slice.step + slice.start;
-    return value_at(lazy->operands[0], position);
-  }
-
-  template <class Form>
-  requires std::same_as<Form, Stored> || std::same_as<Form, Deferred> Variable
-  compute(const Form& /*form*/, const Lazy& lazy, const Position& /*position*/) {
-    throw Unfusable{lazy};
-  }
-
   const std::vector<Assignment>& assignments_;
   Lazy fold_;
   int64_t elements_, length_;
   KernelText text_;
   int64_t packs_;
-  int row_threads_ = 1;
+  Evaluator evaluator_;
   std::vector<std::string> outputs_;
-  std::string fault_;
-  bool needs_special_ = false;
-  std::map<const Expression*, int> repeats_;
 };
 
 }  // namespace

@@ -23,6 +23,25 @@ Lazy LocalOp::tensor(std::string_view name) const {
   return given == nullptr || given->as<Slot>() == nullptr ? nullptr : operands[given->as<Slot>()->index];
 }
 
+int LocalOp::upstream_slot() const {
+  for (const char* name : {"grad_out", "grad_out_", "grad_output"}) {
+    if (const Attribute* given = argument(name)) return given->as<Slot>()->index;
+  }
+  const Attribute::List& all = *argument("grad_outputs")->as<Attribute::List>();
+  const bool is_only_one = std::all_of(all.begin() + 1, all.end(), std::mem_fn(&Attribute::is_none));
+  return is_only_one && all[0].as<Slot>() != nullptr ? all[0].as<Slot>()->index : kNone;
+}
+
+Lazy* LocalOp::gradient_of(std::string_view name, int position) {
+  const Attribute* wanted = argument("of_inputs");
+  if (wanted == nullptr) return &results[position];
+  const Attribute::List& slots = *wanted->as<Attribute::List>();
+  for (size_t index = 0; index < slots.size(); ++index) {
+    if (*slots[index].as<int64_t>() == argument(name)->as<Slot>()->index) return &results[index];
+  }
+  return nullptr;
+}
+
 std::vector<Layout> layouts_of(const std::vector<Lazy>& reads, const std::vector<Lazy>& writes) {
   std::vector<Layout> layouts;
   for (const std::vector<Lazy>* tensors : {&reads, &writes}) {
@@ -51,10 +70,13 @@ void use_libraries(Recorder& recorder, LocalOp& op) {
     if (has) name.remove_suffix(suffix.size());
     return has;
   };
+  const bool is_derived = name.starts_with("backward(") && strip(")");
+  if (is_derived) name.remove_prefix(std::string_view("backward(").size());
   if (!name.starts_with("aten.") || !strip(".default")) return;
   name.remove_prefix(std::string_view("aten.").size());
-  const bool is_backward = strip("_backward");
+  const bool is_backward = is_derived || strip("_backward");
   if (!kAttention.contains(name) && !kConvolution.contains(name)) return;
+  if (is_backward && (op.upstream_slot() == kNone || !op.operands[op.upstream_slot()])) return;
   const bool is_local = std::ranges::all_of(op.sharded.values, [](const ShardedBody::Entry& value) {
     return value.reduced_axes == 0 && value.filled_axes == 0;
   });

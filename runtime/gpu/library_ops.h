@@ -23,6 +23,11 @@ struct LocalOp {
   double number(std::string_view name, double otherwise) const;
   /// Null if there is no such tensor, or it is not read.
   Lazy tensor(std::string_view name) const;
+  /// For a backward op, ATen's own or one that --train derived: the slot of its first result's gradient, or
+  /// kNone.
+  int upstream_slot() const;
+  /// Likewise: the result that is the gradient of `name`, which ATen's own op has at `position`. May be null.
+  Lazy* gradient_of(std::string_view name, int position);
   Region region(int value) const {
     return {operation.body.steps[value].type.shape, sharded.values[value].made, mesh, rank};
   }

@@ -29,7 +29,7 @@ int64_t parts_for(const Expression& fold) {
   const int64_t length = fold_length(fold);
   const bool is_cooperative = fold.as<Fold>()->is_cooperative;
   const int64_t most = is_cooperative ? std::min(1024 / fold.elements(), length / 8192)
-                                      : std::min((int64_t{1} << 21) / fold.elements(), length / 16);
+                                      : std::min((int64_t{1} << 20) / fold.elements(), length / 16);
   if (most < 4) return 1;
   for (int64_t parts = most; parts > most / 2; --parts) {
     if (length % (parts * 8) == 0) return parts;

@@ -53,6 +53,23 @@ Trial attention_trial(const std::string& dtype, int key_heads, const std::string
           plan_on(model_from(graph), "x=2", "eager")};
 }
 
+/// An op on parameters of one shape, with the backward pass that --train derives.
+Trial derived_trial(const std::string& op, const std::vector<std::string>& names, const std::string& shape,
+                    const std::string& attributes) {
+  std::vector<std::string> inputs, arguments;
+  for (const std::string& name : names) {
+    inputs.push_back(fmt::format(R"({{"name": "{}", "shape": {}, "dtype": "float16", "kind": "parameter"}})",
+                                 name, shape));
+    arguments.push_back(fmt::format(R"("{0}": "{0}")", name));
+  }
+  Model model = model_from(fmt::format(R"({{"inputs": [{}], "outputs": [{{"name": "loss"}}],
+    "ops": [{{"op": "{}", "inputs": {{{}}}, "attrs": {{{}}}, "outputs": ["y"]}},
+            {{"op": "exp", "inputs": {{"self": "y"}}, "outputs": ["z"]}}, {{"op": "sum", "inputs": {{"self": "z"}}, "outputs": ["loss"]}}]}})",
+                                       join(inputs, ","), op, join(arguments, ","), attributes));
+  model.add_backward_pass();
+  return {"the derived backward of " + op, plan_on(model, "x=2", "eager")};
+}
+
 }  // namespace
 
 TEST_CASE("every operator gives PyTorch's values on GPU ranks", "[cases]") {
@@ -161,6 +178,9 @@ TEST_CASE("attention and convolution are right where a library runs them", "[lib
   }
   trials.push_back(
       trial_of("x=2", "conv1d", {"input:float16[2,8,20]@R", "weight:float16[8,8,3]@S(0)"}, R"("stride": 2)"));
+  trials.push_back(derived_trial("scaled_dot_product_attention", {"query", "key", "value"}, "[2, 2, 16, 16]",
+                                 R"("is_causal": true)"));
+  trials.push_back(derived_trial("conv2d", {"input", "weight"}, "[8, 8, 3, 3]", R"("padding": [1, 1])"));
   CHECK(failures_of(trials) == "");
 
   if (driver_under_test().versions().find("no cuDNN") != std::string::npos) return;
