@@ -119,7 +119,14 @@ class RouteRun {
     const Value routed = take_along(owners, 0, block) * bins + iota_along(slots.shape(), 0) * most_bins_ +
                          take_along(first_bins, 0, block) + bin % bins_a_block_;
     const Value chunk = reshape(where(slots >= 0, routed, -1), {slots.elements()});
-    const Value order = argsort(where(chunk >= 0, chunk, members * bins), 0, false);
+    const Value packed = sums_at(chunk, cast(1, DType::int64), members * bins);
+    // In each bin, this rank's rows follow those of the blocks before its own.
+    const Value is_earlier = unsqueeze(iota(blocks_), 1) < first_own_bin_ / bins_a_block_;
+    const Value before =
+        gather(sum(where(is_earlier, counts, 0), {kBlockDim}), {0, prim::kIndexed}, {bin}, bin.shape());
+    const Value in_chunk = reshape(slots - bin * capacity_ - before, chunk.shape());
+    const Value position =
+        where(chunk >= 0, take_along(starts_of(packed), 0, maximum(chunk, 0)) + in_chunk, -1);
 
     const Value for_here = slice(counts, 2, first_own_bin_, first_own_bin_ + own_bins_);
     const Value by_sender = scatter_combined({groups_, own_bins_, members}, {0, 2, prim::kIndexed},
@@ -127,12 +134,13 @@ class RouteRun {
     const Value binned = reshape(pad(by_sender, 1, 0, most_bins_ - own_bins_, 0), {bins, members});
     const Value offsets = unsqueeze(iota(bins) * capacity_, 1) + starts_of(binned);
     const auto line = [&](Value x) { return reshape(x, {1, bins * members}); };
-    const Value table =
-        concat({line(sums_at(chunk, cast(1, DType::int64), members * bins)), line(binned), line(offsets)}, 0);
-    if (!combines_) return {take_along(as_matrix(data), 0, order), table, sum(by_sender, {2})};
+    const Value table = concat({line(packed), line(binned), line(offsets)}, 0);
+    if (!combines_) {
+      const Value source = sums_at(position, iota(position.size(0)), position.size(0));
+      return {take_along(as_matrix(data), 0, source), table, sum(by_sender, {2})};
+    }
     const Value own = reshape(data, {groups_, own_bins_, capacity_, data.size(-1)});
-    return {as_matrix(pad(own, 1, 0, most_bins_ - own_bins_, 0)), table,
-            where(chunk >= 0, argsort(order, 0, false), -1)};
+    return {as_matrix(pad(own, 1, 0, most_bins_ - own_bins_, 0)), table, position};
   }
 
   /// `guide` has each row's place among those that came back, or else how many rows each bin was sent.

@@ -71,19 +71,12 @@ Array CpuBackend::spread(const Meeting& meeting, const Array& shard, const Regio
       std::ranges::find_if(meeting.group,
                            [&](int rank) { return takes_part(from.placement, from.mesh, rank); }) -
       meeting.group.begin();
-  // Only the holder knows the dtype.
-  const Array nothing = Array::allocate({{0}, DType::uint8});
-  const auto from_holder = [&](const Array& sent, const TensorType& type) {
-    std::vector<TensorType> expected(meeting.group.size(), nothing.type);
-    expected[holder] = type;
-    const std::vector pieces(expected.size(), holder == meeting.position ? sent : nothing);
-    return collectives_.exchange(meeting, pieces, expected)[holder];
-  };
-  const Array tag = Array::allocate({{1}, DType::uint8});
-  *tag.data() = static_cast<std::byte>(shard.type.dtype);
-  const TensorType type{to.shape(), static_cast<DType>(*from_holder(tag, tag.type).data())};
-  if (holder != meeting.position) bytes_received_ += type.bytes();
-  return from_holder(shard, type);
+  const Array nothing = Array::allocate({{0}, shard.type.dtype});
+  std::vector<TensorType> expected(meeting.group.size(), nothing.type);
+  expected[holder].shape = to.shape();
+  if (holder != meeting.position) bytes_received_ += expected[holder].bytes();
+  const std::vector pieces(expected.size(), holder == meeting.position ? shard : nothing);
+  return collectives_.exchange(meeting, pieces, expected)[holder];
 }
 
 /// Each member is sent whatever it is to hold of this rank's shard.

@@ -1,7 +1,6 @@
 target_sources(dtplan_runtime PRIVATE launch.cpp ranks.cpp world.cpp)
-file(RELATIVE_PATH modules_from_binary ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/dtplan)
 set_source_files_properties(launch.cpp TARGET_DIRECTORY dtplan_runtime PROPERTIES
-  COMPILE_DEFINITIONS DTPLAN_MODULES_FROM_BINARY="${modules_from_binary}")
+  COMPILE_DEFINITIONS DTPLAN_MODULE_DIR="${modules_from_binary}")
 
 option(DTPLAN_MPI "Build the MPI module, if MPI is installed" ON)
 if(DTPLAN_MPI)

@@ -25,7 +25,7 @@ Library& start_library(int64_t processes) {
   std::error_code ignored;
   const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
   std::filesystem::path path = folder / "libdtplan_mpi.so";
-  if (!std::filesystem::exists(path, ignored)) path = folder / DTPLAN_MODULES_FROM_BINARY / path.filename();
+  if (!std::filesystem::exists(path, ignored)) path = folder / DTPLAN_MODULE_DIR / path.filename();
   // MPI's own plugins look for its symbols.
   void* module = ::dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
   void* start = module == nullptr ? nullptr : ::dlsym(module, "dtplan_start_mpi");

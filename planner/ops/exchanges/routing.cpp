@@ -34,7 +34,9 @@ Routing::Routing(Value bin_of_row, int64_t bins, int64_t capacity)
   kept_counts_ = minimum(through_block, capacity) - minimum(before_block, capacity);
 
   // Sorted by bin, a block has its dropped rows first and then each bin's in order.
-  const Value sorted_place = argsort(argsort(bin_of_row, kRowDim, false), kRowDim, false);
+  const Value sorted_place =
+      scatter_combined(shape, addressing_along(3, kRowDim), {argsort(bin_of_row, kRowDim, false)},
+                       broadcast_to(iota(shape[kRowDim]), shape), {Reduction::sum});
   const Value dropped = shape[kRowDim] - sum(own_counts_, {kRowDim}, KeepDims::yes);
   const Value in_block = sorted_place - dropped - pick_along(starts_of(own_counts_), kRowDim, bin);
   const Value place = in_block + gather(before_block, {0, prim::kIndexed, prim::kIndexed},
