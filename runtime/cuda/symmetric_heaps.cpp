@@ -145,8 +145,8 @@ MappedHeaps::~MappedHeaps() {
   try {
     bootstrap_.all_gather(bootstrap_.everyone(), "", "closing the symmetric heap");
   } catch (const Error&) {
-    static auto* const kept = new std::vector<std::shared_ptr<void>>();
-    kept->push_back(owned_.front());
+    static std::vector<std::shared_ptr<void>> kept;
+    kept.push_back(owned_.front());
   }
 }
 
