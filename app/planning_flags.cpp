@@ -30,7 +30,7 @@ void PlanningFlags::add_to(CLI::App& command) {
       command.add_flag("--train", train_,
                        "Adds the backward pass to a graph whose first output is a scalar loss"),
       command.add_flag("--explicit", explicit_, "Lets only the graph's own redistribute ops communicate"),
-      add("--time-limit", time_limit_, "SECONDS", "Ends within this long, with the best plan so far")
+      add("--time-limit", time_limit_, "SECONDS", "Improves the plan for this long, and no longer")
           ->check(CLI::PositiveNumber.description("")),
   };
   command.add_flag("--trace", trace_,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -15,13 +16,18 @@ class LazyList {
   template <class Make>
   const Item& get(int index, Make&& make) const {
     Slot& slot = slots_[index];
-    std::call_once(slot.once, [&] { slot.item = std::make_unique<Item>(make()); });
+    if (!slot.is_made.load(std::memory_order_acquire)) {
+      const std::lock_guard lock(slot.mutex);
+      if (!slot.item) slot.item = std::make_unique<Item>(make());
+      slot.is_made = true;
+    }
     return *slot.item;
   }
 
  private:
   struct Slot {
-    std::once_flag once;
+    std::atomic<bool> is_made = false;
+    std::mutex mutex;
     std::unique_ptr<Item> item;
   };
   mutable std::vector<Slot> slots_;

@@ -53,7 +53,7 @@ std::vector<int> decision_order(const PricedGraph& priced, const FoldedGraph& fo
 }  // namespace
 
 std::vector<std::vector<int>> promising_states(const DualBound& dual, const solver::Effort& effort) {
-  constexpr int kByRegret = 2;
+  constexpr int kByRegret = 6;
   const FoldedGraph& folded = dual.folded();
   std::vector<std::vector<int>> states(folded.nodes.size());
   std::vector<double> offers;

@@ -181,10 +181,10 @@ double DualBound::evaluate(int threads) const {
   return bound;
 }
 
-/// Nesterov's momentum, which about halves the sweeps needed.
+/// Nesterov's momentum, which starts again whenever the bound falls.
 void DualBound::extrapolate() {
-  constexpr double kMostMomentum = 0.6;
-  const double momentum = std::clamp((sweeps_ - 1.0) / (sweeps_ + 3.0), 0.0, kMostMomentum);
+  constexpr double kMostMomentum = 0.9;
+  const double momentum = std::clamp((rises_ - 1.0) / (rises_ + 3.0), 0.0, kMostMomentum);
   for (size_t port = 0; port < messages_.size(); ++port) {
     for (size_t state = 0; state < messages_[port].size(); ++state) {
       double& value = messages_[port][state];
@@ -204,7 +204,9 @@ std::optional<double> DualBound::sweep(const solver::Effort& effort) {
   extrapolate();
   if (!pass(true, effort) || !pass(false, effort)) return std::nullopt;
   update_followers(effort.threads);
-  return evaluate(effort.threads);
+  const double bound = evaluate(effort.threads);
+  rises_ = bound < std::exchange(latest_, bound) ? 1 : rises_ + 1;
+  return bound;
 }
 
 }  // namespace dtplan::lazy

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <optional>
 
 #include "planner/lazy/folded_graph.h"
@@ -54,6 +55,8 @@ class DualBound {
   double typical_cost_;
   double most_passed_ = 0;
   int sweeps_ = 0;
+  int rises_ = 0;  ///< Of the bound, since it last fell.
+  double latest_ = -std::numeric_limits<double>::infinity();
 };
 
 }  // namespace dtplan::lazy

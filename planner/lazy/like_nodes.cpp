@@ -6,7 +6,6 @@ namespace dtplan::lazy {
 namespace {
 
 constexpr int kFewestAlike = 3;
-constexpr int kMostLinks = 32;  // A node with more serves every layer.
 
 /// Colour refinement in which rare differences split nothing. Plain refinement would end by telling every
 /// layer by its distance from the first.
@@ -24,7 +23,7 @@ class Colouring {
     for (int node = 0; node < graph.node_count(); ++node) {
       shapes[node].push_back(graph.costs_id(node));
       colours_.push_back(
-          count(neighbours_[node]) > kMostLinks ? node : firsts.emplace(shapes[node], node).first->second);
+          count(neighbours_[node]) >= kLinksOfAHub ? node : firsts.emplace(shapes[node], node).first->second);
     }
   }
 
@@ -59,7 +58,7 @@ class Colouring {
     for (int step = 0; step < margin; ++step) {
       const std::vector<bool> before = is_alone;
       for (int node = 0; node < count(colours_); ++node) {
-        if (!before[node] || count(neighbours_[node]) > kMostLinks) continue;
+        if (!before[node] || count(neighbours_[node]) >= kLinksOfAHub) continue;
         for (const int neighbour : neighbours_[node]) is_alone[neighbour] = true;
       }
     }

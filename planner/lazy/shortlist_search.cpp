@@ -9,7 +9,8 @@
 #include <utility>
 
 #include "planner/lazy/decoding.h"
-#include "planner/plan/solving.h"
+#include "planner/lazy/like_nodes.h"
+#include "planner/lazy/price_edits.h"
 
 namespace dtplan::lazy {
 namespace {
@@ -23,11 +24,6 @@ constexpr double kFairGap = 7.5e-3;
 
 constexpr int kNarrowMargin = 2, kWideMargin = 6;
 constexpr int kManySweeps = 40;
-
-Prices scaled(Prices prices, double factor) {
-  for (double& price : prices.per_byte) price *= factor;
-  return prices;
-}
 
 class ShortlistSearch {
  public:
@@ -59,7 +55,8 @@ class ShortlistSearch {
       if (is_done(kGoodGap)) return;
       shortlist();
       solve_shortlists();
-      if (work_left_ <= 0 || before - best_.solution.cost < kWorthwhileShare * gap()) return;
+      if (is_within(kFairGap) || work_left_ <= 0 || before - best_.solution.cost < kWorthwhileShare * gap())
+        return;
     }
   }
 
@@ -87,11 +84,23 @@ class ShortlistSearch {
     return effort;
   }
 
+  /// Layers on either side of a priced moment are not alike, so prices are merged where many would undo the
+  /// folding. Any prices give a true bound.
+  std::unique_ptr<DualBound> folded_at(Prices& prices) {
+    constexpr int64_t kSmallWork = 20'000'000;
+    for (int most_moments = count(prices.moments);; most_moments = (count(prices.moments) + 1) / 2) {
+      prices = merged(prices, most_moments);
+      auto dual = std::make_unique<DualBound>(formulation_, prices, margin_);
+      if (!dual_) unpriced_work_ = dual->work();
+      if (prices.moments.size() <= 1 || dual->work() <= std::max(2 * unpriced_work_, kSmallWork)) return dual;
+    }
+  }
+
   void ascend(Prices prices, int most_sweeps) {
     constexpr int kPatience = 6;
     constexpr double kWorthwhileShare = 0.1;
     constexpr double kNearPrices = 4;
-    auto next = std::make_unique<DualBound>(formulation_, prices, margin_);
+    std::unique_ptr<DualBound> next = folded_at(prices);
     if (dual_ && price_ <= kNearPrices * prices.total()) next->start_from(*dual_);
     dual_ = std::move(next);
     price_ = prices.total();
@@ -106,7 +115,6 @@ class ShortlistSearch {
       bests.push_back(std::max(bests.back(), *priced - refund));
       if (bests.back() > bound_) best_prices_ = prices;
       bound_ = std::max(bound_, bests.back());
-      spdlog::debug("  sweep {:.0f}", (*priced - refund) / 1e6);
       if (count(bests) <= kPatience || !best_.solution.fits) continue;
       if (bests.back() - bests.end()[-1 - kPatience] <
           kWorthwhileShare * (best_.solution.cost - bests.back()))
@@ -118,16 +126,14 @@ class ShortlistSearch {
     report();
   }
 
-  /// Returns the plan that the messages suggest.
-  solver::Choice shortlist() {
+  void shortlist() {
     const std::vector<std::vector<int>> promising = promising_states(*dual_, effort_for_messages());
     for (int node = 0; node < count(promising); ++node) {
       const int kind = formulation_.nodes()[dual_->folded().nodes[node].example].kind;
       by_kind_[kind].insert(promising[node].begin(), promising[node].end());
     }
-    solver::Choice suggested;
-    for (const int node : dual_->folded().node_of) suggested.push_back(promising[node][0]);
-    return suggested;
+    suggested_.clear();
+    for (const int node : dual_->folded().node_of) suggested_.push_back(promising[node][0]);
   }
 
   /// The first shortlists must hold a plan that fits. The prices do not depend on the limit, so the least
@@ -138,9 +144,8 @@ class ShortlistSearch {
     Prices prices;
     for (int rise = 0; rise <= kMostRises; ++rise) {
       ascend(prices, kFewSweeps);
-      const Appraisal suggested = appraise(formulation_, shortlist(), options_.effort.threads);
-      spdlog::debug("suggested: cost {:.6g}, peak {:.6g} at {}", suggested.cost, suggested.peak,
-                    suggested.peak_moment);
+      shortlist();
+      const Appraisal suggested = appraise(formulation_, suggested_, options_.effort.threads);
       if (suggested.peak <= options_.memory_limit || options_.effort.is_out_of_time()) return;
       prices.moments.push_back(suggested.peak_moment);
       prices.per_byte.push_back(suggested.cost / suggested.peak * std::pow(4, rise - 1));
@@ -154,12 +159,18 @@ class ShortlistSearch {
     for (const Formulation::ChoiceNode& node : formulation_.nodes())
       states += shortlists.emplace_back(by_kind_[node.kind].begin(), by_kind_[node.kind].end()).size();
     if (std::exchange(listed_states_, states) == states) return;
+    // A node that serves every layer would tie their choices together, where some must differ to fit.
+    std::vector<int> readers(shortlists.size());
+    for (const Formulation::Transfer& transfer : formulation_.transfers()) {
+      if (const int node = transfer.source.node; ++readers[node] == kLinksOfAHub)
+        shortlists[node] = {suggested_[node]};
+    }
     solver::SolveOptions options = options_;
     options.on_progress = nullptr;  // Its bound is not for all plans.
     Solution found = solve_within(formulation_, shortlists, options);
     spdlog::debug("shortlists of {} states a node: cost {:.6g}, peak {:.6g}, bound {:.6g}",
                   states / shortlists.size(), found.cost, found.peak, found.lower_bound);
-    latest_prices_ = found.prices;
+    if (found.fits) latest_prices_ = found.prices;
     if (is_better(found, best_.solution)) best_ = {std::move(found), std::move(shortlists)};
     report();
   }
@@ -173,9 +184,11 @@ class ShortlistSearch {
   const solver::SolveOptions& options_;
   std::unique_ptr<DualBound> dual_;
   double price_ = 0;  ///< The total of its prices.
+  int64_t unpriced_work_ = 0;
   int margin_ = kNarrowMargin;
-  int64_t work_left_ = 10'000'000'000;  ///< Arcs to follow. One round is made whatever it takes.
+  int64_t work_left_ = 6'000'000'000;  ///< Arcs to follow. One round is made whatever it takes.
   HashMap<int, std::set<int>> by_kind_;
+  solver::Choice suggested_;  ///< By the latest messages.
   size_t listed_states_ = 0;
   Prices latest_prices_, best_prices_;
   double bound_ = 0;

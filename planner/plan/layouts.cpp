@@ -158,17 +158,18 @@ void restrict_holders(const Formulation& formulation, Shortlists& allowed) {
   const std::vector<Formulation::ChoiceNode>& nodes = formulation.nodes();
   std::vector<std::vector<int>> met(formulation.space().graph().tensors.size());
   for (const Formulation::Transfer& transfer : formulation.transfers()) {
-    const auto& [source, target] = std::pair(transfer.source, transfer.target);
+    const Formulation::Port source = transfer.source;
+    const Formulation::Port target = transfer.target;
     if (nodes[source.node].held == kNone && nodes[target.node].held == kNone) continue;
     std::vector<int>& states = met[schedule.root(transfer.tensor)];
-    for (const int state : allowed[source.node]) states.push_back(formulation.states(source)[state]);
-    for (const int state : allowed[target.node])
-      states.push_back(formulation.access(transfer).preimage(formulation.states(target)[state]));
-  }
-  for (std::vector<int>& states : met) {
-    std::erase(states, -1);
-    std::ranges::sort(states);
-    states.erase(std::unique(states.begin(), states.end()), states.end());
+    const auto meet = [&](int state) {
+      const auto place = std::ranges::lower_bound(states, state);
+      if (state >= 0 && (place == states.end() || *place != state)) states.insert(place, state);
+    };
+    const std::vector<int>& made = formulation.states(source);
+    const std::vector<int>& taken = formulation.states(target);
+    for (const int state : allowed[source.node]) meet(made[state]);
+    for (const int state : allowed[target.node]) meet(formulation.access(transfer).preimage(taken[state]));
   }
   for (int node = 0; node < count(nodes); ++node) {
     if (nodes[node].held != kNone && allowed[node].empty()) allowed[node] = met[nodes[node].held];

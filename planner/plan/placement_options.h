@@ -13,9 +13,9 @@ class PlacementOptions {
   PlacementOptions(const Graph& graph, const Pins& pins, const Mesh& mesh, const Schedule& schedule,
                    SplitCatalog& catalog);
 
-  /// Options multiply over axes. Where that would make the search too large, a tensor that carries the batch
-  /// is split only on dims of the graph's inputs along all but the last two axes, and no tensor is split
-  /// within a head. The bound then holds for the plans that are left.
+  /// Options multiply over axes. Where that would give a tensor tens of thousands of placements, a tensor
+  /// that carries the batch is split only on dims of the graph's inputs along all but the last two axes, and
+  /// no tensor is split within a head. The bound then holds for the plans that are left.
   bool is_narrowed() const { return is_narrowed_; }
 
   bool offers(TensorId tensor, int axis, const AxisPlacement& option) const;

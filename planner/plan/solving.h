@@ -5,6 +5,11 @@
 
 namespace dtplan {
 
+struct ShortlistSolution {
+  solver::Solution solution;  ///< Its choice is numbered among all of each node's states.
+  Shortlists shortlists;      ///< Those within which it was found.
+};
+
 /// Solves the dense problem over `shortlists`. The choice is numbered among all of each node's states, but
 /// the bound holds only for those listed.
 solver::Solution solve_within(const Formulation& formulation, const Shortlists& shortlists,
