@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Times whole `dtplan plan` processes, beside Python doing no more than loading the same graph.
+"""Times whole `dtplan plan` processes against their targets, and exits with 1 if one is missed.
 
-bench/plan.py [GRAPH] [--mesh M]... [--profile]
+The peer is Python doing no more than loading the Llama-3 8B graph.
 """
 
 import argparse
@@ -16,14 +16,39 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
+EXPORT_8B = [str(ROOT / "examples/llama3-8b-train.json.gz")]
+CONFIG_8B = [str(ROOT / "examples/llama3-8b.config.json"), "--batch", "64", "--seq", "8192"]
+CONFIG_405B = [str(ROOT / "examples/llama3-405b.config.json"), "--seq", "8192"]
+MESH_2D, MESH_3D, MESH_4D = "dp=8,tp=8", "a=4,b=2,c=8", "a=8,b=16,c=16,d=8"
 LAYOUTS = ("ddp", "fsdp", "hsdp", "tp", "fsdp+tp")
 LOAD_IN_PYTHON = "import gzip, json, sys; json.load(gzip.open(sys.argv[1]))"
+MOST_GAP, MOST_MB, MOST_GROWTH = 0.01, 2000, 12
 
 
 class Usage(NamedTuple):
     wall_s: float
     cpu_s: float
     peak_mb: float
+
+
+class Summary(NamedTuple):
+    step_ms: float
+    gap: float
+    peak_bytes: int
+
+
+class Target(NamedTuple):
+    name: str
+    arguments: list[str]
+    most_s: float
+
+
+TARGETS = (
+    Target("8B, 2-D", [*EXPORT_8B, "--mesh", MESH_2D], 0.3),
+    Target("8B, 3-D", [*EXPORT_8B, "--mesh", MESH_3D], 3),
+    Target("405B, 4-D, H100", [*CONFIG_405B, "--batch", "1024", "--mesh", MESH_4D], 30),
+    Target("405B, 4-D, H200", [*CONFIG_405B, "--batch", "2048", "--mesh", MESH_4D, "--cluster", "h200"], 30),
+)
 
 
 def measure_once(command: list[str]) -> Usage:
@@ -36,77 +61,129 @@ def measure_once(command: list[str]) -> Usage:
     return Usage(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
 
 
-def measure(command: list[str], runs: int) -> Usage:
-    """The median of `runs`, after one to warm the caches."""
-    samples = [measure_once(command) for _ in range(runs + 1)][1:]
+def measure(command: list[str]) -> Usage:
+    """The median of nine runs, or of as many as start within five seconds."""
+    samples: list[Usage] = []
+    while len(samples) < 9 and sum(sample.wall_s for sample in samples) < 5:
+        samples.append(measure_once(command))
     return Usage(*(statistics.median(column) for column in zip(*samples, strict=True)))
 
 
-def summary(plan_command: list[str], strategy: str) -> dict[str, float] | None:
-    """None if no plan fits."""
-    done = subprocess.run([*plan_command, "--strategy", strategy, "--json"], capture_output=True, check=False)
-    if done.returncode == 1:
-        return None
-    done.check_returncode()
-    figures: dict[str, float] = json.loads(done.stdout)["summary"]
-    return figures
+class Bench:
+    def __init__(self, binary: str, scratch: Path) -> None:
+        self.binary = binary
+        self.scratch = scratch
+        self.misses = 0
 
+    def command(self, arguments: list[str]) -> list[str]:
+        return [self.binary, "plan", *arguments, "-o", str(self.scratch / "plan.json")]
 
-def print_quality(plan_command: list[str]) -> None:
-    best = summary(plan_command, "auto")
-    for strategy in ("auto", *LAYOUTS):
-        figures = summary(plan_command, strategy)
-        if best is None or figures is None:
-            print(f"  {strategy:8} does not fit")
-            continue
-        step = figures["objective_us"]
-        print(
-            f"  {strategy:8} {step / 1e3:9.1f} ms  {step / best['objective_us']:5.3f} x auto  "
-            f"gap {100 * (1 - figures['lower_bound_us'] / step):4.2f}%  "
-            f"{figures['peak_memory_bytes'] / 2**30:6.2f} GiB"
-        )
+    def last_summary(self) -> Summary:
+        # Only its own line is parsed, since a child's peak memory starts at that of this process.
+        with (self.scratch / "plan.json").open() as plan:
+            line = next(line for line in plan if line.startswith('  "summary"'))
+        figures = json.loads(line.split(":", 1)[1].rstrip(",\n"))
+        gap = 1 - figures["lower_bound_us"] / figures["objective_us"]
+        return Summary(figures["objective_us"] / 1e3, gap, figures["peak_memory_bytes"])
 
+    def summary(self, arguments: list[str]) -> Summary | None:
+        """None if no plan fits."""
+        done = subprocess.run(self.command(arguments), capture_output=True, check=False)
+        if done.returncode == 1:
+            return None
+        done.check_returncode()
+        return self.last_summary()
 
-def print_profile(command: list[str], scratch: Path) -> None:
-    data = str(scratch / "perf.data")
-    subprocess.run(
-        ["perf", "record", "-q", "-F", "10000", "-o", data, *command], capture_output=True, check=True
-    )
-    report = subprocess.run(
-        ["perf", "report", "-q", "-i", data, "--sort", "symbol"], capture_output=True, text=True, check=True
-    )
-    print(*(line[:110] for line in report.stdout.splitlines()[:15]), sep="\n")
-    subprocess.run([*command, "--verbose"], stdout=subprocess.DEVNULL, check=True)
+    def unlimited(self, arguments: list[str]) -> Summary:
+        measure_once(self.command([*arguments, "--memory", "none"]))
+        return self.last_summary()
+
+    def verdict(self, holds: bool) -> str:
+        self.misses += not holds
+        return "ok" if holds else "MISSED"
+
+    def targets(self) -> None:
+        peer = measure([sys.executable, "-c", LOAD_IN_PYTHON, *EXPORT_8B])
+        print(f"# Python's json.load: {peer.wall_s:.3f} s, {peer.peak_mb:.0f} MB")
+        print("# The limit binds if the plan without one is faster, and needs more than the limit's plan.")
+        print(f"{'':16}  wall s target   CPU s  x peer  peak MB   step ms    gap  no limit: ms      GiB")
+        for target in TARGETS:
+            usage = measure(self.command(target.arguments))
+            plan = self.last_summary()
+            free = self.unlimited(target.arguments)
+            binds = free.step_ms < plan.step_ms and free.peak_bytes > plan.peak_bytes
+            holds = usage.wall_s < target.most_s and usage.peak_mb < MOST_MB and plan.gap < MOST_GAP
+            print(
+                f"{target.name:16} {usage.wall_s:7.2f} {target.most_s:6} {usage.cpu_s:7.2f} "
+                f"{usage.wall_s / peer.wall_s:7.1f} {usage.peak_mb:8.0f} {plan.step_ms:9.1f} {plan.gap:6.2%} "
+                f"{free.step_ms:13.1f} {free.peak_bytes / 2**30:8.1f}  {self.verdict(holds and binds)}"
+            )
+
+    def stack(self, mesh: str, layers: int, are_alike: bool) -> tuple[Usage, Summary]:
+        """Llama-3 8B's layers, in nine tenths of the memory that they would like."""
+        arguments = [*CONFIG_8B, "--mesh", mesh, "--layers", str(layers)]
+        if not are_alike:
+            widths = [14336 + 64 * (layer - layers // 2) for layer in range(layers)]
+            arguments += ["--set", f"intermediate_size={widths}"]
+        limit = self.unlimited(arguments).peak_bytes * 9 // 10
+        return measure(self.command([*arguments, "--memory", f"{limit}B"])), self.last_summary()
+
+    def scaling(self) -> None:
+        print("# 16 layers, then 160. Unlike layers each have an MLP width of their own.")
+        print(f"{'':20} {'wall s':>15} {'x':>5} {'peak MB':>13} {'x':>5} {'gaps':>13}")
+        for mesh in (MESH_2D, MESH_3D):
+            for are_alike in (True, False):
+                (few, few_plan), (many, many_plan) = (self.stack(mesh, n, are_alike) for n in (16, 160))
+                growth = (many.wall_s / few.wall_s, many.peak_mb / few.peak_mb)
+                print(
+                    f"{mesh:12} {'alike' if are_alike else 'unlike':7} {few.wall_s:7.2f} {many.wall_s:7.2f} "
+                    f"{growth[0]:5.1f} {few.peak_mb:6.0f} {many.peak_mb:6.0f} {growth[1]:5.1f} "
+                    f"{few_plan.gap:6.2%} {many_plan.gap:6.2%}  {self.verdict(max(growth) <= MOST_GROWTH)}"
+                )
+
+    def quality(self) -> None:
+        print("# Step times of Llama-3 8B, in ms; - does not fit. `config` is auto on the built graph.")
+        print(f"{'':12}", *(f"{name:>8}" for name in ("auto", *LAYOUTS, "config")))
+        for mesh in ("dp=64", MESH_2D, MESH_3D):
+            plans = [self.summary([*EXPORT_8B, "--mesh", mesh, "--strategy", s]) for s in ("auto", *LAYOUTS)]
+            plans.append(self.summary([*CONFIG_8B, "--mesh", mesh]))
+            auto, *rivals, built = (plan.step_ms if plan else float("inf") for plan in plans)
+            cells = (f"{plan.step_ms:8.1f}" if plan else f"{'-':>8}" for plan in plans)
+            print(f"{mesh:12}", *cells, self.verdict(auto <= min(rivals) and abs(built / auto - 1) < 0.02))
+
+    def limits(self) -> None:
+        print(f"# --time-limit on {TARGETS[-1].name}")
+        print(" limit s  wall s   step ms     gap")
+        for limit in (3, 6, 12):
+            usage = measure_once(self.command([*TARGETS[-1].arguments, "--time-limit", str(limit)]))
+            plan = self.last_summary()
+            holds = usage.wall_s <= 1.05 * limit
+            print(f"{limit:8} {usage.wall_s:7.2f} {plan.step_ms:9.1f} {plan.gap:7.2%}  {self.verdict(holds)}")
+
+    def profile(self) -> None:
+        data = str(self.scratch / "perf.data")
+        for target in (TARGETS[0], TARGETS[-1]):
+            record = ["perf", "record", "-q", "-o", data, *self.command(target.arguments)]
+            subprocess.run(record, capture_output=True, check=True)
+            report = subprocess.check_output(["perf", "report", "-q", "-i", data, "-s", "symbol"], text=True)
+            print(f"# {target.name}", *(line[:110].rstrip() for line in report.splitlines()[:12]), sep="\n")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__)
+    usual = ["targets", "scaling", "quality", "limits"]
+    parser.add_argument(
+        "--only", action="append", choices=[*usual, "profile"], help="by default all but profile (needs perf)"
     )
-    parser.add_argument("graph", nargs="?", default=str(ROOT / "examples/llama3-8b-train.json.gz"))
     parser.add_argument("--binary", default=str(ROOT / "build/dtplan"))
-    parser.add_argument("--mesh", action="append", help="by default dp=64 and dp=8,tp=8")
-    parser.add_argument("--runs", type=int, default=9)
-    parser.add_argument("--profile", action="store_true", help="also show the hottest functions; needs perf")
     args = parser.parse_args()
-    meshes = args.mesh or ["dp=64", "dp=8,tp=8"]
-
+    print(f"# {os.cpu_count()} cores; whole processes, with reading the graph and writing the plan")
     with tempfile.TemporaryDirectory() as scratch:
-        output = ["-o", f"{scratch}/plan.json"]
-        commands = {mesh: [args.binary, "plan", args.graph, "--mesh", mesh] for mesh in meshes}
-        # Timed before this process has grown, since a child's peak memory starts at its parent's.
-        peer = measure([sys.executable, "-c", LOAD_IN_PYTHON, args.graph], args.runs)
-        usages = {mesh: measure(command + output, args.runs) for mesh, command in commands.items()}
-        print(f"# {Path(args.graph).name}, {os.cpu_count()} cores, median of {args.runs} whole processes")
-        print(f"{'':24} {'wall s':>7} {'CPU s':>7} {'peak MB':>8} {'x Python load':>14}")
-        for name, usage in {"Python json.load": peer, **usages}.items():
-            ratio = usage.wall_s / peer.wall_s
-            print(f"{name:24} {usage.wall_s:7.3f} {usage.cpu_s:7.3f} {usage.peak_mb:8.0f} {ratio:14.2f}")
-        for mesh, command in commands.items():
-            print(f"# {mesh}", flush=True)
-            print_quality(command)
-            if args.profile:
-                print_profile(command + output, Path(scratch))
+        bench = Bench(args.binary, Path(scratch))
+        for part in args.only or usual:
+            getattr(bench, part)()
+            sys.stdout.flush()
+    sys.exit(1 if bench.misses else 0)
 
 
 if __name__ == "__main__":
