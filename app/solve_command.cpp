@@ -11,7 +11,7 @@ namespace {
 
 struct SolveFlags {
   std::string problem, output;
-  double time_limit = 0;
+  double time_limit = 0, gap_percent = 0;
   int threads = available_threads();
   bool json = false;
 };
@@ -31,7 +31,7 @@ std::string solve_problem(const SolveFlags& flags) {
   if (flags.time_limit > 0) effort.deadline = deadline - (std::chrono::steady_clock::now() - start) / 2;
   effort.stop = &stop_on_interrupt();
   const solver::IntegerSolution solution = io::in_file(flags.problem, [&] {
-    return solver::solve(problem, effort,
+    return solver::solve(problem, effort, flags.gap_percent / 100,
                          [&](auto cost, auto bound) { progress.show(io::solve_progress(cost, bound)); });
   });
   if (!solution.fits) {
@@ -56,6 +56,10 @@ void add_solve_command(CLI::App& app) {
           "Improves the answer until then, reading included. Without it, every run gives the same answer")
       ->type_name("SECONDS")
       ->check(CLI::PositiveNumber.description(""));
+  command
+      .add_option("--gap", flags->gap_percent, "Stops once the bound is this close to the cost; by default 0")
+      ->type_name("PERCENT")
+      ->check(CLI::Range(0.0, 100.0).description(""));
   command.add_option("--threads", flags->threads, "By default, one a core")
       ->type_name("N")
       ->check(CLI::Range(1, 1024).description(""));

@@ -113,7 +113,11 @@ TEST_CASE("an exported problem has the optimum of the planner's") {
     problem.usages.push_back({problem.usages[0].bytes, 1, 4});
     const double limit = seed % 10 == 0 ? kUnlimited : dice.between(80, 250);
     const double best = least_cost(every_outcome(problem), limit);
-    IntegerSolution solution = solve(read(io::iopddl_text(problem, limit)), {});
+    IntegerProblem exported = read(io::iopddl_text(problem, limit));
+    // A forbidden strategy elsewhere keeps the solver from turning the further nodes back into usages.
+    const int odd_one = exported.lists.add(std::array<int64_t, 2>{0, IntegerProblem::kForbidden});
+    if (seed % 2 == 1) exported.nodes.push_back({odd_one, odd_one, 0, 0});
+    IntegerSolution solution = solve(exported, {});
     REQUIRE((solution.fits && solution.cost < kForbidden) == (best != kUnlimited));
     if (best == kUnlimited) continue;
     CHECK(static_cast<double>(solution.cost) == best);

@@ -148,6 +148,12 @@ class Solve(unittest.TestCase):
         least = peak(problem, [row.index(min(row)) for row in problem["nodes"]["usages"]])
         self.assertIn(f"is {least}", self.dtplan("solve", self.write(problem), status=1).stderr)
 
+    def test_a_gap_ends_the_search_early(self):
+        answer = self.answer(
+            "solve", self.write(random_problem(2, 1500, 4)), "--gap", 5, "--time-limit", 1000
+        )
+        self.assertTrue(0.95 * int(answer["cost"]) <= int(answer["lower_bound"]) < int(answer["cost"]))
+
     def test_a_time_limit_ends_a_search_that_would_not_end(self):
         problem = random_problem(2, 1500, 1500)
         answer = self.answer("solve", self.write(problem), "--time-limit", 0.5)

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "planner/io/problem_export.h"
 #include "planner/solver/integer_problem.h"
@@ -25,33 +26,39 @@ std::string list_of(int rows, int columns, const Cell& cell) {
   return text;
 }
 
-/// A node that stands for a usage. Each of its states is a kind of column of the usage's table, with one of
-/// the values in that column.
+/// A node that stands for a usage. Each of its states has a number of bytes, and allows a set of the usage
+/// table's rows with a set of its columns in which no cell is larger. Each cell is allowed by a state of just
+/// its size.
 struct Proxy {
   Numbers bytes;
   std::string from_rows, from_columns;  ///< The edges' costs.
 
   explicit Proxy(const Table& table) {
-    std::map<std::vector<double>, int> first_alike;
-    std::vector<int> kind_of_column;
-    std::vector<int> kind_of_state;
+    using Members = std::vector<bool>;
+    std::map<std::pair<double, Members>, Members> columns_by_state;
     for (int j = 0; j < table.columns(); ++j) {
-      std::vector<double> column(table.rows());
-      for (int i = 0; i < table.rows(); ++i) column[i] = table(i, j);
-      kind_of_column.push_back(first_alike.try_emplace(column, j).first->second);
-      if (kind_of_column.back() != j) continue;
-      std::ranges::sort(column);
-      column.erase(std::unique(column.begin(), column.end()), column.end());
-      for (const double value : column) bytes.push_back(static_cast<int64_t>(value));
-      kind_of_state.resize(bytes.size(), j);
+      std::set<double> values;
+      for (int i = 0; i < table.rows(); ++i) values.insert(table(i, j));
+      for (const double value : values) {
+        Members rows(table.rows());
+        for (int i = 0; i < table.rows(); ++i) rows[i] = table(i, j) <= value;
+        columns_by_state.try_emplace({value, std::move(rows)}, table.columns()).first->second[j] = true;
+      }
     }
-    const auto only_if = [](bool is_allowed) { return is_allowed ? 0 : solver::IntegerProblem::kForbidden; };
-    from_rows = list_of(table.rows(), count(bytes), [&](int i, int state) {
-      return only_if(static_cast<int64_t>(table(i, kind_of_state[state])) == bytes[state]);
-    });
-    from_columns = list_of(table.columns(), count(bytes), [&](int j, int state) {
-      return only_if(kind_of_column[j] == kind_of_state[state]);
-    });
+    std::vector<const Members*> rows;
+    std::vector<const Members*> columns;
+    for (const auto& [key, members] : columns_by_state) {
+      bytes.push_back(static_cast<int64_t>(key.first));
+      rows.push_back(&key.second);
+      columns.push_back(&members);
+    }
+    const auto tie = [](const std::vector<const Members*>& allowed) {
+      return list_of(count(*allowed[0]), count(allowed), [&](int member, int state) {
+        return (*allowed[state])[member] ? 0 : solver::IntegerProblem::kForbidden;
+      });
+    };
+    from_rows = tie(rows);
+    from_columns = tie(columns);
   }
 };
 
@@ -70,6 +77,9 @@ class Writer {
         nodes_.push_back({{0}, {static_cast<int64_t>(problem_.reserved[moment])}, moment, moment + 1});
     }
     std::string out = R"({"problem":{"name":"dtplan")";
+    size_t size = 1024 + 256 * nodes_.size();
+    for (const Edge& edge : edges_) size += edge.costs.size() + 32;
+    out.reserve(size + size / 16);  // It may be a GB, which doubling would hold three times over.
     const auto lists = [&](std::string_view lead, const auto& items, const auto& text_of) {
       out += lead;
       for (const auto& item : items) (out += &item == items.data() ? "\n" : ",\n") += text_of(item);

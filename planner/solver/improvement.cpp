@@ -12,6 +12,15 @@
 namespace dtplan::solver {
 namespace {
 
+/// Each task holds its own presolved copy of the problem, the tables transposed, and messages.
+int threads_that_fit(const Problem& problem) {
+  constexpr double kBytes = 1.2e9;
+  double cells = 1e6;
+  for (const Table& table : problem.tables) cells += 3.0 * table.rows() * table.stride();
+  for (const Term& term : problem.costs) cells += 4.0 * problem.tables[term.table].stride();
+  return std::max(1, static_cast<int>(kBytes / sizeof(double) / cells));
+}
+
 /// Works in batches. A batch's tasks all start from the same standing and are read back in order, so the
 /// number of threads changes nothing.
 class Improver {
@@ -31,7 +40,7 @@ class Improver {
     for (bool is_first = true; !is_done(); is_first = false) {
       std::vector<Task> tasks = is_first ? first_tasks() : next_tasks();
       if (tasks.empty()) break;
-      parallel_for(count(tasks), effort_.threads, [&](int index) { perform(tasks[index], is_first); });
+      parallel_for(count(tasks), threads_, [&](int index) { perform(tasks[index], is_first); });
       const Standing before = best_;
       for (Task& task : tasks) read_back(task, before);
       best_.bound = std::max(best_.bound, std::min(tree_.bound(), best_.cost));
@@ -71,7 +80,7 @@ class Improver {
   }
 
   std::vector<Task> next_tasks() {
-    const int width = effort_.deadline ? std::max(2, effort_.threads) : 2;
+    const int width = effort_.deadline ? std::max(2, threads_) : 2;
     const double tree_share = best_.choice ? 0.2 + 0.7 * staleness() : 1;
     std::vector<Task> tasks;
     if (!best_.choice) tasks.push_back({random_.next()});
@@ -167,6 +176,7 @@ class Improver {
   TreeSearch tree_;
   Neighbourhoods neighbourhoods_;
   Random random_{1};
+  int threads_ = std::min(effort_.threads, threads_that_fit(problem_));
   double tree_work_ = 0, local_work_ = 0, local_work_at_gain_ = 0, work_at_log_ = 0;
   double branch_work_ = 0;  ///< A running mean.
 };

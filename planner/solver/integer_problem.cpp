@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "planner/solver/solve.h"
 
@@ -25,6 +26,11 @@ class Narrowing {
     };
     for (const IntegerProblem::Node& node : exact.nodes) measure(node.costs);
     for (const IntegerProblem::Edge& edge : exact.edges) measure(edge.costs);
+    if (offset_ >= 0 &&
+        offset_ < static_cast<Wide>(kLargestExact) / 8) {  // So that a gap is a share of the true cost.
+      problem.constant = static_cast<double>(offset_);
+      ordinary += std::exchange(offset_, 0);
+    }
     while (unit_ <= ordinary) unit_ *= 2;
     unit_ = std::min(unit_, kForbidden);
     // Ordinary costs that are themselves near 10^18 leave no line between them and the forbidden ones.
@@ -157,12 +163,12 @@ Wide IntegerProblem::peak(const Choice& choice) const {
   return most;
 }
 
-IntegerSolution solve(const IntegerProblem& problem, const Effort& effort,
+IntegerSolution solve(const IntegerProblem& problem, const Effort& effort, double gap,
                       const std::function<void(std::optional<Wide>, Wide)>& on_progress) {
   const Narrowing narrowing(problem);
   SolveOptions options{narrowing.limit, effort};
   constexpr double kWorkWithoutDeadline = 6e9;
-  options.goal = {0, effort.deadline ? kUnlimited : kWorkWithoutDeadline};
+  options.goal = {gap, effort.deadline ? kUnlimited : kWorkWithoutDeadline};
   if (on_progress) {
     options.on_progress = [&](const Solution& best) {
       on_progress(best.fits ? std::optional(narrowing.widen(best.cost)) : std::nullopt,

@@ -39,8 +39,9 @@ struct IntegerSolution {
   bool fits = false;
 };
 
-/// `on_progress` is told the best cost so far, if there is one, and the bound.
-IntegerSolution solve(const IntegerProblem& problem, const Effort& effort,
+/// Stops once the bound is within the share `gap` of the cost. `on_progress` is told the best cost so far, if
+/// there is one, and the bound.
+IntegerSolution solve(const IntegerProblem& problem, const Effort& effort, double gap = 0,
                       const std::function<void(std::optional<Wide>, Wide)>& on_progress = {});
 
 }  // namespace dtplan::solver

@@ -109,8 +109,9 @@ std::optional<Presolved> presolve(const Problem& problem, Substitution first, do
         400 * count(current.costs) + 100 * count(current.usages) + 100 * total_states(current.state_counts);
     if (is_last || effort.is_out_of_time()) return result;
     const Incidence incidence(current);
-    const std::optional<StateLists> states = useful_states(current, incidence, limit, cutoff);
+    const std::optional<StateLists> states = useful_states(current, incidence, limit, cutoff, effort);
     if (!states) return std::nullopt;
+    if (effort.is_out_of_time()) return result;
     Substitution step = merging(current, incidence, *states);
     const int before = total_states(current.state_counts);
     const int after = total_states(step.state_counts());

@@ -14,7 +14,7 @@ class Pruner {
   Pruner(const Problem& problem, const Incidence& incidence)
       : problem_(problem), incidence_(incidence), states_(problem.node_count()) {}
 
-  std::optional<StateLists> run(double limit, double cutoff) {
+  std::optional<StateLists> run(double limit, double cutoff, const Effort& effort) {
     std::vector<double> room = problem_.reserved;
     for (double& bytes : room) bytes = limit - bytes;
     const RangeMinimum least_room(std::move(room));
@@ -36,7 +36,11 @@ class Pruner {
       if (count(states) < problem_.state_counts[node]) changed.push_back(node);
     }
     if (problem_.prohibitive != kInfinity && !drop_unsupported(std::move(changed))) return std::nullopt;
-    for (int node = 0; node < problem_.node_count(); ++node) drop_dominated(node);
+    constexpr int kNodesBetweenClocks = 256;
+    for (int node = 0; node < problem_.node_count(); ++node) {
+      if (node % kNodesBetweenClocks == 0 && effort.is_out_of_time()) break;
+      drop_dominated(node);
+    }
     return std::move(states_);
   }
 
@@ -124,8 +128,8 @@ class Pruner {
 }  // namespace
 
 std::optional<StateLists> useful_states(const Problem& problem, const Incidence& incidence, double limit,
-                                        double cutoff) {
-  return Pruner(problem, incidence).run(limit, cutoff);
+                                        double cutoff, const Effort& effort) {
+  return Pruner(problem, incidence).run(limit, cutoff, effort);
 }
 
 }  // namespace dtplan::solver

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "planner/solver/effort.h"
 #include "planner/solver/incidence.h"
 
 namespace dtplan::solver {
@@ -13,6 +14,6 @@ using StateLists = std::vector<std::vector<int>>;
 /// or more, that a neighbour prohibits, or that another state equals or beats in both cost and memory
 /// whatever the neighbours do. Nothing if a node is left with none.
 std::optional<StateLists> useful_states(const Problem& problem, const Incidence& incidence, double limit,
-                                        double cutoff);
+                                        double cutoff, const Effort& effort);
 
 }  // namespace dtplan::solver

@@ -7,6 +7,7 @@
 #include "planner/solver/improvement.h"
 #include "planner/solver/layered_search.h"
 #include "planner/solver/presolve.h"
+#include "planner/solver/proxies.h"
 
 namespace dtplan::solver {
 namespace {
@@ -52,6 +53,7 @@ Solution search_deeply(const Problem& problem, const SolveOptions& options, cons
     best.lower_bound = cutoff;
     return best;
   }
+  if (options.effort.is_out_of_time()) return best;
   const Problem& smaller = presolved->problem;
   spdlog::debug("presolved to {} nodes and {} moments", smaller.node_count(), smaller.moments);
   Standing start{std::nullopt, cutoff, std::max(best.lower_bound, smaller.constant), best.prices};
@@ -102,10 +104,7 @@ Solution solve_with_prohibitions(const Problem& problem, const SolveOptions& opt
   return search_deeply(lenient, options, options.goal, std::move(best));
 }
 
-}  // namespace
-
-Solution solve(const Problem& problem, const SolveOptions& options) {
-  if (problem.prohibitive != kUnlimited) return solve_with_prohibitions(problem, options);
+Solution solve_without_prohibitions(const Problem& problem, const SolveOptions& options) {
   Solution best = search_layers(problem, options);
   const Goal goal{problem.is_small() ? 0 : options.goal.gap, options.goal.work};
   const bool is_settled =
@@ -114,6 +113,19 @@ Solution solve(const Problem& problem, const SolveOptions& options) {
       options.effort.is_out_of_time())
     return best;
   return search_deeply(problem, options, goal, std::move(best));
+}
+
+}  // namespace
+
+Solution solve(const Problem& problem, const SolveOptions& options) {
+  if (problem.prohibitive == kUnlimited) return solve_without_prohibitions(problem, options);
+  if (const std::optional<WithoutProxies> plain = WithoutProxies::of(problem)) {
+    Solution solution = solve_without_prohibitions(plain->problem(), options);
+    if (solution.fits)
+      return solution_of(problem, plain->expand(solution.choice), options.memory_limit, solution.lower_bound,
+                         solution.prices);
+  }
+  return solve_with_prohibitions(problem, options);
 }
 
 }  // namespace dtplan::solver

@@ -26,7 +26,7 @@ struct SolveOptions {
   Effort effort{};
   /// The search gives up, perhaps with no choice at all, once it proves that nothing costs less than this.
   double cutoff = kUnlimited;
-  /// Called between rounds with the best so far.
+  /// Called between rounds with the best so far, whose choice is not to be relied on.
   std::function<void(const Solution&)> on_progress{};
   /// For what follows the quick search. A small problem is worked on until there is no gap at all.
   Goal goal{0.005, 1e8};
