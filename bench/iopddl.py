@@ -63,12 +63,11 @@ def run_all(binary: str, folder: Path, problems: list[Path], seconds: float) -> 
         print(
             f"{name:2} {usage.wall_s:7.2f} {usage.peak_mb:5.0f} {cost:15} {100 * (1 - bound / cost):8.4f} "
             f"{ratios[-1]:10.6f} {cost / int(theirs['contest_best_cost']):10.6f} "
-            f"{cost / int(theirs['best_cost']):10.6f} {bound / int(theirs['lower_bound']):14.4f}  {', '.join(notes)}",
+            f"{cost / int(theirs['best_cost']):10.6f} {bound / int(theirs['lower_bound']):14.4f}  "
+            + ", ".join(notes),
             flush=True,
         )
-    print(
-        f"# geometric mean against the best within the contest's limits: {statistics.geometric_mean(ratios):.4f}"
-    )
+    print(f"# geometric mean of the first ratio: {statistics.geometric_mean(ratios):.4f}")
 
 
 def main() -> None:

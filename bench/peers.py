@@ -3,9 +3,9 @@
 
 bench/peers.py ['GRAPH --mesh M ...']... [--peer NAME]...
 
-Needs `pip install highspy pytoulbar2`, and `cbc` on the PATH. dtplan stops at the planner's own gap. Each peer
-then runs alone, until it matches that cost or has had --patience times as long. Times include reading the file,
-but not the writing of toulbar2's.
+Needs `pip install highspy pytoulbar2`, and `cbc` on the PATH. dtplan stops at the planner's own gap. Each
+peer then runs alone, until it matches that cost or has had --patience times as long. Times include reading
+the file, but not the writing of toulbar2's.
 """
 
 import argparse
@@ -90,7 +90,7 @@ def peak_moment(nodes: dict[str, Any], solution: list[int]) -> int:
 
 
 def write_wcsp(problem: dict[str, Any], solution: list[int], path: Path) -> None:
-    """With the limit only where dtplan's answer peaks: a favour, since thousands of knapsacks would swamp it."""
+    """The limit holds only where dtplan's answer peaks, since thousands of knapsacks would swamp it."""
     nodes, edges = problem["nodes"], problem["edges"]
     sizes = [len(costs) for costs in nodes["costs"]]
     top = 1 + sum(max(cost for cost in row if cost < FORBIDDEN) for row in nodes["costs"] + edges["costs"])

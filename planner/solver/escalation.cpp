@@ -1,5 +1,7 @@
 #include "planner/solver/escalation.h"
 
+#include <spdlog/spdlog.h>
+
 #include "planner/solver/relaxation.h"
 
 namespace dtplan::solver {
@@ -17,6 +19,7 @@ Finding escalate_prices(const Problem& problem, double limit, const Prices& star
     relaxation.descend(problem.prohibitive, kPrecision, effort);
     const std::vector<double> profile = problem.profile(relaxation.best());
     const std::vector<int> peaks = overflows(profile, limit);
+    spdlog::debug("escalating: prices adding to {:.4g} leave {} overflows", prices.total(), peaks.size());
     if (peaks.empty()) return {relaxation.best(), false, relaxation.work()};
     // With no prices to go by, the room at the worst overflow is worth all the cost that depends on the
     // choice.

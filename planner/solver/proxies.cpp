@@ -27,6 +27,7 @@ std::vector<Contents> contents_of_tables(const Problem& problem) {
 
 std::optional<WithoutProxies> WithoutProxies::of(const Problem& whole) {
   const std::vector<Contents> contents = contents_of_tables(whole);
+  if (std::ranges::none_of(contents, &Contents::has_prohibition)) return std::nullopt;
   const Incidence incidence(whole);
   WithoutProxies result(whole);
   for (int node = 0; node < whole.node_count(); ++node) {

@@ -12,7 +12,7 @@ namespace dtplan::solver {
 /// on two.
 class WithoutProxies {
  public:
-  /// Nothing unless there are proxies, and they account for all that is prohibited. `whole` must outlive the
+  /// Nothing unless something is prohibited, and proxies account for all of it. `whole` must outlive the
   /// result.
   static std::optional<WithoutProxies> of(const Problem& whole);
 
