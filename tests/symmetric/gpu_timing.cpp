@@ -195,28 +195,35 @@ void time_small_all_to_alls(int ranks, int gpus) {
   constexpr int kCalls = 100;
   constexpr int64_t kLargest = 4 << 20;
   runtime::ThreadGroup(ranks, kTimeout).run([&](Bootstrap& bootstrap) {
-    GpuRank rank(bootstrap, gpus, kLargest, kTimeout);
+    GpuRank rank(bootstrap, gpus, 2 * kLargest, kTimeout);
     Communicator& comm = *rank.communicator;
     const bool shares = ranks > gpus;
     std::optional<NcclRank> nccl;
-    if (!shares) nccl.emplace(bootstrap);
-    std::byte* in = comm.allocate(kLargest);
-    fill(rank, in, kLargest);
+    if (ranks > 1 && !shares) nccl.emplace(bootstrap);
+    std::byte* in_heap = comm.allocate(kLargest);
+    std::byte* in = rank.outside + kLargest;
+    for (std::byte* buffer : {in_heap, in}) fill(rank, buffer, kLargest);
     const Group team = bootstrap.everyone();
     if (comm.rank() == 0) {
-      fmt::print("# all_to_all among {} ranks on {} GPUs, us a call\n{:<12} {:>12} {:>12}\n", ranks,
-                 std::min(ranks, gpus), "# bytes", "spinning", shares ? "on the host" : "NCCL");
+      fmt::print("# all_to_all among {} ranks on {} GPUs, us a call\n", ranks, std::min(ranks, gpus));
+      fmt::print("{:<12} {:>12} {:>12} {:>12}\n", "# bytes", "spinning", "and staged",
+                 nccl ? "NCCL" : "on the host");
     }
     for (int64_t bytes = 1024; bytes <= kLargest; bytes *= 4) {
       const int64_t piece = bytes / ranks / 16 * 16;
-      const Work ours = [&] { comm.all_to_all(team, {in, piece * ranks}, rank.outside); };
+      const auto ours = [&](std::byte* from) -> Work {
+        return [&, from] { comm.all_to_all(team, {from, piece * ranks}, rank.outside); };
+      };
       const Work theirs = [&] { nccl->all_to_all(in, rank.outside, piece, rank.stream); };
       if (shares) rank.spin_among(ranks);
-      const double spinning = seconds_for(bootstrap, rank, kCalls, ours);
-      comm.device().geometry.spins = !shares;
-      const double other = seconds_for(bootstrap, rank, kCalls, shares ? ours : theirs);
+      comm.device().geometry.spins = true;
+      const double spinning = seconds_for(bootstrap, rank, kCalls, ours(in_heap));
+      const double staged = seconds_for(bootstrap, rank, kCalls, ours(in));
+      comm.device().geometry.spins = false;
+      const double other = seconds_for(bootstrap, rank, kCalls, nccl ? theirs : ours(in_heap));
       if (comm.rank() == 0)
-        fmt::print("{:<12} {:>12.1f} {:>12.1f}\n", piece * ranks, spinning * 1e6, other * 1e6);
+        fmt::print("{:<12} {:>12.1f} {:>12.1f} {:>12.1f}\n", piece * ranks, spinning * 1e6, staged * 1e6,
+                   other * 1e6);
     }
     if (nccl) nccl->close();
   });
