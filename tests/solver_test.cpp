@@ -100,11 +100,12 @@ TEST_CASE("on small random graphs the answer is brute force's") {
     check_against_brute_force(problem);
     ++checked;
   };
-  for (int seed = 0; checked < 40; ++seed) {
+  for (int seed = 0; seed < 1000 && checked < 40; ++seed) {
     CAPTURE(seed);
     Dice dice(seed);
     make_plan(random_model(dice, dice.between(2, 5)), mesh, options);
   }
+  CHECK(checked == 40);
 }
 
 TEST_CASE("the presolve keeps the optimum, and prices its choices as the whole problem does") {

@@ -86,8 +86,8 @@ class Improver {
     if (!best_.choice) tasks.push_back({random_.next()});
     if (tree_work_ <= tree_share * work() && !tree_.is_full()) {
       const int wanted = branch_work_ > 8 * kLeastBudget ? width : 4 * width;
-      for (std::optional<Branch> branch; count(tasks) < wanted && (branch = tree_.take(best_.cost));)
-        tasks.push_back({random_.next(), std::move(branch)});
+      while (count(tasks) < wanted && tree_.bound() < best_.cost)
+        tasks.push_back({random_.next(), tree_.take(best_.cost)});
     }
     if (!best_.choice) return tree_.is_full() ? std::vector<Task>{} : std::move(tasks);
     // Searches of neighbourhoods fill the time that a thread would wait for the slowest branch.
@@ -131,7 +131,7 @@ class Improver {
     if (task.branch) {
       if (task.bounded.best) offer(*task.bounded.best);
       if (task.bounded.best) neighbourhoods_.remember(std::move(*task.bounded.best), random_);
-      for (Branch& child : task.bounded.children) tree_.put(child);
+      for (Branch& child : task.bounded.children) tree_.put(std::move(child));
       for (Choice& choice : task.bounded.near_misses) neighbourhoods_.remember(std::move(choice), random_);
       tree_work_ += task.bounded.work;
       branch_work_ = branch_work_ == 0 ? task.bounded.work : (3 * branch_work_ + task.bounded.work) / 4;
