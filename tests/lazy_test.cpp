@@ -98,6 +98,22 @@ TEST_CASE("routes through hubs are the shortest, and spreading is a close bound 
   CHECK(wrong_bounds == 0);
 }
 
+TEST_CASE("an all-to-all between shards of unequal size is bounded at the price of the larger") {
+  const Mesh mesh = Mesh::parse("x=8");
+  const CostModel costs(mesh, cluster_presets().front());
+  const TensorType type{{2, 4, 1 << 20}, DType::float32};
+  std::vector<Placement> placements = {Placement(1)};
+  for (int dim = 0; dim < type.rank(); ++dim)
+    placements.push_back(canonical({AxisPlacement::sharded(SubDim::whole(type.shape, dim))}, mesh).value());
+  const RouteTable routes(type, placements, costs);
+  std::vector<double> values(placements.size(), solver::kUnlimited);
+  values[3] = 0;
+  routes.spread(values, MoveGraph::Direction::forward, {});
+  CHECK(values[2] ==
+        static_cast<double>(costs.move_time({MoveKind::all_to_all, 1}, routes.bytes(3), routes.bytes(2))));
+  CHECK(values[1] == routes.from(3).time(1));
+}
+
 TEST_CASE("a link's messages never exceed those of its dense, priced table") {
   for (int seed = 0; seed < 12; ++seed) {
     CAPTURE(seed);

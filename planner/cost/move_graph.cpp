@@ -18,7 +18,7 @@ class MoveGraph::Builder {
 
   void run() {
     for (int stop = 0; stop < stops_.size(); ++stop) add_moves_at(stop);
-    for_each_group(exchanges_, [&](std::span<const Member> members) { add_hub(members); });
+    for_each_group(exchanges_, [&](std::span<const Member> members) { add_hubs(members); });
     for_each_group(permutations_, [&](std::span<const Member> members) { add_permutes(members); });
     graph_.leaving_ = adjacency(&Link::from, &Link::to);
     graph_.arriving_ = adjacency(&Link::to, &Link::from);
@@ -93,10 +93,28 @@ class MoveGraph::Builder {
     permutations_.push_back({in_any_order, stop, shards});
   }
 
-  void add_hub(std::span<const Member> members) {
+  void add_hubs(std::span<const Member> members) {
     const Move move{MoveKind::all_to_all, members[0].axes};
-    const int hub = graph_.node_count();
-    graph_.hub_axes_.push_back(move.axes);
+    sizes_.clear();
+    for (const Member& member : members) {
+      const int64_t bytes = graph_.bytes(member.stop);
+      if (std::ranges::count(sizes_, bytes) == 0)
+        sizes_.insert(std::ranges::upper_bound(sizes_, bytes), bytes);
+    }
+    const int first = graph_.node_count();
+    graph_.hubs_.insert(graph_.hubs_.end(), sizes_.size(), {move.axes, families_++});
+    for (int level = 1; level < count(sizes_); ++level) {
+      const int64_t smaller = sizes_[level - 1];
+      const int64_t larger = sizes_[level];
+      const int fare = memoized(fare_ids_, mix(mix(mix(1, move.axes), smaller), larger), [&] {
+        const Nanoseconds rise =
+            costs_.move_time(move, larger, larger) - costs_.move_time(move, smaller, smaller);
+        graph_.fares_.push_back({static_cast<double>(rise) / 2, 0, 0});
+        return count(graph_.fares_) - 1;
+      });
+      links_.insert(links_.end(),
+                    {{first + level - 1, first + level, fare}, {first + level, first + level - 1, fare}});
+    }
     for (const Member& member : members) {
       gathered_ = stops_[member.stop];
       for (int axis = 0; axis < count(gathered_); ++axis) {
@@ -104,6 +122,7 @@ class MoveGraph::Builder {
       }
       if (!find_move(stops_[member.stop], gathered_)) continue;  // Another axis is nested in these.
       const int64_t bytes = graph_.bytes(member.stop);
+      const int hub = first + static_cast<int>(std::ranges::find(sizes_, bytes) - sizes_.begin());
       link(member.stop, hub, move, bytes, bytes, 0.5);
       link(hub, member.stop, move, bytes, bytes, 0.5);
     }
@@ -133,6 +152,8 @@ class MoveGraph::Builder {
   std::vector<Link> links_;
   std::vector<Member> exchanges_, permutations_;
   HashMap<uint64_t, int> fare_ids_;
+  int families_ = 0;
+  std::vector<int64_t> sizes_;
   Placement gathered_;
 };
 

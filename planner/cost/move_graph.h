@@ -11,8 +11,9 @@ namespace dtplan {
 /// The single moves between one tensor's placements, in a few arcs a placement.
 ///
 /// An all-to-all joins every two placements that differ only in how its axes shard. Those pairs get no arcs.
-/// The placements share a hub instead, and the arcs into and out of it each carry half of an all-to-all of
-/// their own placement's size.
+/// The placements share a family of hubs instead, one for each size of shard. The arcs into and out of a hub
+/// each carry half of an all-to-all of its size, and those between hubs half of the difference, so a crossing
+/// costs what the larger end would.
 class MoveGraph {
  public:
   struct Fare {
@@ -22,6 +23,10 @@ class MoveGraph {
   };
   struct Arc {
     int node, fare;
+  };
+  struct Hub {
+    AxisSet axes;
+    int family;  ///< The hubs of one family are consecutive.
   };
   /// What a route is charged on top of its time.
   struct Tolls {
@@ -36,14 +41,14 @@ class MoveGraph {
   /// The nodes are the placements given, then the waypoints, then the hubs.
   int size() const { return size_; }
   int stop_count() const { return stops_.size(); }
-  int node_count() const { return stop_count() + count(hub_axes_); }
+  int node_count() const { return stop_count() + count(hubs_); }
   int arc_count() const { return count(leaving_.arcs); }
 
   const Placement& placement(int stop) const { return stops_[stop]; }
   /// -1 if it is not one of the placements given.
   int find(const Placement& placement) const;
   int64_t bytes(int stop) const { return bytes_[stop]; }
-  AxisSet hub_axes(int hub) const { return hub_axes_[hub - stop_count()]; }
+  const Hub& hub(int node) const { return hubs_[node - stop_count()]; }
   std::span<const Arc> leaving(int node) const { return leaving_.of(node); }
   double time(const Arc& arc) const { return fares_[arc.fare].time; }
 
@@ -65,7 +70,7 @@ class MoveGraph {
   int size_;
   PlacementIndex stops_;
   std::vector<int64_t> bytes_;
-  std::vector<AxisSet> hub_axes_;
+  std::vector<Hub> hubs_;
   std::vector<Fare> fares_;
   Adjacency leaving_, arriving_;
 };

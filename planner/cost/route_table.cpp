@@ -6,19 +6,20 @@
 
 namespace dtplan {
 
-/// Dijkstra. A hub is crossed at the true price, that of the larger end. It forgets each member once no later
+/// Dijkstra. A family of hubs is crossed only by true all-to-alls. It forgets each member once no later
 /// crossing could be sooner, so a member is seldom looked at twice.
 RouteTree::RouteTree(const MoveGraph& graph, const std::vector<Start>& starts)
     : graph_(graph), previous_(graph.stop_count(), -1) {
   std::vector<double> least(graph.stop_count(), std::numeric_limits<double>::infinity());
-  // The arcs out of hubs that are still of use, and where each hub's begin and end.
+  // The arcs out of hubs that are still of use, and where each family's begin and end.
   const int first_hub = graph.stop_count();
   std::vector<MoveGraph::Arc> onward;
   std::vector<std::pair<int, int>> ranges;
   for (int hub = first_hub; hub < graph.node_count(); ++hub) {
-    const int begin = count(onward);
-    onward.insert(onward.end(), graph.leaving(hub).begin(), graph.leaving(hub).end());
-    ranges.emplace_back(begin, count(onward));
+    if (graph.hub(hub).family == count(ranges)) ranges.emplace_back(count(onward), 0);
+    std::ranges::copy_if(graph.leaving(hub), std::back_inserter(onward),
+                         [&](const MoveGraph::Arc& arc) { return arc.node < first_hub; });
+    ranges.back().second = count(onward);
   }
   using Reached = std::pair<double, int>;
   std::priority_queue<Reached, std::vector<Reached>, std::greater<>> queue;
@@ -40,8 +41,8 @@ RouteTree::RouteTree(const MoveGraph& graph, const std::vector<Start>& starts)
         if (time + fare < least[arc.node]) reach(arc.node, time + fare, stop);
         continue;
       }
-      const Move exchange{MoveKind::all_to_all, graph.hub_axes(arc.node)};
-      auto& [begin, end] = ranges[arc.node - first_hub];
+      const Move exchange{MoveKind::all_to_all, graph.hub(arc.node).axes};
+      auto& [begin, end] = ranges[graph.hub(arc.node).family];
       for (int index = begin; index < end;) {
         const int member = onward[index].node;
         const double own_fare = graph.time(onward[index]);

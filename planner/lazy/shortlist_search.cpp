@@ -24,6 +24,9 @@ constexpr double kFairGap = 7.5e-3;
 
 constexpr int kNarrowMargin = 2, kWideMargin = 6;
 constexpr int kManySweeps = 40;
+/// In arcs followed, of which a core does about 5e8 a second. One round is made whatever it takes.
+constexpr int64_t kLittleWork = 600'000'000, kMostWork = 8'000'000'000;
+constexpr int64_t kWorkAListedState = 2000;
 
 class ShortlistSearch {
  public:
@@ -34,7 +37,7 @@ class ShortlistSearch {
     raise_prices_until_fit();
     solve_shortlists();
     generate_columns();
-    if (work_left_ > 0 && !is_done(kFairGap)) tighten_bound();
+    if (work_ < kMostWork && !is_done(kFairGap)) tighten_bound();
     best_.solution.lower_bound = std::min(bound_, best_.solution.cost);
     return std::move(best_);
   }
@@ -55,8 +58,8 @@ class ShortlistSearch {
       if (is_done(kGoodGap)) return;
       shortlist();
       solve_shortlists();
-      if (is_within(kFairGap) || work_left_ <= 0 || before - best_.solution.cost < kWorthwhileShare * gap())
-        return;
+      const bool has_paid = before - best_.solution.cost >= kWorthwhileShare * gap();
+      if (work_ > kLittleWork && (is_within(kFairGap) || !has_paid || work_ > kMostWork)) return;
     }
   }
 
@@ -67,7 +70,7 @@ class ShortlistSearch {
     ascend(best_prices_, kManySweeps);
     shortlist();
     double factor = 1.4;
-    for (int trial = 0; trial < kMostTrials && work_left_ > 0 && !is_done(kFairGap); ++trial) {
+    for (int trial = 0; trial < kMostTrials && work_ < kMostWork && !is_done(kFairGap); ++trial) {
       if (best_prices_.total() == 0) break;
       const double before = bound_;
       ascend(scaled(best_prices_, factor), kManySweeps);
@@ -111,7 +114,7 @@ class ShortlistSearch {
     while (count(bests) <= most_sweeps && !is_within(kGoodGap)) {
       const std::optional<double> priced = dual_->sweep(effort);
       if (!priced) break;
-      work_left_ -= dual_->work();
+      work_ += dual_->work();
       bests.push_back(std::max(bests.back(), *priced - refund));
       if (bests.back() > bound_) best_prices_ = prices;
       bound_ = std::max(bound_, bests.back());
@@ -165,6 +168,7 @@ class ShortlistSearch {
       if (const int node = transfer.source.node; ++readers[node] == kLinksOfAHub)
         shortlists[node] = {suggested_[node]};
     }
+    work_ += kWorkAListedState * static_cast<int64_t>(states);
     solver::SolveOptions options = options_;
     options.on_progress = nullptr;  // Its bound is not for all plans.
     Solution found = solve_within(formulation_, shortlists, options);
@@ -186,7 +190,7 @@ class ShortlistSearch {
   double price_ = 0;  ///< The total of its prices.
   int64_t unpriced_work_ = 0;
   int margin_ = kNarrowMargin;
-  int64_t work_left_ = 6'000'000'000;  ///< Arcs to follow. One round is made whatever it takes.
+  int64_t work_ = 0;
   HashMap<int, std::set<int>> by_kind_;
   solver::Choice suggested_;  ///< By the latest messages.
   size_t listed_states_ = 0;

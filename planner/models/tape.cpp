@@ -1,7 +1,6 @@
 #include "planner/models/tape.h"
 
 #include <algorithm>
-#include <ranges>
 
 namespace dtplan::models {
 namespace {
@@ -79,7 +78,8 @@ std::vector<Var> Tape::call_with_derived_gradient(const std::string& op, const s
 std::map<TensorId, Var> Tape::gradients_of(Var loss) {
   is_recording_ = false;
   std::map<TensorId, Var> gradients = {{loss.id, call("ones_like", {{"self", loss}})}};
-  for (Record& record : std::views::reverse(records_)) {
+  std::ranges::reverse(records_);
+  for (const Record& record : records_) {
     const auto reached = gradients.find(record.result.id);
     if (reached == gradients.end()) continue;
     module_ = record.module;

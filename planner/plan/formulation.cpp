@@ -60,7 +60,8 @@ Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
 }
 
 std::span<const Formulation::Transfer> Formulation::transfers(int stage) const {
-  return std::ranges::equal_range(transfers_, stage, {}, &Transfer::stage);
+  return {std::ranges::lower_bound(transfers_, stage, {}, &Transfer::stage),
+          std::ranges::upper_bound(transfers_, stage, {}, &Transfer::stage)};
 }
 
 double Formulation::op_cost(int op, int strategy) const {
