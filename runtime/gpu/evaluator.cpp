@@ -78,7 +78,7 @@ Variable Evaluator::compute(const Fold& fold, const Lazy& lazy, const Position& 
   const int64_t length = fold_length(*lazy);
   const bool is_shared = is_row_fold(*lazy, position);
   if (!is_shared && length > kShortFold && (lazy != root_ || rows_.fold)) throw Unfusable{lazy};
-  const Variable total =
+  Variable total =
       text_.define(dtype, constant_text(fold.identity, dtype), std::ranges::any_of(position, has_lanes));
   const auto take_in = [&](const Index& column, const std::string& is_inside) {
     Position source = position;

@@ -12,6 +12,8 @@
 /// writes. Strides count elements.
 namespace dtplan::runtime::gpu {
 
+// NOLINTBEGIN(modernize-use-nullptr): it mistakes the 0 that a defaulted <=> compares with.
+
 /// Generated CUDA C++, in the terms of kernels/fused.
 struct Kernel {
   std::string code;  ///< From the parameter list on.
@@ -89,6 +91,8 @@ struct Convolution {
   std::vector<Layout> tensors;
   auto operator<=>(const Convolution&) const = default;
 };
+
+// NOLINTEND(modernize-use-nullptr)
 
 using Work = std::variant<Kernel, Gemm, Total, RowScan, TripleSort, Attention, Convolution>;
 

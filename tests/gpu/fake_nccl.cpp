@@ -92,7 +92,7 @@ void put_on_stream(const Operation& operation) {
   operation.stream->tasks.emplace_back([=] { return try_to_finish(operation, id, rank); });
 }
 
-ncclResult_t submit(Operation operation) {
+ncclResult_t submit(const Operation& operation) {
   const auto within = [](const std::vector<Transfer>& transfers, const runtime::gpu::Memory& memory) {
     return std::ranges::all_of(transfers, [&](const Transfer& transfer) {
       return transfer.bytes == 0 ||

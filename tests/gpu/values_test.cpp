@@ -90,7 +90,7 @@ TEST_CASE("every operator gives PyTorch's values on GPU ranks", "[cases]") {
     trials.push_back({entry.id, plan_on(entry.model, mesh, strategy, index), entry.inputs, entry.expected});
   }
   REQUIRE_FALSE(trials.empty());
-  CHECK(failures_of(trials) == "");
+  CHECK_THAT(failures_of(trials), Catch::Matchers::Equals(""));
   fmt::print("{} cases\n", trials.size());
 }
 
@@ -105,7 +105,7 @@ TEST_CASE("real models give PyTorch's loss and gradients on GPU ranks", "[models
                       io::read_safetensors(stem + ".expected.safetensors"),
                       io::Pt2Archive(stem + ".pt2").weights()});
   }
-  CHECK(failures_of(trials) == "");
+  CHECK_THAT(failures_of(trials), Catch::Matchers::Equals(""));
   CHECK(run_trial(driver_under_test(), trials[0]).gpu->host_steps == 0);
 }
 
@@ -118,7 +118,7 @@ TEST_CASE("random plans of random graphs run on GPU ranks", "[plans]") {
     trials.push_back({fmt::format("seed {}", seed),
                       plan_on(random_model(dice, dice.between(1, 9)), mesh, "random", seed)});
   }
-  CHECK(failures_of(trials) == "");
+  CHECK_THAT(failures_of(trials), Catch::Matchers::Equals(""));
 }
 
 TEST_CASE("kernels are right at the sizes where they change their method", "[sizes]") {
@@ -152,7 +152,7 @@ TEST_CASE("kernels are right at the sizes where they change their method", "[siz
   add("native_dropout", {"input:bfloat16[40,32]"}, R"("p": 0.25, "train": true)", 2);
   for (const std::string dtype : {"float16", "bfloat16", "float64", "int32"})
     add("bmm", {"self:" + dtype + "[3,17,40]", "mat2:" + dtype + "[3,40,24]"});
-  CHECK(failures_of(trials) == "");
+  CHECK_THAT(failures_of(trials), Catch::Matchers::Equals(""));
 }
 
 TEST_CASE("attention and convolution are right where a library runs them", "[libraries]") {
@@ -181,7 +181,7 @@ TEST_CASE("attention and convolution are right where a library runs them", "[lib
   trials.push_back(derived_trial("scaled_dot_product_attention", {"query", "key", "value"}, "[2, 2, 16, 16]",
                                  R"("is_causal": true)"));
   trials.push_back(derived_trial("conv2d", {"input", "weight"}, "[8, 8, 3, 3]", R"("padding": [1, 1])"));
-  CHECK(failures_of(trials) == "");
+  CHECK_THAT(failures_of(trials), Catch::Matchers::Equals(""));
 
   if (driver_under_test().versions().find("no cuDNN") != std::string::npos) return;
   for (const Trial& trial : trials) {
