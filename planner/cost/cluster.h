@@ -18,6 +18,8 @@ struct Gpu {
   double half_tflops = 0;  ///< Contractions in float16 and bfloat16.
   double float32_tflops = 0;
   double float64_tflops = 0;
+  /// How much longer compute takes while a collective shares the GPU's cores and memory with it.
+  double overlap_slowdown = 0.15;
 
   bool operator==(const Gpu&) const = default;
 };

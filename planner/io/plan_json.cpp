@@ -28,12 +28,15 @@ Nanoseconds time_from(const Field& field) {
 
 Summary summary_from(const Field& field) {
   field.allow_only({"step_time_us", "objective_us", "lower_bound_us", "compute_us", "comm_us", "comm_bytes",
-                    "collectives", "peak_memory_bytes", "fallback_ops"});
+                    "collectives", "peak_memory_bytes", "fallback_ops", "exposed_comm_us", "memory_bytes"});
+  MemoryParts memory{};
+  for (size_t kind = 0; kind < memory.size(); ++kind)
+    memory[kind] = field["memory_bytes"][std::string(kMemoryKindNames[kind])].integer();
   return {time_from(field["step_time_us"]),   time_from(field["objective_us"]),
           time_from(field["lower_bound_us"]), time_from(field["compute_us"]),
           time_from(field["comm_us"]),        field["comm_bytes"].integer(),
           field["collectives"].integer(),     field["peak_memory_bytes"].integer(),
-          field["fallback_ops"].integer()};
+          field["fallback_ops"].integer(),    memory};
 }
 
 Tensor as_listed(const Graph& graph, const GraphInput& input) { return graph.tensors[input.tensor]; }
@@ -190,6 +193,9 @@ Json boundary_entry(const Tensor& tensor, const PlacementText& placement) {
 }  // namespace
 
 Json to_json(const Summary& summary) {
+  Json memory = new_object();
+  for (size_t kind = 0; kind < summary.memory.size(); ++kind)
+    memory[std::string(kMemoryKindNames[kind])] = summary.memory[kind];
   return {{"step_time_us", to_microseconds(summary.step_time)},
           {"objective_us", to_microseconds(summary.objective)},
           {"lower_bound_us", to_microseconds(summary.lower_bound)},
@@ -198,7 +204,9 @@ Json to_json(const Summary& summary) {
           {"comm_bytes", summary.comm_bytes},
           {"collectives", summary.collectives},
           {"peak_memory_bytes", summary.peak_memory_bytes},
-          {"fallback_ops", summary.fallback_ops}};
+          {"fallback_ops", summary.fallback_ops},
+          {"exposed_comm_us", to_microseconds(summary.exposed_comm())},
+          {"memory_bytes", memory}};
 }
 
 Plan plan_from_json(const Field& document) {

@@ -28,15 +28,21 @@ struct Operation {
   };
   std::vector<Write> writes{};
   bool aliases_input = false;
+  /// Its result is the sum of what its body gives in every micro-batch.
+  bool accumulates = false;
 
   bool is_fallback() const { return !fallback_reason.empty(); }
 };
+
+/// The part of a training step that an op is in. Only `update` is not repeated for each micro-batch.
+enum class Phase : uint8_t { forward, backward, recomputation, update };
 
 struct Node {
   std::shared_ptr<const Operation> operation;
   std::vector<TensorId> inputs;
   std::vector<TensorId> outputs;
   std::string module;  ///< The dotted path of the module that it belongs to; may be empty.
+  Phase phase = Phase::forward;
 
   const Body& body() const { return operation->body; }
 };
@@ -47,7 +53,8 @@ struct Tensor {
   int producer = kNone;  ///< A node's index, or kNone for an input.
 };
 
-enum class InputKind { input, parameter, buffer, constant };
+/// The last two are only in a graph that a Recipe has been applied to.
+enum class InputKind { input, parameter, buffer, constant, optimizer_state, microbatch_index };
 
 struct GraphInput {
   TensorId tensor = kNone;
@@ -72,6 +79,8 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<GraphOutput> outputs;
   std::unordered_map<std::string, TensorId> by_name;
+  /// How often the nodes run in one step.
+  int microbatches = 1;
 
   /// Throws, offering the nearest name, if there is no such tensor.
   TensorId find(const std::string& name) const;

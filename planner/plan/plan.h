@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -10,6 +12,7 @@
 #include "planner/plan/model.h"
 #include "planner/sharding/move.h"
 #include "planner/sharding/sharded_body.h"
+#include "planner/step/recipe.h"
 
 namespace dtplan {
 
@@ -39,23 +42,33 @@ struct Instruction {
   }
 };
 
+/// Buffers are what moves make: gathered weights, and tensors on their way to another placement.
+enum class MemoryKind : uint8_t { parameters, gradients, optimizer_state, activations, buffers };
+constexpr std::array<std::string_view, 5> kMemoryKindNames = {"parameters", "gradients", "optimizer_state",
+                                                              "activations", "buffers"};
+/// Bytes by MemoryKind.
+using MemoryParts = std::array<int64_t, kMemoryKindNames.size()>;
+
 /// Bytes are per rank: memory on the fullest, and traffic as the mean that a rank receives.
 struct Summary {
-  Nanoseconds step_time = 0;
-  Nanoseconds objective = 0;
-  Nanoseconds lower_bound = 0;
+  Nanoseconds step_time = 0;    ///< Of the simulated Timeline.
+  Nanoseconds objective = 0;    ///< What the search adds up; see Plan::background_weight.
+  Nanoseconds lower_bound = 0;  ///< On the objective.
   Nanoseconds compute = 0;
   Nanoseconds comm = 0;
   int64_t comm_bytes = 0;
   int64_t collectives = 0;
   int64_t peak_memory_bytes = 0;
   int64_t fallback_ops = 0;
+  MemoryParts memory{};  ///< At the peak.
 
+  /// What communication adds to the step, after overlap.
+  Nanoseconds exposed_comm() const { return step_time - compute; }
   bool operator==(const Summary&) const = default;
 };
 
 struct Plan {
-  Model model;
+  Model model;  ///< The step that runs: `source`, with `recipe` applied.
   Mesh mesh;
   Cluster cluster;
   std::optional<int64_t> memory_limit{};
@@ -63,6 +76,10 @@ struct Plan {
   uint64_t seed = 0;
   bool is_explicit = false;  ///< Only the graph's own redistribute ops communicate.
   bool is_narrowed = false;  ///< See PlacementOptions::is_narrowed().
+  Recipe recipe{};
+  std::shared_ptr<const Model> source{};  ///< Null if the recipe is plain.
+  /// The share of its time at which the objective counts a move that can run behind compute.
+  double background_weight = 1;
 
   std::vector<Placement> inputs{};   ///< Parallel to the graph's inputs.
   std::vector<Placement> outputs{};  ///< Parallel to the graph's outputs.
@@ -70,6 +87,8 @@ struct Plan {
   Summary summary{};
 
   const Graph& graph() const { return model.graph; }
+  /// The model that the user gave.
+  const Model& source_model() const { return source ? *source : model; }
   PlacementText text(TensorId tensor, const Placement& placement) const;
   /// These give a pin back as it was written, though an axis of size 1 makes S(0) the same as R.
   PlacementText input_text(int input) const;

@@ -34,6 +34,7 @@ struct PlanOptions {
   std::optional<std::chrono::steady_clock::time_point> start{};
   /// Once this is set, the search ends with the best plan so far.
   const std::atomic<bool>* stop = nullptr;
+  RecipeOptions recipes{};
 };
 
 struct PlannedProgram {

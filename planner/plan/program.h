@@ -24,11 +24,16 @@ struct Program {
   struct Command {
     std::vector<int> reads;  ///< Values; kNone for a slot that is not read.
     std::vector<int> writes;
-    std::vector<int> frees;                      ///< Values that nothing reads after this.
+    std::vector<int> frees;                      ///< Values that are not needed after this.
     std::shared_ptr<const ShardedBody> sharded;  ///< For an op.
     Nanoseconds compute = 0;
     std::vector<Collective> collectives;
+    /// It runs in the last micro-batch only. Times and bytes are those of one run.
+    bool is_once = false;
+    /// A collective that is sent in one bucket with that of the command before. Its time is what it adds.
+    bool joins_bucket = false;
 
+    int runs(const Graph& graph) const { return is_once ? 1 : graph.microbatches; }
     Nanoseconds time() const;
     /// The mean that a rank receives, rounded up.
     int64_t comm_bytes(const Mesh& mesh) const;

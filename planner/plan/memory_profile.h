@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/plan/program.h"
+
+namespace dtplan {
+
+/// What the fullest rank holds, command by command.
+struct MemoryProfile {
+  /// The storage of one value, which its views share.
+  struct Block {
+    int value;
+    int64_t bytes;
+    int first, last;  ///< The commands that it is held through, both included.
+    MemoryKind kind;
+  };
+  std::vector<Block> blocks;
+  std::vector<MemoryParts> in_use;  ///< By command.
+  int peak_command = 0;
+};
+
+MemoryProfile memory_profile(const Plan& plan, const Program& program);
+int64_t total(const MemoryParts& parts);
+
+}  // namespace dtplan

@@ -1,0 +1,51 @@
+#include "planner/plan/tensor_roles.h"
+
+#include <numeric>
+
+namespace dtplan {
+
+std::vector<TensorRole> tensor_roles(const Graph& graph) {
+  std::vector<TensorId> root(graph.tensors.size());
+  std::iota(root.begin(), root.end(), 0);
+  std::vector<TensorRole> roles(graph.tensors.size(), TensorRole::activation);
+  std::vector<bool> feeds_compute(graph.tensors.size());
+  for (const Node& node : graph.nodes) {
+    if (node.operation->accumulates) continue;
+    if (node.body().is_view()) {
+      for (const TensorId output : node.outputs)
+        root[output] = root[node.inputs[node.body().first_read_slot()]];
+    } else if (node.phase != Phase::update) {
+      for (int slot = 0; slot < count(node.inputs); ++slot) {
+        if (node.body().reads[slot]) feeds_compute[root[node.inputs[slot]]] = true;
+      }
+    }
+  }
+  const auto mark_gradient = [&](TensorId tensor) {
+    if (!feeds_compute[root[tensor]]) roles[root[tensor]] = TensorRole::gradient;
+  };
+  for (const GraphOutput& output : graph.outputs) {
+    if (output.gradient_of != kNone) mark_gradient(output.tensor);
+    if (!replaces_input(graph, output)) continue;
+    const bool is_parameter = graph.inputs[output.updates].kind == InputKind::parameter;
+    roles[root[output.tensor]] = is_parameter ? TensorRole::updated_parameter : TensorRole::optimizer_state;
+    // An update's first operand is the gradient.
+    mark_gradient(graph.nodes[graph.tensors[output.tensor].producer].inputs[0]);
+  }
+  for (const Node& node : graph.nodes) {
+    if (node.operation->accumulates && roles[node.outputs[0]] == TensorRole::gradient)
+      mark_gradient(node.inputs[0]);
+  }
+  for (const GraphInput& input : graph.inputs) {
+    if (input.kind == InputKind::parameter) roles[input.tensor] = TensorRole::parameter;
+    if (input.kind == InputKind::optimizer_state) roles[input.tensor] = TensorRole::optimizer_state;
+  }
+  for (TensorId tensor = 0; tensor < count(roles); ++tensor) roles[tensor] = roles[root[tensor]];
+  return roles;
+}
+
+bool replaces_input(const Graph& graph, const GraphOutput& output) {
+  const int producer = graph.tensors[output.tensor].producer;
+  return output.updates != kNone && producer != kNone && graph.nodes[producer].phase == Phase::update;
+}
+
+}  // namespace dtplan

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/ir/graph.h"
+
+namespace dtplan {
+
+enum class TensorRole : uint8_t {
+  activation,
+  parameter,
+  /// A parameter's gradient that is complete: only the optimizer or the caller still needs it.
+  gradient,
+  optimizer_state,
+  updated_parameter,
+};
+
+/// By tensor. A view has the role of what it looks at.
+std::vector<TensorRole> tensor_roles(const Graph& graph);
+
+/// Whether moving such a tensor can run behind compute: a weight is there before it is needed, and a gradient
+/// is not needed until the step ends.
+constexpr bool moves_in_background(TensorRole role) {
+  return role == TensorRole::parameter || role == TensorRole::gradient;
+}
+
+/// Whether the output is an optimizer's new value for an input, and so takes that input's storage.
+bool replaces_input(const Graph& graph, const GraphOutput& output);
+
+}  // namespace dtplan

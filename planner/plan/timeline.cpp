@@ -1,0 +1,106 @@
+#include "planner/plan/timeline.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace dtplan {
+namespace {
+
+/// One micro-batch.
+class Simulation {
+ public:
+  Simulation(const Plan& plan, const Program& program, bool is_last)
+      : plan_(plan), program_(program), ready_(program.values.size()) {
+    for (int index = 0, end = 0; index < count(program.commands); index = end) {
+      for (end = index + 1; end < count(program.commands) && program.commands[end].joins_bucket;) ++end;
+      if (program.commands[index].is_once && !is_last) continue;
+      const bool is_move = plan.instructions[index].as<Instruction::Redistribution>() != nullptr;
+      if (is_move && !program.commands[index].collectives.empty()) {
+        issue_bucket(index, end);
+      } else {
+        compute(index);
+      }
+    }
+  }
+
+  Nanoseconds end() const { return std::ranges::max(free_at_); }
+  std::vector<Timeline::Span> take_spans() { return std::move(spans_); }
+
+ private:
+  Nanoseconds& free_at(Lane lane) { return free_at_[static_cast<int>(lane)]; }
+
+  Nanoseconds operands_ready(int index) const {
+    Nanoseconds time = 0;
+    for (const int value : program_.commands[index].reads) {
+      if (value != kNone) time = std::max(time, ready_[value]);
+    }
+    return time;
+  }
+
+  void finish(int index, Nanoseconds time) {
+    for (const int value : program_.commands[index].writes) ready_[value] = time;
+  }
+
+  Nanoseconds send(int index, const Program::Collective& collective, Nanoseconds earliest) {
+    const Lane lane = lane_of(collective.move.axes, plan_.mesh, plan_.cluster);
+    const Nanoseconds start = std::max(earliest, free_at(lane));
+    spans_.push_back({index, start, start + collective.time, lane});
+    return free_at(lane) = start + collective.time;
+  }
+
+  void issue_bucket(int begin, int end) {
+    Nanoseconds time = free_at(Lane::compute);
+    for (int index = begin; index < end; ++index) time = std::max(time, operands_ready(index));
+    for (int index = begin; index < end; ++index)
+      time = send(index, program_.commands[index].collectives[0], time);
+    for (int index = begin; index < end; ++index) finish(index, time);
+  }
+
+  void compute(int index) {
+    const Program::Command& command = program_.commands[index];
+    if (const auto* op = plan_.instructions[index].as<Instruction::Op>(); op != nullptr && op->is_view) {
+      finish(index, operands_ready(index));
+      return;
+    }
+    Nanoseconds time = std::max(free_at(Lane::compute), operands_ready(index));
+    if (command.compute > 0) {
+      const Nanoseconds shared = std::clamp<Nanoseconds>(end() - time, 0, command.compute);
+      const Nanoseconds duration =
+          command.compute + std::llround(plan_.cluster.gpu.overlap_slowdown * static_cast<double>(shared));
+      spans_.push_back({index, time, time + duration, Lane::compute});
+      time += duration;
+    }
+    for (const Program::Collective& collective : command.collectives) time = send(index, collective, time);
+    finish(index, free_at(Lane::compute) = time);
+  }
+
+  const Plan& plan_;
+  const Program& program_;
+  std::vector<Nanoseconds> ready_;  ///< By value.
+  std::array<Nanoseconds, kLanes> free_at_{};
+  std::vector<Timeline::Span> spans_;
+};
+
+}  // namespace
+
+Lane lane_of(AxisSet axes, const Mesh& mesh, const Cluster& cluster) {
+  int span = 1;  // Of the consecutive ranks that hold a group.
+  for (int axis = mesh.axis_count() - 1, ranks = 1; axis >= 0; --axis) {
+    ranks *= mesh.axes()[axis].size;
+    if (has_axis(axes, axis)) span = ranks;
+  }
+  const int domain = cluster.levels.front().gpus;
+  return domain == 0 || mesh.rank_count() <= domain || domain % span == 0 ? Lane::node : Lane::network;
+}
+
+Timeline simulate(const Plan& plan, const Program& program) {
+  Simulation last(plan, program, true);
+  Timeline timeline{last.take_spans(), 0, last.end()};
+  if (const int others = plan.graph().microbatches - 1; others > 0) {
+    timeline.earlier_microbatch = Simulation(plan, program, false).end();
+    timeline.step_time = checked_add(timeline.step_time, checked_mul(timeline.earlier_microbatch, others));
+  }
+  return timeline;
+}
+
+}  // namespace dtplan

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/plan/program.h"
+
+namespace dtplan {
+
+/// Work in one lane runs in order, and beside that of the others.
+enum class Lane : uint8_t {
+  compute,
+  node,     ///< Collectives whose groups stay inside the network's first level.
+  network,  ///< Those that leave it.
+};
+constexpr int kLanes = 3;
+
+Lane lane_of(AxisSet axes, const Mesh& mesh, const Cluster& cluster);
+
+/// When each command runs. A collective is issued when compute reaches its place in the program, and compute
+/// waits for it only when it needs the result.
+struct Timeline {
+  struct Span {
+    int command;
+    Nanoseconds start, end;
+    Lane lane;
+  };
+  /// The last micro-batch, which ends the step. Its times count from its own start.
+  std::vector<Span> spans;
+  Nanoseconds earlier_microbatch = 0;  ///< What each of the others takes.
+  Nanoseconds step_time = 0;
+};
+
+Timeline simulate(const Plan& plan, const Program& program);
+
+}  // namespace dtplan

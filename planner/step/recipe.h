@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace dtplan {
+
+enum class Optimizer : uint8_t { none, sgd, adamw };
+
+/// How much of a block's forward pass runs again in the backward pass. Each level keeps less than the last.
+enum class Recompute : uint8_t {
+  none,
+  pointwise,  ///< Keeps the results of contractions and of attention.
+  selective,  ///< Keeps those of attention and of every second contraction.
+  full,       ///< Keeps only the block's input.
+};
+
+/// How a graph becomes the step that runs. See apply_recipe().
+struct Recipe {
+  Optimizer optimizer = Optimizer::none;
+  /// With an optimizer, 16-bit parameters get float32 master weights, state and gradient reduction.
+  bool is_mixed = true;
+  bool is_fused = false;  ///< Chains of pointwise ops are compiled into one kernel.
+  int microbatches = 1;
+  /// The first `recomputed_blocks` of the graph's repeated blocks are at `recompute`, and the rest at
+  /// `others`.
+  Recompute recompute = Recompute::none;
+  int recomputed_blocks = 0;
+  Recompute others = Recompute::none;
+
+  /// Whether the step is the graph itself.
+  bool is_plain() const {
+    return optimizer == Optimizer::none && !is_fused && microbatches == 1 && recomputed_blocks == 0 &&
+           others == Recompute::none;
+  }
+  bool operator==(const Recipe&) const = default;
+};
+
+/// The recipes that the planner may choose from. What is empty is its choice.
+struct RecipeOptions {
+  Optimizer optimizer = Optimizer::none;
+  bool is_mixed = true;
+  bool is_fused = false;
+  std::optional<int> microbatches = 1;
+  std::optional<Recompute> recompute = Recompute::none;
+};
+
+}  // namespace dtplan
