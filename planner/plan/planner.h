@@ -35,6 +35,7 @@ struct PlanOptions {
   /// Once this is set, the search ends with the best plan so far.
   const std::atomic<bool>* stop = nullptr;
   RecipeOptions recipes{};
+  bool is_for_pytorch = false;  ///< Only what the PyTorch bridge can run; see pytorch_limits.h.
 };
 
 struct PlannedProgram {

@@ -8,12 +8,13 @@
 
 namespace dtplan {
 
-SearchSpace::SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads)
+SearchSpace::SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads,
+                         SplitFilter allows)
     : graph_(graph),
       pins_(pins),
       costs_(costs),
       schedule_(graph, pins),
-      catalog_(graph),
+      catalog_(graph, allows),
       options_(graph, pins, costs.mesh(), schedule_, catalog_),
       routes_ids_(graph.tensors.size(), kNone),
       strategies_ids_(graph.nodes.size(), kNone) {

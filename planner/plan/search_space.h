@@ -23,7 +23,8 @@ struct StrategySet {
 class SearchSpace {
  public:
   /// The arguments must outlive this.
-  SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads);
+  SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads,
+              SplitFilter allows = nullptr);
 
   const Graph& graph() const { return graph_; }
   const Pins& pins() const { return pins_; }

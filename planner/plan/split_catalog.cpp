@@ -24,10 +24,12 @@ std::vector<std::vector<int>> slot_sets(const std::vector<int>& slots) {
 
 }  // namespace
 
-OperationSplits::OperationSplits(const Body& body) : splitter_(body) { add(splitter_.split({})); }
+OperationSplits::OperationSplits(const Body& body, SplitFilter allows) : splitter_(body), allows_(allows) {
+  add(splitter_.split({}));
+}
 
 int OperationSplits::add(std::optional<Split> split) {
-  if (!split) return kIllegal;
+  if (!split || (allows_ != nullptr && !allows_(splitter_.body(), *split))) return kIllegal;
   const int id = static_cast<int>(std::ranges::find(splits_, *split) - splits_.begin());
   if (id == count(splits_)) splits_.push_back(std::move(*split));
   return id;
@@ -53,6 +55,7 @@ const std::vector<int>& OperationSplits::carrying_some_of(const std::vector<int>
       if (std::optional<Split> split = splitter_.split(demands); split && !split->communicates())
         ids.push_back(add(std::move(split)));
     }
+    std::erase(ids, kIllegal);
     return ids;
   });
 }
@@ -87,11 +90,11 @@ const std::optional<Strategy>& OperationSplits::through_view(const Placement& in
   return memoized(view_strategies_, input, [&] { return view_strategy(splitter_, input, mesh); });
 }
 
-SplitCatalog::SplitCatalog(const Graph& graph) {
+SplitCatalog::SplitCatalog(const Graph& graph, SplitFilter allows) {
   std::unordered_map<const Operation*, int> ids;
   for (const Node& node : graph.nodes) {
     operation_ids_.push_back(memoized(ids, node.operation.get(), [&] {
-      operations_.emplace_back(node.body());
+      operations_.emplace_back(node.body(), allows);
       return count(operations_) - 1;
     }));
   }

@@ -9,13 +9,16 @@
 
 namespace dtplan {
 
+/// Says whether a split may be used. It must allow the replicated one. Null allows all.
+using SplitFilter = bool (*)(const Body&, const Split&);
+
 /// The splits of one operation that have been asked for, each derived once and given an id.
 class OperationSplits {
  public:
   static constexpr int kIllegal = -1;
   static constexpr int kReplicated = 0;
 
-  explicit OperationSplits(const Body& body);
+  explicit OperationSplits(const Body& body, SplitFilter allows = nullptr);
 
   const Splitter& splitter() const { return splitter_; }
   const Split& operator[](int id) const { return splits_[id]; }
@@ -35,6 +38,7 @@ class OperationSplits {
   int add(std::optional<Split> split);
 
   Splitter splitter_;
+  SplitFilter allows_;
   std::deque<Split> splits_;
   HashMap<std::array<int64_t, 4>, int> by_shard_;
   HashMap<std::vector<double>, std::vector<int>> by_partials_;
@@ -45,7 +49,7 @@ class OperationSplits {
 /// One OperationSplits for each distinct operation of a graph.
 class SplitCatalog {
  public:
-  explicit SplitCatalog(const Graph& graph);
+  explicit SplitCatalog(const Graph& graph, SplitFilter allows = nullptr);
 
   int operation_id(int node) const { return operation_ids_[node]; }
   OperationSplits& of(int node) { return operations_[operation_ids_[node]]; }
