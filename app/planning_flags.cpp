@@ -20,7 +20,8 @@ void PlanningFlags::add_to(CLI::App& command) {
   };
   search_flags_ = {
       add("--mesh", mesh_, "AXES|FILE", "The device mesh, as dp=8,tp=8; the last axis is the innermost"),
-      add("--cluster", cluster_, "NAME|FILE", "h100 (the default), h200, a100, or a cluster file"),
+      add("--cluster", cluster_, "NAME|FILE",
+          "h100 (the default), h200, a100, b200, gb200, or a cluster file"),
       add("--memory", memory_, "SIZE|none", "The memory limit of a rank, as 70GiB; by default the GPU's"),
       add("--pin", pins_, "GLOB=PLACEMENT",
           "Fixes the tensors that match, as '*q_proj.weight=R,S(0)'; may be repeated"),

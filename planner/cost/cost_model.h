@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -9,6 +10,8 @@
 #include "planner/sharding/sharded_body.h"
 
 namespace dtplan {
+
+class CollectiveModel;
 
 /// An all-reduce inside an operator, or the all-to-all of a Route.
 struct Exchange {
@@ -41,21 +44,9 @@ class CostModel {
   Nanoseconds move_time(const Move& move, int64_t bytes_before, int64_t bytes_after) const;
 
  private:
-  /// How the worst-placed group along some axes lies in the network.
-  struct GroupLinks {
-    double ring_us = 0;  ///< The latency of one pass round a ring.
-    double tree_us = 0;  ///< The latency of going up a tree.
-    double direct_us = 0;
-    double ring_gb_per_s = 0;
-    double exchange_gb_per_s = 0;  ///< A rank's shard over the time to deal it out to the group.
-    double direct_gb_per_s = 0;    ///< Between the two farthest members.
-  };
-  GroupLinks links_of(AxisSet axes) const;
-  Nanoseconds kernel_time(double flops, DType dtype, double bytes) const;
-
   Mesh mesh_;
   Cluster cluster_;
-  std::vector<GroupLinks> links_;  ///< By AxisSet.
+  std::shared_ptr<const std::vector<CollectiveModel>> groups_;  ///< By AxisSet.
 };
 
 }  // namespace dtplan

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "planner/cost/cluster.h"
+
+/// A cluster's real numbers by name, for the code that reads, writes, checks or fits them all alike.
+namespace dtplan {
+
+template <class Part>
+struct Figure {
+  std::string_view name;
+  double Part::*member;
+  double least = 0;
+  bool is_required = false;  ///< In a file that is not based on a preset.
+};
+
+constexpr double kLeastRate = 1e-3;
+
+constexpr auto kGpuFigures = std::to_array<Figure<Gpu>>({
+    {"memory_gb_per_s", &Gpu::memory_gb_per_s, kLeastRate, true},
+    {"launch_us", &Gpu::launch_us, 0, true},
+    {"half_tflops", &Gpu::half_tflops, kLeastRate, true},
+    {"peak_half_tflops", &Gpu::peak_half_tflops, kLeastRate},
+    {"float8_tflops", &Gpu::float8_tflops, kLeastRate},
+    {"float32_tflops", &Gpu::float32_tflops, kLeastRate, true},
+    {"float64_tflops", &Gpu::float64_tflops, kLeastRate, true},
+    {"attention_share", &Gpu::attention_share, kLeastRate},
+    {"overlap_slowdown", &Gpu::overlap_slowdown},
+});
+
+constexpr auto kHostFigures = std::to_array<Figure<Host>>({
+    {"op_us", &Host::op_us},
+    {"collective_us", &Host::collective_us},
+    {"enqueue_us", &Host::enqueue_us},
+});
+
+constexpr auto kLevelFigures = std::to_array<Figure<NetworkLevel>>({
+    {"gb_per_s", &NetworkLevel::gb_per_s, kLeastRate, true},
+    {"hop_us", &NetworkLevel::hop_us, 0, true},
+});
+
+constexpr auto kTuningFigures = std::to_array<Figure<LinkTuning>>({
+    {"ll_rate", &LinkTuning::ll_rate, kLeastRate},
+    {"ll128_hop", &LinkTuning::ll128_hop},
+    {"ll128_rate", &LinkTuning::ll128_rate, kLeastRate},
+    {"simple_hop", &LinkTuning::simple_hop},
+    {"tree_hop", &LinkTuning::tree_hop},
+    {"tree_rate", &LinkTuning::tree_rate, kLeastRate},
+    {"switch_hop", &LinkTuning::switch_hop},
+    {"switch_rate", &LinkTuning::switch_rate},
+    {"peer_hop", &LinkTuning::peer_hop},
+    {"all_to_all_rate", &LinkTuning::all_to_all_rate, kLeastRate},
+    {"inner_hop", &LinkTuning::inner_hop},
+    {"inner_rate", &LinkTuning::inner_rate, kLeastRate},
+    {"ramp_us", &LinkTuning::ramp_us},
+});
+
+}  // namespace dtplan

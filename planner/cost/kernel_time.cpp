@@ -1,0 +1,188 @@
+#include "planner/cost/kernel_time.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace dtplan {
+namespace {
+
+double flops_per_ns(const Gpu& gpu, int width) {
+  if (width > 2) return 1e3 * (width == 4 ? gpu.float32_tflops : gpu.float64_tflops);
+  return 1e3 * (width == 1 ? gpu.float8_tflops : gpu.half_tflops);
+}
+
+Product product_of(const prim::Contract& contract, const Shape& lhs, const Shape& rhs) {
+  const auto has = [](const std::vector<int>& labels, int label) {
+    return std::ranges::count(labels, label) > 0;
+  };
+  Product product;
+  for (int dim = 0; dim < count(lhs); ++dim) {
+    const int label = contract.lhs[dim];
+    double& shared = has(contract.result, label) ? product.batch : product.depth;
+    (has(contract.rhs, label) ? shared : product.rows) *= static_cast<double>(lhs[dim]);
+  }
+  for (int dim = 0; dim < count(rhs); ++dim) {
+    if (!has(contract.lhs, contract.rhs[dim])) product.columns *= static_cast<double>(rhs[dim]);
+  }
+  return product;
+}
+
+/// The bytes of precision in each element of a value. Bodies widen their operands before they multiply, which
+/// tensor cores do for free, so this looks through to what was widened. 0 for constants.
+std::vector<int> significant_widths(const Body& body) {
+  std::vector<int> widths;
+  for (const Step& step : body.steps) {
+    const bool looks_up = step.as<prim::Gather>() != nullptr || step.as<prim::Scatter>() != nullptr ||
+                          step.as<prim::Route>() != nullptr;
+    const int own = size_of(step.type.dtype);
+    int widest = step.as<prim::Input>() != nullptr ? own : 0;
+    for (const int operand : step.operands) {
+      if (is_floating(body.steps[operand].type.dtype) == is_floating(step.type.dtype))
+        widest = std::max(widest, widths[operand]);
+      if (looks_up) break;
+    }
+    widths.push_back(std::min(own, widest));
+  }
+  return widths;
+}
+
+int operand_width(const Step& step, const std::vector<int>& widths) {
+  int width = 0;
+  for (const int operand : step.operands) width = std::max(width, widths[operand]);
+  return width == 0 ? size_of(step.type.dtype) : width;
+}
+
+/// Of a LAPACK routine or a user's kernel.
+double other_flops(const Step& step, const std::vector<Shape>& local) {
+  if (step.as<prim::Linalg>() != nullptr) {
+    return 2 * static_cast<double>(element_count(local[step.operands.back()])) *
+           static_cast<double>(local[step.operands[0]].back());
+  }
+  const auto* custom = step.as<prim::Custom>();
+  if (custom == nullptr || custom->result > 0) return 0;
+  std::map<int, int64_t> sizes;
+  for (size_t operand = 0; operand < step.operands.size(); ++operand) {
+    const std::vector<int>& labels = custom->kernel->inputs[operand];
+    for (size_t dim = 0; dim < labels.size(); ++dim)
+      sizes[labels[dim]] = std::max(sizes[labels[dim]], local[step.operands[operand]][dim]);
+  }
+  double flops = custom->kernel->flops;
+  for (const auto& [label, size] : sizes) flops *= static_cast<double>(size);
+  return flops;
+}
+
+/// Several contractions round a softmax, in a kernel that keeps keys whole.
+bool is_attention(const Body& body) {
+  int contractions = 0;
+  bool has_softmax = false;
+  for (const Step& step : body.steps) {
+    const auto* map = step.as<prim::Map>();
+    has_softmax = has_softmax || (map != nullptr && map->function == prim::Function::exp);
+    contractions += step.as<prim::Contract>() != nullptr ? 1 : 0;
+  }
+  return contractions >= 2 && has_softmax && !body.whole_dims.empty();
+}
+
+/// The share of a causal problem's work that the rank with the last rows cannot skip.
+double causal_share(const Body& body, const std::vector<Shape>& local) {
+  if (!body.causal_rows) return 1;
+  const auto [value, dim] = *body.causal_rows;
+  const int64_t rows = std::max<int64_t>(1, body.steps[value].type.shape[dim]);
+  return 1 - static_cast<double>(local[value][dim]) / static_cast<double>(2 * rows);
+}
+
+/// `scores` is the product of the queries and the keys, and `flops` are those of all the contractions.
+double attention_ns(const Gpu& gpu, const Product& scores, double flops, double causal_share, int width) {
+  // Starting and finishing a row, and the masked half of its diagonal block, cost as much as this many keys.
+  constexpr double kIdleKeys = 200;
+  if (flops == 0) return 0;
+  return flops * (causal_share + kIdleKeys / scores.columns) /
+         (flops_per_ns(gpu, width) * gpu.attention_share);
+}
+
+double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local) {
+  if (!body.contains<prim::Contract>() && !body.contains<prim::Linalg>() && !body.contains<prim::Custom>())
+    return 0;
+  const std::vector<int> widths = significant_widths(body);
+  const bool attends = is_attention(body);
+  std::optional<std::pair<Product, int>> scores;
+  double attention_flops = 0;
+  double time = 0;
+  for (const Step& step : body.steps) {
+    const auto* contract = step.as<prim::Contract>();
+    const int width = operand_width(step, widths);
+    if (contract == nullptr) {
+      time += other_flops(step, local) / flops_per_ns(gpu, width);
+      continue;
+    }
+    const Product product = product_of(*contract, local[step.operands[0]], local[step.operands[1]]);
+    if (attends) {
+      if (!scores) scores = {product, width};
+      attention_flops += product.flops();
+    } else {
+      time += product_ns(gpu, product, width) * body.dense_share;
+    }
+  }
+  if (!scores) return time;
+  return time + attention_ns(gpu, scores->first, attention_flops, causal_share(body, local), scores->second);
+}
+
+/// The bytes that a fused kernel reads and writes: its inputs and results, but of a table only what it looks
+/// up.
+double traffic(const Body& body, const std::vector<Shape>& local) {
+  const auto bytes = [&](int value) {
+    return static_cast<double>(element_count(local[value])) * size_of(body.steps[value].type.dtype);
+  };
+  std::vector<double> read(body.input_count());
+  for (int value = 0; value < count(body.steps); ++value) {
+    const Step& step = body.steps[value];
+    for (int operand = 0; operand < count(step.operands); ++operand) {
+      const int source = step.operands[operand];
+      const bool picks =
+          operand == 0 && (step.as<prim::Gather>() != nullptr || step.as<prim::Slice>() != nullptr);
+      if (source < count(read)) read[source] += bytes(picks ? value : source);
+    }
+  }
+  double total = 0;
+  for (int slot = 0; slot < count(read); ++slot) total += std::min(read[slot], bytes(slot));
+  for (const int result : body.results) total += bytes(result);
+  return total;
+}
+
+}  // namespace
+
+double product_ns(const Gpu& gpu, const Product& product, int width) {
+  struct Tile {
+    double rows, columns;
+    double rate;  ///< A smaller tile reads more for each multiplication.
+  };
+  constexpr std::array<Tile, 6> kTiles = {
+      {{256, 128, 1}, {128, 256, 1}, {128, 128, 0.92}, {128, 64, 0.75}, {64, 128, 0.75}, {64, 64, 0.55}}};
+  constexpr double kIdleDepth = 256;   // Starting a tile and storing it, over the operands' width.
+  constexpr double kLeastSplit = 512;  // Of the depth, where too few tiles are split along it.
+  if (product.flops() == 0) return 0;
+  const double processors = gpu.multiprocessors;
+  const double idle_depth = std::min(product.depth, kIdleDepth / (width * width));
+  double least = std::numeric_limits<double>::infinity();
+  for (const Tile& tile : kTiles) {
+    const double tiles =
+        product.batch * std::ceil(product.rows / tile.rows) * std::ceil(product.columns / tile.columns);
+    const double splits =
+        std::max(1.0, std::floor(std::min(processors / tiles, product.depth / kLeastSplit)));
+    const double area = std::min(tile.rows, product.rows) * std::min(tile.columns, product.columns);
+    least = std::min(
+        least, std::ceil(tiles / processors) * area * (product.depth / splits + idle_depth) / tile.rate);
+  }
+  return 2 * least * processors / flops_per_ns(gpu, width);
+}
+
+double kernel_ns(const Gpu& gpu, double arithmetic_ns, double bytes) {
+  return gpu.launch_us * 1e3 + std::max(arithmetic_ns, bytes / gpu.memory_gb_per_s);
+}
+
+double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local) {
+  return kernel_ns(gpu, arithmetic_ns(gpu, body, local), traffic(body, local));
+}
+
+}  // namespace dtplan

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/cost/cluster.h"
+#include "planner/ir/body.h"
+
+namespace dtplan {
+
+/// A batch of [rows, depth] x [depth, columns] matrix products.
+struct Product {
+  double batch = 1, rows = 1, columns = 1, depth = 1;
+
+  double flops() const { return 2 * batch * rows * columns * depth; }
+};
+
+/// The arithmetic alone, in whole waves of the tiles that suit it best. `width` is an operand's, in bytes.
+double product_ns(const Gpu& gpu, const Product& product, int width);
+
+/// A launch, and the longer of the arithmetic and the memory traffic.
+double kernel_ns(const Gpu& gpu, double arithmetic_ns, double bytes);
+
+/// The body as one fused kernel, on values of the shapes `local`.
+double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local);
+
+}  // namespace dtplan
