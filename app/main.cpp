@@ -24,6 +24,7 @@ int dispatch(int argc, char** argv) {
   dtplan::app::add_run_command(app);
   dtplan::app::add_verify_command(app);
   dtplan::app::add_model_command(app);
+  dtplan::app::add_calibrate_command(app);
   dtplan::app::add_solve_command(app);
   dtplan::app::add_bench_command(app);
   dtplan::app::add_ops_command(app);

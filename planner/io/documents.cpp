@@ -124,6 +124,7 @@ Cluster open_cluster(const std::string& name_or_path) {
 
 void check_plan_destination(const Path& path) { check_destination(path, "plan"); }
 void check_graph_destination(const Path& path) { check_destination(path, "graph"); }
+void check_cluster_destination(const Path& path) { check_destination(path, "cluster"); }
 
 std::string graph_text(const Model& model, int threads) { return model_to_json(model, 0, threads) + "\n"; }
 

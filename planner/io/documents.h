@@ -43,8 +43,9 @@ Cluster open_cluster(const std::string& name_or_path);
 
 /// Throws if a file is there that holds something other than a plan.
 void check_plan_destination(const Path& path);
-/// Likewise for a graph.
+/// Likewise for a graph, and for a cluster.
 void check_graph_destination(const Path& path);
+void check_cluster_destination(const Path& path);
 std::string graph_text(const Model& model, int threads);
 /// The text of a plan file in `folder`, which refers to `weights` by a relative path.
 std::string plan_text(const Plan& plan, const Path& weights, const Path& folder, int threads);

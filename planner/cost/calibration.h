@@ -1,0 +1,18 @@
+#pragma once
+
+#include "planner/cost/collectives.h"
+#include "planner/cost/measurements.h"
+
+namespace dtplan {
+
+int nodes_of(const MeasuredSweep& sweep, const Cluster& cluster);
+
+/// One for each row.
+std::vector<CollectiveModel::Estimate> predict(const MeasuredSweep& sweep, const Cluster& cluster);
+/// In microseconds.
+double predict(const MeasuredKernel& kernel, const Gpu& gpu);
+
+/// The cluster nearest to `start` that explains the measurements. What they do not show stays as it was.
+Cluster calibrate(const Cluster& start, const Measurements& measurements);
+
+}  // namespace dtplan

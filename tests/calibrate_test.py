@@ -1,0 +1,226 @@
+"""`dtplan calibrate`, on logs of made-up systems in each layout that nccl-tests has printed."""
+
+import csv
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
+PUBLIC_LOGS = ROOT.parent / "shared/data/nccl"
+SIZES = [1 << power for power in range(10, 33, 2)]
+HEADER = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n"
+
+
+def rank_lines(ranks, nodes, device="NVIDIA H100 80GB HBM3"):
+    each = ranks // nodes
+    return "".join(
+        f"#  Rank {rank} Group  0 Pid 7 on n{rank // each} device {rank % each} [0x{rank % each}] {device}\n"
+        for rank in range(ranks)
+    )
+
+
+def table(collective, ranks, times):
+    shares = 1 if collective == "all_reduce" else ranks
+    redop = "sum" if "reduce" in collective else "none"
+    text = HEADER
+    for size, time in zip(SIZES, times, strict=True):
+        rate = size / time / 1e3
+        bus = rate * (ranks - 1) / ranks * (2 if collective == "all_reduce" else 1)
+        cells = f"{time:8.2f} {rate:7.2f} {bus:7.2f}"
+        in_place = "N/A" if collective == "alltoall" else 0
+        text += f"{size:12} {size // 4 // shares:12} float {redop} -1 {cells} 0 {cells} {in_place}\n"
+    return text
+
+
+def plain_times(latency_us=40, gb_per_s=100):
+    return [latency_us + size / gb_per_s / 1e3 for size in SIZES]
+
+
+class Calibrate(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(tempfile.mkdtemp())
+        self.addCleanup(shutil.rmtree, self.folder)
+
+    def dtplan(self, *arguments, status=0):
+        command = [BINARY, *map(str, arguments)]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+        self.assertEqual(done.returncode, status, done.stderr)
+        return done
+
+    def file(self, text, name="log.txt"):
+        (self.folder / name).write_text(text)
+        return name
+
+    def report(self, *arguments):
+        return json.loads(self.dtplan("calibrate", "--json", *arguments).stdout)
+
+    def rows(self, text, *flags):
+        rows = self.report(self.file(text), "--no-fit", *flags)["rows"]
+        return [
+            tuple(row[key] for key in ("collective", "ranks", "nodes", "bytes", "measured_us"))
+            for row in rows
+        ]
+
+    def test_every_layout_gives_its_rows(self):
+        two = rank_lines(2, 1)
+        old_ranks = "".join(f"#   Rank  {r} on n{r // 2} device  {r % 2} [0x05] V100\n" for r in range(4))
+        cases = {
+            "2017, in milliseconds": (
+                old_ranks + "#  bytes  N  type  op  time  algbw  busbw  res  time  algbw  busbw  res\n"
+                "  4000000  1000000  float  sum  0.250  16.00  24.00  0e+00  0.260  15.38  23.08  0e+00\n",
+                ("all_reduce", 4, 2, 4000000, 250),
+            ),
+            "no redop or root": (
+                "# size count type time algbw busbw error time algbw busbw error\n"
+                "  4096  128  float  34.5  0.12  0.10  N/A  33.1  0.12  0.11  N/A\n",
+                ("all_gather", 8, 1, 4096, 34.5),
+            ),
+            "a blank redop": (
+                "# size count type redop time algbw busbw error time algbw busbw error\n"
+                "  4096  128  float    17016  0.00  0.00  N/A  17033  0.00  0.00  N/A\n",
+                ("alltoall", 8, 1, 4096, 17016),
+            ),
+            "a root alone, and a whole time": (
+                two + "  4096  2048  half  0  12000  0.00  0.00  2e-07  12001  0.00  0.00  2e-07\n",
+                ("broadcast", 2, 1, 4096, 12000),
+            ),
+            "launchers' tags, colours and a timestamp": (
+                "[1,0]<stdout>:\x1b[32m# Collective test starting: reduce_scatter_perf\x1b[0m\r\n"
+                "2025-01-02 10:00:01 "
+                "0: 8192 128 bfloat16 sum -1 1.5e+06 0.00 0.00 0 9.1 0.00 0.00 0 10:00:02\r\n",
+                ("reduce_scatter", 32, 4, 8192, 1.5e6),
+            ),
+            "a debug line that cuts a row": (
+                two + "  64  16  float  sumnode1:51:51 [0] NCCL INFO Launch mode Parallel\n"
+                "node1:51:70 [1] NCCL INFO Channel 00/02 :  0 1 2 3 4.5 6\n"
+                "0:   21.50  0.00  0.00  0e+00  20.1  0.00  0.00  0e+00\n",
+                ("all_reduce", 2, 1, 64, 21.5),
+            ),
+            "groups that ran at once": (
+                "".join(
+                    f"#  Rank {r} Group {r % 2} Pid 7 on n{r // 2} device {r % 2} [0x1] H100\n"
+                    for r in range(6)
+                )
+                + "+ srun /opt/tests/sendrecv_perf -b 64\n"
+                "  64 16 float sum -1 30.00 0.00 0.00 0 30.00 0.00 0.00 N/A\n",
+                ("sendrecv", 3, 3, 64, 30),
+            ),
+        }
+        for why, (text, row) in cases.items():
+            with self.subTest(why):
+                self.assertEqual(self.rows(text), [row])
+
+    def test_tables_with_no_header_are_told_apart_by_their_columns(self):
+        names = ("all_reduce", "all_gather", "reduce_scatter", "alltoall")
+        rows = self.rows("".join(table(name, 32, plain_times()) for name in names), "--nodes", 8)
+        self.assertEqual([row[:3] for row in rows], [(name, 32, 8) for name in names for _ in SIZES])
+
+    def test_the_header_outranks_the_flags(self):
+        text = (
+            "# Collective test starting: all_gather_perf\n"
+            + rank_lines(8, 2)
+            + table("all_gather", 8, plain_times())
+        )
+        self.assertEqual(
+            self.rows(text, "--collective", "AllReduce", "--nodes", 4)[0][:3], ("all_gather", 8, 2)
+        )
+
+    def test_a_fit_recovers_a_network_and_predicts_what_it_has_not_seen(self):
+        truth = self.file(
+            json.dumps({"base": "h100", "levels": [{}, {"gb_per_s": 11, "hop_us": 30}]}), "truth.json"
+        )
+
+        def measured(collective, ranks, nodes):
+            devices = rank_lines(ranks, nodes)
+            blank = self.file(devices + table(collective, ranks, plain_times()))
+            times = [
+                row["predicted_us"] for row in self.report(blank, "--no-fit", "--cluster", truth)["rows"]
+            ]
+            times[3] *= 5  # A stray row must not bend the fit.
+            return self.file(devices + table(collective, ranks, times), collective)
+
+        text = self.dtplan("calibrate", measured("all_reduce", 32, 4)).stdout
+        self.assertRegex(text, r"all_reduce +32 +4 +12 +\d\d\.\d% +0\.\d%")
+        fitted = json.loads((self.folder / "cluster.json").read_text())
+        self.assertAlmostEqual(fitted["levels"][1]["gb_per_s"], 11, delta=0.3)
+        self.assertEqual(
+            fitted["gpu"]["half_tflops"], self.report("log.txt", "--no-fit")["cluster"]["gpu"]["half_tflops"]
+        )
+        unseen = self.report(measured("all_gather", 64, 8), "--no-fit", "--cluster", "cluster.json")
+        self.assertLess(unseen["median_error"], 0.05)
+        self.dtplan("plan", ROOT / "examples/mlp.json", "--cluster", "cluster.json")
+
+    def test_the_logs_choose_the_preset_and_the_size_of_a_node(self):
+        log = self.file(rank_lines(8, 2, "NVIDIA A100-SXM4-40GB") + table("all_reduce", 8, plain_times()))
+        cluster = self.report(log)["cluster"]
+        self.assertEqual(cluster["name"], "a100, calibrated")
+        self.assertEqual((cluster["gpu"]["memory_bytes"], cluster["levels"][0]["gpus"]), (40 * 10**9, 4))
+        self.assertEqual([path.name for path in self.folder.iterdir()], [log])
+
+    def test_bench_output_sets_the_rates_of_kernels(self):
+        product = "mm [8192, 8192] [8192, 8192], bfloat16"
+        shared = "# dtplan bench, transport nccl; CUDA 13\n"
+        shared += "# 2 ranks share 1 GPU(s), so these times are not a cluster's\n"
+        text = (
+            shared
+            + rank_lines(2, 1)
+            + table("all_reduce", 2, plain_times())
+            + "# product  time  TFLOP/s  cuBLAS  share  target\n"
+            f"# {product}  2.75 ms  400  402  99.5%  95% met\n"
+            "# copy-bound op  time  GB/s  copy  share  target\n"
+            "# add, bfloat16  800.0 us  1000  1010  99.0%  85% met\n"
+        )
+        kernels = [
+            {"name": product, "flops": 2 * 8192**3, "measured_us": 2750},
+            {"name": "add", "bytes": 8e8, "measured_us": 800},
+        ]
+        row = {"collective": "all_to_all", "transport": "nccl", "ranks": 4, "bytes": 4096, "measured_us": 15}
+        as_json = {
+            "device": "NVIDIA H100",
+            "shared": False,
+            "kernels": kernels,
+            "collectives": [row, {**row, "transport": "symmetric"}],
+        }
+        for log, rows in ((text, 0), (json.dumps(as_json), 1)):
+            report = self.report(self.file(log))
+            self.assertEqual(len(report["rows"]), rows)
+            self.assertAlmostEqual(report["cluster"]["gpu"]["half_tflops"], 410, delta=15)
+            self.assertAlmostEqual(report["cluster"]["gpu"]["memory_gb_per_s"], 1000, delta=15)
+
+    def test_bad_input_is_named_and_nothing_is_written(self):
+        vague = "  4096  128  float none -1  34.5  0.12  0.10  N/A  33.1  0.12  0.11  N/A\n"
+        tiny = "  8  2  float sum -1  34.5  0.00  0.00  0  33.1  0.00  0.00  0\n"
+        cases = [
+            ("log.txt: it has no timings", "mpirun: command not found\n", []),
+            ("log.txt: line 2: the log does not name its collective", "\n" + vague, []),
+            ("give --ranks", tiny, ["--collective", "all_reduce"]),
+            ("cannot be on 9 nodes", vague, ["--collective", "all-to-all", "--nodes", 9]),
+            ("give one of all_reduce", vague, ["--collective", "gossip"]),
+            ("log.txt is not a cluster", vague, ["--collective", "all_gather", "-o", "log.txt"]),
+        ]
+        for message, text, flags in cases:
+            with self.subTest(message):
+                self.assertIn(message, self.dtplan("calibrate", self.file(text), *flags, status=2).stderr)
+                self.assertEqual([path.read_text() for path in self.folder.iterdir()], [text])
+
+    @unittest.skipUnless(PUBLIC_LOGS.is_dir(), "the public logs are not beside the checkout")
+    def test_public_logs_are_read_and_the_presets_are_near_them(self):
+        errors = []
+        for source in csv.DictReader((PUBLIC_LOGS / "SOURCES.tsv").read_text().splitlines(), delimiter="\t"):
+            with self.subTest(source["file"]):
+                flags = ["--no-fit", "--nodes", source["nodes"], "--cluster", source["gpu"].split()[0]]
+                report = self.report(PUBLIC_LOGS / source["file"], *flags)
+                read = {(row["collective"], row["ranks"], row["nodes"]) for row in report["rows"]}
+                self.assertEqual(read, {(source["collective"], int(source["gpus"]), int(source["nodes"]))})
+                errors.append(report["median_error"])
+        self.assertLess(statistics.median(errors), 0.15)
+
+
+if __name__ == "__main__":
+    unittest.main()
