@@ -43,7 +43,9 @@ std::string write_graph(const ModelFlags& flags) {
 void add_model_command(CLI::App& app) {
   const auto flags = std::make_shared<ModelFlags>();
   CLI::App& command = *app.add_subcommand("model", "Writes a decoder's graph from a Hugging Face config");
-  command.add_option("CONFIG", flags->config, "The config.json of a Llama, Mistral, Mixtral, Qwen or GPT-2")
+  command
+      .add_option("CONFIG", flags->config,
+                  "The config.json of a Llama, Mistral, Mixtral, Qwen, StarCoder2 or GPT-2")
       ->required();
   command.add_option("-o,--output", flags->output, "Where to write the graph; by default graph.json")
       ->type_name("FILE");

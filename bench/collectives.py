@@ -56,7 +56,7 @@ class Bench:
         self.binary, self.scratch = binary, scratch
 
     def calibrate(self, *arguments: str | Path) -> str:
-        command = [self.binary, "calibrate", "--json", *arguments]
+        command = [str(self.binary), "calibrate", "--json", *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     def errors(self, log: Log, cluster: str | Path) -> list[float]:

@@ -1,4 +1,8 @@
+#include "planner/base/text.h"
+#include "planner/cost/collectives.h"
 #include "planner/cost/cost_model.h"
+#include "planner/cost/kernel_time.h"
+#include "planner/io/hardware_json.h"
 #include "tests/support/catch.h"
 #include "tests/support/fixtures.h"
 
@@ -27,6 +31,25 @@ PlannedProgram moved(const std::string& mesh, const std::string& shape, const st
       mesh);
 }
 
+Cluster cluster_from(const std::string& text) {
+  return io::cluster_from_json(io::Field(io::parse_json(text)));
+}
+
+/// Of one op, whose operands all have one shape and dtype.
+double op_seconds(const std::string& op, const std::vector<std::string>& operands, const std::string& shape,
+                  const std::string& dtype, const std::string& attributes = "") {
+  std::vector<std::string> inputs;
+  std::vector<std::string> slots;
+  for (const std::string& name : operands) {
+    inputs.push_back(fmt::format(R"({{"name": "{}", "shape": {}, "dtype": "{}"}})", name, shape, dtype));
+    slots.push_back(fmt::format(R"("{0}": "{0}")", name));
+  }
+  const Model model = model_from(fmt::format(
+      R"({{"inputs": [{}], "ops": [{{"op": "{}", "inputs": {{{}}}, "attrs": {{{}}}, "outputs": ["c"]}}], "outputs": ["c"]}})",
+      join(inputs, ","), op, join(slots, ","), attributes));
+  return seconds(plan_on(model, "x=1").plan.summary.compute);
+}
+
 }  // namespace
 
 TEST_CASE("a collective's rate follows where its axis lies in the network") {
@@ -44,20 +67,98 @@ TEST_CASE("a small collective costs its latency") {
   CHECK(to_microseconds(costs.move_time({MoveKind::all_reduce, 1}, 8, 8)) == Approx(16).margin(1.5));
 }
 
-TEST_CASE("an op takes the longer of its arithmetic and its memory traffic") {
-  const auto time_of = [](const std::string& op) {
-    return seconds(
-        plan_on(model_from(R"({"inputs": [{"name": "a", "shape": [16384, 16384], "dtype": "bfloat16"},
-      {"name": "b", "shape": [16384, 16384], "dtype": "bfloat16"}], "ops": [)" +
-                           op + R"(], "outputs": ["c"]})"),
-                "x=1")
-            .plan.summary.compute);
+TEST_CASE("a collective goes by the algorithm and the protocol that suit its size and its group") {
+  struct Row {
+    std::string preset;
+    MoveKind kind;
+    int ranks, nodes;
+    double bytes;
+    std::string method;
   };
-  CHECK(time_of(R"({"op": "mm", "inputs": {"self": "a", "mat2": "b"}, "outputs": ["c"]})") ==
-        Approx(0x1p43 / 700e12).epsilon(0.03));
-  CHECK(time_of(R"({"op": "add", "inputs": {"self": "a", "other": "b"}, "outputs": ["c"]})") ==
-        Approx(3 * 0x1p29 / 2900e9 + 3e-6).epsilon(1e-4));
-  CHECK(time_of(R"({"op": "t", "inputs": {"self": "a"}, "outputs": ["c"]})") == 0);
+  const Row row = GENERATE(values<Row>({
+      {"h100", MoveKind::all_gather, 8, 1, 1e3, "ring LL"},
+      {"h100", MoveKind::all_gather, 16, 2, 1e7, "ring LL128"},
+      {"h100", MoveKind::all_gather, 16, 2, 1e10, "ring Simple"},
+      {"h100", MoveKind::all_gather, 64, 64, 1e5, "PAT Simple"},
+      {"h100", MoveKind::all_reduce, 8, 1, 1e9, "NVLS Simple"},
+      {"a100", MoveKind::all_reduce, 8, 1, 1e9, "ring Simple"},
+      {"h100", MoveKind::all_reduce, 16, 2, 1e9, "NVLS tree Simple"},
+      {"h100", MoveKind::all_reduce, 512, 64, 1e3, "tree LL"},
+      {"gb200", MoveKind::all_reduce, 72, 18, 1e9, "NVLS Simple"},
+  }));
+  CAPTURE(row.preset, row.ranks, row.bytes);
+  const Cluster cluster = cluster_from(fmt::format(R"({{"base": "{}"}})", row.preset));
+  const auto estimate =
+      CollectiveModel(cluster, spread_of(row.ranks, row.nodes, cluster)).estimate(row.kind, row.bytes);
+  CHECK(fmt::format("{} {}", estimate.algorithm, estimate.protocol) == row.method);
+}
+
+TEST_CASE("a collective is never quicker for being larger, nor for being cut in two") {
+  Dice dice(3);
+  for (const Cluster& cluster : cluster_presets()) {
+    const CostModel costs(Mesh::parse("a=9,b=4,c=8"), cluster);
+    for (int trial = 0; trial < 500; ++trial) {
+      const Move move{static_cast<MoveKind>(dice.below(7)), static_cast<AxisSet>(1 + dice.below(7))};
+      const auto time = [&](int64_t bytes) { return costs.move_time(move, bytes, bytes); };
+      const int64_t first = int64_t{1} << dice.below(32);
+      const int64_t second = int64_t{1} << dice.below(32);
+      REQUIRE(time(first + second) >= time(first));
+      REQUIRE(time(first + second) <= time(first) + time(second));
+    }
+  }
+}
+
+TEST_CASE("each level of a cluster file limits only the groups that cross it") {
+  const Cluster racks = cluster_from(R"({"base": "h100", "levels": [{}, {"gpus": 32}, {"gb_per_s": 5}]})");
+  const CostModel costs(Mesh::parse("rack=4,node=4,gpu=8"), racks);
+  const auto gb_per_s = [&](AxisSet axes) {
+    const int ranks = costs.mesh().group_size(axes);
+    return (ranks - 1) / seconds(costs.move_time({MoveKind::all_gather, axes}, kGb, kGb * ranks));
+  };
+  CHECK(gb_per_s(0b010) == Approx(48.4).epsilon(0.02));
+  CHECK(gb_per_s(0b001) == Approx(5).epsilon(0.02));
+  CHECK(gb_per_s(0b011) == Approx(4 * 5).epsilon(0.02));
+  CHECK(gb_per_s(0b111) == Approx(32 * 5).epsilon(0.02));
+  CHECK_THROWS_WITH(cluster_from(R"({"base": "h100", "levels": [{}, {"gpus": 12}, {}]})"),
+                    says("multiple of 8"));
+  CHECK_THROWS_WITH(cluster_from(R"({"name": "ours", "gpu": {"name": "ours"}})"), says("memory_bytes"));
+}
+
+TEST_CASE("an op takes the longer of its arithmetic, at its operands' rate, and its memory traffic") {
+  const Gpu& gpu = cluster_presets().front().gpu;
+  const std::string square = "[16384, 16384]";
+  CHECK(op_seconds("mm", {"self", "mat2"}, square, "bfloat16") ==
+        Approx(0x1p43 / gpu.half_tflops / 1e12).epsilon(0.03));
+  CHECK(op_seconds("mm", {"self", "mat2"}, square, "float32") ==
+        Approx(0x1p43 / gpu.float32_tflops / 1e12).epsilon(0.03));
+  CHECK(op_seconds("add", {"self", "other"}, square, "bfloat16") ==
+        Approx(3 * 0x1p29 / gpu.memory_gb_per_s / 1e9 + gpu.launch_us / 1e6).epsilon(1e-4));
+  CHECK(op_seconds("t", {"self"}, square, "bfloat16") == 0);
+}
+
+TEST_CASE("a product pays for whole tiles and whole waves") {
+  const Gpu& gpu = cluster_presets().front().gpu;
+  const auto time = [&](double rows, double columns, double depth = 4096) {
+    return product_ns(gpu, {1, rows, columns, depth}, 2);
+  };
+  // 12 x 11 of the largest tiles are one wave on 132 multiprocessors.
+  CHECK(time(12 * 256 - 1, 11 * 128) == time(12 * 256, 11 * 128));
+  CHECK(time(12 * 256 + 1, 11 * 128) > 1.3 * time(12 * 256, 11 * 128));
+  CHECK(time(24 * 256, 11 * 128) == Approx(2 * time(12 * 256, 11 * 128)));
+  // One tile is split along its depth, so it does not leave the other multiprocessors idle.
+  CHECK(time(128, 128, 1 << 20) < 1.2 * 0x1p35 / (gpu.half_tflops * 1e3));
+}
+
+TEST_CASE("attention skips the masked half, and is slower on short sequences") {
+  const auto time = [](const std::string& shape, bool is_causal) {
+    return op_seconds("scaled_dot_product_attention", {"query", "key", "value"}, shape, "bfloat16",
+                      fmt::format(R"("is_causal": {})", is_causal));
+  };
+  const Gpu& gpu = cluster_presets().front().gpu;
+  const double whole = time("[1, 32, 32768, 128]", false);
+  CHECK(whole == Approx(0x1p44 / (gpu.half_tflops * gpu.attention_share * 1e12)).epsilon(0.02));
+  CHECK(time("[1, 32, 32768, 128]", true) == Approx(whole / 2).epsilon(0.02));
+  CHECK(time("[4096, 32, 512, 128]", true) > 1.5 * whole / 2);
 }
 
 TEST_CASE("a redistribution takes the cheapest route") {

@@ -48,6 +48,8 @@ CONFIGS = {
     "qwen3 with experts": config(
         "qwen3_moe", num_experts=4, num_experts_per_tok=3, moe_intermediate_size=8, mlp_only_layers=[0]
     ),
+    "starcoder2": config("starcoder2", sliding_window=4, norm_epsilon=0.01),
+    "starcoder2 with no biases": config("starcoder2", use_bias=False, tie_word_embeddings=False),
     "gpt2": GPT2 | NO_DROPOUT,
     "gpt2 scaled by depth": GPT2 | NO_DROPOUT | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 24},
 }

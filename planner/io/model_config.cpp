@@ -26,13 +26,14 @@ struct Family {
   bool has_experts() const { return is("mixtral") || is("qwen3_moe"); }
 };
 
-constexpr std::array<Family, 7> kFamilies = {{
+constexpr std::array<Family, 8> kFamilies = {{
     {"llama", "llamaforcausallm", 0, 0, 2048, 0, 1e-6, 1e4},
     {"mistral", "mistralforcausallm", 8, 0, 131072, 4096, 1e-6, 1e4},
     {"mixtral", "mixtralforcausallm", 8, 0, 131072, 0, 1e-5, 1e6},
     {"qwen2", "qwen2forcausallm", 32, 0, 32768, 4096, 1e-6, 1e4},
     {"qwen3", "qwen3forcausallm", 32, 128, 32768, 4096, 1e-6, 1e4},
     {"qwen3_moe", "qwen3moeforcausallm", 4, 0, 32768, 4096, 1e-6, 1e4},
+    {"starcoder2", "starcoder2forcausallm", 2, 0, 4096, 0, 1e-5, 1e4},
     {"gpt2", "gpt2lmheadmodel", 0, 0, 1024, 0, 1e-5, 0},
 }};
 
@@ -145,6 +146,7 @@ void read_gpt2(ConfigKeys& keys, DecoderConfig& config) {
     keys["num_attention_heads"].fail("all of GPT-2's layers have one number of heads");
   if (keys.flag_or("add_cross_attention", false))
     keys["add_cross_attention"].fail("cross-attention is not built; export the model with torch.export");
+  config.has_mlp_bias = true;
   config.scales_scores = keys.flag_or("scale_attn_weights", true);
   config.scales_by_depth = keys.flag_or("scale_attn_by_inverse_layer_idx", false);
   config.embedding_dropout = keys.rate_or("embd_pdrop", kDropout);
@@ -171,6 +173,13 @@ void read_llama_like(ConfigKeys& keys, const Family& family, DecoderConfig& conf
     spdlog::warn("the router's auxiliary loss and jitter are left out of the graph");
 }
 
+void read_starcoder2(ConfigKeys& keys, DecoderConfig& config) {
+  config.has_qkv_bias = config.has_output_bias = config.has_mlp_bias = keys.flag_or("use_bias", true);
+  config.norm_epsilon = keys.positive_or("norm_epsilon", config.norm_epsilon);
+  config.embedding_dropout = keys.rate_or("embedding_dropout", 0);
+  config.residual_dropout = keys.rate_or("residual_dropout", 0);
+}
+
 }  // namespace
 
 bool is_model_config(const Json& document) {
@@ -185,19 +194,21 @@ DecoderConfig decoder_from_config(Json document, const ModelStep& step) {
   const Family& family = family_of(keys);
   DecoderConfig config;
   config.is_gpt2 = family.is("gpt2");
+  config.has_gpt_blocks = config.is_gpt2 || family.is("starcoder2");
   config.batch = step.batch;
   config.length = step.length;
   config.is_training = !step.is_forward;
   read_sizes(keys, family, config);
   config.dtype = dtype_of(keys);
-  config.activation = activation_of(keys, config.is_gpt2 ? Activation::gelu_tanh : Activation::silu);
+  config.activation = activation_of(keys, config.has_gpt_blocks ? Activation::gelu_tanh : Activation::silu);
   config.norm_epsilon = keys.positive_or("rms_norm_eps", family.norm_epsilon);
-  config.ties_embeddings = keys.flag_or("tie_word_embeddings", config.is_gpt2);
+  config.ties_embeddings = keys.flag_or("tie_word_embeddings", config.has_gpt_blocks);
   if (config.is_gpt2) {
     read_gpt2(keys, config);
   } else {
     read_llama_like(keys, family, config);
   }
+  if (family.is("starcoder2")) read_starcoder2(keys, config);
   if (keys.find("quantization_config"))
     spdlog::warn("quantization_config is ignored: the weights are planned as {}", to_string(config.dtype));
   keys.check_overrides_were_read();

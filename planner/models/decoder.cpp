@@ -44,8 +44,9 @@ class DecoderWriter {
   Var norm(const std::string& path, Var x) {
     tape_.enter(path);
     const Var weight = parameter("weight", {x.size(-1)});
-    return config_.is_gpt2 ? layer_norm(x, weight, parameter("bias", {x.size(-1)}), config_.norm_epsilon)
-                           : rms_norm(x, weight, config_.norm_epsilon);
+    return config_.has_gpt_blocks
+               ? layer_norm(x, weight, parameter("bias", {x.size(-1)}), config_.norm_epsilon)
+               : rms_norm(x, weight, config_.norm_epsilon);
   }
 
   Var by_heads(Var x) const {
@@ -83,8 +84,14 @@ class DecoderWriter {
     return linear(path + ".o_proj", attend(query, key, value, depth), config_.width, config_.has_output_bias);
   }
 
+  Var plain_mlp(const std::string& path, Var x, const DecoderLayer& layer) {
+    const Var wide = linear(path + ".c_fc", x, layer.mlp_width, config_.has_mlp_bias);
+    return linear(path + ".c_proj", activate(wide, config_.activation), config_.width, config_.has_mlp_bias);
+  }
+
   Var llama_mlp(const std::string& path, Var x, const DecoderLayer& layer) {
     if (layer.experts > 0) return mixture_of_experts(x, path, config_, layer);
+    if (config_.has_gpt_blocks) return plain_mlp(path, x, layer);
     const Var gate =
         activate(linear(path + ".gate_proj", x, layer.mlp_width, config_.has_mlp_bias), config_.activation);
     const Var gated = gate * linear(path + ".up_proj", x, layer.mlp_width, config_.has_mlp_bias);
@@ -92,12 +99,16 @@ class DecoderWriter {
   }
 
   Var llama_stack(Var x) {
+    x = dropout(x, config_.embedding_dropout);
     tape_.enter("model.rotary_emb");
     const Rotary rotary(tape_, config_);
     for (int depth = 0; depth < count(config_.layers); ++depth) {
       const std::string path = fmt::format("model.layers.{}", depth);
-      x = x + llama_attention(path + ".self_attn", norm(path + ".input_layernorm", x), rotary, depth);
-      x = x + llama_mlp(path + ".mlp", norm(path + ".post_attention_layernorm", x), config_.layers[depth]);
+      x = x + dropout(llama_attention(path + ".self_attn", norm(path + ".input_layernorm", x), rotary, depth),
+                      config_.residual_dropout);
+      x = x + dropout(llama_mlp(path + ".mlp", norm(path + ".post_attention_layernorm", x),
+                                config_.layers[depth]),
+                      config_.residual_dropout);
     }
     return norm("model.norm", x);
   }
@@ -120,9 +131,7 @@ class DecoderWriter {
       const std::string path = fmt::format("transformer.h.{}", depth);
       x = x +
           dropout(gpt2_attention(path + ".attn", norm(path + ".ln_1", x), depth), config_.residual_dropout);
-      const Var wide =
-          linear(path + ".mlp.c_fc", norm(path + ".ln_2", x), config_.layers[depth].mlp_width, true);
-      x = x + dropout(linear(path + ".mlp.c_proj", activate(wide, config_.activation), config_.width, true),
+      x = x + dropout(plain_mlp(path + ".mlp", norm(path + ".ln_2", x), config_.layers[depth]),
                       config_.residual_dropout);
     }
     return norm("transformer.ln_f", x);

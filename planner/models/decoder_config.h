@@ -31,9 +31,9 @@ struct DecoderLayer {
 
 /// A decoder-only transformer, and the step to build of it.
 struct DecoderConfig {
-  /// GPT-2 has learned positions, layer norms, a plain MLP and weights stored as [in, out].
-  /// The others have rotary positions, RMS norms and gated MLPs.
+  /// GPT-2 has learned positions and weights stored as [in, out]. The others have rotary positions.
   bool is_gpt2 = false;
+  bool has_gpt_blocks = false;  ///< Layer norms and plain MLPs, in place of RMS norms and gated MLPs.
   int64_t vocabulary = 0;
   int64_t width = 0;
   int64_t head_width = 0;
