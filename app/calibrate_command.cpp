@@ -1,3 +1,5 @@
+#include <spdlog/spdlog.h>
+
 #include "app/commands.h"
 #include "app/terminal.h"
 #include "planner/base/limits.h"
@@ -29,6 +31,10 @@ std::string run_calibration(CalibrateFlags flags) {
   io::Calibration calibration{std::move(measurements), start, std::nullopt};
   Cluster result = start;
   if (!flags.no_fit) {
+    if (hides_network_rate(calibration.measurements, start))
+      spdlog::warn(
+          "an all-reduce on two nodes does not show the network's rate, so it is left as it was; add a log "
+          "of an all-gather");
     result = calibrate(start, calibration.measurements);
     if (!result.name.ends_with(", calibrated")) result.name += ", calibrated";
     calibration.fitted = result;

@@ -156,6 +156,11 @@ class Calibrate(unittest.TestCase):
         self.assertLess(unseen["median_error"], 0.05)
         self.dtplan("plan", ROOT / "examples/mlp.json", "--cluster", "cluster.json")
 
+    def test_a_quick_all_reduce_on_two_nodes_leaves_the_networks_rate_alone(self):
+        for gb_per_s, fitted in ((255, 48.4), (80, 10.3)):
+            log = self.file(rank_lines(16, 2) + table("all_reduce", 16, plain_times(150, gb_per_s)))
+            self.assertAlmostEqual(self.report(log)["cluster"]["levels"][1]["gb_per_s"], fitted, delta=1)
+
     def test_the_logs_choose_the_preset_and_the_size_of_a_node(self):
         log = self.file(rank_lines(8, 2, "NVIDIA A100-SXM4-40GB") + table("all_reduce", 8, plain_times()))
         cluster = self.report(log)["cluster"]

@@ -62,10 +62,11 @@ class Fit {
   Cluster run() const {
     Cluster scratch = start_;
     const std::vector<Knob> knobs = knobs_of(scratch);
+    const double* hidden = hides_network_rate(measurements_, start_) ? &scratch.levels[1].gb_per_s : nullptr;
     std::vector<int> main;
     std::vector<int> all;
     for (int index = 0; index < count(knobs); ++index) {
-      if (*knobs[index].value == 0) continue;
+      if (*knobs[index].value == 0 || knobs[index].value == hidden) continue;
       all.push_back(index);
       if (knobs[index].is_main) main.push_back(index);
     }
@@ -164,6 +165,22 @@ std::vector<CollectiveModel::Estimate> predict(const MeasuredSweep& sweep, const
 double predict(const MeasuredKernel& kernel, const Gpu& gpu) {
   return kernel_ns(gpu, kernel.product ? product_ns(gpu, *kernel.product, kernel.width) : 0, kernel.bytes) /
          1e3;
+}
+
+bool hides_network_rate(const Measurements& measurements, const Cluster& cluster) {
+  constexpr double kClearlySlower = 1.15;
+  bool crosses = false;
+  for (const MeasuredSweep& sweep : measurements.sweeps) {
+    const int domains = spread_of(sweep.ranks, nodes_of(sweep, cluster), cluster).front().domains;
+    if (domains == 1) continue;
+    const auto largest = std::ranges::max_element(sweep.rows, {}, &MeasuredSweep::Row::bytes);
+    const double expected = predict(sweep, cluster)[largest - sweep.rows.begin()].microseconds;
+    if (domains > 2 || sweep.ranks == 2 || sweep.kind != MoveKind::all_reduce ||
+        std::abs(std::log(largest->microseconds / expected)) > std::log(kClearlySlower))
+      return false;
+    crosses = true;
+  }
+  return crosses;
 }
 
 Cluster calibrate(const Cluster& start, const Measurements& measurements) {

@@ -12,6 +12,9 @@ std::vector<CollectiveModel::Estimate> predict(const MeasuredSweep& sweep, const
 /// In microseconds.
 double predict(const MeasuredKernel& kernel, const Gpu& gpu);
 
+/// An all-reduce on two nodes may wait for NVLink and not for the NICs. True if no other log crosses them.
+bool hides_network_rate(const Measurements& measurements, const Cluster& cluster);
+
 /// The cluster nearest to `start` that explains the measurements. What they do not show stays as it was.
 Cluster calibrate(const Cluster& start, const Measurements& measurements);
 
