@@ -7,6 +7,7 @@ namespace dtplan::app {
 
 void add_bench_command(CLI::App& app);
 void add_calibrate_command(CLI::App& app);
+void add_lower_command(CLI::App& app);
 void add_model_command(CLI::App& app);
 void add_ops_command(CLI::App& app);
 void add_plan_command(CLI::App& app);

@@ -23,6 +23,7 @@ int dispatch(int argc, char** argv) {
   dtplan::app::add_plan_command(app);
   dtplan::app::add_run_command(app);
   dtplan::app::add_verify_command(app);
+  dtplan::app::add_lower_command(app);
   dtplan::app::add_model_command(app);
   dtplan::app::add_calibrate_command(app);
   dtplan::app::add_solve_command(app);

@@ -5,6 +5,7 @@
 #include "planner/base/text.h"
 #include "planner/io/trace_text.h"
 #include "planner/plan/layouts.h"
+#include "planner/plan/pytorch_limits.h"
 
 namespace dtplan::app {
 
@@ -31,6 +32,9 @@ void PlanningFlags::add_to(CLI::App& command) {
       command.add_flag("--train", train_,
                        "Adds the backward pass to a graph whose first output is a scalar loss"),
       command.add_flag("--explicit", explicit_, "Lets only the graph's own redistribute ops communicate"),
+      add("--target", target_, "NAME",
+          "Keeps to what dtplan's own runtime can run (dtplan), or PyTorch (torch)")
+          ->transform(CLI::IsMember({"dtplan", "torch"}, CLI::ignore_case)),
       add("--time-limit", time_limit_, "SECONDS", "Improves the plan for this long, and no longer")
           ->check(CLI::PositiveNumber.description("")),
   };
@@ -74,6 +78,8 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
     options.memory_limit = at_place([] { return "--memory"; }, [&] { return parse_bytes(memory_); });
   }
   options.is_explicit = explicit_;
+  options.is_for_pytorch = target_ == "torch";
+  if (options.is_for_pytorch) keep_recipes_for_pytorch(options.recipes);
   options.on_problem = std::move(on_problem);
   if (time_limit_ > 0) options.time_limit_s = time_limit_;
   options.start = start_;

@@ -30,7 +30,7 @@ class PlanningFlags {
   int threads() const { return threads_; }
 
  private:
-  std::string mesh_, cluster_, memory_, strategy_ = "auto";
+  std::string mesh_, cluster_, memory_, strategy_ = "auto", target_;
   std::vector<std::string> pins_, dims_, rules_;
   io::ModelStep step_;
   bool train_ = false;

@@ -7,6 +7,7 @@
 
 #include "planner/plan/eager.h"
 #include "planner/plan/explicit_moves.h"
+#include "planner/plan/pytorch_limits.h"
 #include "planner/plan/read_back.h"
 #include "planner/plan/searches.h"
 
@@ -78,7 +79,8 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
   const CostModel costs(mesh, options.cluster);
 
   report("deriving strategies");
-  SearchSpace space(plan.graph(), pins, costs, options.threads);
+  SearchSpace space(plan.graph(), pins, costs, options.threads,
+                    options.is_for_pytorch ? pytorch_can_split : nullptr);
   plan.is_narrowed = space.is_narrowed();
   warn_of_fallbacks(plan.graph(), space.schedule());
   report("pricing redistributions");
@@ -105,6 +107,7 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
   report("lowering the plan");
   read_back(formulation, solution.choice, plan);
   Program program = lower(plan);
+  if (options.is_for_pytorch) check_pytorch_can_run(plan, program);
 
   for (size_t index = 0; index < plan.instructions.size(); ++index) {
     plan.instructions[index].time = program.commands[index].time();

@@ -1,0 +1,182 @@
+#include "planner/plan/pytorch_limits.h"
+
+#include <algorithm>
+#include <bit>
+#include <unordered_set>
+
+#include "planner/ops/graph_builder.h"
+
+namespace dtplan {
+namespace {
+
+constexpr std::string_view kRemedy = "plan it with --target torch";
+
+bool is_sharded(const Placement& placement) {
+  return std::ranges::any_of(placement, &AxisPlacement::is_shard);
+}
+
+bool splits_dim(const Placement& placement, int dim) {
+  return std::ranges::any_of(
+      placement, [&](const AxisPlacement& entry) { return entry.is_shard() && entry.sub_dim.dim == dim; });
+}
+
+bool splits_indexed_dim(const std::vector<int>& addressing, const Placement& table) {
+  for (int dim = 0; dim < count(addressing); ++dim) {
+    if (addressing[dim] == prim::kIndexed && splits_dim(table, dim)) return true;
+  }
+  return false;
+}
+
+/// Whether a rank must know which shard it has, or hear from other ranks, to take the step.
+bool depends_on_rank(const Body& body, const ShardedBody& sharded, int index) {
+  const Step& step = body.steps[index];
+  const ShardedBody::Entry& entry = sharded.values[index];
+  if (entry.reduced_axes != 0 || step.as<prim::Random>() != nullptr || step.as<prim::Route>() != nullptr)
+    return true;
+  for (const int operand : step.operands) {
+    if ((entry.filled_axes & axes_of_kind(sharded.values[operand].held(), AxisPlacement::replicate)) != 0)
+      return true;
+  }
+  if (const auto* slice = step.as<prim::Slice>()) return splits_dim(entry.made, slice->dim);
+  if (const auto* scatter = step.as<prim::Scatter>())
+    return splits_indexed_dim(scatter->addressing, entry.made);
+  if (const auto* gather = step.as<prim::Gather>())
+    return splits_indexed_dim(gather->addressing, sharded.values[step.operands[0]].made);
+  return step.as<prim::Iota>() != nullptr && is_sharded(entry.made);
+}
+
+TensorType stretched(TensorType type, const Placement& placement) {
+  for (const AxisPlacement& entry : placement) {
+    if (entry.is_shard()) type.shape[entry.sub_dim.dim] *= 2;
+  }
+  return type;
+}
+
+bool is_same_step(const Step& a, const Step& b) {
+  if (a.primitive.index() != b.primitive.index() || a.operands != b.operands) return false;
+  if (const auto* slice = a.as<prim::Slice>()) return slice->start == b.as<prim::Slice>()->start;
+  const auto* constant = a.as<prim::Constant>();
+  return constant == nullptr ||
+         (constant->integer == b.as<prim::Constant>()->integer &&
+          std::bit_cast<uint64_t>(constant->real) == std::bit_cast<uint64_t>(b.as<prim::Constant>()->real));
+}
+
+/// Traces the op again with its split dims longer. A size in an argument, or a count such as a mean's, then
+/// shows as another body. Shorter dims would not do: bodies treat a dim of size 1 apart.
+bool ignores_split_sizes(const Model& model, const Node& node, const ShardedBody& sharded) {
+  const Body& body = node.body();
+  const auto type_of = [&](int value) {
+    return stretched(body.steps[value].type, sharded.values[value].made);
+  };
+  GraphBuilder builder(model.rules.registry);
+  NodeSpec spec = spec_of(model.graph, node);
+  spec.arguments = node.operation->arguments;  // Its slots are the ids of the inputs below.
+  for (int result = 0; result < count(spec.results); ++result) {
+    spec.results[result].name = fmt::format("result{}", result);
+    if (spec.results[result].type) spec.results[result].type = type_of(body.results[result]);
+  }
+  try {
+    for (int slot = 0; slot < body.input_count(); ++slot)
+      builder.add_input(fmt::format("input{}", slot), type_of(slot), InputKind::input);
+    builder.add_node(spec);
+  } catch (const InputError&) {
+    return false;
+  }
+  const Body& again = builder.graph().nodes.back().body();
+  if (again.steps.size() != body.steps.size() || again.results != body.results) return false;
+  for (int value = 0; value < count(body.steps); ++value) {
+    if (!is_same_step(body.steps[value], again.steps[value]) || again.steps[value].type != type_of(value))
+      return false;
+  }
+  return true;
+}
+
+/// A mask or a window inside a product, as in causal attention or a convolution, counts positions from the
+/// start of the whole dim. PyTorch's fused kernels count from the start of what they are given.
+template <class IsSharded>
+bool splits_fused_positions(const Body& body, IsSharded&& is_value_sharded) {
+  if (!body.contains<prim::Contract>()) return false;
+  for (int value = 0; value < count(body.steps); ++value) {
+    if (body.steps[value].as<prim::Iota>() != nullptr && is_value_sharded(value)) return true;
+  }
+  return false;
+}
+
+bool needs_own_kernel(const Body& body) {
+  return body.contains<prim::Linalg>() || body.contains<prim::Custom>() || body.contains<prim::Opaque>();
+}
+
+void check_op(const Model& model, const Node& node, const ShardedBody& sharded) {
+  const Body& body = node.body();
+  if (body.contains<prim::Route>())
+    throw Rejection("PyTorch has no such operator; export the model with dtplan.export");
+  if (splits_fused_positions(body, [&](int value) { return is_sharded(sharded.values[value].made); }))
+    throw Rejection("PyTorch's kernel cannot be split by position; {}", kRemedy);
+  if (needs_own_kernel(body) && !is_plain_call(model, node, sharded))
+    throw Rejection("PyTorch's kernel cannot run it on these shards; pin its inputs to R");
+}
+
+void check_boundary(const Plan& plan, TensorId id, const Placement& placement, const std::string& label) {
+  if (!as_plain(placement, plan.graph().tensors[id].type.shape, plan.mesh) ||
+      axes_of_kind(placement, AxisPlacement::partial) != 0) {
+    throw Rejection(
+        "'{}' is pinned to {}, but PyTorch takes and gives tensors only in R and S(d); change the pin", label,
+        to_string(plan.text(id, placement)));
+  }
+}
+
+}  // namespace
+
+bool is_plain_call(const Model& model, const Node& node, const ShardedBody& sharded) {
+  const Body& body = node.body();
+  if (node.operation->name.ends_with(')')) return false;  // A derived form, which PyTorch does not have.
+  for (int index = 0; index < count(body.steps); ++index) {
+    if (depends_on_rank(body, sharded, index)) return false;
+  }
+  return std::ranges::none_of(sharded.values, is_sharded, &ShardedBody::Entry::made) ||
+         ignores_split_sizes(model, node, sharded);
+}
+
+bool pytorch_can_split(const Body& body, const Split& split) {
+  if (body.contains<prim::Linalg>())
+    return std::ranges::all_of(split.values, &AxisPlacement::is_replicate, &Split::Entry::made);
+  return !splits_fused_positions(body, [&](int value) { return split.values[value].made.is_shard(); });
+}
+
+void keep_recipes_for_pytorch(RecipeOptions& recipes) {
+  if (recipes.optimizer != Optimizer::none)
+    throw InputError("--target torch leaves the update to PyTorch's optimizer; leave --optimizer out");
+  if (recipes.is_fused) throw InputError("--target torch runs ops one by one; leave --fused out");
+  if (recipes.microbatches.value_or(1) != 1)
+    throw InputError(
+        "--target torch runs one batch a call; export a micro-batch, and leave --microbatches out");
+  recipes.microbatches = 1;
+}
+
+void check_pytorch_can_run(const Plan& plan, const Program& program) {
+  const Graph& graph = plan.graph();
+  if (plan.recipe.optimizer != Optimizer::none)
+    throw Rejection("it holds an optimizer step, which is left to PyTorch; {}", kRemedy);
+  if (plan.recipe.is_fused) throw Rejection("it has fused ops, which PyTorch runs one by one; {}", kRemedy);
+  if (graph.microbatches != 1)
+    throw Rejection("it has {} micro-batches, and a call runs one; {}", graph.microbatches, kRemedy);
+  for (const Program::Value& value : program.values) {
+    if (axes_of_kind(value.placement, AxisPlacement::single) == 0) continue;
+    throw Rejection("'{}' is on a submesh, in {}, which PyTorch cannot run; take out the pins to At(i)",
+                    graph.tensors[value.tensor].name, to_string(plan.text(value.tensor, value.placement)));
+  }
+  for (int input = 0; input < count(graph.inputs); ++input)
+    check_boundary(plan, graph.inputs[input].tensor, plan.inputs[input], graph.label(graph.inputs[input]));
+  for (int output = 0; output < count(graph.outputs); ++output)
+    check_boundary(plan, graph.outputs[output].tensor, plan.outputs[output], graph.outputs[output].name);
+  std::unordered_set<const ShardedBody*> checked;
+  for (int index = 0; index < count(program.commands); ++index) {
+    const auto* op = plan.instructions[index].as<Instruction::Op>();
+    const ShardedBody* sharded = program.commands[index].sharded.get();
+    if (op == nullptr || !checked.insert(sharded).second) continue;
+    at_place([&] { return describe_instruction(plan, index); },
+             [&] { check_op(plan.model, graph.nodes[op->node], *sharded); });
+  }
+}
+
+}  // namespace dtplan

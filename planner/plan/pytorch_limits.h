@@ -1,0 +1,22 @@
+#pragma once
+
+#include "planner/plan/planner.h"
+
+/// What the Python package can run. It calls PyTorch's own kernel on each rank's shards where that is right,
+/// and otherwise goes through the op's primitives.
+namespace dtplan {
+
+/// Whether calling the node's operator on a rank's shards, with its other arguments as they are, gives that
+/// rank's shards of the results.
+bool is_plain_call(const Model& model, const Node& node, const ShardedBody& sharded);
+
+/// False for a split that only dtplan's own kernels can follow.
+bool pytorch_can_split(const Body& body, const Split& split);
+
+/// Leaves the planner only the recipes that PyTorch can run. Throws if another was asked for.
+void keep_recipes_for_pytorch(RecipeOptions& recipes);
+
+/// Throws a Rejection that names the first tensor or step which PyTorch cannot hold or run.
+void check_pytorch_can_run(const Plan& plan, const Program& program);
+
+}  // namespace dtplan

@@ -1,0 +1,15 @@
+"""From a PyTorch model to a sharded one.
+
+    graph = dtplan.export(model, batch, train=True)
+    plan = dtplan.plan(graph, device_mesh)
+    model = dtplan.apply(model, plan, device_mesh)
+
+All planning is done by the dtplan binary. Only `export` and `apply` need PyTorch.
+"""
+
+from dtplan.bridge import apply
+from dtplan.errors import Error, InputError, MachineError, Rejection
+from dtplan.export import export
+from dtplan.planning import Plan, plan
+
+__all__ = ["Error", "InputError", "MachineError", "Plan", "Rejection", "apply", "export", "plan"]

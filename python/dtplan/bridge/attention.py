@@ -1,0 +1,98 @@
+"""A graph names the CPU's fused attention. A GPU has its own kernels for the same work."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_ROW_BLOCK = 32  # The memory-efficient kernel pads the rows' log-sum-exp to this.
+_MASK_ALIGNMENT = 16
+
+
+def _can_flash(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, is_causal: bool) -> bool:
+    # Its causal mask is anchored at the last row, and PyTorch's at the first.
+    is_square = query.shape[-2] == key.shape[-2]
+    return mask is None and query.dtype.itemsize == 2 and (is_square or not is_causal)
+
+
+def _bias(mask: torch.Tensor | None, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor | None:
+    if mask is None:
+        return None
+    keys = key.shape[-2]
+    mask = mask.to(query.dtype).expand(*mask.shape[:-1], keys)
+    aligned = torch.nn.functional.pad(mask, (0, -keys % _MASK_ALIGNMENT)).contiguous()[..., :keys]
+    return aligned.expand(*query.shape[:-1], keys)
+
+
+def _for_each_query_head(x: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    return x if x.shape[1] == query.shape[1] else x.repeat_interleave(query.shape[1] // x.shape[1], 1)
+
+
+def _cuda_forward(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: torch.Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[torch.Tensor, ...]:
+    if _can_flash(query, key, attn_mask, is_causal):
+        flash = aten._scaled_dot_product_flash_attention
+        return tuple(flash(query, key, value, dropout_p, is_causal, scale=scale)[:2])
+    key, value = (_for_each_query_head(x, query) for x in (key, value))
+    out, logsumexp, *_ = aten._scaled_dot_product_efficient_attention(
+        query, key, value, _bias(attn_mask, query, key), True, dropout_p, is_causal, scale=scale
+    )
+    return out, logsumexp[..., : query.shape[-2]]
+
+
+def _cuda_backward(
+    grad_out: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    out: torch.Tensor,
+    logsumexp: torch.Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    attn_mask: torch.Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[torch.Tensor, ...]:
+    rows, key_heads = query.shape[-2], key.shape[1]
+    if _can_flash(query, key, attn_mask, is_causal):
+        generator = query.new_zeros(2, dtype=torch.uint64)  # Unread, as there is no dropout.
+        saved = (out, logsumexp.contiguous(), None, None, rows, key.shape[-2])
+        flash = aten._scaled_dot_product_flash_attention_backward
+        return tuple(
+            flash(grad_out, query, key, value, *saved, dropout_p, is_causal, generator, generator[0], scale=scale)
+        )
+    key, value = (_for_each_query_head(x, query) for x in (key, value))
+    padded = torch.nn.functional.pad(logsumexp, (0, -rows % _ROW_BLOCK), value=torch.inf).contiguous()
+    seed = torch.zeros((), dtype=torch.int64)
+    saved = (_bias(attn_mask, query, key), out, padded, seed, seed, dropout_p)
+    of_query, *shared, _ = aten._scaled_dot_product_efficient_attention_backward(
+        grad_out, query, key, value, *saved, [True, True, True, False], is_causal, scale=scale
+    )
+    return of_query, *(gradient.unflatten(1, (key_heads, -1)).sum(2) for gradient in shared)
+
+
+def _with_dense_rows(kernel: Callable[..., Any], /, **arguments: Any) -> Any:
+    """The fused kernels assume that, and a move may have changed the strides."""
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and value.dim() == 4 and value.stride(-1) != 1:
+            arguments[name] = value.contiguous()
+    return kernel(**arguments)
+
+
+def on_device(op: Any, device: torch.device) -> Callable[..., Any]:
+    """What to call for `op`, with the same arguments."""
+    kernels: dict[Any, Callable[..., Any]] = {_FORWARD: _cuda_forward, _BACKWARD: _cuda_backward}
+    if op not in kernels:
+        return functools.partial(op)
+    return functools.partial(_with_dense_rows, kernels[op] if device.type == "cuda" else op)

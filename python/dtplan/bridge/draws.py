@@ -1,0 +1,48 @@
+"""Random numbers that depend on an element's global index, so that replicas agree on every mesh."""
+
+import math
+
+import torch
+
+from dtplan.bridge.layout import Layout, indices_of
+from dtplan.bridge.ranks import Ranks
+
+
+def _signed(bits: int) -> int:
+    return (bits + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+# The increment and the multipliers of SplitMix64 (Steele, Lea and Flood, 2014).
+_STRIDE = _signed(0x9E3779B97F4A7C15)
+_ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)))
+
+
+def _scramble_(bits: torch.Tensor) -> torch.Tensor:
+    for shift, multiplier in _ROUNDS:
+        bits.bitwise_xor_(bits >> shift).mul_(multiplier)
+    return bits
+
+
+class Draws:
+    """Hashes the seed of one call of the model, a stream and the index."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.is_used = False
+        self.seed = 0
+        self.node = 0  #: Of the op that is running.
+
+    def next_seed(self) -> int:
+        self.seed = int(_scramble_(torch.tensor(_signed(self.seed + _STRIDE))))
+        return self.seed
+
+    def uniform(self, layout: Layout, draw: int, stream: torch.Tensor | None = None) -> torch.Tensor:
+        """Float64 values strictly between 0 and 1."""
+        device, place = self._ranks.device, self._ranks.place
+        if stream is None:
+            stream = torch.full((), self.node << 16 | draw, device=device)
+        bits = _scramble_(stream * _STRIDE + self.seed)
+        for dim in range(len(layout.shape)):
+            step = _signed(math.prod(layout.shape[dim + 1 :]) * _STRIDE)
+            bits = bits.unsqueeze(-1) + indices_of(layout.runs(dim, place), device) * step
+        return _scramble_(bits).bitwise_right_shift_(12).double().add_(2**51 + 0.5).mul_(2**-52)

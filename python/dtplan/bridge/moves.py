@@ -1,0 +1,179 @@
+"""A plan's moves. Each, or each bucket of them, is one call of torch.distributed or none."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dtplan.bridge import reductions
+from dtplan.bridge.layout import Layout
+from dtplan.bridge.pieces import Piece, Pieces
+from dtplan.bridge.ranks import Group, Ranks
+
+Tensors = list[torch.Tensor]
+#: Waits for a collective, and gives its results.
+Finish = Callable[[], Tensors]
+
+# PyTorch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_REDUCE_OPS = {"max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN, "product": dist.ReduceOp.PRODUCT}
+
+
+class LocalMove:
+    """Slices a replica, makes it partial, or turns a partial sum into an average or back."""
+
+    def __init__(self, source: Layout, target: Layout, ranks: Ranks) -> None:
+        place = ranks.place
+        self._shape = target.local_shape(place)
+        self._piece = None
+        if self._shape != source.local_shape(place):
+            self._piece = Piece(source.shared_with(place, target, place), ranks.device)
+        self._scale = 1.0
+        self._neutral: float | None = None
+        for before, after, coordinate, size in zip(source.placement, target.placement, *place, strict=True):
+            if before == after or not isinstance(after, str):
+                continue
+            if before is not None:
+                self._scale *= size if after == "avg" else 1 / size
+            elif coordinate != 0 and after not in ("avg", "max", "min"):
+                self._neutral = reductions.identity(after, target.dtype)
+
+    def __call__(self, shard: torch.Tensor) -> torch.Tensor:
+        if self._neutral is not None:
+            return shard.new_full(self._shape, self._neutral)
+        if self._piece is not None:  # A copy, so that the whole can be freed.
+            shard = self._piece.take(shard).clone(memory_format=torch.contiguous_format)
+        return shard if self._scale == 1 else shard * self._scale
+
+
+def _as_bytes(flat: torch.Tensor) -> torch.Tensor:
+    """Not every backend takes every dtype."""
+    return flat.view(torch.uint8) if flat.dtype.itemsize == 1 or flat.dtype == torch.int16 else flat
+
+
+def _side_by_side(parts: Tensors) -> torch.Tensor:
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0].contiguous()
+
+
+def _incoming(source: Layout, target: Layout, group: Group, ranks: Ranks) -> Pieces:
+    runs = [target.shared_with(ranks.place, source, member) for member in group.members]
+    return Pieces(target.local_shape(ranks.place), runs, ranks.device)
+
+
+def _outgoing(source: Layout, target: Layout, group: Group, ranks: Ranks) -> Pieces:
+    return _incoming(target, source, group, ranks)
+
+
+class Collective:
+    """Moves of one kind over the same axes, each from a source layout to a target."""
+
+    def __init__(self, moves: Sequence[tuple[Layout, Layout]], axes: Sequence[int], ranks: Ranks) -> None:
+        self._group = ranks.group(axes)
+        self._members = len(self._group.members)
+        self._reduction = str(moves[0][0].placement[axes[0]])
+        self._shapes = [target.local_shape(ranks.place) for _, target in moves]
+        self._prepare(moves, ranks)
+
+    def _prepare(self, moves: Sequence[tuple[Layout, Layout]], ranks: Ranks) -> None:
+        pass
+
+    def start(self, shards: Tensors) -> Finish:
+        raise NotImplementedError
+
+    def _finish(self, work: Any, unpack: Finish) -> Finish:
+        def finish() -> Tensors:
+            work.wait()
+            return unpack()
+
+        return finish
+
+
+class AllGather(Collective):
+    def _prepare(self, moves: Sequence[tuple[Layout, Layout]], ranks: Ranks) -> None:
+        self._pieces = [_incoming(*move, self._group, ranks) for move in moves]
+
+    def start(self, shards: Tensors) -> Finish:
+        widths = [pieces.width for pieces in self._pieces]
+        flat = [shard.reshape(-1) for shard in shards]
+        padded = [
+            part if len(part) == width else torch.cat([part, part.new_zeros(width - len(part))])
+            for part, width in zip(flat, widths, strict=True)
+        ]
+        sent = _side_by_side(padded)
+        rows = sent.new_empty(self._members, len(sent))
+        work = _all_gather(_as_bytes(rows.view(-1)), _as_bytes(sent), self._group.processes, async_op=True)
+        return self._finish(work, lambda: list(map(Pieces.from_rows, self._pieces, rows.split(widths, 1))))
+
+
+class _Reducing(Collective):
+    """Backends have no norm, and gloo has no average: both are sums."""
+
+    def _terms(self, parts: torch.Tensor) -> torch.Tensor:
+        order = reductions.norm_order(self._reduction)
+        return parts if order is None else parts.abs().pow(order)
+
+    def _results(self, totals: torch.Tensor, widths: list[int]) -> Tensors:
+        if self._reduction == "avg":
+            totals.div_(self._members)
+        elif (order := reductions.norm_order(self._reduction)) is not None:
+            totals.pow_(1 / order)
+        parts = zip(totals.split(widths), self._shapes, strict=True)
+        return [part[: math.prod(shape)].view(shape) for part, shape in parts]
+
+    def _op(self) -> Any:
+        return _REDUCE_OPS.get(self._reduction, dist.ReduceOp.SUM)
+
+
+def _as_numbers(flat: torch.Tensor) -> torch.Tensor:
+    return flat.view(torch.uint8) if flat.dtype == torch.bool else flat
+
+
+class ReduceScatter(_Reducing):
+    def _prepare(self, moves: Sequence[tuple[Layout, Layout]], ranks: Ranks) -> None:
+        self._pieces = [_outgoing(*move, self._group, ranks) for move in moves]
+
+    def start(self, shards: Tensors) -> Finish:
+        rows = self._terms(_side_by_side(list(map(Pieces.to_rows, self._pieces, shards))))
+        totals = rows.new_empty(rows.shape[1])
+        work = _reduce_scatter(
+            _as_numbers(totals), _as_numbers(rows.view(-1)), self._op(), self._group.processes, async_op=True
+        )
+        return self._finish(work, lambda: self._results(totals, [pieces.width for pieces in self._pieces]))
+
+
+class AllReduce(_Reducing):
+    def start(self, shards: Tensors) -> Finish:
+        totals = self._terms(torch.cat([shard.reshape(-1) for shard in shards]))  # A copy, to reduce in place.
+        work = dist.all_reduce(_as_numbers(totals), self._op(), self._group.processes, async_op=True)
+        return self._finish(work, lambda: self._results(totals, list(map(math.prod, self._shapes))))
+
+
+class AllToAll(Collective):
+    """A permute is one too, in which all but one piece are empty. It is never in a bucket."""
+
+    def _prepare(self, moves: Sequence[tuple[Layout, Layout]], ranks: Ranks) -> None:
+        (move,) = moves
+        self._sent = _outgoing(*move, self._group, ranks)
+        self._received = _incoming(*move, self._group, ranks)
+
+    def start(self, shards: Tensors) -> Finish:
+        sent = self._sent.to_flat(shards[0]).contiguous()
+        received = sent.new_empty(sum(self._received.sizes))
+        scale = sent.dtype.itemsize // _as_bytes(sent).dtype.itemsize
+        sizes = ([size * scale for size in pieces.sizes] for pieces in (self._received, self._sent))
+        work = dist.all_to_all_single(
+            _as_bytes(received), _as_bytes(sent), *sizes, group=self._group.processes, async_op=True
+        )
+        return self._finish(work, lambda: [self._received.from_flat(received)])
+
+
+COLLECTIVES: dict[str, type[Collective]] = {
+    "all_gather": AllGather,
+    "reduce_scatter": ReduceScatter,
+    "all_reduce": AllReduce,
+    "all_to_all": AllToAll,
+    "permute": AllToAll,
+}

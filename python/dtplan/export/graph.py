@@ -1,0 +1,109 @@
+"""A graph file in the making."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from dtplan.errors import InputError
+
+Json = dict[str, Any]
+
+_IGNORED = (torch.device, torch.layout, torch.memory_format, torch.Generator, type(None))
+_MOST_LITERAL_ELEMENTS = 4096
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_attribute(item) for item in value]
+    if isinstance(value, torch.dtype):
+        return _dtype_name(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if not isinstance(value, int | float | str | None):
+        raise InputError(f"the model gives an operator a {type(value).__name__}, which a graph cannot hold")
+    return value
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.inputs: list[Json] = []
+        self.ops: list[Json] = []
+        self.outputs: list[Json] = []
+        self._taken: set[str] = set()
+
+    def _entry(self, name: str, tensor: torch.Tensor | None) -> Json:
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        if tensor is None:
+            return {"name": name}
+        return {"name": name, "shape": list(tensor.shape), "dtype": _dtype_name(tensor.dtype)}
+
+    def add_input(self, name: str, tensor: torch.Tensor, kind: str) -> str:
+        entry = self._entry(name, tensor) | {"kind": kind}
+        self.inputs.append(entry if kind == "input" else entry | {"path": name})
+        return str(entry["name"])
+
+    def add_op(
+        self,
+        op: str,
+        arguments: Mapping[str, Any],
+        results: list[torch.Tensor | None],
+        name_of: Callable[[Any], str],
+        module: str = "",
+    ) -> list[str]:
+        """Returns the results' names. None stands for a result that the operator did not make."""
+        inputs, attrs = {}, {}
+        for key, value in arguments.items():
+            if isinstance(value, torch.Tensor):
+                inputs[key] = name_of(value)
+            elif isinstance(value, list | tuple) and any(isinstance(item, torch.Tensor) for item in value):
+                inputs[key] = [None if item is None else name_of(item) for item in value]
+            elif not isinstance(value, _IGNORED):
+                attrs[key] = _attribute(value)
+        return self._append(op, inputs, attrs, results, module)
+
+    def _append(
+        self, op: str, inputs: Json, attrs: Json, results: list[torch.Tensor | None], module: str = ""
+    ) -> list[str]:
+        stem = f"{op.split('.')[1].strip('_')}_{len(self.ops)}"
+        entries = [
+            self._entry(f"{stem}.{index}" if index else stem, result) for index, result in enumerate(results)
+        ]
+        entry = {"op": op, "inputs": inputs, "attrs": attrs, "outputs": entries, "module": module}
+        self.ops.append({key: value for key, value in entry.items() if value or key in ("inputs", "outputs")})
+        return [entry["name"] for entry in entries]
+
+    def add_literal(self, tensor: torch.Tensor) -> str:
+        """A graph holds no data, so a tensor that the model's code spells out becomes ops that make it."""
+        if tensor.is_meta or tensor.numel() > _MOST_LITERAL_ELEMENTS:
+            raise InputError(
+                f"the model uses a tensor of shape {list(tensor.shape)} that it neither holds nor is given; "
+                "register it as a buffer, or pass it as an argument"
+            )
+
+        def full(size: list[int], value: object) -> str:
+            attrs = {"size": size, "fill_value": _attribute(value), "dtype": _dtype_name(tensor.dtype)}
+            return self._append("aten.full.default", {}, attrs, [None])[0]
+
+        values = tensor.flatten().tolist()
+        if len(set(values)) <= 1:
+            return full(list(tensor.shape), values[0] if values else 0)
+        (flat,) = self._append("aten.cat.default", {"tensors": [full([1], value) for value in values]}, {}, [None])
+        return self._append("aten.view.default", {"self": flat}, {"size": list(tensor.shape)}, [tensor])[0]
+
+    def text(self, file_format: str) -> str:
+        """One input, op or output on each line."""
+        lists = {"inputs": self.inputs, "ops": self.ops, "outputs": self.outputs}
+        parts = [f'  "format": "{file_format}"']
+        for key, entries in lists.items():
+            lines = ",\n".join(f"    {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
+            parts.append(f'  "{key}": [\n{lines}\n  ]')
+        return "{\n" + ",\n".join(parts) + "\n}\n"

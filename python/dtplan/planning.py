@@ -1,0 +1,142 @@
+"""Asking the binary for a plan."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dtplan import binary, files
+from dtplan.errors import InputError
+from dtplan.files import StrPath
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_FORMAT = "dtplan.plan/1"
+
+
+class Plan:
+    """A plan file's contents. Printing one that `plan` returned shows the binary's summary."""
+
+    def __init__(self, text: str, folder: Path, description: str = "") -> None:
+        """`folder` is the one that the paths in `text` are relative to."""
+        self._text = text
+        self._folder = folder.resolve()
+        self._description = description
+
+    @classmethod
+    def load(cls, path: StrPath) -> Plan:
+        """Reads a plan file as dtplan wrote it."""
+        try:
+            loaded = cls(Path(path).read_text(encoding="utf-8-sig"), Path(path).parent)
+            is_plan = isinstance(loaded.document, dict) and loaded.document.get("format") == _FORMAT
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} cannot be read as a plan: {error}") from error
+        if not is_plan:
+            raise InputError(f"{path} is not a plan; make one with dtplan.plan or 'dtplan plan'")
+        return loaded
+
+    def save(self, path: StrPath) -> None:
+        text = self._text
+        if weights := self.document.get("weights"):
+            moved = os.path.relpath(self._folder / weights, Path(path).resolve().parent)
+            old, new = (f'"weights": {json.dumps(name, ensure_ascii=False)}' for name in (weights, moved))
+            text = text.replace(old, new, 1)
+        files.write(Path(path), text, _FORMAT)
+
+    @functools.cached_property
+    def document(self) -> Any:
+        """The whole file, parsed."""
+        return json.loads(self._text)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return dict(self.document["summary"])
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        return {axis["name"]: axis["size"] for axis in self.document["mesh"]["axes"]}
+
+    @property
+    def placements(self) -> dict[str, list[str]]:
+        """How each parameter, buffer and batch input is held, by its name in the model."""
+        paths = {entry["name"]: entry.get("path") for entry in self.document["graph"]["inputs"]}
+        return {paths.get(entry["name"]) or entry["name"]: entry["placement"] for entry in self.document["inputs"]}
+
+    def __repr__(self) -> str:
+        return f"<dtplan.Plan on {_mesh_flag(self.mesh)}, {self.summary['step_time_us']} us a step>"
+
+    def __str__(self) -> str:
+        return self._description or repr(self)
+
+
+@contextlib.contextmanager
+def as_file(source: Plan | StrPath) -> Iterator[Path]:
+    if not isinstance(source, Plan):
+        yield Path(source).absolute()
+        return
+    with tempfile.TemporaryDirectory(prefix="dtplan-") as folder:
+        source.save(Path(folder, "plan.json"))
+        yield Path(folder, "plan.json")
+
+
+def _mesh_flag(mesh: DeviceMesh | Mapping[str, int] | StrPath) -> str:
+    if isinstance(mesh, str | os.PathLike):
+        return os.fspath(mesh)
+    if not isinstance(mesh, Mapping):
+        names = mesh.mesh_dim_names or [f"axis{axis}" for axis in range(mesh.ndim)]
+        mesh = dict(zip(names, mesh.shape, strict=True))
+    return ",".join(f"{name}={size}" for name, size in mesh.items())
+
+
+def plan(
+    graph: StrPath,
+    mesh: DeviceMesh | Mapping[str, int] | StrPath | None = None,
+    *,
+    cluster: StrPath | None = None,
+    memory: int | str | None = None,
+    strategy: str | None = None,
+    pins: Mapping[str, str | Sequence[object]] | None = None,
+    time_limit: float | None = None,
+    target: str = "torch",
+    flags: Sequence[str] = (),
+) -> Plan:
+    """Finds the fastest plan for a graph file, as `dtplan plan` does.
+
+    Args:
+        graph: What `export` returned, or any other file that `dtplan plan` reads.
+        mesh: A DeviceMesh, sizes by axis name, "dp=8,tp=8", or a mesh file.
+        cluster: A preset's name, or a cluster file.
+        memory: The limit of a rank: bytes, "70GiB" or "none". By default the GPU's.
+        strategy: "auto", or a hand-written layout such as "fsdp+tp".
+        pins: Placements by glob, as {"*.q_proj.weight": "R,S(0)"}. DTensor's placements will do too.
+        time_limit: Seconds. With it, two calls may give different plans.
+        target: "torch" keeps to what `apply` can run; "dtplan" lifts that.
+        flags: Any other flags of `dtplan plan`.
+
+    Raises:
+        Rejection: Nothing fits.
+        InputError: The graph or an option is wrong.
+    """
+    options = {
+        "mesh": None if mesh is None else _mesh_flag(mesh),
+        "cluster": cluster,
+        "memory": memory,
+        "strategy": strategy,
+        "time-limit": time_limit,
+        "target": target,
+    }
+    arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    for glob, pin in (pins or {}).items():
+        arguments.append(f"--pin={glob}={pin if isinstance(pin, str) else ','.join(map(str, pin))}")
+    with tempfile.TemporaryDirectory(prefix="dtplan-") as folder:
+        path = Path(folder, "plan.json")
+        printed = binary.run(["plan", Path(graph).absolute(), *arguments, *flags, "-o", path])
+        description = "\n".join(line for line in printed.splitlines() if folder not in line)
+        return Plan(path.read_text(encoding="utf-8"), Path(folder), description.rstrip())
