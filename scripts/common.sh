@@ -26,6 +26,17 @@ fetch_cudnn_frontend() {
     echo "The cuDNN frontend could not be fetched, so attention and convolution will run without cuDNN" >&2
 }
 
+# For the bridge's tests. PyPI's PyTorch for Linux brings gigabytes of CUDA; conda-forge has one for the CPU.
+fetch_pytorch() {
+  local folder=$root/build/torch
+  [[ -z ${DTPLAN_TORCH_PYTHON:-} && ! -x $folder/bin/python ]] && command -v micromamba >/dev/null || return 0
+  micromamba create --quiet --yes --prefix "$folder" --channel conda-forge \
+    python=3.12 'pytorch=2.13.*=cpu_mkl*' 'transformers=5' >&2 || {
+    rm -rf "$folder"
+    echo "PyTorch could not be installed; the bridge's tests will skip" >&2
+  }
+}
+
 has_nvcc() { command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
 
 # build PRESET TARGET. It writes only to stderr, and says nothing if there is nothing to do.

@@ -1,6 +1,7 @@
 """The planner's primitives on one rank's shards. Whatever depends on position goes by global indices."""
 
 import functools
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,7 +68,9 @@ class Primitives:
         return lambda x: x.argsort(dim=dim, descending=descending, stable=True)
 
     def contract(self, left: list[int], right: list[int], result: list[int]) -> Function:
-        return lambda a, b: torch.einsum(a.to(self._dtype), left, b.to(self._dtype), right, result)
+        letters = dict(zip({*left, *right}, string.ascii_letters, strict=False))
+        equation = "{},{}->{}".format(*("".join(letters[at] for at in dims) for dims in (left, right, result)))
+        return lambda a, b: torch.einsum(equation, a.to(self._dtype), b.to(self._dtype))
 
     def reshape(self) -> Function:
         return lambda x: x.reshape(self._shape)
