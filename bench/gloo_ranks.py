@@ -85,7 +85,9 @@ class Traffic(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # Comes back here as the ops on its shards.
         if "c10d" in op.namespace and op._opname not in ("wait_tensor", "_wrap_tensor_autograd"):
-            kind, group, received = (_c10d_call if op.namespace == "c10d" else _functional_call)(op._opname, args)
+            kind, group, received = (_c10d_call if op.namespace == "c10d" else _functional_call)(
+                op._opname, args
+            )
             self.calls[kind, tuple(dist.get_process_group_ranks(group))] += 1
             self._received += received
         return op(*args, **(kwargs or {}))

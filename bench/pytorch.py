@@ -104,24 +104,42 @@ def race(model: Any, plans: dict[str, dtplan.Plan], batches: list[torch.Tensor],
         for way in ways:
             way.times.append(slowest_rank(functools.partial(way.step, tokens)))
 
-    rows = [f"{'':16} {'weights MB':>10} {'calls':>6} {'moved MB':>9} {'step ms':>8} {'/ FSDP2':>8} {'/ TP':>6}"]
+    rows = [
+        f"{'':16} {'weights MB':>10} {'calls':>6} {'moved MB':>9} {'step ms':>8} {'/ FSDP2':>8} {'/ TP':>6}"
+    ]
     for way in ways:
         losses = torch.tensor(way.losses[: len(wanted)]) / WORLD
         dist.all_reduce(losses)
         torch.testing.assert_close(losses, torch.tensor(wanted), rtol=1e-4, atol=0)
         calls, moved = traffic[way.name].calls.total(), traffic[way.name].mean_received()
-        ratios = [statistics.median(a / b for a, b in zip(way.times, peer.times, strict=True)) for peer in ways]
+        ratios = [
+            statistics.median(a / b for a, b in zip(way.times, peer.times, strict=True)) for peer in ways
+        ]
         rows.append(
             f"{way.name:16} {way.held_bytes() / 1e6:10.1f} {calls:6} {moved / 1e6:9.1f} "
             f"{statistics.median(way.times) * 1e3:8.0f} {ratios[0]:8.2f} {ratios[1]:6.2f}"
         )
     if dist.get_rank() == 0:
-        print("\n".join(rows), "# Weights and bytes are a rank's. Every loss matches one process's.", sep="\n", flush=True)
+        print(
+            "\n".join(rows),
+            "# Weights and bytes are a rank's. Every loss matches one process's.",
+            sep="\n",
+            flush=True,
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for flag, default in {"hidden": 512, "layers": 4, "vocab": 8192, "batch": 8, "seq": 128, "steps": 9}.items():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for flag, default in {
+        "hidden": 512,
+        "layers": 4,
+        "vocab": 8192,
+        "batch": 8,
+        "seq": 128,
+        "steps": 9,
+    }.items():
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"by default {default}")
     flags = parser.parse_args()
     torch.set_num_threads(1)
@@ -137,7 +155,10 @@ def main() -> None:
     )
     model = hf.LlamaForCausalLM(config)
     batches = [torch.randint(flags.vocab, (flags.batch, flags.seq)) for _ in range(2 + flags.steps)]
-    print(f"# {model.num_parameters() / 1e6:.1f} M parameters, {flags.batch} x {flags.seq} tokens, AdamW", flush=True)
+    print(
+        f"# {model.num_parameters() / 1e6:.1f} M parameters, {flags.batch} x {flags.seq} tokens, AdamW",
+        flush=True,
+    )
     alone = Way("one process", copy.deepcopy(model))
     for tokens in batches[:3]:
         alone.step(tokens)

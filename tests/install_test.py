@@ -1,4 +1,4 @@
-"""`cmake --install`, CPack and find_package(dtplan), from the build that exists, used outside the checkout."""
+"""`cmake --install`, CPack and find_package(dtplan), from this build, used outside the checkout."""
 
 import json
 import os
@@ -28,7 +28,9 @@ class Installed(unittest.TestCase):
         tiny = shared / "examples/tiny/llama-train.pt2"
         self.call(binary, "plan", tiny, "--mesh", "dp=2,tp=2", "--strategy", "fsdp+tp", "--cluster", "a100")
         inputs, expected = (tiny.with_suffix(f".{kind}.safetensors") for kind in ("inputs", "expected"))
-        self.assertTrue(json.loads(self.call(binary, "run", "--inputs", inputs, "--expect", expected, "--json"))["ok"])
+        self.assertTrue(
+            json.loads(self.call(binary, "run", "--inputs", inputs, "--expect", expected, "--json"))["ok"]
+        )
         self.assertEqual(sorted(os.listdir(shared / "schemas")), sorted(os.listdir(ROOT / "schemas")))
         libraries = self.call("ldd", binary)
         self.assertNotIn(str(BUILD), libraries)
@@ -41,10 +43,19 @@ class Installed(unittest.TestCase):
         self.check_main_job(prefix)
         if IS_SANITIZED or not (BUILD / "package").exists():
             self.skipTest("this build's planner is sanitized, or its libraries were fetched")
-        self.call("cmake", "-S", prefix / "share/dtplan/examples/library", "-B", "user", f"-DCMAKE_PREFIX_PATH={prefix}")
+        self.call(
+            "cmake",
+            "-S",
+            prefix / "share/dtplan/examples/library",
+            "-B",
+            "user",
+            f"-DCMAKE_PREFIX_PATH={prefix}",
+        )
         self.call("cmake", "--build", "user")
         graph, mesh = ROOT / "examples/mlp.json", "dp=2,tp=4"
-        summary = json.loads(self.call(prefix / "bin/dtplan", "plan", graph, "--mesh", mesh, "--json"))["summary"]
+        summary = json.loads(self.call(prefix / "bin/dtplan", "plan", graph, "--mesh", mesh, "--json"))[
+            "summary"
+        ]
         printed = self.call(self.folder / "user/step_time", graph, mesh)
         self.assertEqual(printed, f"{round(summary['step_time_us'] * 1000)} ns a step\n")
 

@@ -21,9 +21,15 @@ def main():
         print("skipped: no Python with torch and transformers was found; set DTPLAN_TORCH_PYTHON to one")
         return SKIPPED
     environment = {"DTPLAN": str(ROOT / "build/dtplan"), **os.environ}
-    environment |= {"PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'bench'}", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    environment |= {
+        "PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'bench'}",
+        "OMP_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+    }
     arguments = sys.argv[1:] or ["discover", "-v", "-p", "*_test.py"]
-    return subprocess.call([python, "-m", "unittest", *arguments], cwd=ROOT / "tests/pytorch", env=environment)
+    return subprocess.call(
+        [python, "-m", "unittest", *arguments], cwd=ROOT / "tests/pytorch", env=environment
+    )
 
 
 if __name__ == "__main__":

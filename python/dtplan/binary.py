@@ -29,9 +29,11 @@ def _installed() -> Path | None:
 
 def binary() -> Path:
     """The binary that this package runs: $DTPLAN, or the one installed with it, or the one on PATH."""
-    found = os.environ.get("DTPLAN") or _installed() or shutil.which("dtplan")
+    found = os.environ.get("DTPLAN") or str(_installed() or "") or shutil.which("dtplan")
     if not found:
-        raise MachineError("the dtplan binary was not found; install dtplan with pip, or set DTPLAN to its path")
+        raise MachineError(
+            "the dtplan binary was not found; install dtplan with pip, or set DTPLAN to its path"
+        )
     return Path(found)
 
 
@@ -50,5 +52,7 @@ def run(arguments: Sequence[str | os.PathLike[str]]) -> str:
         else:
             messages.append(line.removeprefix("dtplan: error: "))
     if done.returncode != 0:
-        raise _ERRORS.get(done.returncode, Error)("\n".join(messages) or f"dtplan ended with {done.returncode}")
+        raise _ERRORS.get(done.returncode, Error)(
+            "\n".join(messages) or f"dtplan ended with {done.returncode}"
+        )
     return done.stdout

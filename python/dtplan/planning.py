@@ -67,7 +67,9 @@ class Plan:
     def placements(self) -> dict[str, list[str]]:
         """How each parameter, buffer and batch input is held, by its name in the model."""
         paths = {entry["name"]: entry.get("path") for entry in self.document["graph"]["inputs"]}
-        return {paths.get(entry["name"]) or entry["name"]: entry["placement"] for entry in self.document["inputs"]}
+        return {
+            paths.get(entry["name"]) or entry["name"]: entry["placement"] for entry in self.document["inputs"]
+        }
 
     def __repr__(self) -> str:
         return f"<dtplan.Plan on {_mesh_flag(self.mesh)}, {self.summary['step_time_us']} us a step>"

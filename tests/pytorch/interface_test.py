@@ -44,7 +44,9 @@ class Odd(nn.Module):
         self.calls = self.calls + 1
         hidden = x @ self.weight * self.table + extras["bias"][0]
         hidden[:, :2] *= torch.tensor([2.0, -1.0])
-        counts = torch.zeros(8, dtype=torch.int64).index_add_(0, extras["ids"], torch.ones(5, dtype=torch.int64))
+        counts = torch.zeros(8, dtype=torch.int64).index_add_(
+            0, extras["ids"], torch.ones(5, dtype=torch.int64)
+        )
         total = torch.zeros(())
         if torch.arange(4).sum() == 6:
             total += (hidden.tanh() * counts).mean() * scale
@@ -57,11 +59,15 @@ def odd_inputs():
 
 class Export(TestCase):
     def test_the_command_writes_a_large_model_without_its_memory(self):
-        config = json.loads((ROOT / "examples/llama3-405b.config.json").read_text()) | {"num_hidden_layers": 2}
+        config = json.loads((ROOT / "examples/llama3-405b.config.json").read_text()) | {
+            "num_hidden_layers": 2
+        }
         (self.folder / "config.json").write_text(json.dumps(config))
         path = self.folder / "large.json"
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        self.assertEqual(export_main([f"{self.folder}/config.json", "--batch=64", "--seq=8192", f"-o{path}"]), 0)
+        self.assertEqual(
+            export_main([f"{self.folder}/config.json", "--batch=64", "--seq=8192", f"-o{path}"]), 0
+        )
         self.assertLess(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before, 500_000)
         attention = [op for op in json.loads(path.read_text())["ops"] if "attention" in op["op"]]
         self.assertEqual([op["attrs"]["is_causal"] for op in attention], [True] * 4)
@@ -70,7 +76,10 @@ class Export(TestCase):
         self.assertEqual(export_main([f"{self.folder}/none.json", "--batch=1", "--seq=1"]), 2)
 
     def test_the_package_and_the_commands_help_need_no_torch(self):
-        self.assertIn("--seq", subprocess.check_output([sys.executable, "-SWerror", "-m", "dtplan.export", "-h"], text=True))
+        self.assertIn(
+            "--seq",
+            subprocess.check_output([sys.executable, "-SWerror", "-m", "dtplan.export", "-h"], text=True),
+        )
 
     def test_the_model_is_left_as_it_was(self):
         model = Odd()
@@ -88,7 +97,9 @@ class Export(TestCase):
             "depend on the data": lambda y: y[y > 0].sum(),
             "register it as a buffer": lambda y: (y @ outside.T).sum(),
             "depends on no parameter": lambda y: y.detach().sum(),
-            "turn its activation checkpointing off": lambda y: checkpoint(dropout, y, use_reentrant=False).sum(),
+            "turn its activation checkpointing off": lambda y: checkpoint(
+                dropout, y, use_reentrant=False
+            ).sum(),
         }.items():
             with self.subTest(message), self.assertRaisesRegex(dtplan.InputError, message):
                 self.export(Function(function), torch.randn(4, 8))
@@ -102,7 +113,9 @@ class Export(TestCase):
 class Planning(TestCase):
     def test_options_files_and_errors(self):
         graph = self.export(Function(torch.sum), torch.randn(4, 8))
-        plan = dtplan.plan(graph, {"dp": 2, "tp": 2}, pins={"*.weight": [Replicate(), Shard(1)]}, memory="1MiB")
+        plan = dtplan.plan(
+            graph, {"dp": 2, "tp": 2}, pins={"*.weight": [Replicate(), Shard(1)]}, memory="1MiB"
+        )
         self.assertEqual(plan.placements["linear.weight"], ["R", "S(1)"])
         self.assertIn("step time", str(plan))
         plan.save(self.folder / "plan.json")
@@ -162,7 +175,9 @@ class Apply(TestCase):
         with self.assertRaisesRegex(dtplan.Rejection, f"{name}.*cannot be split by position.*--target torch"):
             dtplan.apply(llama(), free, None)
         steps = dtplan.plan(long, "x=4").document["steps"]
-        self.assertEqual(next(step for step in steps if step["name"] == name and "op" in step)["outputs"][0], ["R"])
+        self.assertEqual(
+            next(step for step in steps if step["name"] == name and "op" in step)["outputs"][0], ["R"]
+        )
         for pin, message in (("At(0)", "is on a submesh"), ("P(sum)", "only in R and S")):
             with self.assertRaisesRegex(dtplan.Rejection, f"lm_head.weight.*{message}"):
                 dtplan.plan(self.export(llama(), text_batch(), False), "x=4", pins={"lm_head.weight": pin})

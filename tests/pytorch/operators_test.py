@@ -37,10 +37,14 @@ def has_torch_twin(case):
 
 
 def check(case, plan):
-    inputs = {entry["name"]: tensor_of(case["inputs"][entry["name"]], entry) for entry in case["graph"]["inputs"]}
+    inputs = {
+        entry["name"]: tensor_of(case["inputs"][entry["name"]], entry) for entry in case["graph"]["inputs"]
+    }
     model = Holder()
     for name, value in inputs.items():
-        model.register_parameter(f"p_{name}".replace(".", "_"), torch.nn.Parameter(value, requires_grad=False))
+        model.register_parameter(
+            f"p_{name}".replace(".", "_"), torch.nn.Parameter(value, requires_grad=False)
+        )
     results = dtplan.apply(model, plan, mesh_of(plan)).forward()
     results = results if isinstance(results, tuple) else (results,)
     roles = plan.document["graph"]["outputs"]

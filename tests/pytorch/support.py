@@ -28,7 +28,9 @@ class TestCase(unittest.TestCase):
 
 @functools.cache
 def _device_mesh(axes):
-    return init_device_mesh("cpu", tuple(size for _, size in axes), mesh_dim_names=tuple(name for name, _ in axes))
+    return init_device_mesh(
+        "cpu", tuple(size for _, size in axes), mesh_dim_names=tuple(name for name, _ in axes)
+    )
 
 
 def mesh_of(plan):

@@ -24,7 +24,9 @@ KINDS = {"all_gather", "reduce_scatter", "all_reduce", "all_to_all"}
 
 def traced_collectives(graph, mesh, flags):
     """What `--trace` shows people: the moves, and the all-reduces inside ops."""
-    trace = binary.run(["plan", graph, "--mesh", mesh, "--target", "torch", "--trace", "-o", f"{graph}.plan", *flags])
+    trace = binary.run(
+        ["plan", graph, "--mesh", mesh, "--target", "torch", "--trace", "-o", f"{graph}.plan", *flags]
+    )
     found = re.findall(r"(?:^    |, with )(\w+) over ([\w,]*\w)", trace, re.MULTILINE)
     return [(kind.replace("permute", "all_to_all"), axes) for kind, axes in found if kind != "local"]
 
@@ -34,7 +36,9 @@ def bucketed_collectives(plan):
     with as_file(plan) as path:
         commands = json.loads(binary.run(["lower", path]))["commands"]
     names = list(plan.mesh)
-    return [(c["move"], ",".join(names[axis] for axis in c["axes"])) for c in commands if c.get("joins_bucket")]
+    return [
+        (c["move"], ",".join(names[axis] for axis in c["axes"])) for c in commands if c.get("joins_bucket")
+    ]
 
 
 def by_group(collectives, mesh):
@@ -60,12 +64,16 @@ class Training(TestCase):
                 for name, parameter in sharded.named_parameters():
                     self.assertIsInstance(parameter, DTensor)
                     self.assertEqual(list(map(str, parameter.placements)), plan.placements[name])
-                torch.testing.assert_close(train(sharded, batches), wanted, rtol=2e-5, atol=0, msg=str(choice))
+                torch.testing.assert_close(
+                    train(sharded, batches), wanted, rtol=2e-5, atol=0, msg=str(choice)
+                )
 
         on_ranks(work)
 
     def test_a_small_llama(self):
-        choices = [(SQUARE, ["--strategy", name]) for name in ("auto", "ddp", "fsdp", "hsdp", "tp", "fsdp+tp")]
+        choices = [
+            (SQUARE, ["--strategy", name]) for name in ("auto", "ddp", "fsdp", "hsdp", "tp", "fsdp+tp")
+        ]
         choices += [("x=4", ["--strategy", "tp"]), ("a=2,b=1,c=2", ["--strategy", "random"])]
         self.check_three_steps(llama(), [text_batch() for _ in range(3)], choices)
 
@@ -100,7 +108,9 @@ class Training(TestCase):
                 sharded = applied(model, plan)
                 with Traffic() as traffic:
                     (sharded(**batch).loss / 4).backward()
-                self.assertEqual(traffic.calls + by_group(joined, mesh_of(plan)), by_group(calls, mesh_of(plan)))
+                self.assertEqual(
+                    traffic.calls + by_group(joined, mesh_of(plan)), by_group(calls, mesh_of(plan))
+                )
                 # The plan rounds each step's bytes up, and an uneven shard is padded.
                 planned = plan.summary["comm_bytes"]
                 self.assertAlmostEqual(traffic.mean_received(), planned, delta=planned / 100)
@@ -113,7 +123,10 @@ class Training(TestCase):
         with torch.device("meta"):
             empty = llama(tie_word_embeddings=True)
         graph = self.export(empty, batches[0])
-        first, second = dtplan.plan(graph, SQUARE, strategy="fsdp+tp"), dtplan.plan(graph, "x=4", strategy="fsdp")
+        first, second = (
+            dtplan.plan(graph, SQUARE, strategy="fsdp+tp"),
+            dtplan.plan(graph, "x=4", strategy="fsdp"),
+        )
         wanted = train(copy.deepcopy(model), batches)
 
         def state_of(sharded, optimizer):
@@ -131,7 +144,9 @@ class Training(TestCase):
             optimizer = torch.optim.AdamW(after.parameters(), lr=1e-3)
             state = state_of(after, optimizer)
             dcp.load(state, checkpoint_id=self.folder / "checkpoint")
-            set_state_dict(after, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+            set_state_dict(
+                after, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+            )
             self.assertEqual(list(after.state_dict()), list(model.state_dict()))
             self.assertIs(after.lm_head.weight, after.model.embed_tokens.weight)
             torch.testing.assert_close(train(after, batches[1:], optimizer), wanted[1:], rtol=2e-5, atol=0)
@@ -140,7 +155,9 @@ class Training(TestCase):
 
     def test_dropout_draws_the_same_under_every_plan(self):
         sizes = {"vocab_size": 101, "n_positions": 16, "n_embd": 32, "n_layer": 1, "n_head": 4}
-        model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=0.2))
+        model = hf.GPT2LMHeadModel(
+            hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=0.2)
+        )
         batch = text_batch()
         graph = self.export(model, batch)
         plans = [dtplan.plan(graph, SQUARE, strategy=name) for name in ("ddp", "tp", "random")]
@@ -165,7 +182,10 @@ class Training(TestCase):
         config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], num_labels=5)
         model = hf.ResNetForImageClassification(config).double()
         model.resnet.embedder.requires_grad_(False)
-        batch = {"pixel_values": torch.randn(6, 3, 16, 16, dtype=torch.float64), "labels": torch.randint(5, (6,))}
+        batch = {
+            "pixel_values": torch.randn(6, 3, 16, 16, dtype=torch.float64),
+            "labels": torch.randint(5, (6,)),
+        }
         graph = self.export(model, batch)
         plans = [dtplan.plan(graph, SQUARE, strategy=name) for name in ("ddp", "random")]
         alone = copy.deepcopy(model)

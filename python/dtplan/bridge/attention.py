@@ -70,7 +70,18 @@ def _cuda_backward(
         saved = (out, logsumexp.contiguous(), None, None, rows, key.shape[-2])
         flash = aten._scaled_dot_product_flash_attention_backward
         return tuple(
-            flash(grad_out, query, key, value, *saved, dropout_p, is_causal, generator, generator[0], scale=scale)
+            flash(
+                grad_out,
+                query,
+                key,
+                value,
+                *saved,
+                dropout_p,
+                is_causal,
+                generator,
+                generator[0],
+                scale=scale,
+            )
         )
     key, value = (_for_each_query_head(x, query) for x in (key, value))
     padded = torch.nn.functional.pad(logsumexp, (0, -rows % _ROW_BLOCK), value=torch.inf).contiguous()

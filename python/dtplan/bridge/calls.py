@@ -27,7 +27,9 @@ def _find(name: str, writes_in_place: bool) -> Any:
 
 
 def _slots_in(value: Any) -> bool:
-    return any(map(_slots_in, value)) if isinstance(value, list) else isinstance(value, dict) and "slot" in value
+    return (
+        any(map(_slots_in, value)) if isinstance(value, list) else isinstance(value, dict) and "slot" in value
+    )
 
 
 def _filled(value: Any, slots: Sequence[Any]) -> Any:
@@ -64,6 +66,8 @@ def plain_call(kernel: dict[str, Any], device: torch.device) -> Call | None:
         return None
     function = functools.partial(attention.on_device(op, device), **fixed)
     if not all(isinstance(value, dict) for value in tensors.values()):
-        return lambda slots: _flattened(function(**{key: _filled(value, slots) for key, value in tensors.items()}))
+        return lambda slots: _flattened(
+            function(**{key: _filled(value, slots) for key, value in tensors.items()})
+        )
     pairs = [(key, value["slot"]) for key, value in tensors.items()]
     return lambda slots: _flattened(function(**{key: slots[slot] for key, slot in pairs}))

@@ -64,7 +64,9 @@ class Body:
             if held[-1] != made:
                 axes = [axis for axis in step["reduced_axes"] if made.placement[axis] is not None]
                 function = _then_reduced(function, AllReduce([(made, held[-1])], axes, ranks))
-            frees = [value for value in step["operands"] if last_use[value] == index and value not in self._results]
+            frees = [
+                value for value in step["operands"] if last_use[value] == index and value not in self._results
+            ]
             self._steps.append((function, step["operands"], frees))
 
     def __call__(self, slots: Sequence[Any]) -> list[Any]:
@@ -95,7 +97,9 @@ class Kernel:
 
         self._body = None if "opaque" in names else Body(kernel, layouts, ranks, draws)
         # Many of PyTorch's kernels refuse an empty shard.
-        is_empty = any(0 in shape and 0 not in layout.shape for (shape, _), layout in zip(types, made, strict=True))
+        is_empty = any(
+            0 in shape and 0 not in layout.shape for (shape, _), layout in zip(types, made, strict=True)
+        )
         self._call: Call | None = None
         if self._body is None or (kernel["is_plain_call"] and not is_empty and not _COPIES.issuperset(names)):
             self._call = plain_call(kernel, ranks.device)
@@ -120,7 +124,9 @@ class Kernel:
         """Devices differ in some results' dtypes, and an op such as `equal` gives a Python number."""
         results = self._called(slots)
         for index in self.needed:
-            results[index] = torch.as_tensor(results[index], device=self._device).to(self._result_types[index][1])
+            results[index] = torch.as_tensor(results[index], device=self._device).to(
+                self._result_types[index][1]
+            )
         return results
 
     def _first_run(self, slots: list[Any]) -> list[Any]:
@@ -133,7 +139,9 @@ class Kernel:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError) as error:
-            _log.warning("dtplan: %s runs as slower primitives, since PyTorch's kernel says: %s", self._op, error)
+            _log.warning(
+                "dtplan: %s runs as slower primitives, since PyTorch's kernel says: %s", self._op, error
+            )
             self.run = self._instead(error)
             return self.run(slots)
         self.run = self._conformed

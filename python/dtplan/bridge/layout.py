@@ -86,7 +86,9 @@ class Layout:
 
     def along(self, entries: dict[int, Entry]) -> "Layout":
         """The same, but for these mesh axes."""
-        return replace(self, placement=tuple(entries.get(axis, old) for axis, old in enumerate(self.placement)))
+        return replace(
+            self, placement=tuple(entries.get(axis, old) for axis, old in enumerate(self.placement))
+        )
 
     def runs(self, dim: int, place: Place) -> Runs:
         axes = zip(self.placement, *place, strict=True)

@@ -73,7 +73,9 @@ class Lookup:
         """Without `combine`, the last operand is the table to overwrite."""
         rows = self._row_numbers(operands)
         updates = updates.reshape(len(rows), self._width)
-        table = updates.new_full((self._rows + 1, self._width), reductions.identity(combine or "", updates.dtype))
+        table = updates.new_full(
+            (self._rows + 1, self._width), reductions.identity(combine or "", updates.dtype)
+        )
         if combine is None:
             table[:-1] = operands[-1].reshape(self._rows, self._width)
             table.index_copy_(0, rows, updates)

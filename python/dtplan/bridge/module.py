@@ -63,7 +63,9 @@ class PlannedForward:
             if at not in self._pieces and self.program.is_read(at)
         }
         self.state_layouts = {self._names[at]: self.program.layouts[at] for at in self._owners}
-        self._placements = [state.placements_of(layout) for layout in self.program.layouts[: len(self._names)]]
+        self._placements = [
+            state.placements_of(layout) for layout in self.program.layouts[: len(self._names)]
+        ]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._model.training != self._was_training and (self.program.draws.is_used or self.updated):
@@ -89,7 +91,12 @@ class PlannedForward:
             raise InputError(f"the plan takes the tensors {wanted}, but the call gives {list(given)}")
         inputs: list[Any] = [None] * len(self._names)
         for at, name in zip(self._pieces, wanted, strict=True):
-            if given[name].requires_grad and self._trained and at not in self._trained and torch.is_grad_enabled():
+            if (
+                given[name].requires_grad
+                and self._trained
+                and at not in self._trained
+                and torch.is_grad_enabled()
+            ):
                 raise InputError(f"'{name}' requires a gradient, and the plan has them only for parameters")
             inputs[at] = given[name]
         for at, (owner, name) in self._owners.items():
@@ -99,7 +106,9 @@ class PlannedForward:
     def _shard(self, at: int, tensor: torch.Tensor) -> torch.Tensor:
         state.check_type(self._names[at], tensor, self.program.layouts[at])
         if tensor.is_meta:
-            raise InputError(f"'{self._names[at]}' is on the meta device; call to_empty(), and load its values")
+            raise InputError(
+                f"'{self._names[at]}' is on the meta device; call to_empty(), and load its values"
+            )
         if not isinstance(tensor, DTensor):
             return (self._pieces[at].take(tensor) if at in self._pieces else tensor).to(self._ranks.device)
         if tensor.device_mesh != self._ranks.mesh:
@@ -150,7 +159,9 @@ class PlannedForward:
 def _check_mesh(axes: list[Json], mesh: DeviceMesh) -> None:
     planned = [(axis["name"], axis["size"]) for axis in axes]
     given = list(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
-    if [size for _, size in planned] != list(mesh.shape) or (given != planned and dict(given) == dict(planned)):
+    if [size for _, size in planned] != list(mesh.shape) or (
+        given != planned and dict(given) == dict(planned)
+    ):
         raise InputError(
             f"the plan is for the mesh {dict(planned)}, not {dict(given) or tuple(mesh.shape)}; "
             "give dtplan.plan the same mesh"

@@ -65,7 +65,9 @@ class Pieces:
     def to_rows(self, shard: torch.Tensor) -> torch.Tensor:
         members = len(self.sizes)
         if self._dim is not None:
-            return shard.unflatten(self._dim, (members, -1)).movedim(self._dim, 0).reshape(members, self.width)
+            return (
+                shard.unflatten(self._dim, (members, -1)).movedim(self._dim, 0).reshape(members, self.width)
+            )
         rows = shard.new_zeros(members, self.width)
         for row, piece in zip(rows, self._pieces, strict=True):
             row[: piece.size].view(piece.shape).copy_(piece.take(shard))

@@ -69,7 +69,9 @@ class Primitives:
 
     def contract(self, left: list[int], right: list[int], result: list[int]) -> Function:
         letters = dict(zip({*left, *right}, string.ascii_letters, strict=False))
-        equation = "{},{}->{}".format(*("".join(letters[at] for at in dims) for dims in (left, right, result)))
+        equation = "{},{}->{}".format(
+            *("".join(letters[at] for at in dims) for dims in (left, right, result))
+        )
         return lambda a, b: torch.einsum(equation, a.to(self._dtype), b.to(self._dtype))
 
     def reshape(self) -> Function:
@@ -82,7 +84,7 @@ class Primitives:
         return lambda x: x.expand(self._shape)
 
     def slice(self, dim: int, start: int, step: int) -> Function:
-        # A split dim is sliced only at whole periods, so the shard's slice starts after the indices before it.
+        # A split dim is sliced only at whole periods, so a shard's slice starts after its earlier indices.
         first = length_of(shared_within(self._operands[0].runs(dim, self._ranks.place), ((0, start),)))
         end = first + self._shape[dim] * step
         return lambda x: torch.ops.aten.slice.Tensor(x, dim, first, end, step)
@@ -96,4 +98,6 @@ class Primitives:
 
     def scatter(self, addressing: list[int], combine: str | None) -> Function:
         updates, *indices = self._operands if combine else self._operands[:-1]
-        return functools.partial(Lookup(addressing, self._result, updates, indices, self._ranks).scatter, combine)
+        return functools.partial(
+            Lookup(addressing, self._result, updates, indices, self._ranks).scatter, combine
+        )

@@ -31,7 +31,8 @@ class Command(NamedTuple):
 
 
 def _later(finish: Callable[[], Sequence[Any]], results: int) -> list[Any]:
-    waiting, done = [finish], []
+    waiting = [finish]
+    done: list[Any] = []
 
     def result(index: int) -> Any:
         if waiting:  # Dropping `finish` frees the buffers.
@@ -103,18 +104,25 @@ class Program:
         self._local_move = functools.cache(lambda source, target: LocalMove(source, target, ranks))
         commands = [self._command(bucket) for bucket in self._buckets(document["commands"])]
         self.output_layouts = {
-            entry["output"]: self.layouts[entry["reads"][0]] for entry in document["commands"] if "output" in entry
+            entry["output"]: self.layouts[entry["reads"][0]]
+            for entry in document["commands"]
+            if "output" in entry
         }
 
         returned = {index for index, entry in enumerate(document["outputs"]) if entry["gradient_of"] is None}
         needed = _needed_for(returned, commands)
-        last = max((at for at, command in enumerate(commands) if needed[at] and command.is_compute), default=-1)
+        last = max(
+            (at for at, command in enumerate(commands) if needed[at] and command.is_compute), default=-1
+        )
         is_forward = [
             needed[at] or (at < last and command.run is not None) for at, command in enumerate(commands)
         ]
-        self.backward = Part([command for command, early in zip(commands, is_forward, strict=True) if not early])
+        self.backward = Part(
+            [command for command, early in zip(commands, is_forward, strict=True) if not early]
+        )
         self.forward = Part(
-            [command for command, early in zip(commands, is_forward, strict=True) if early], self.backward.reads
+            [command for command, early in zip(commands, is_forward, strict=True) if early],
+            self.backward.reads,
         )
         self.inference = Part([command for command, wanted in zip(commands, needed, strict=True) if wanted])
 
@@ -145,7 +153,9 @@ class Program:
         if "kernel" in entry:
             return self._op(entry)
         label = f"{entry['move']} of '{entry['name']}'"
-        moves = tuple((self.layouts[read], self.layouts[write]) for read, write in zip(reads, writes, strict=True))
+        moves = tuple(
+            (self.layouts[read], self.layouts[write]) for read, write in zip(reads, writes, strict=True)
+        )
         if entry["move"] == "local":
             move = self._local_move(*moves[0])
             return Command(lambda shards: [move(shards[0])], reads, writes, label)

@@ -30,7 +30,9 @@ class Ranks:
         sizes = tuple(mesh.shape)
         self.mesh = mesh
         self.place = Place(tuple(coordinates), sizes)
-        index = None if mesh.device_type == "cpu" else torch.get_device_module(mesh.device_type).current_device()
+        index = (
+            None if mesh.device_type == "cpu" else torch.get_device_module(mesh.device_type).current_device()
+        )
         self.device = torch.device(mesh.device_type, index)
         self.first = int(mesh.mesh.flatten()[0])
         places = (Place(at, sizes) for at in itertools.product(*map(range, sizes)))

@@ -64,7 +64,9 @@ def planned_layouts(model: torch.nn.Module, layouts: dict[str, Layout]) -> dict[
             raise InputError(f"'{path}' is sharded already; a model takes one plan")
         check_type(path, tensor, layout)
         if planned.setdefault(id(tensor), layout) != layout:
-            raise InputError(f"'{path}' is tied to a tensor that the plan holds apart; use dtplan.export's graph")
+            raise InputError(
+                f"'{path}' is tied to a tensor that the plan holds apart; use dtplan.export's graph"
+            )
     return planned
 
 
@@ -73,7 +75,9 @@ def check_all_known(model: torch.nn.Module, paths: set[str]) -> None:
     known = {id(value) for path, value in model.named_parameters(remove_duplicate=False) if path in paths}
     for path, parameter in model.named_parameters():
         if id(parameter) not in known:
-            raise InputError(f"the model has '{path}', and the plan has no such input; export and plan it again")
+            raise InputError(
+                f"the model has '{path}', and the plan has no such input; export and plan it again"
+            )
 
 
 def distribute(model: torch.nn.Module, planned: dict[int, Layout], ranks: Ranks) -> None:

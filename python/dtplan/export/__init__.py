@@ -22,8 +22,8 @@ def export(
 
     Args:
         model: It is left as it was, and is traced in the mode that it is in.
-        example_inputs: A tensor, a tuple of positional arguments, or a dict of keyword arguments. They are the
-            whole batch, over all ranks. Only the tensors' shapes and dtypes count.
+        example_inputs: A tensor, a tuple of positional arguments, or a dict of keyword arguments. They are
+            the whole batch, over all ranks. Only the tensors' shapes and dtypes count.
         train: Adds the backward pass. The model must then return a scalar loss: alone, first, or as `loss`.
         path: An earlier graph there is replaced, and any other file is not.
 

@@ -18,7 +18,7 @@ def positive(text: str) -> int:
 def parse_flags(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m dtplan.export",
-        description="Writes the graph of a Hugging Face model's training step. No weights are read or allocated.",
+        description="Writes the graph of a Hugging Face model's training step. No weights are read.",
         epilog="example: python -m dtplan.export distilbert/distilgpt2 --batch 64 --seq 1024",
     )
     parser.add_argument("model", help="a name on the Hub, a config.json, or the folder that holds one")
@@ -26,7 +26,9 @@ def parse_flags(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seq", type=positive, required=True, help="tokens a sequence")
     parser.add_argument("--forward", action="store_true", help="the forward pass alone, in eval mode")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    parser.add_argument("-o", dest="output", metavar="FILE", default="graph.json", help="by default graph.json")
+    parser.add_argument(
+        "-o", dest="output", metavar="FILE", default="graph.json", help="by default graph.json"
+    )
     return parser.parse_args(arguments)
 
 

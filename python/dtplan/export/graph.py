@@ -60,7 +60,8 @@ class Graph:
         module: str = "",
     ) -> list[str]:
         """Returns the results' names. None stands for a result that the operator did not make."""
-        inputs, attrs = {}, {}
+        inputs: Json = {}
+        attrs: Json = {}
         for key, value in arguments.items():
             if isinstance(value, torch.Tensor):
                 inputs[key] = name_of(value)
@@ -96,7 +97,9 @@ class Graph:
         values = tensor.flatten().tolist()
         if len(set(values)) <= 1:
             return full(list(tensor.shape), values[0] if values else 0)
-        (flat,) = self._append("aten.cat.default", {"tensors": [full([1], value) for value in values]}, {}, [None])
+        (flat,) = self._append(
+            "aten.cat.default", {"tensors": [full([1], value) for value in values]}, {}, [None]
+        )
         return self._append("aten.view.default", {"self": flat}, {"size": list(tensor.shape)}, [tensor])[0]
 
     def text(self, file_format: str) -> str:

@@ -43,9 +43,9 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 class Recorder(TorchDispatchMode):
-    """Tensors are fake, and on the CPU. But positions, masks and numbers that depend on no input are computed,
-    so that code which looks at them takes its eager path: transformers then asks for causal attention, where
-    under torch.export it spells a mask out.
+    """Tensors are fake, and on the CPU. But positions, masks and numbers that depend on no input are
+    computed, so that code which looks at them takes its eager path: transformers then asks for causal
+    attention, where under torch.export it spells a mask out.
     """
 
     def __init__(self, graph: Graph, module: Callable[[], str]) -> None:

@@ -35,7 +35,9 @@ class _ModulePaths:
             self._stack.pop()
 
         for path, module in model.named_modules():
-            cleanup.callback(module.register_forward_pre_hook(lambda *_, to=path: self._stack.append(to)).remove)
+            cleanup.callback(
+                module.register_forward_pre_hook(lambda *_, to=path: self._stack.append(to)).remove
+            )
             cleanup.callback(module.register_forward_hook(leave, always_call=True).remove)
 
 
@@ -108,7 +110,9 @@ class _Trace:
 
     def run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], train: bool) -> None:
         try:
-            args, kwargs = names.map_arguments(inspect.signature(self._model.forward), args, kwargs, self._add_input)
+            args, kwargs = names.map_arguments(
+                inspect.signature(self._model.forward), args, kwargs, self._add_input
+            )
         except TypeError as error:
             raise InputError(f"the example inputs do not suit the model's forward: {error}") from error
         self._swap_state_for_fakes()
