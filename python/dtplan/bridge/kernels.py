@@ -139,10 +139,9 @@ class Kernel:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError) as error:
-            _log.warning(
-                "dtplan: %s runs as slower primitives, since PyTorch's kernel says: %s", self._op, error
-            )
-            self.run = self._instead(error)
+            reason = str(error).partition("\n")[0].partition(". ")[0]
+            self.run = self._instead(reason)
+            _log.warning("dtplan: %s runs as slower primitives, since PyTorch says: %s", self._op, reason)
             return self.run(slots)
         self.run = self._conformed
         return results
