@@ -38,6 +38,7 @@ void PlanningFlags::add_to(CLI::App& command) {
       add("--time-limit", time_limit_, "SECONDS", "Improves the plan for this long, and no longer")
           ->check(CLI::PositiveNumber.description("")),
   };
+  for (const CLI::Option* flag : recipe_.add_to(command)) search_flags_.push_back(flag);
   command.add_flag("--trace", trace_,
                    "Shows each op with its placements, its local shapes and the moves before it");
   add("--dim", dims_, "NAME=SIZE", "Gives a symbolic size of an export its value; may be repeated");
@@ -61,16 +62,14 @@ io::Document PlanningFlags::open(const io::Path& path) const {
   return io::open_document(path, {dims, io::open_rules(rules_), step_});
 }
 
-PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLine& progress,
-                                   ProblemObserver on_problem) const {
-  if (!mesh_.empty()) model.mesh = io::open_mesh(mesh_);
-  if (!model.mesh) throw InputError("{} has no mesh; give one, as in --mesh dp=8,tp=8", path.string());
-  const Mesh mesh = *model.mesh;
+void PlanningFlags::prepare(Model& model, const io::Path& path) const {
   // A graph that was built from a config has its backward pass already.
   if (train_ && !step_.is_given()) io::in_file(path, [&] { model.add_backward_pass(); });
   for (const std::string& pin : pins_)
     at_place([&] { return fmt::format("--pin '{}'", pin); }, [&] { model.pin(pin); });
+}
 
+PlanOptions PlanningFlags::options(ProgressLine& progress) const {
   PlanOptions options{io::open_cluster(cluster_), std::nullopt, strategy_, seed(), threads_};
   if (memory_.empty()) {
     options.memory_limit = options.cluster.gpu.memory_bytes;
@@ -78,14 +77,25 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
     options.memory_limit = at_place([] { return "--memory"; }, [&] { return parse_bytes(memory_); });
   }
   options.is_explicit = explicit_;
+  options.recipes = recipe_.options();
   options.is_for_pytorch = target_ == "torch";
   if (options.is_for_pytorch) keep_recipes_for_pytorch(options.recipes);
-  options.on_problem = std::move(on_problem);
   if (time_limit_ > 0) options.time_limit_s = time_limit_;
   options.start = start_;
   if (keeps_best_on_interrupt_) options.stop = &stop_on_interrupt();
   options.on_progress = [&](const std::string& doing) { progress.show(doing); };
-  return io::in_file(path, [&] { return make_plan(std::move(model), mesh, options); });
+  return options;
+}
+
+PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLine& progress,
+                                   ProblemObserver on_problem) const {
+  if (!mesh_.empty()) model.mesh = io::open_mesh(mesh_);
+  if (!model.mesh) throw InputError("{} has no mesh; give one, as in --mesh dp=8,tp=8", path.string());
+  const Mesh mesh = *model.mesh;
+  prepare(model, path);
+  PlanOptions chosen = options(progress);
+  chosen.on_problem = std::move(on_problem);
+  return io::in_file(path, [&] { return make_plan(std::move(model), mesh, chosen); });
 }
 
 void PlanningFlags::trace(const PlannedProgram& planned, bool is_json) const {

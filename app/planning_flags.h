@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "app/recipe_flags.h"
 #include "app/terminal.h"
 #include "planner/io/documents.h"
 #include "planner/plan/planner.h"
@@ -20,6 +21,10 @@ class PlanningFlags {
   /// `path` is only for messages.
   PlannedProgram plan(Model model, const io::Path& path, ProgressLine& progress,
                       ProblemObserver on_problem = {}) const;
+  /// Adds the backward pass and the pins.
+  void prepare(Model& model, const io::Path& path) const;
+  /// `progress` must outlive the result.
+  PlanOptions options(ProgressLine& progress) const;
   /// Throws if a flag was given that only a search could honour.
   void refuse_for_finished_plan(const io::Path& path) const;
 
@@ -33,6 +38,7 @@ class PlanningFlags {
   std::string mesh_, cluster_, memory_, strategy_ = "auto", target_;
   std::vector<std::string> pins_, dims_, rules_;
   io::ModelStep step_;
+  RecipeFlags recipe_;
   bool train_ = false;
   bool explicit_ = false;
   bool trace_ = false;

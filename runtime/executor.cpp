@@ -1,8 +1,13 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "planner/plan/tensor_roles.h"
 #include "planner/sharding/linearity.h"
+#include "planner/step/step_model.h"
+#include "runtime/cpu/elements.h"
+#include "runtime/memory_meter.h"
 #include "runtime/routing.h"
 
 namespace dtplan::runtime {
@@ -100,61 +105,151 @@ class BodyRun {
   std::vector<Array> values_;
 };
 
-}  // namespace
+/// Runs the commands once for each micro-batch.
+class StepRun {
+ public:
+  StepRun(const Plan& plan, const Program& program, int rank, Backend& backend, const Observer& observer)
+      : plan_(plan),
+        graph_(plan.graph()),
+        program_(program),
+        rank_(rank),
+        backend_(backend),
+        observer_(observer),
+        values_(program.values.size()),
+        claims_(values_.size()),
+        is_lasting_(values_.size()),
+        result_{std::vector<Array>(graph_.outputs.size()), std::vector<int64_t>(program.commands.size())} {}
 
-RankResult execute(const Plan& plan, const Program& program, int rank, Backend& backend,
-                   std::vector<Array> inputs, uint64_t seed, const Observer& observer) {
-  const Graph& graph = plan.graph();
-  const auto region_of = [&](int value) {
-    return Region{graph.tensors[program.values[value].tensor].type.shape, program.values[value].placement,
-                  plan.mesh, rank};
-  };
-  std::vector<Array> values = std::move(inputs);
-  for (Array& input : values) {
-    if (input.storage) input = backend.upload(input);
+  RankResult run(std::vector<Array> inputs, uint64_t seed) {
+    for (int input = 0; input < count(inputs); ++input) {
+      if (!inputs[input].storage) continue;
+      kept_.push_back(meter_.claim(inputs[input].type.bytes()));
+      values_[input] = backend_.upload(std::exchange(inputs[input], {}));
+      is_lasting_[input] = true;
+    }
+    for (int microbatch = 0; microbatch < graph_.microbatches; ++microbatch) {
+      const bool is_last = microbatch + 1 == graph_.microbatches;
+      set_index(microbatch);
+      for (int index = 0; index < count(program_.commands); ++index) {
+        const Program::Command& command = program_.commands[index];
+        if (is_last || !command.is_once) run_command(index, microbatch == 0 ? seed : mix(seed, microbatch));
+        for (const int value : command.frees) {
+          if (is_lasting_[value] && !is_last) continue;
+          values_[value] = {};
+          claims_[value] = {};
+        }
+      }
+    }
+    result_.peak_bytes = meter_.peak();
+    return std::move(result_);
   }
-  values.resize(program.values.size());
-  RankResult result{std::vector<Array>(graph.outputs.size()), {}};
 
-  for (int index = 0; index < count(program.commands); ++index) {
-    const Program::Command& command = program.commands[index];
-    const Instruction& instruction = plan.instructions[index];
-    const int64_t received_before = backend.bytes_received();
+ private:
+  Region region_of(int value) const {
+    const auto& [tensor, placement] = program_.values[value];
+    return {graph_.tensors[tensor].type.shape, placement, plan_.mesh, rank_};
+  }
+
+  void set_index(int64_t microbatch) {
+    for (int input = 0; input < count(graph_.inputs); ++input) {
+      if (graph_.inputs[input].kind != InputKind::microbatch_index) continue;
+      values_[input] = backend_.upload(cpu::array_of({{}, DType::int64}, std::vector{microbatch}));
+    }
+  }
+
+  /// A random op draws as it does in the source graph, and so does its recomputation.
+  int stream_of(int node) const {
+    if (!plan_.source) return node;
+    const Graph& source = plan_.source->graph;
+    const TensorId tensor = source_tensor(source, graph_.tensors[graph_.nodes[node].outputs[0]].name);
+    return tensor == kNone ? node : source.tensors[tensor].producer;
+  }
+
+  std::vector<Array> run_op(int node, const Program::Command& command, std::vector<Array>& operands,
+                            uint64_t seed) {
+    const Operation& operation = *graph_.nodes[node].operation;
+    if (!operation.accumulates || !values_[command.writes[0]].storage)
+      return BodyRun(operation.body, *command.sharded, plan_.mesh, rank_, backend_)
+          .run(operands, seed, stream_of(node));
+    const Array& sum = values_[command.writes[0]];
+    const Array part =
+        BodyRun(operation.body, *command.sharded, plan_.mesh, rank_, backend_).run(operands, seed, node)[0];
+    operands.push_back(sum);
+    const Region region = region_of(command.writes[0]);
+    const Step addition{prim::Map{prim::Function::add}, {0, 1}, operation.body.result_type(0)};
+    return {backend_.compute({addition, {sum, part}, {region, region}, region, seed, node})};
+  }
+
+  void run_command(int index, uint64_t seed) {
+    const Program::Command& command = program_.commands[index];
+    const Instruction& instruction = plan_.instructions[index];
+    const int64_t received_before = backend_.bytes_received();
     std::vector<Array> operands;
-    for (const int value : command.reads) operands.push_back(value == kNone ? Array{} : values[value]);
+    for (const int value : command.reads) operands.push_back(value == kNone ? Array{} : values_[value]);
     std::vector<Array> made;
-    backend.begin_command(index);
+    backend_.begin_command(index);
     const auto is_here = [&](int value) {
-      return value != kNone && takes_part(program.values[value].placement, plan.mesh, rank);
+      return value != kNone && takes_part(program_.values[value].placement, plan_.mesh, rank_);
     };
     if (std::ranges::none_of(command.writes.empty() ? command.reads : command.writes, is_here)) {
       // It is on a submesh that this rank is not in.
     } else if (const auto* op = instruction.as<Instruction::Op>()) {
-      BodyRun run(graph.nodes[op->node].body(), *command.sharded, plan.mesh, rank, backend);
-      made = at_place([&] { return graph.describe(op->node); },
-                      [&] { return run.run(operands, seed, op->node); });
+      made = at_place([&] { return graph_.describe(op->node); },
+                      [&] { return run_op(op->node, command, operands, seed); });
     } else if (const auto* step = instruction.as<Instruction::Redistribution>()) {
-      operands[0].type.dtype = graph.tensors[step->tensor].type.dtype;  // A rank may hold none of it yet.
-      made = {backend.redistribute(operands[0], step->move, region_of(command.reads[0]),
-                                   region_of(command.writes[0]))};
+      operands[0].type.dtype = graph_.tensors[step->tensor].type.dtype;  // A rank may hold none of it yet.
+      made = {backend_.redistribute(operands[0], step->move, region_of(command.reads[0]),
+                                    region_of(command.writes[0]))};
     } else {
-      result.outputs[instruction.as<Instruction::Output>()->index] = backend.download(operands[0]);
+      const int output = instruction.as<Instruction::Output>()->index;
+      result_.outputs[output] = backend_.download(operands[0]);
+      if (!replaces_input(graph_, graph_.outputs[output])) kept_.push_back(claims_[command.reads[0]]);
     }
-    at_place([&] { return describe_instruction(plan, index); }, [&] { backend.end_command(operands, made); });
-    for (size_t i = 0; i < made.size(); ++i) {
-      const int value = command.writes[i];
-      if (made[i].shape() != region_of(value).shape()) {
-        throw Rejection("{} made a shard of shape {} on rank {}, where its placement has {}",
-                        describe_instruction(plan, index), to_string(made[i].shape()), rank,
-                        to_string(region_of(value).shape()));
-      }
-      if (observer) observer(rank, value, backend.download(made[i]));
-      values[value] = std::move(made[i]);
-    }
-    for (const int value : command.frees) values[value] = {};
-    result.bytes_received.push_back(backend.bytes_received() - received_before);
+    at_place([&] { return describe_instruction(plan_, index); },
+             [&] { backend_.end_command(operands, made); });
+    for (size_t result = 0; result < made.size(); ++result)
+      store(index, command.writes[result], std::move(made[result]));
+    result_.bytes_received[index] += backend_.bytes_received() - received_before;
   }
-  return result;
+
+  void store(int index, int value, Array made) {
+    if (made.shape() != region_of(value).shape()) {
+      throw Rejection("{} made a shard of shape {} on rank {}, where its placement has {}",
+                      describe_instruction(plan_, index), to_string(made.shape()), rank_,
+                      to_string(region_of(value).shape()));
+    }
+    if (observer_) observer_(rank_, value, backend_.download(made));
+    const auto* op = plan_.instructions[index].as<Instruction::Op>();
+    if (op != nullptr && op->is_view) {
+      claims_[value] = claims_[std::ranges::max(program_.commands[index].reads)];
+    } else if (op == nullptr || !graph_.nodes[op->node].operation->accumulates || graph_.microbatches == 1) {
+      claims_[value] = meter_.claim(made.type.bytes());
+    } else if (!is_lasting_[value]) {
+      kept_.push_back(meter_.claim(made.type.bytes()));
+      is_lasting_[value] = true;
+    }
+    values_[value] = std::move(made);
+  }
+
+  const Plan& plan_;
+  const Graph& graph_;
+  const Program& program_;
+  int rank_;
+  Backend& backend_;
+  const Observer& observer_;
+  MemoryMeter meter_;
+  std::vector<Array> values_;
+  std::vector<MemoryMeter::Claim> claims_;  ///< By value.
+  std::vector<MemoryMeter::Claim> kept_;    ///< Those of inputs, sums and outputs, which the caller owns.
+  std::vector<bool> is_lasting_;            ///< By value: whether the next micro-batch needs it.
+  RankResult result_;
+};
+
+}  // namespace
+
+RankResult execute(const Plan& plan, const Program& program, int rank, Backend& backend,
+                   std::vector<Array> inputs, uint64_t seed, const Observer& observer) {
+  return StepRun(plan, program, rank, backend, observer).run(std::move(inputs), seed);
 }
 
 }  // namespace dtplan::runtime

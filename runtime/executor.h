@@ -13,7 +13,8 @@ using Observer = std::function<void(int rank, int value, const Array& shard)>;
 
 struct RankResult {
   std::vector<Array> outputs;           ///< This rank's shards, on the host.
-  std::vector<int64_t> bytes_received;  ///< By command.
+  std::vector<int64_t> bytes_received;  ///< By command, over all micro-batches.
+  int64_t peak_bytes = 0;  ///< Of the shards held between commands; a view counts as what it looks at.
 };
 
 /// Runs the program as one rank. `inputs` are its shards; one that nothing reads may be left unallocated.

@@ -9,6 +9,7 @@
 #include "kernels/philox.h"
 #include "planner/base/text.h"
 #include "planner/passes/dead_code.h"
+#include "planner/step/optimizer.h"
 #include "runtime/cpu/elements.h"
 
 namespace dtplan::runtime {
@@ -56,6 +57,7 @@ std::vector<int64_t> index_bounds(const Graph& graph) {
 Seeding seeding_of(const Plan& plan, int index, int64_t bound) {
   const GraphInput& input = plan.graph().inputs[index];
   const TensorType& type = plan.graph().tensors[input.tensor].type;
+  if (input.kind == InputKind::microbatch_index) return {0, 0, 0};
   double low = 0;
   double high =
       bound == kUnbounded
@@ -74,6 +76,14 @@ Seeding seeding_of(const Plan& plan, int index, int64_t bound) {
     low = is_norm || input.kind == InputKind::buffer ? 0 : -high;
   }
   return {low, high, uint64_t{1} << 63 | index};  // The random ops' streams have that bit clear.
+}
+
+/// As some way into training, where an update depends smoothly on its gradient.
+Seeding state_seeding(const OptimizerState& state, int index, const std::vector<Seeding>& earlier) {
+  if (state.kind == OptimizerState::master_weights) return earlier[state.parameter];
+  const uint64_t stream = uint64_t{1} << 63 | index;
+  if (state.kind == OptimizerState::second_moment) return {1e-4, 2e-4, stream};
+  return state.kind == OptimizerState::step_count ? Seeding{100, 100, stream} : Seeding{0, 0, stream};
 }
 
 Array seeded_input(const TensorType& type, const Seeding& seeding, uint64_t seed) {
@@ -108,8 +118,12 @@ const Array* find_in(const NamedArrays& arrays, const std::string& name) {
 std::vector<Seeding> input_seedings(const Plan& plan) {
   const std::vector<int64_t> bounds = index_bounds(plan.graph());
   std::vector<Seeding> seedings;
-  for (int index = 0; index < count(plan.inputs); ++index)
-    seedings.push_back(seeding_of(plan, index, bounds[plan.graph().inputs[index].tensor]));
+  for (int index = 0; index < count(plan.inputs); ++index) {
+    const GraphInput& input = plan.graph().inputs[index];
+    seedings.push_back(input.kind == InputKind::optimizer_state
+                           ? state_seeding(optimizer_state(plan.graph(), index), index, seedings)
+                           : seeding_of(plan, index, bounds[input.tensor]));
+  }
   return seedings;
 }
 
@@ -125,6 +139,7 @@ std::vector<Array> gather_inputs(const Plan& plan, const NamedArrays& given, con
     const GraphInput& input = graph.inputs[index];
     const Tensor& tensor = graph.tensors[input.tensor];
     if (!needed[input.tensor]) continue;
+    const bool is_derived = index >= count(plan.source_model().graph.inputs);
     const Array* found = find_in(given, tensor.name);
     if (found == nullptr) found = find_in(given, graph.label(input));
     if (found == nullptr) found = find_in(weights, graph.label(input));
@@ -142,7 +157,15 @@ std::vector<Array> gather_inputs(const Plan& plan, const NamedArrays& given, con
       throw InputError("--inputs lacks '{}' ({}); add it, or leave --inputs out for seeded values",
                        tensor.name, to_string(tensor.type));
     }
-    if (found == nullptr && input.kind != InputKind::input) seeded_weights.push_back(graph.label(input));
+    if (found == nullptr && input.kind == InputKind::optimizer_state) {
+      const OptimizerState state = optimizer_state(graph, index);
+      if (state.kind == OptimizerState::master_weights && inputs[state.parameter].storage) {
+        inputs[index] = cpu::array_of(tensor.type, cpu::numbers_of<double>(inputs[state.parameter]));
+        continue;
+      }
+    }
+    if (found == nullptr && input.kind != InputKind::input && !is_derived)
+      seeded_weights.push_back(graph.label(input));
     inputs[index] = found != nullptr ? *found : seeded_input(tensor.type, seedings[index], seed);
   }
   if (!seeded_weights.empty() && !(given.empty() && weights.empty())) {

@@ -7,6 +7,7 @@
 #include "planner/base/limits.h"
 #include "planner/base/text.h"
 #include "planner/passes/dead_code.h"
+#include "planner/step/step_model.h"
 #include "runtime/comparison.h"
 #include "runtime/cpu/ranks.h"
 #include "runtime/dealing.h"
@@ -15,6 +16,17 @@
 namespace dtplan::runtime {
 namespace {
 
+/// The step with no recomputation, no fusion and one micro-batch, so that the proof covers those passes too.
+/// Random ops draw anew in each micro-batch, so with those the micro-batches stay.
+Plan reference_plan(const Plan& plan) {
+  if (!plan.source) return unsharded_plan(plan);
+  const bool draws = std::ranges::any_of(
+      plan.graph().nodes, [](const Node& node) { return node.body().contains<prim::Random>(); });
+  const Recipe recipe{plan.recipe.optimizer, plan.recipe.is_mixed, false,
+                      draws ? plan.recipe.microbatches : 1};
+  return unsharded_plan(blank_plan(*plan.source, recipe, plan.mesh, plan.cluster));
+}
+
 class Proof {
  public:
   Proof(const Plan& plan, const Program& program, const std::vector<Array>& inputs, uint64_t seed,
@@ -22,22 +34,25 @@ class Proof {
       : plan_(plan),
         program_(program),
         graph_(plan.graph()),
-        inputs_(inputs),
         seed_(seed),
         launcher_(std::move(launcher)),
-        single_(unsharded_plan(plan)),
+        single_(reference_plan(plan)),
         single_program_(lower(single_)),
-        scales_(graph_.tensors.size()) {
+        scales_(single_.graph().tensors.size()) {
     for (const Tensor& tensor : graph_.tensors)
       share_ = std::max(share_, is_floating(tensor.type.dtype) ? Tolerance::share_for(tensor.type.dtype) : 0);
-    for (size_t input = 0; input < inputs.size(); ++input) {
-      if (inputs[input].storage) note_scale(graph_.inputs[input].tensor, inputs[input]);
+    for (int input = 0; input < count(inputs); ++input) {
+      if (graph_.inputs[input].kind == InputKind::microbatch_index && single_.graph().microbatches == 1)
+        continue;
+      if (inputs[input].storage)
+        note_scale(single_.graph().inputs[single_inputs_.size()].tensor, inputs[input]);
+      single_inputs_.push_back(inputs[input]);
     }
   }
 
   RunReport run(const NamedArrays& expected) {
     const cpu::MeshRun reference = cpu::run_on_threads(
-        single_, single_program_, inputs_, seed_,
+        single_, single_program_, single_inputs_, seed_,
         [&](int, int value, const Array& whole) { note_scale(single_program_.values[value].tensor, whole); });
     const cpu::MeshRun sharded = launcher_.run({});
     report_.unsharded_time = reference.wall_time;
@@ -46,6 +61,7 @@ class Proof {
     check_outputs(sharded, reference.ranks[0].outputs);
     check_expected(expected);
     check_bytes(sharded);
+    check_memory(sharded);
     return std::move(report_);
   }
 
@@ -57,16 +73,17 @@ class Proof {
     constexpr double kMostInherited = 1e-2;
     if (!is_floating(whole.type.dtype)) return;
     double inherited = 0;
-    if (const int producer = graph_.tensors[tensor].producer; producer != kNone) {
-      const Node& node = graph_.nodes[producer];
+    if (const int producer = single_.graph().tensors[tensor].producer; producer != kNone) {
+      const Node& node = single_.graph().nodes[producer];
       for (const TensorId input : node.inputs)
         inherited = std::max(inherited, scales_[input] * (node.body().is_view() ? 1 : kInheritedShare));
     }
     scales_[tensor] = std::max(largest_finite_magnitude(whole), std::min(inherited, kMostInherited));
   }
 
-  std::string complaint_about(TensorId tensor, const std::vector<Array>& replicas, const Array& wanted,
+  std::string complaint_about(size_t output, const std::vector<Array>& replicas, const Array& wanted,
                               double least_share = 0) {
+    const TensorId tensor = single_.graph().outputs[output].tensor;
     std::string complaint;
     for (const Array& replica : replicas) {
       const Difference difference =
@@ -86,12 +103,14 @@ class Proof {
       const std::vector<Array> replicas =
           assemble(shards, graph_.tensors[tensor].type.shape, plan_.outputs[index], plan_.mesh);
       report_.outputs.emplace(graph_.outputs[index].name, replicas[0]);
-      const std::string complaint = complaint_about(tensor, replicas, wanted[index]);
+      const std::string complaint = complaint_about(index, replicas, wanted[index]);
       if (complaint.empty() || !report_.ok()) continue;
       report_.failures.push_back(fmt::format("output '{}' differs from the unsharded run: {}",
                                              graph_.outputs[index].name, complaint));
     }
-    if (!report_.ok() && launcher_.can_observe) find_first_difference();
+    // One micro-batch's tensors are not those of the whole batch.
+    if (!report_.ok() && launcher_.can_observe && graph_.microbatches == single_.graph().microbatches)
+      find_first_difference();
   }
 
   /// Runs both again, this time keeping every value.
@@ -103,21 +122,24 @@ class Proof {
           static_cast<double>(local_bytes(graph_.tensors[value.tensor].type, value.placement, plan_.mesh));
     }
     if (kept_bytes + host_bytes_to_run(single_, single_program_) > available_host_bytes()) return;
-    std::vector<Array> wanted(graph_.tensors.size());
-    for (size_t input = 0; input < inputs_.size(); ++input)
-      wanted[graph_.inputs[input].tensor] = inputs_[input];
-    cpu::run_on_threads(single_, single_program_, inputs_, seed_, [&](int, int value, const Array& whole) {
-      wanted[single_program_.values[value].tensor] = whole;
-    });
+    std::vector<Array> wanted(scales_.size());
+    for (size_t input = 0; input < single_inputs_.size(); ++input)
+      wanted[single_.graph().inputs[input].tensor] = single_inputs_[input];
+    cpu::run_on_threads(
+        single_, single_program_, single_inputs_, seed_,
+        [&](int, int value, const Array& whole) { wanted[single_program_.values[value].tensor] = whole; });
     std::vector<std::vector<Array>> shards(program_.values.size(),
                                            std::vector<Array>(plan_.mesh.rank_count()));
     launcher_.run([&](int rank, int value, const Array& shard) { shards[value][rank] = shard; });
     for (int index = 0; index < count(program_.commands); ++index) {
       for (const int value : program_.commands[index].writes) {
         const auto& [tensor, placement] = program_.values[value];
-        if (!wanted[tensor].storage) continue;
-        for (const Array& replica : assemble(shards[value], wanted[tensor].shape(), placement, plan_.mesh)) {
-          const std::string complaint = compare(replica, wanted[tensor], {share_, scales_[tensor]}).complaint;
+        const auto same = single_.graph().by_name.find(graph_.tensors[tensor].name);
+        if (same == single_.graph().by_name.end()) continue;
+        const Array& whole = wanted[same->second];
+        if (!whole.storage || whole.type != graph_.tensors[tensor].type) continue;
+        for (const Array& replica : assemble(shards[value], whole.shape(), placement, plan_.mesh)) {
+          const std::string complaint = compare(replica, whole, {share_, scales_[same->second]}).complaint;
           if (complaint.empty()) continue;
           report_.failures.insert(
               report_.failures.begin(),
@@ -134,11 +156,11 @@ class Proof {
     constexpr double kOtherLibraryShare =
         1e-6;  // Another library's float64 special functions differ this much.
     bool has_failed = false;
-    for (const GraphOutput& output : graph_.outputs) {
-      const std::string& name = output.name;
+    for (size_t output = 0; output < graph_.outputs.size(); ++output) {
+      const std::string& name = single_.graph().outputs[output].name;
       if (!expected.contains(name)) continue;
       const std::string complaint =
-          complaint_about(output.tensor, {report_.outputs.at(name)}, expected.at(name), kOtherLibraryShare);
+          complaint_about(output, {report_.outputs.at(name)}, expected.at(name), kOtherLibraryShare);
       if (complaint.empty() || std::exchange(has_failed, true)) continue;
       report_.failures.push_back(
           fmt::format("output '{}' differs from the expected values: {}", name, complaint));
@@ -158,7 +180,10 @@ class Proof {
         priced += collective.is_routed ? 0 : collective.total_bytes;
         most_routed += collective.is_routed ? collective.total_bytes * members / (members - 1) : 0;
       }
-      report_.bytes_moved += ceil_div(moved, plan_.mesh.rank_count());
+      const int runs = program_.commands[index].runs(graph_);
+      priced *= runs;
+      most_routed *= runs;
+      report_.bytes_moved += runs * ceil_div(moved, int64_t{runs} * plan_.mesh.rank_count());
       const bool agrees = moved >= std::llround(priced) && moved <= std::llround(priced + most_routed);
       if (agrees || std::exchange(has_failed, true)) continue;
       report_.failures.push_back(fmt::format("{} moved {} bytes, but was priced at {}",
@@ -166,15 +191,25 @@ class Proof {
     }
   }
 
+  /// It is less than planned only where tensors lie on different submeshes, which a plan counts together.
+  void check_memory(const cpu::MeshRun& sharded) {
+    for (const RankResult& rank : sharded.ranks)
+      report_.peak_bytes = std::max(report_.peak_bytes, rank.peak_bytes);
+    if (report_.peak_bytes > program_.summary.peak_memory_bytes) {
+      report_.failures.push_back(fmt::format("a rank held {} bytes, but the plan's peak is {}",
+                                             report_.peak_bytes, program_.summary.peak_memory_bytes));
+    }
+  }
+
   const Plan& plan_;
   const Program& program_;
   const Graph& graph_;
-  const std::vector<Array>& inputs_;
   uint64_t seed_;
   Launcher launcher_;
   Plan single_;
   Program single_program_;
-  std::vector<double> scales_;
+  std::vector<Array> single_inputs_;
+  std::vector<double> scales_;  ///< By tensor of the reference.
   double share_ = 0;  ///< That of the coarsest dtype in the graph, whose rounding any later tensor may carry.
   RunReport report_;
 };
@@ -195,6 +230,7 @@ Plan unsharded_plan(const Plan& plan) {
   const Graph& graph = plan.graph();
   const auto whole = [](size_t tensors) { return std::vector<Placement>(tensors, Placement(1)); };
   Plan single{Model{graph}, Mesh({{"rank", 1}}), plan.cluster};
+  single.source = plan.source;
   single.inputs = whole(graph.inputs.size());
   single.outputs = whole(graph.outputs.size());
   const std::vector<bool> live = live_nodes(graph);
@@ -210,7 +246,7 @@ Plan unsharded_plan(const Plan& plan) {
 }
 
 void check_runnable(const Plan& plan, const Program& program) {
-  const Plan single = unsharded_plan(plan);
+  const Plan single = reference_plan(plan);
   const Program single_program = lower(single);
   double boundary_bytes = 0;
   for (const GraphInput& input : plan.graph().inputs)

@@ -16,9 +16,10 @@ struct Document {
   std::variant<Model, Plan> contents;
   Path weights{};  ///< The .pt2 that holds the graph's weights; empty if there is none.
 
-  /// The graph, or the plan's graph.
+  /// The graph. A plan gives way to the graph that it was made from.
   Model& model() {
-    return contents.index() == 0 ? std::get<Model>(contents) : std::get<Plan>(contents).model;
+    if (const Plan* plan = std::get_if<Plan>(&contents)) contents = Model(plan->source_model());
+    return std::get<Model>(contents);
   }
 };
 

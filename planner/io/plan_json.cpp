@@ -5,6 +5,9 @@
 #include "planner/base/overloaded.h"
 #include "planner/io/graph_json.h"
 #include "planner/io/hardware_json.h"
+#include "planner/io/recipe_json.h"
+#include "planner/step/step_model.h"
+#include "planner/step/throughput.h"
 
 namespace dtplan::io {
 namespace {
@@ -28,7 +31,8 @@ Nanoseconds time_from(const Field& field) {
 
 Summary summary_from(const Field& field) {
   field.allow_only({"step_time_us", "objective_us", "lower_bound_us", "compute_us", "comm_us", "comm_bytes",
-                    "collectives", "peak_memory_bytes", "fallback_ops", "exposed_comm_us", "memory_bytes"});
+                    "collectives", "peak_memory_bytes", "fallback_ops", "exposed_comm_us",
+                    "tokens_per_s_per_gpu", "samples_per_s_per_gpu", "mfu", "memory_bytes"});
   MemoryParts memory{};
   for (size_t kind = 0; kind < memory.size(); ++kind)
     memory[kind] = field["memory_bytes"][std::string(kMemoryKindNames[kind])].integer();
@@ -192,7 +196,9 @@ Json boundary_entry(const Tensor& tensor, const PlacementText& placement) {
 
 }  // namespace
 
-Json to_json(const Summary& summary) {
+Json summary_json(const Plan& plan) {
+  const Summary& summary = plan.summary;
+  const Throughput rates = throughput(plan);
   Json memory = new_object();
   for (size_t kind = 0; kind < summary.memory.size(); ++kind)
     memory[std::string(kMemoryKindNames[kind])] = summary.memory[kind];
@@ -206,15 +212,24 @@ Json to_json(const Summary& summary) {
           {"peak_memory_bytes", summary.peak_memory_bytes},
           {"fallback_ops", summary.fallback_ops},
           {"exposed_comm_us", to_microseconds(summary.exposed_comm())},
-          {"memory_bytes", memory}};
+          {"memory_bytes", memory},
+          {rates.counts_tokens ? "tokens_per_s_per_gpu" : "samples_per_s_per_gpu",
+           std::round(1e2 * rates.per_second_per_gpu) / 1e2},
+          {"mfu", std::round(1e4 * rates.mfu) / 1e4}};
 }
 
 Plan plan_from_json(const Field& document) {
   document.expect_format(kFormat);
   document.allow_only({"format", "summary", "mesh", "cluster", "memory_limit_bytes", "strategy", "seed",
-                       "narrowed", "explicit", "weights", "inputs", "outputs", "steps", "graph"});
-  Plan plan{model_from_json(document["graph"]), mesh_from_json(document["mesh"]),
-            cluster_from_json(document["cluster"])};
+                       "narrowed", "explicit", "weights", "inputs", "outputs", "steps", "graph", "recipe",
+                       "background_weight"});
+  Plan plan = blank_plan(model_from_json(document["graph"]),
+                         document.find("recipe") ? recipe_from_json(document["recipe"]) : Recipe{},
+                         mesh_from_json(document["mesh"]), cluster_from_json(document["cluster"]));
+  if (const std::optional<Field> weight = document.find("background_weight")) {
+    plan.background_weight = weight->real();
+    if (!(weight->real() > 0 && weight->real() <= 1)) weight->fail("it must be above 0, and at most 1");
+  }
   if (plan.model.mesh && plan.model.mesh != plan.mesh)
     throw Rejection("mesh: the plan's graph has another, {}", to_string(*plan.model.mesh));
   if (document.find("memory_limit_bytes")) plan.memory_limit = document["memory_limit_bytes"].integer();
@@ -234,11 +249,13 @@ std::string plan_to_json(const Plan& plan, const std::string& weights, int threa
   const Graph& graph = plan.graph();
   LineWriter out;
   out.add("format", kFormat);
-  out.add("summary", to_json(plan.summary));
+  out.add("summary", summary_json(plan));
   out.add("mesh", to_json(plan.mesh));
   out.add("cluster", to_json(plan.cluster));
   out.add("memory_limit_bytes", plan.memory_limit ? Json(*plan.memory_limit) : Json());
   out.add("strategy", plan.strategy);
+  if (!plan.recipe.is_plain()) out.add("recipe", to_json(plan.recipe));
+  out.add("background_weight", plan.background_weight);
   if (plan.strategy == "random") out.add("seed", plan.seed);
   if (plan.is_explicit) out.add("explicit", true);
   if (plan.is_narrowed) out.add("narrowed", true);
@@ -251,7 +268,7 @@ std::string plan_to_json(const Plan& plan, const std::string& weights, int threa
   });
   out.add_list("steps", count(plan.instructions), threads,
                [&](int index) { return instruction_to_json(plan, plan.instructions[index]); });
-  out.add_text("graph", model_to_json(plan.model, 1, threads));
+  out.add_text("graph", model_to_json(plan.source_model(), 1, threads));
   return out.finish() + "\n";
 }
 

@@ -13,6 +13,6 @@ Plan plan_from_json(const Field& document);
 /// `weights` is the path of the .pt2 that holds the graph's weights, or empty.
 std::string plan_to_json(const Plan& plan, const std::string& weights, int threads);
 
-Json to_json(const Summary& summary);
+Json summary_json(const Plan& plan);
 
 }  // namespace dtplan::io

@@ -36,6 +36,7 @@ std::string run_text(const Plan& plan, const Program& program, const RunReport& 
        fmt::format("{:.2g} absolute, {:.2g} relative", report.max_abs_error, report.max_rel_error)},
       {"bytes a rank", fmt::format("{} moved, {} priced, in {} collectives", report.bytes_moved,
                                    summary.comm_bytes, summary.collectives)},
+      {"peak memory", fmt::format("{} bytes held, {} planned", report.peak_bytes, summary.peak_memory_bytes)},
       {"CPU time", fmt::format("{} sharded, {} unsharded", format_time(report.sharded_time),
                                format_time(report.unsharded_time))},
       {"predicted", fmt::format("{} on {} x {}", format_time(summary.step_time), plan.mesh.rank_count(),
@@ -53,21 +54,22 @@ std::string run_json(const Plan& plan, const Program& program, const RunReport& 
                  {"max_rel_error", report.max_rel_error},
                  {"checked_gradients", report.checked_gradients},
                  {"bytes_moved", report.bytes_moved},
+                 {"peak_memory_bytes", report.peak_bytes},
                  {"sharded_time_us", to_microseconds(report.sharded_time)},
                  {"unsharded_time_us", to_microseconds(report.unsharded_time)}});
   }
-  json.update({{"failures", report.failures}, {"summary", to_json(plan.summary)}});
+  json.update({{"failures", report.failures}, {"summary", summary_json(plan)}});
   if (report.gpu) json["gpu"] = gpu_times_json(plan, program, *report.gpu);
   return compact(json) + "\n";
 }
 
 std::string verified_text(const Plan& plan) {
   return fmt::format("ok: {} steps are legal, and add up to {} and {} a rank\n", plan.instructions.size(),
-                     format_time(plan.summary.objective), format_bytes(plan.summary.peak_memory_bytes));
+                     format_time(plan.summary.step_time), format_bytes(plan.summary.peak_memory_bytes));
 }
 
 std::string verified_json(const Plan& plan) {
-  return compact({{"ok", true}, {"failures", Json::array()}, {"summary", to_json(plan.summary)}}) + "\n";
+  return compact({{"ok", true}, {"failures", Json::array()}, {"summary", summary_json(plan)}}) + "\n";
 }
 
 std::string operators_text(const std::vector<OperatorEntry>& operators) {

@@ -7,11 +7,23 @@
 
 #include "planner/base/text.h"
 #include "planner/io/text_table.h"
+#include "planner/step/recipe_text.h"
+#include "planner/step/throughput.h"
 
 namespace dtplan::io {
 namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
+
+std::string memory_parts(const Summary& summary) {
+  std::vector<std::string> parts;
+  for (size_t kind = 0; kind < summary.memory.size(); ++kind) {
+    std::string name(kMemoryKindNames[kind]);
+    std::ranges::replace(name, '_', ' ');
+    if (summary.memory[kind] > 0) parts.push_back(name + " " + format_bytes(summary.memory[kind]));
+  }
+  return join(parts, ", ");
+}
 
 std::string headline_table(const Plan& plan) {
   const Summary& summary = plan.summary;
@@ -21,15 +33,23 @@ std::string headline_table(const Plan& plan) {
                                static_cast<double>(summary.objective);
   const std::string rivals = fmt::format("no {}plan{}", plan.strategy == "auto" ? "" : plan.strategy + " ",
                                          plan.is_narrowed ? " with data-parallel outer axes" : "");
+  const Throughput rates = throughput(plan);
   Rows rows = {
       {"step time", format_time(summary.step_time),
-       fmt::format("compute {} + communication {}", format_time(summary.compute), format_time(summary.comm))},
+       fmt::format("compute {} + exposed communication {} (of {})", format_time(summary.compute),
+                   format_time(summary.exposed_comm()), format_time(summary.comm))},
+      {"throughput", fmt::format("{:.{}f}", rates.per_second_per_gpu, rates.per_second_per_gpu < 100 ? 2 : 0),
+       fmt::format("{} a second a GPU; MFU {:.1f}%", rates.counts_tokens ? "tokens" : "samples",
+                   100 * rates.mfu)},
       {"peak memory", format_bytes(summary.peak_memory_bytes),
        plan.memory_limit ? fmt::format("a rank, of {}", format_bytes(*plan.memory_limit))
-                         : "a rank, with no limit"}};
+                         : "a rank, with no limit"},
+      {"", "", memory_parts(summary)}};
+  if (!plan.recipe.is_plain()) rows.push_back({"recipe", "", describe(plan.recipe)});
   if (plan.strategy != "random" && plan.strategy != "eager") {
     rows.push_back({"gap to bound", fmt::format("{:.2f}%", gap),
-                    fmt::format("{} takes less than {}", rivals, format_time(summary.lower_bound))});
+                    fmt::format("objective {}; {} of this step has less than {}",
+                                format_time(summary.objective), rivals, format_time(summary.lower_bound))});
   }
   if (summary.fallback_ops > 0)
     rows.push_back({"fallback ops", std::to_string(summary.fallback_ops), "replicated for want of a rule"});
@@ -43,7 +63,7 @@ std::string headline_table(const Plan& plan) {
 std::string collective_table(const Plan& plan, const Program& program) {
   struct Total {
     Move move;
-    int calls = 0;
+    int64_t calls = 0;
     double bytes = 0;
     Nanoseconds time = 0;
   };
@@ -52,9 +72,10 @@ std::string collective_table(const Plan& plan, const Program& program) {
     for (const Program::Collective& collective : command.collectives) {
       const auto found = std::ranges::find(totals, collective.move, &Total::move);
       Total& total = found != totals.end() ? *found : totals.emplace_back(Total{collective.move});
-      ++total.calls;
-      total.bytes += collective.total_bytes;
-      total.time += collective.time;
+      const int runs = command.runs(plan.graph());
+      total.calls += runs;
+      total.bytes += runs * collective.total_bytes;
+      total.time += runs * collective.time;
     }
   }
   if (totals.empty()) return "no collectives\n";
@@ -92,7 +113,8 @@ std::vector<WeightGroup> weight_groups(const Plan& plan, const Program& program,
   const Graph& graph = plan.graph();
   std::vector<const Placement*> first_use(graph.tensors.size());
   for (size_t index = 0; index < program.commands.size(); ++index) {
-    if (plan.instructions[index].as<Instruction::Op>() == nullptr) continue;
+    const auto* op = plan.instructions[index].as<Instruction::Op>();
+    if (op == nullptr || graph.nodes[op->node].phase == Phase::update) continue;
     for (const int read : program.commands[index].reads) {
       if (read != kNone && first_use[program.values[read].tensor] == nullptr)
         first_use[program.values[read].tensor] = &program.values[read].placement;
@@ -162,8 +184,8 @@ std::string weight_table(const Plan& plan, const Program& program) {
 
 std::string summary_text(const Plan& plan, const Program& program) {
   const std::string title =
-      fmt::format("{} ops on {} ({} x {}), strategy {}", plan.graph().nodes.size(), to_string(plan.mesh),
-                  plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy);
+      fmt::format("{} ops on {} ({} x {}), strategy {}", plan.source_model().graph.nodes.size(),
+                  to_string(plan.mesh), plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy);
   return printable(title) + "\n\n" + headline_table(plan) + "\n" + collective_table(plan, program) +
          weight_table(plan, program);
 }

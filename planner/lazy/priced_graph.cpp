@@ -54,26 +54,28 @@ void PricedGraph::price_nodes(const solver::Prices& prices) {
 }
 
 void PricedGraph::price_links(const solver::Prices& prices) {
-  HashMap<std::array<double, 6>, int> ids;
+  HashMap<std::array<double, 7>, int> ids;
   for (const Formulation::Transfer& transfer : formulation_.transfers()) {
     // An input that is handed back as its own gradient. Leaving a cost out keeps the bound true.
     if (transfer.source.node == transfer.target.node) continue;
-    const MoveGraph::Tolls tolls{price_during(prices, transfer.stage, transfer.stage + 1),
-                                 transfer.must_be_local ? Formulation::kUnaskedCollective : 0};
-    const double copy_price = price_during(prices, transfer.stage + 1, transfer.copy_end);
+    const double weight = formulation_.weight(transfer);
+    const MoveGraph::Tolls tolls{price_during(prices, transfer.stage, transfer.stage + 1) / weight,
+                                 transfer.must_be_local ? Formulation::kUnaskedCollective / weight : 0};
+    const double copy_price = price_during(prices, transfer.stage + 1, transfer.copy_end) / weight;
     const std::array key = {static_cast<double>(transfer.access),
                             static_cast<double>(transfer.source.list),
                             static_cast<double>(transfer.target.list),
                             tolls.per_byte,
                             tolls.per_collective,
-                            copy_price};
+                            copy_price,
+                            weight};
     const int kind = memoized(ids, key, [&] {
       const Access& access = formulation_.access(transfer);
       const std::vector<int>& wanted = formulation_.states(transfer.target);
       const bool is_direct =
           std::ranges::all_of(wanted, [&](int state) { return access.direct(state) >= 0; });
       kinds_.push_back(
-          {&access, {&formulation_.states(transfer.source), &wanted}, tolls, copy_price, is_direct});
+          {&access, {&formulation_.states(transfer.source), &wanted}, weight, tolls, copy_price, is_direct});
       return count(kinds_) - 1;
     });
     links_.push_back({{transfer.source.node, transfer.target.node}, kind});
@@ -119,7 +121,7 @@ void PricedGraph::send(int kind, int side, std::span<const double> offers, std::
                 std::numeric_limits<double>::infinity());
   const std::vector<int>& theirs = *link.states[1 - side];
   for (size_t state = 0; state < theirs.size(); ++state)
-    values[theirs[state]] = std::min(values[theirs[state]], -offers[state]);
+    values[theirs[state]] = std::min(values[theirs[state]], -offers[state] / link.weight);
 
   const auto charge_copies = [&] {
     for (int state = 0; state < count(values); ++state)
@@ -133,7 +135,8 @@ void PricedGraph::send(int kind, int side, std::span<const double> offers, std::
   if (copies && is_forward) charge_copies();
   const std::vector<int>& mine = *link.states[side];
   for (size_t state = 0; state < mine.size(); ++state)
-    least[state] = copies ? std::min(values[mine[state]], unmoved[mine[state]]) : values[mine[state]];
+    least[state] =
+        link.weight * (copies ? std::min(values[mine[state]], unmoved[mine[state]]) : values[mine[state]]);
 }
 
 }  // namespace dtplan::lazy

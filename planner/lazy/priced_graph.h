@@ -43,7 +43,8 @@ class PricedGraph {
   struct Kind {
     const Access* access;
     std::array<const std::vector<int>*, 2> states;
-    MoveGraph::Tolls tolls;
+    double weight;
+    MoveGraph::Tolls tolls;  ///< This and the next are over the weight, so they add to plain times.
     double copy_price;
     bool is_direct;
   };

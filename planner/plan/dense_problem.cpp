@@ -62,14 +62,15 @@ class DenseBuilder {
   int state(const Port& port, int index) const { return formulation_.states(port)[listed(port.node)[index]]; }
 
   template <class Cell>
-  Term term(Measure measure, int subject, Port rows, Port columns, Cell cell) {
+  Term term(Measure measure, int subject, Port rows, Port columns, Cell cell, double weight = 1) {
     const bool is_unary = rows.node == kNone;
     const std::array key = {static_cast<int>(measure),
                             subject,
                             rows.list,
                             is_unary ? kNone : list_of_node_[rows.node],
                             columns.list,
-                            list_of_node_[columns.node]};
+                            list_of_node_[columns.node],
+                            memoized(weight_ids_, weight, [&] { return count(weight_ids_); })};
     return {is_unary ? Term::kUnary : rows.node, columns.node, memoized(recipe_ids_, key, [&] {
               recipes_.emplace_back([=, this] {
                 return Table::filled(is_unary ? 1 : count(listed(rows.node)), count(listed(columns.node)),
@@ -93,18 +94,19 @@ class DenseBuilder {
   }
 
   Term pair_term(Measure measure, const Transfer& transfer) {
-    return term(measure, transfer.access, transfer.source, transfer.target,
-                [&transfer, measure, this](int i, int j) {
-                  const Access& access = formulation_.access(transfer);
-                  const int from = state(transfer.source, i);
-                  const int to = state(transfer.target, j);
-                  if (measure == kCopyBytes)
-                    return from == to ? 0 : static_cast<double>(access.view().bytes(to));
-                  if (access.direct(to) == from) return 0.0;
-                  if (measure == kPenalty)
-                    return access.communicates(from, to) ? Formulation::kUnaskedCollective : 0;
-                  return measure == kTime ? access.time(from, to) : access.bytes_made(from, to);
-                });
+    const double weight = measure == kTime ? formulation_.weight(transfer) : 1;
+    return term(
+        measure, transfer.access, transfer.source, transfer.target,
+        [&transfer, measure, weight, this](int i, int j) {
+          const Access& access = formulation_.access(transfer);
+          const int from = state(transfer.source, i);
+          const int to = state(transfer.target, j);
+          if (measure == kCopyBytes) return from == to ? 0 : static_cast<double>(access.view().bytes(to));
+          if (access.direct(to) == from) return 0.0;
+          if (measure == kPenalty) return access.communicates(from, to) ? Formulation::kUnaskedCollective : 0;
+          return measure == kTime ? weight * access.time(from, to) : access.bytes_made(from, to);
+        },
+        weight);
   }
 
   void add_transfer(const Transfer& transfer) {
@@ -118,7 +120,8 @@ class DenseBuilder {
   const Formulation& formulation_;
   std::vector<std::vector<int>> lists_;
   std::vector<int> list_of_node_;
-  HashMap<std::array<int, 6>, int> recipe_ids_;
+  HashMap<double, int> weight_ids_;
+  HashMap<std::array<int, 7>, int> recipe_ids_;
   std::vector<std::function<Table()>> recipes_;
   solver::Problem problem_;
 };

@@ -32,6 +32,7 @@ size_t first_late_use(std::span<const Schedule::Use> uses) {
 Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
     : space_(space),
       is_explicit_(is_explicit),
+      roles_(tensor_roles(space.graph())),
       access_of_tensor_(space.graph().tensors.size(), kNone),
       input_ports_(space.graph().inputs.size()),
       input_holders_(input_ports_.size()),
@@ -64,9 +65,19 @@ std::span<const Formulation::Transfer> Formulation::transfers(int stage) const {
           std::ranges::upper_bound(transfers_, stage, {}, &Transfer::stage)};
 }
 
+int Formulation::runs(int op) const {
+  return op == kNone || space_.graph().nodes[op].phase == Phase::update ? 1 : space_.graph().microbatches;
+}
+
+bool Formulation::outlives_microbatch(TensorId root) const {
+  const Graph& graph = space_.graph();
+  const int producer = graph.tensors[root].producer;
+  return graph.microbatches > 1 && producer != kNone && graph.nodes[producer].operation->accumulates;
+}
+
 double Formulation::op_cost(int op, int strategy) const {
   const StrategySet& strategies = space_.strategies(op);
-  return static_cast<double>(strategies.times[strategy]) +
+  return static_cast<double>(strategies.times[strategy]) * runs(op) +
          (is_explicit_ && strategies.communicates[strategy] ? 2 * kUnaskedCollective : 0);
 }
 
@@ -152,7 +163,9 @@ void Formulation::add_stage_node(int stage) {
   const auto [node, output] = space_.schedule().stages()[stage];
   if (node == kNone) {
     add_output_node(output, stage);
-    add_holding(output_ports_[output], space_.graph().outputs[output].tensor, stage + 1, moments());
+    const GraphOutput& given = space_.graph().outputs[output];
+    if (!replaces_input(space_.graph(), given) && !outlives_microbatch(given.tensor))
+      add_holding(output_ports_[output], given.tensor, stage + 1, moments());
     return;
   }
   stage_nodes_[stage] = count(nodes_);
@@ -161,22 +174,48 @@ void Formulation::add_stage_node(int stage) {
 
 void Formulation::connect_input(int input) {
   const TensorId root = space_.graph().inputs[input].tensor;
-  const Uses uses = space_.schedule().uses(root);
+  Uses uses = space_.schedule().uses(root);
   // An input that nothing reads takes no memory: an export lists a tied weight once for each of its names.
   if (uses.empty()) return;
   add_holding(input_ports_[input], root, 0, moments());
-  if (uses.size() > 1) input_holders_[input] = add_side_holder(input_ports_[input], root, uses);
-  serve(uses.size() > 1 ? input_holders_[input] : input_ports_[input], uses);
+  // The optimizer reads an input as it is stored.
+  const auto is_update = [&](const Schedule::Use& use) {
+    const int node = space_.schedule().stages()[use.stage].node;
+    return node != kNone && space_.graph().nodes[node].phase == Phase::update;
+  };
+  const size_t in_passes = std::ranges::find_if(uses, is_update) - uses.begin();
+  serve(input_ports_[input], uses.subspan(in_passes));
+  uses = uses.first(in_passes);
+  if (uses.size() <= 1) {
+    serve(input_ports_[input], uses);
+    return;
+  }
+  const Port holder = input_holders_[input] = add_side_holder(input_ports_[input], root, uses);
+  // A weight that is gathered anew for the backward pass serves all of that pass's ops.
+  const size_t late = roles_[root] == TensorRole::parameter ? first_late_use(uses) : 0;
+  if (late == 0) {
+    serve(holder, uses);
+  } else {
+    serve_together(holder, root, uses.first(late));
+    serve_together(holder, root, uses.subspan(late));
+  }
+}
+
+void Formulation::serve_together(Port source, TensorId root, Uses uses) {
+  serve(uses.size() > 1 ? add_side_holder(source, root, uses) : source, uses);
 }
 
 void Formulation::connect_result(TensorId root, int stage, Port origin) {
   Uses uses = space_.schedule().uses(root);
   Port owner = origin;
   int owned_since = stage;
+  // A sum over micro-batches is there before the last of them starts, and stays when it has been moved.
+  const bool is_sum = outlives_microbatch(root);
+  if (is_sum) add_holding(origin, root, 0, moments());
   // Moves the tensor into `next`'s placement for the first of the remaining uses, and frees the old buffer.
   const auto hand_over = [&](Port next) {
     add_transfer(owner, next, root, uses.front().stage);
-    add_holding(owner, root, owned_since, uses.front().stage + 1);
+    if (!is_sum || owner.node != origin.node) add_holding(owner, root, owned_since, uses.front().stage + 1);
     owner = next;
     owned_since = uses.front().stage + 1;
   };
@@ -189,13 +228,14 @@ void Formulation::connect_result(TensorId root, int stage, Port origin) {
   // Early and late readers each get a holder, so that a tensor can be gathered for both yet kept small
   // between.
   if (const size_t late = first_late_use(uses); late > 0) {
-    const Uses early = uses.first(late);
-    serve(late > 1 ? add_side_holder(owner, root, early) : owner, early);
+    serve_together(owner, root, uses.first(late));
     uses = uses.subspan(late);
     if (uses.size() > 1) hand_over(new_holder(root, uses.front().stage));
   }
   serve(owner, uses);
-  add_holding(owner, root, owned_since, (uses.empty() ? stage : uses.back().stage) + 1);
+  if (is_sum && !uses.empty() && uses.back().slot == kNone) transfers_.back().copy_end = moments();
+  if (!is_sum || owner.node != origin.node)
+    add_holding(owner, root, owned_since, (uses.empty() ? stage : uses.back().stage) + 1);
 }
 
 Formulation::Port Formulation::add_side_holder(Port source, TensorId root, Uses uses) {
@@ -217,7 +257,8 @@ void Formulation::add_transfer(Port source, Port target, TensorId tensor, int st
   const int reader = nodes_[target.node].op;
   const bool must_be_local =
       is_explicit_ && (reader == kNone || !is_redistribute(space_.graph().nodes[reader]));
-  transfers_.push_back({source, target, tensor, access_id(tensor), stage, must_be_local});
+  transfers_.push_back({source, target, tensor, access_id(tensor), stage, must_be_local, 0,
+                        runs(space_.schedule().stages()[stage].node), moves_in_background(roles_[tensor])});
 }
 
 void Formulation::add_holding(Port port, TensorId tensor, int begin, int end) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "planner/plan/access.h"
+#include "planner/plan/tensor_roles.h"
 #include "planner/solver/problem.h"
 
 namespace dtplan {
@@ -44,6 +45,8 @@ class Formulation {
     bool must_be_local;
     /// If the placements differ, the result lives beside its source from after the stage until this moment.
     int copy_end = 0;
+    int runs = 1;  ///< In one step.
+    bool is_background = false;
   };
   /// A buffer in `port`'s placement, during moments [begin, end).
   struct Holding {
@@ -64,7 +67,15 @@ class Formulation {
   std::span<const Transfer> transfers(int stage) const;
   const std::vector<Holding>& holdings() const { return holdings_; }
   const Access& access(const Transfer& transfer) const { return *accesses_[transfer.access]; }
-  /// What the graph's node `op` costs under one of its strategies.
+  /// How often the graph's node `op` runs in one step; an output's stage, which has kNone, runs once.
+  int runs(int op) const;
+  /// What a transfer's time is multiplied by in the objective.
+  double weight(const Transfer& transfer) const {
+    return transfer.runs * (transfer.is_background ? background_weight_ : 1);
+  }
+  /// See Plan::background_weight. It starts as 1.
+  void set_background_weight(double weight) { background_weight_ = weight; }
+  /// What all runs of the graph's node `op` cost under one of its strategies.
   double op_cost(int op, int strategy) const;
 
   const std::vector<int>& states(const Port& port) const { return lists_[port.list]; }
@@ -91,6 +102,8 @@ class Formulation {
   void connect_input(int input);
   void connect_result(TensorId root, int stage, Port origin);
   void serve(Port holder, Uses uses);
+  void serve_together(Port source, TensorId root, Uses uses);
+  bool outlives_microbatch(TensorId root) const;
   /// A holder that lives beside its source while `uses` last.
   Port add_side_holder(Port source, TensorId root, Uses uses);
   void add_transfer(Port source, Port target, TensorId tensor, int stage);
@@ -100,6 +113,8 @@ class Formulation {
 
   SearchSpace& space_;
   bool is_explicit_;
+  double background_weight_ = 1;
+  std::vector<TensorRole> roles_;
   std::vector<ChoiceNode> nodes_;
   std::vector<Transfer> transfers_;
   std::vector<Holding> holdings_;

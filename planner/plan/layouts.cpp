@@ -1,5 +1,7 @@
 #include "planner/plan/layouts.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -62,18 +64,48 @@ bool shards_within(const AxisPlacement& entry, const SubDim& cut) {
          entry.sub_dim.unit % cut.unit == 0;
 }
 
-/// The dim that `axis` splits of an input; kNone if it is replicated.
-int stored_dim(const GraphInput& input, const Shape& shape, int axis, const WeightRoles& roles,
-               const Layout& layout) {
-  if (input.kind == InputKind::input) return has_axis(layout.data_axes, axis) ? 0 : kNone;
-  if (input.kind != InputKind::parameter) return kNone;
-  const int parallel_dim = layout.tensor_axis == kNone ? kNone : roles.parallel_dim(input.tensor);
+/// The dim that `axis` splits of a parameter, or of a tensor like it that `sharding_axes` split; kNone if it
+/// is replicated.
+int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet sharding_axes,
+               const WeightRoles& roles, const Layout& layout) {
+  const int parallel_dim = layout.tensor_axis == kNone ? kNone : roles.parallel_dim(parameter);
   if (axis == layout.tensor_axis) return parallel_dim;
-  if (!has_axis(layout.sharding_axes, axis)) return kNone;
+  if (!has_axis(sharding_axes, axis)) return kNone;
   for (int dim = 0; dim < count(shape); ++dim) {
     if (dim != parallel_dim && shape[dim] > 1) return dim;
   }
   return 0;
+}
+
+/// The dim that `axis` splits of an input; kNone if it is replicated.
+int stored_dim(const GraphInput& input, const Shape& shape, int axis, const WeightRoles& roles,
+               const Layout& layout) {
+  if (input.kind == InputKind::input) return has_axis(layout.data_axes, axis) ? 0 : kNone;
+  const TensorId parameter = roles.parameter_of(input.tensor);
+  if (parameter == kNone) return kNone;
+  return weight_dim(parameter, shape, axis,
+                    parameter == input.tensor ? layout.sharding_axes : layout.state_axes, roles, layout);
+}
+
+/// An update runs where its state lies. A gradient is summed in shards, or else wherever is cheapest
+/// unsharded.
+Candidates optimizer_states(const SearchSpace& space, int node, const WeightRoles& roles,
+                            const Layout& layout) {
+  const Node& op = space.graph().nodes[node];
+  const TensorId result = op.outputs[0];
+  const std::vector<int>& states = space.strategies(node).placements[op.inputs.size()];
+  Candidates candidates(count(states));
+  for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
+    const auto entry = [&](int state) { return space.routes(result).placement(states[state])[axis]; };
+    const int dim =
+        weight_dim(roles.parameter_of(result), space.graph().tensors[result].type.shape, axis,
+                   op.phase == Phase::update ? layout.state_axes : layout.gradient_axes, roles, layout);
+    // With one micro-batch nothing is summed, and a gradient may go straight to where it is applied.
+    if (dim == kNone && op.phase != Phase::update && space.graph().microbatches == 1) continue;
+    if (!candidates.prefer([&](int state) { return shards_dim(entry(state), dim); }))
+      candidates.prefer([&](int state) { return !entry(state).is_shard(); });
+  }
+  return candidates;
 }
 
 Candidates input_states(const Formulation& formulation, int index, const WeightRoles& roles,
@@ -94,6 +126,7 @@ Candidates input_states(const Formulation& formulation, int index, const WeightR
 
 Candidates op_states(const SearchSpace& space, int node, const WeightRoles& roles, const Layout& layout) {
   const Node& op = space.graph().nodes[node];
+  if (roles.parameter_of(op.outputs[0]) != kNone) return optimizer_states(space, node, roles, layout);
   const Body& body = op.body();
   const StrategySet& strategies = space.strategies(node);
   const int inputs = body.input_count();
@@ -138,6 +171,8 @@ std::vector<uint64_t> op_key(const SearchSpace& space, int node, const WeightRol
                                std::bit_cast<uintptr_t>(roles.batch_split(node))};
   for (const TensorId input : space.graph().nodes[node].inputs)
     key.push_back(roles.parallel_dim_in_view(input));
+  if (const TensorId parameter = roles.parameter_of(space.graph().nodes[node].outputs[0]); parameter != kNone)
+    key.push_back(roles.parallel_dim(parameter));
   return key;
 }
 
@@ -179,7 +214,9 @@ void restrict_holders(const Formulation& formulation, Shortlists& allowed) {
 }  // namespace
 
 const std::vector<std::string>& layout_names() {
-  static const std::vector<std::string> names = {"ddp", "fsdp", "hsdp", "tp", "fsdp+tp"};
+  static const std::vector<std::string> names = {"ddp",      "zero1",   "zero2",     "fsdp",
+                                                 "hzero1",   "hsdp",    "tp",        "zero1+tp",
+                                                 "zero2+tp", "fsdp+tp", "hzero1+tp", "hsdp+tp"};
   return names;
 }
 
@@ -193,13 +230,30 @@ Layout layout_named(std::string_view name, const Mesh& mesh) {
   Layout layout{axis_bit(last + 1) - 1};
   if (name.ends_with("tp") && named_tp != mesh.axes().end()) {
     layout.tensor_axis = static_cast<int>(named_tp - mesh.axes().begin());
-  } else if (name == "tp" || (name == "fsdp+tp" && last > 0)) {
+  } else if (name == "tp" || (name.ends_with("+tp") && last > 0)) {
     layout.tensor_axis = last;
   }
   if (layout.tensor_axis != kNone) layout.data_axes &= ~axis_bit(layout.tensor_axis);
   if (name.starts_with("fsdp")) layout.sharding_axes = layout.data_axes;
-  if (name == "hsdp") layout.sharding_axes = axis_bit(last);
+  const AxisSet innermost = std::bit_floor(layout.data_axes);
+  if (name.starts_with("hsdp")) layout.sharding_axes = innermost;
+  layout.gradient_axes = name.starts_with("zero2") ? layout.data_axes : layout.sharding_axes;
+  layout.state_axes = name.starts_with("zero1") ? layout.data_axes : layout.gradient_axes;
+  if (name.starts_with("hzero1")) layout.state_axes = innermost;
   return layout;
+}
+
+void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh) {
+  if (std::ranges::count(layout_names(), strategy) == 0) return;
+  const int axes = 1 + (strategy.starts_with('h') ? 1 : 0) + (strategy.ends_with("+tp") ? 1 : 0);
+  if (mesh.axis_count() < axes) {
+    const auto same = std::ranges::find(layout_names(), layout_named(strategy, mesh),
+                                        [&](const std::string& name) { return layout_named(name, mesh); });
+    spdlog::warn("{} needs {} mesh axes; on {} it is plain {}", strategy, axes == 2 ? "two" : "three",
+                 to_string(mesh), *same);
+  }
+  if (std::ranges::count(graph.inputs, InputKind::parameter, &GraphInput::kind) == 0)
+    spdlog::warn(R"(no input has "kind": "parameter", so {} treats them all as batches)", strategy);
 }
 
 Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const Layout& layout) {

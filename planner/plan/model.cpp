@@ -89,6 +89,7 @@ bool may_arrive_in(const Placement& placement, InputKind kind, const Shape& shap
   return may_end_in(placement, shape, mesh) &&
          std::ranges::all_of(placement, [kind](const AxisPlacement& entry) {
            return entry.is_replicate() || kind == InputKind::parameter ||
+                  kind == InputKind::optimizer_state ||
                   (kind == InputKind::input && entry.is_shard() && entry.sub_dim.dim == 0);
          });
 }

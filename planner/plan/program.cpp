@@ -6,9 +6,7 @@
 #include "planner/base/overloaded.h"
 #include "planner/base/text.h"
 #include "planner/cost/cost_model.h"
-#include "planner/plan/memory_profile.h"
-#include "planner/plan/tensor_roles.h"
-#include "planner/plan/timeline.h"
+#include "planner/plan/program_totals.h"
 
 namespace dtplan {
 namespace {
@@ -36,10 +34,7 @@ class Lowering {
     for (int output = 0; output < count(graph_.outputs); ++output) {
       if (!delivered_[output]) throw Rejection("no step hands over output '{}'", graph_.outputs[output].name);
     }
-    mark_once();
-    mark_last_uses();
-    program_.summary.objective = objective();
-    add_up();
+    add_up(plan_, costs_, program_);
     return std::move(program_);
   }
 
@@ -157,89 +152,6 @@ class Lowering {
     Program::Command command;
     command.reads = {read(graph_.outputs[output.index].tensor, plan_.outputs[output.index])};
     return command;
-  }
-
-  bool is_move(int index) const {
-    return plan_.instructions[index].as<Instruction::Redistribution>() != nullptr;
-  }
-  bool is_view(int index) const {
-    const auto* op = plan_.instructions[index].as<Instruction::Op>();
-    return op != nullptr && op->is_view;
-  }
-
-  /// A move or a view is repeated only if something that is repeated reads it.
-  void mark_once() {
-    std::vector<bool> is_read_each_time(program_.values.size());
-    for (int index = count(program_.commands) - 1; index >= 0; --index) {
-      Program::Command& command = program_.commands[index];
-      const auto* op = plan_.instructions[index].as<Instruction::Op>();
-      command.is_once =
-          op != nullptr && !op->is_view
-              ? graph_.nodes[op->node].phase == Phase::update
-              : std::ranges::none_of(command.writes, [&](int value) { return is_read_each_time[value]; });
-      for (const int value : command.reads) {
-        if (value != kNone && !command.is_once) is_read_each_time[value] = true;
-      }
-    }
-  }
-
-  /// A move may still be reading its source until something waits for its result.
-  void mark_last_uses() {
-    std::vector<int> awaited(program_.values.size(), kNone);
-    std::vector<int> last_use(program_.values.size(), kNone);
-    for (int index = count(program_.commands) - 1; index >= 0; --index) {
-      const Program::Command& command = program_.commands[index];
-      int done = kNone;
-      for (const int value : command.writes) {
-        last_use[value] = std::max(last_use[value], index);
-        if (awaited[value] != kNone && (done == kNone || awaited[value] < done)) done = awaited[value];
-      }
-      const bool passes_on = is_move(index) || is_view(index);
-      if (!passes_on) done = index;
-      for (const int value : command.reads) {
-        if (value == kNone) continue;
-        const bool is_async = is_move(index) && !command.collectives.empty();
-        last_use[value] = std::max({last_use[value], index, is_async ? done : index});
-        const int waits_at = is_move(index) && !is_async ? index : done;
-        if (waits_at != kNone && (awaited[value] == kNone || waits_at < awaited[value]))
-          awaited[value] = waits_at;
-      }
-    }
-    for (int value = 0; value < count(last_use); ++value) {
-      if (last_use[value] != kNone) program_.commands[last_use[value]].frees.push_back(value);
-    }
-  }
-
-  /// Before bucketing, since the search prices each move alone.
-  Nanoseconds objective() const {
-    const std::vector<TensorRole> roles = tensor_roles(graph_);
-    Nanoseconds foreground = 0;
-    Nanoseconds background = 0;
-    for (int index = 0; index < count(program_.commands); ++index) {
-      const Program::Command& command = program_.commands[index];
-      const auto* move = plan_.instructions[index].as<Instruction::Redistribution>();
-      Nanoseconds& sum =
-          move != nullptr && moves_in_background(roles[move->tensor]) ? background : foreground;
-      sum = checked_add(sum, checked_mul(command.time(), command.runs(graph_)));
-    }
-    return checked_add(foreground, std::llround(plan_.background_weight * static_cast<double>(background)));
-  }
-
-  void add_up() {
-    Summary& summary = program_.summary;
-    for (const Program::Command& command : program_.commands) {
-      const auto add = [&](int64_t& sum, int64_t each) {
-        sum = checked_add(sum, checked_mul(each, command.runs(graph_)));
-      };
-      add(summary.compute, command.compute);
-      add(summary.comm, command.time() - command.compute);
-      add(summary.comm_bytes, command.comm_bytes(plan_.mesh));
-      add(summary.collectives, count(command.collectives));
-    }
-    summary.step_time = simulate(plan_, program_).step_time;
-    const MemoryProfile profile = memory_profile(plan_, program_);
-    if (!profile.in_use.empty()) summary.memory = profile.in_use[profile.peak_command];
-    summary.peak_memory_bytes = total(summary.memory);
   }
 
   const Plan& plan_;

@@ -41,6 +41,7 @@ struct RunReport {
   double max_abs_error = 0;
   double max_rel_error = 0;
   int64_t bytes_moved = 0;  ///< Counted as the summary's comm_bytes is.
+  int64_t peak_bytes = 0;   ///< Of the shards that the fullest rank held.
   Nanoseconds sharded_time = 0;
   Nanoseconds unsharded_time = 0;
   int expected_outputs = 0;   ///< How many outputs had expected values to be held to.

@@ -1,12 +1,21 @@
 #pragma once
 
-#include "planner/plan/planner.h"
+#include <string>
+
 #include "planner/plan/solving.h"
 
 namespace dtplan {
 
-/// Makes the choice that `options.strategy` asks for. With "auto", the bound holds for every plan.
-ShortlistSolution search(const Formulation& formulation, const PlanOptions& options,
-                         const solver::SolveOptions& solve_options);
+/// Searches all states. Its bound holds for every plan.
+ShortlistSolution solve_freely(const Formulation& formulation, const solver::SolveOptions& options);
+
+/// The states that a strategy other than "auto" leaves: for "eager" and "random", one a node.
+Shortlists states_for(const Formulation& formulation, const std::string& strategy, uint64_t seed);
+/// Those of each hand-written layout that differs from the others on this mesh.
+std::vector<Shortlists> states_of_layouts(const Formulation& formulation);
+
+/// Spends the time that a time limit has left on the problem that gave the plan.
+void improve_until_deadline(const Formulation& formulation, bool is_free, solver::SolveOptions options,
+                            ShortlistSolution& found);
 
 }  // namespace dtplan

@@ -1,23 +1,17 @@
 #include "planner/plan/tensor_roles.h"
 
-#include <numeric>
+#include "planner/step/structure.h"
 
 namespace dtplan {
 
 std::vector<TensorRole> tensor_roles(const Graph& graph) {
-  std::vector<TensorId> root(graph.tensors.size());
-  std::iota(root.begin(), root.end(), 0);
+  const std::vector<TensorId> root = storage_roots(graph);
   std::vector<TensorRole> roles(graph.tensors.size(), TensorRole::activation);
   std::vector<bool> feeds_compute(graph.tensors.size());
   for (const Node& node : graph.nodes) {
-    if (node.operation->accumulates) continue;
-    if (node.body().is_view()) {
-      for (const TensorId output : node.outputs)
-        root[output] = root[node.inputs[node.body().first_read_slot()]];
-    } else if (node.phase != Phase::update) {
-      for (int slot = 0; slot < count(node.inputs); ++slot) {
-        if (node.body().reads[slot]) feeds_compute[root[node.inputs[slot]]] = true;
-      }
+    if (node.operation->accumulates || node.phase == Phase::update || node.body().is_view()) continue;
+    for (int slot = 0; slot < count(node.inputs); ++slot) {
+      if (node.body().reads[slot]) feeds_compute[root[node.inputs[slot]]] = true;
     }
   }
   const auto mark_gradient = [&](TensorId tensor) {

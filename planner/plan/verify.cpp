@@ -83,6 +83,9 @@ void check_prices(const Plan& plan, const Program& program) {
   check_count("summary.comm_bytes", claimed.comm_bytes, actual.comm_bytes);
   check_count("summary.collectives", claimed.collectives, actual.collectives);
   check_count("summary.peak_memory_bytes", claimed.peak_memory_bytes, actual.peak_memory_bytes);
+  for (size_t kind = 0; kind < actual.memory.size(); ++kind)
+    check_count(fmt::format("summary.memory_bytes.{}", kMemoryKindNames[kind]), claimed.memory[kind],
+                actual.memory[kind]);
   check_count("summary.fallback_ops", claimed.fallback_ops, actual.fallback_ops);
   if (claimed.lower_bound < 0 || claimed.lower_bound > actual.objective) {
     throw Rejection(

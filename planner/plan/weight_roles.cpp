@@ -9,12 +9,33 @@ bool shards_a_result(const Body& body, const Split& split) {
   return std::ranges::any_of(body.results, [&](int result) { return split.values[result].made.is_shard(); });
 }
 
+std::vector<TensorId> parameters_of(const Graph& graph) {
+  std::vector<TensorId> parameters(graph.tensors.size(), kNone);
+  for (const GraphInput& input : graph.inputs) {
+    if (input.kind == InputKind::parameter) parameters[input.tensor] = input.tensor;
+  }
+  for (const GraphOutput& output : graph.outputs) {
+    const int producer = graph.tensors[output.tensor].producer;
+    if (producer == kNone || output.placed_like() == kNone) continue;
+    const Node& node = graph.nodes[producer];
+    const TensorId parameter = parameters[graph.inputs[output.placed_like()].tensor];
+    if (node.operation->accumulates) parameters[output.tensor] = parameter;
+    if (node.phase != Phase::update || output.tensor != node.outputs[0]) continue;
+    // An update has an operand for each of its results, after the gradient.
+    parameters[node.inputs[0]] = parameters[output.tensor] = parameter;
+    for (size_t state = 1; state < node.outputs.size(); ++state)
+      parameters[node.inputs[1 + state]] = parameter;
+  }
+  return parameters;
+}
+
 }  // namespace
 
 WeightRoles::WeightRoles(SearchSpace& space)
     : space_(space),
       batch_(space.graph(), space.schedule(), space.catalog()),
       is_parameter_(space.graph().tensors.size()),
+      parameter_of_(parameters_of(space.graph())),
       column_dims_(is_parameter_.size()) {
   const Graph& graph = space.graph();
   for (const GraphInput& input : graph.inputs) {

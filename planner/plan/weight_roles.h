@@ -21,6 +21,8 @@ class WeightRoles {
   int parallel_dim(TensorId parameter) const;
   /// The same dim in a view of the parameter; kNone if there is none.
   int parallel_dim_in_view(TensorId tensor) const;
+  /// The parameter that a tensor is, or is the summed gradient, the state or the new value of; else kNone.
+  TensorId parameter_of(TensorId tensor) const { return parameter_of_[tensor]; }
 
  private:
   bool is_parameter(TensorId tensor) const { return is_parameter_[space_.schedule().root(tensor)]; }
@@ -32,6 +34,7 @@ class WeightRoles {
   SearchSpace& space_;
   CutPropagation batch_;
   std::vector<bool> is_parameter_;
+  std::vector<TensorId> parameter_of_;
   std::map<TensorId, int> parallel_dims_;
   std::vector<uint32_t>
       column_dims_;  ///< By tensor: a bit for each dim that a column-parallel weight splits.

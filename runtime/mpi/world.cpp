@@ -95,7 +95,9 @@ void World::flush(std::string_view what) {
 
 std::vector<RankResult> World::gather_results(const RankResult& mine) {
   constexpr std::string_view kWhat = "gathering the outputs";
-  const Array counts = cpu::array_of({{std::ssize(mine.bytes_received)}, DType::int64}, mine.bytes_received);
+  std::vector<int64_t> numbers = mine.bytes_received;
+  numbers.push_back(mine.peak_bytes);
+  const Array counts = cpu::array_of({{std::ssize(numbers)}, DType::int64}, numbers);
   for (int peer = 0; peer < size(); ++peer) {
     send(peer, counts);
     for (const Array& output : mine.outputs) send(peer, output);
@@ -103,6 +105,8 @@ std::vector<RankResult> World::gather_results(const RankResult& mine) {
   std::vector<RankResult> results(size());
   for (int peer = 0; peer < size(); ++peer) {
     results[peer].bytes_received = cpu::numbers_of<int64_t>(receive(peer, kWhat));
+    results[peer].peak_bytes = results[peer].bytes_received.back();
+    results[peer].bytes_received.pop_back();
     while (results[peer].outputs.size() < mine.outputs.size())
       results[peer].outputs.push_back(receive(peer, kWhat));
   }

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <optional>
+
+#include "planner/plan/planner.h"
+#include "planner/plan/solving.h"
+
+namespace dtplan {
+
+/// Plans one step, whose recipe is settled. The solver minimises a sum in which background moves count for
+/// part of their time. Of the plans that it finds, freely and within each hand-written layout, the one with
+/// the shortest simulated step wins.
+class StepPlanner {
+ public:
+  /// `blank` is from blank_plan(). `options` must outlive this; their recipes are not looked at.
+  StepPlanner(Plan blank, const PlanOptions& options);
+  StepPlanner(const StepPlanner&) = delete;
+  StepPlanner& operator=(const StepPlanner&) = delete;
+
+  /// No plan computes for less.
+  Nanoseconds least_compute() const { return least_compute_; }
+  /// Takes less trouble once it is clear that no plan is faster than `to_beat`.
+  void search(const solver::SolveOptions& options, std::optional<Nanoseconds> to_beat = {});
+
+  /// The rest are for after the search.
+  bool fits() const { return best_.has_value(); }
+  const Summary& summary() const { return best_->program.summary; }
+  const Recipe& recipe() const { return plan_.recipe; }
+  /// Whether more memory might give a faster plan.
+  bool is_short_of_memory() const { return is_short_of_memory_; }
+  int64_t least_memory() const { return static_cast<int64_t>(found_.solution.peak); }
+
+  /// Spends what is left of a time limit, and shows the problem to its observer. Throws if nothing fits.
+  PlannedProgram finish(const solver::SolveOptions& options);
+
+ private:
+  struct Candidate {
+    std::vector<Placement> inputs, outputs;
+    std::vector<Instruction> instructions;
+    Program program;
+
+    Nanoseconds time() const { return program.summary.step_time; }
+  };
+
+  double background_weight() const;
+  ShortlistSolution solve(const Shortlists* allowed, const solver::SolveOptions& options) const;
+  Candidate realise(const solver::Solution& solution, bool checks_cost);
+  Candidate fastest_near(const solver::Solution& first, const Shortlists* allowed,
+                         solver::SolveOptions options);
+  void try_layouts(solver::SolveOptions options, std::optional<Nanoseconds> to_beat);
+  [[noreturn]] void reject() const;
+
+  Plan plan_;
+  const PlanOptions& options_;
+  Pins pins_;
+  CostModel costs_;
+  SearchSpace space_;
+  Formulation formulation_;
+  Nanoseconds least_compute_ = 0;
+  ShortlistSolution found_;  ///< Its bound is for all that the strategy allows.
+  std::optional<Candidate> best_;
+  bool is_short_of_memory_ = true;
+};
+
+}  // namespace dtplan

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "planner/plan/plan.h"
+
+namespace dtplan {
+
+constexpr int kMostMicrobatches = 4096;
+
+/// What a step takes on one GPU with no end of memory, in one micro-batch.
+struct StepSize {
+  double compute = 0;                                   ///< In nanoseconds.
+  double resident = 0, gradients = 0, activations = 0;  ///< Bytes, each at its own peak.
+
+  /// No plan holds less over all its ranks, if `waste` is 1.
+  double least_bytes(int microbatches, double waste) const {
+    return resident + (microbatches > 1 ? gradients + waste * activations / microbatches
+                                        : std::max(gradients, waste * activations));
+  }
+};
+
+/// The steps that one model gives under the recipes that are open. Several threads may use it at once.
+class StepCatalog {
+ public:
+  StepCatalog(Model source, const RecipeOptions& options, Cluster cluster);
+
+  /// The levels of recomputation are numbered from the one that computes least.
+  int level_count() const { return count(levels_); }
+  int level_of(const Recipe& recipe) const;
+  int blocks();
+  Recipe recipe(int level, int microbatches);
+  const StepSize& size(int level);
+
+  /// The batch of a training step; 1 for any other graph.
+  int64_t divisible_batch() const;
+  bool can_split(int microbatches);
+
+  /// See blank_plan().
+  Plan blank(const Recipe& recipe, const Mesh& mesh);
+
+ private:
+  /// The last few are kept.
+  std::shared_ptr<const Model> step(const Recipe& recipe);
+
+  std::shared_ptr<const Model> source_;
+  RecipeOptions options_;
+  Cluster cluster_;
+  std::vector<Recompute> levels_;
+  std::recursive_mutex mutex_;
+  std::optional<int> blocks_;
+  std::optional<bool> mixes_samples_;
+  std::map<int, StepSize> sizes_;
+  std::vector<std::pair<Recipe, std::shared_ptr<const Model>>> steps_;
+};
+
+}  // namespace dtplan
