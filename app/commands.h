@@ -12,6 +12,7 @@ void add_model_command(CLI::App& app);
 void add_ops_command(CLI::App& app);
 void add_plan_command(CLI::App& app);
 void add_run_command(CLI::App& app);
+void add_search_command(CLI::App& app);
 void add_solve_command(CLI::App& app);
 void add_verify_command(CLI::App& app);
 

@@ -21,6 +21,7 @@ int dispatch(int argc, char** argv) {
   app.require_subcommand(1);
   app.fallthrough();
   dtplan::app::add_plan_command(app);
+  dtplan::app::add_search_command(app);
   dtplan::app::add_run_command(app);
   dtplan::app::add_verify_command(app);
   dtplan::app::add_lower_command(app);

@@ -284,6 +284,21 @@ Shortlists allowed_states(const Formulation& formulation, const WeightRoles& rol
   return allowed;
 }
 
+double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const Layout& layout) {
+  const SearchSpace& space = formulation.space();
+  double bytes = 0;
+  for (int input = 0; input < count(space.graph().inputs); ++input) {
+    const TensorId tensor = space.graph().inputs[input].tensor;
+    if (space.schedule().uses(tensor).empty()) continue;
+    const Candidates candidates = input_states(formulation, input, roles, layout);
+    int64_t least = INT64_MAX;
+    for (const int state : candidates.states())
+      least = std::min(least, space.routes(tensor).bytes(formulation.states(formulation.input_port(input))[state]));
+    bytes += static_cast<double>(least);
+  }
+  return bytes;
+}
+
 solver::Choice random_choice(const Formulation& formulation, uint64_t seed) {
   solver::Choice choice;
   for (const Formulation::ChoiceNode& node : formulation.nodes())

@@ -35,6 +35,9 @@ void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh&
 /// the layout leaves open, such as sequence parallelism. Pins win over the layout.
 Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const Layout& layout);
 
+/// The least that a rank holds of the inputs.
+double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const Layout& layout);
+
 /// One state for each node, drawn from `seed`.
 solver::Choice random_choice(const Formulation& formulation, uint64_t seed);
 

@@ -8,13 +8,14 @@
 namespace dtplan {
 
 PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options) {
-  // Each recipe takes as long to plan as the first, so a small gain is looked for only when time is given.
-  constexpr double kQuickTolerance = 0.03;
+  // With a time limit, even a recipe whose estimate is a little worse than the best plan is tried.
+  constexpr RecipeSearch::Patience kQuick{0.02, 4}, kThorough{-0.1, 64};
   model.mesh = mesh;
   warn_of_misfit(options.strategy, model.graph, mesh);
   StepCatalog steps(std::move(model), options.recipes, options.cluster);
-  RecipeSearch search(steps, mesh, options, options.time_limit_s ? 0 : kQuickTolerance);
-  search.run();
+  RecipeSearch search(steps, mesh, options, options.time_limit_s ? kThorough : kQuick);
+  search.screen();
+  search.refine();
   PlannedProgram planned = search.finish();
   if (options.stop != nullptr && *options.stop) spdlog::warn("interrupted; this is the best plan so far");
   return planned;

@@ -36,36 +36,17 @@ solver::SolveOptions solve_options_for(const PlanOptions& options,
 
 }  // namespace
 
-RecipeSearch::RecipeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options, double tolerance)
+RecipeSearch::RecipeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options, Patience patience)
     : steps_(steps),
       mesh_(mesh),
       options_(options),
-      tolerance_(tolerance),
-      start_(options.start.value_or(std::chrono::steady_clock::now())) {}
+      patience_(patience),
+      start_(options.start.value_or(std::chrono::steady_clock::now())),
+      costs_(mesh, options.cluster),
+      counts_(microbatch_counts()) {}
 
-RecipeSearch::Trial RecipeSearch::attempt(const Recipe& recipe) {
-  if (const auto known = std::ranges::find(trials_, recipe, &std::pair<Recipe, Trial>::first);
-      known != trials_.end())
-    return known->second;
-  const std::string doing = fmt::format("planning {} on {}", describe(recipe), to_string(mesh_));
-  spdlog::debug("{}", doing);
-  if (options_.on_progress) options_.on_progress(doing);
-  auto planner = std::make_unique<StepPlanner>(steps_.blank(recipe, mesh_), options_);
-  if (!solve_options_) solve_options_ = solve_options_for(options_, start_);
-  std::optional<Nanoseconds> to_beat = to_beat_;
-  if (best_ && best_->fits()) to_beat = std::min(best_->summary().step_time, to_beat.value_or(INT64_MAX));
-  planner->search(*solve_options_, to_beat);
-
-  const Trial trial{planner->fits(), planner->is_short_of_memory(),
-                    planner->fits() ? planner->summary().step_time : INT64_MAX, planner->least_memory()};
-  trials_.emplace_back(recipe, trial);
-  compute_share_ = std::min(compute_share_, static_cast<double>(planner->least_compute()) /
-                                                steps_.size(steps_.level_of(recipe)).compute);
-  if (!best_ || (best_->fits() ? trial.time < best_->summary().step_time
-                               : trial.fits || trial.least_memory < best_->least_memory())) {
-    best_ = std::move(planner);
-  }
-  return trial;
+double RecipeSearch::all_memory() const {
+  return static_cast<double>(options_.memory_limit.value_or(INT64_MAX)) * mesh_.rank_count();
 }
 
 /// Ascending. Where it can, it keeps to those that leave each rank whole samples or each sample whole ranks.
@@ -83,66 +64,135 @@ std::vector<int> RecipeSearch::microbatch_counts() const {
   return even.size() > 2 ? even : all;
 }
 
-bool RecipeSearch::is_worth_trying(int level) const {
-  if (!best_ || !best_->fits()) return !is_hopeless_;
-  const double least_time = compute_share_ * steps_.size(level).compute;
-  const Nanoseconds time = std::min(best_->summary().step_time, to_beat_.value_or(INT64_MAX));
-  return (1 + tolerance_) * least_time < static_cast<double>(time) &&
-         !solve_options_->effort.is_out_of_time();
+/// The best of three textbook layouts, each taken at its most hopeful.
+double RecipeSearch::rough_time(int level, int microbatches) const {
+  constexpr double kUsableShare = 0.8, kTensorParallelCost = 1.12, kCrampedCost = 1.1, kBuffers = 4;
+  const StepSize& size = steps_.size(level);
+  const double ranks = mesh_.rank_count();
+  const Gpu& gpu = options_.cluster.gpu;
+  const double compute = compute_share_.value_or(1 / ranks) * size.compute + (microbatches - 1) * size.ops * 1e3 * gpu.launch_us;
+  const auto passing = [&](double bytes) {
+    const auto whole = static_cast<int64_t>(std::min(bytes, 1e17));
+    const Move gather{MoveKind::all_gather, axis_bit(mesh_.axis_count()) - 1};
+    return ranks == 1 ? 0 : static_cast<double>(costs_.move_time(gather, whole / mesh_.rank_count(), whole));
+  };
+  const auto overlapped = [&](double traffic) {
+    return compute + gpu.overlap_slowdown * traffic + (1 - gpu.overlap_slowdown) * std::max(0.0, traffic - kUsableShare * compute);
+  };
+  const double left = (all_memory() - size.least_bytes(microbatches, waste_)) / ranks;
+  const double whole_copy = size.weights + (microbatches > 1 ? size.gradients : 0);
+  const double once = overlapped(passing(size.weights + size.gradients));
+  if (whole_copy <= left) return once;
+  double time = overlapped(microbatches * passing(2 * size.weights + size.gradients));
+  if (mesh_.axis_count() > 1 && whole_copy / mesh_.size(mesh_.axis_count() - 1) <= left)
+    time = std::min(time, kTensorParallelCost * once);
+  return left < kBuffers * size.largest_weight ? kCrampedCost * time : time;
 }
 
-void RecipeSearch::climb(int level, const std::vector<int>& counts) {
-  constexpr int kFailuresBeforeDoubt = 2;
-  const auto limit = static_cast<double>(options_.memory_limit.value_or(INT64_MAX)) * mesh_.rank_count();
-  double waste = 1;  // How much more the activations took than an even share, when last they did not fit.
-  Nanoseconds previous = INT64_MAX;
-  for (const int parts : counts) {
-    if (parts >= ample_count_ || !is_worth_trying(level)) return;
-    const StepSize& size = steps_.size(level);
-    if (size.least_bytes(parts, waste) > limit) continue;
-    if (parts > 1 && !options_.recipes.microbatches && !steps_.can_split(parts)) continue;
-    const Trial trial = attempt(steps_.recipe(level, parts));
-    if (!trial.is_short_of_memory) ample_count_ = parts;
-    if (trial.fits && trial.time >= previous) return;
-    previous = trial.time;
-    if (trial.fits) continue;
-    const double needed = static_cast<double>(trial.least_memory) * mesh_.rank_count();
-    waste = std::max(waste, (needed - size.least_bytes(parts, 0)) * parts / std::max(size.activations, 1.0));
-    if (!best_->fits() && count(trials_) >= kFailuresBeforeDoubt) try_last_resorts(counts);
+bool RecipeSearch::is_open(int level, int microbatches) const {
+  const auto settles = [&](const Trial& trial) {
+    const int own = steps_.level_of(trial.recipe);
+    const int parts = trial.recipe.microbatches;
+    if (!trial.fits) return own >= level && parts >= microbatches;
+    return trial.is_short_of_memory ? own == level && parts == microbatches : own <= level && parts <= microbatches;
+  };
+  return std::ranges::none_of(trials_, settles) && steps_.size(level).least_bytes(microbatches, waste_) <= all_memory();
+}
+
+std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<Nanoseconds> to_beat) {
+  constexpr double kLeastCostOfALevel = 1.02;
+  double wanted = solver::kUnlimited;
+  if (has_plan())
+    wanted = static_cast<double>(std::min(best_->summary().step_time, to_beat.value_or(INT64_MAX))) / (1 + patience_.least_gain);
+  std::optional<Prospect> best;
+  for (int level = 0; level < steps_.level_count(); ++level) {
+    // Measuring a level means deriving its graph, so that waits until it could matter.
+    if (level == levels_seen_) {
+      const double least = compute_share_.value_or(1.0 / mesh_.rank_count()) * steps_.size(level - 1).compute;
+      const bool has_ample = std::ranges::any_of(trials_, [&](const Trial& trial) {
+        return !trial.is_short_of_memory && trial.recipe.microbatches == counts_[0];
+      });
+      if (has_ample || kLeastCostOfALevel * least >= (best ? best->time : wanted)) break;
+      ++levels_seen_;
+    }
+    for (const int parts : counts_) {
+      if (!is_open(level, parts)) continue;
+      if (const double time = rough_time(level, parts); time < (best ? best->time : wanted)) best = {level, parts, time};
+    }
   }
+  return best;
+}
+
+RecipeSearch::Trial RecipeSearch::attempt(const Recipe& recipe) {
+  const std::string doing = fmt::format("planning {} on {}", describe(recipe), to_string(mesh_));
+  spdlog::debug("{}", doing);
+  if (options_.on_progress) options_.on_progress(doing);
+  auto planner = std::make_unique<StepPlanner>(steps_.blank(recipe, mesh_), options_);
+  if (!solve_options_) solve_options_ = solve_options_for(options_, start_);
+  planner->search(*solve_options_);
+  const Trial trial = trials_.emplace_back(Trial{recipe, planner->fits(), planner->is_short_of_memory(), planner->least_memory()});
+  if (counts_.size() > 1 || steps_.level_count() > 1) {
+    const double share = static_cast<double>(planner->least_compute()) / steps_.size(steps_.level_of(recipe)).compute;
+    compute_share_ = std::min(share, compute_share_.value_or(share));
+  }
+  if (!best_ || (best_->fits() ? trial.fits && planner->summary().step_time < best_->summary().step_time
+                               : trial.fits || trial.least_memory < best_->least_memory())) {
+    best_ = std::move(planner);
+  }
+  return trial;
 }
 
 /// These are tried whatever the limit, so the least memory that a failure names is enough when it is given.
-void RecipeSearch::try_last_resorts(const std::vector<int>& counts) {
+void RecipeSearch::try_last_resorts() {
   best_.reset();
-  for (const int parts : {counts.back(), counts.front()}) {
-    if (parts > 1 && !options_.recipes.microbatches && !steps_.can_split(parts)) continue;
-    const Recipe recipe = steps_.recipe(steps_.level_count() - 1, parts);
-    if (!best_) std::erase_if(trials_, [&](const auto& trial) { return trial.first == recipe; });
-    if (attempt(recipe).fits) return;
+  const bool can_split = counts_.size() > 1 && steps_.can_split(counts_.back());
+  if (can_split && attempt(steps_.recipe(steps_.level_count() - 1, counts_.back())).fits) return;
+  attempt(steps_.recipe(steps_.level_count() - 1, counts_.front()));
+}
+
+void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
+  constexpr int kFailuresBeforeDoubt = 2;
+  int plans = 0;
+  const bool has_choice = counts_.size() > 1 || steps_.level_count() > 1;
+  while (has_choice && plans < patience_.most_plans && !is_out_of_time()) {
+    const std::optional<Prospect> prospect = next_prospect(to_beat);
+    if (!prospect) break;
+    const auto [level, parts, time] = *prospect;
+    if (parts > counts_[0] && !steps_.can_split(parts)) {
+      counts_ = {1};
+      continue;
+    }
+    const Trial trial = attempt(steps_.recipe(level, parts));
+    plans += trial.fits ? 1 : 0;
+    if (trial.fits) continue;
+    const StepSize& size = steps_.size(level);
+    const double needed = static_cast<double>(trial.least_memory) * mesh_.rank_count();
+    waste_ = std::max(waste_, (needed - size.least_bytes(parts, 0)) * parts / std::max(size.activations, 1.0));
+    if (has_plan() || count(trials_) < kFailuresBeforeDoubt) continue;
+    try_last_resorts();
+    if (!has_plan()) return;
   }
-  is_hopeless_ = true;
+  if (!has_plan()) try_last_resorts();
 }
 
 /// Spends the memory that is left over on recomputing less in the last blocks.
 void RecipeSearch::spare_some_blocks() {
-  constexpr int kMostTries = 3;
+  constexpr int kMostTries = 2;
   constexpr double kUnevenness = 1.1;
   const int level = steps_.level_of(best_->recipe());
-  double per_block = kUnevenness * (steps_.size(level - 1).activations - steps_.size(level).activations) /
-                     steps_.blocks() / best_->recipe().microbatches / mesh_.rank_count();
-  for (int tries = 0; tries < kMostTries && per_block > 0 && !solve_options_->effort.is_out_of_time();
-       ++tries) {
+  const StepSize& more = steps_.size(level);
+  const StepSize& less = steps_.size(level - 1);
+  double per_block = kUnevenness * (less.activations - more.activations) / steps_.blocks() /
+                     best_->recipe().microbatches / mesh_.rank_count();
+  for (int tries = 0; tries < kMostTries && per_block > 0 && !is_out_of_time(); ++tries) {
     // Gathered weights that are kept only because there is room give way too.
     const Summary& summary = best_->summary();
-    const auto left =
-        static_cast<double>(options_.memory_limit.value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
-                            summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2);
+    const auto left = static_cast<double>(options_.memory_limit.value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
+                                          summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2);
     Recipe recipe = best_->recipe();
     const auto spared = static_cast<int>(std::min<double>(left / per_block, recipe.recomputed_blocks - 1));
-    const double gain =
-        (steps_.size(level).compute - steps_.size(level - 1).compute) / steps_.size(level).compute;
-    if (spared < 1 || gain * spared / steps_.blocks() < tolerance_ / kMostTries) return;
+    const double gain = (1 - less.compute / more.compute) * spared / steps_.blocks();
+    if (spared < 1 || gain < patience_.least_gain / 2) return;
     recipe.recomputed_blocks -= spared;
     recipe.others = steps_.recipe(level - 1, 1).recompute;
     attempt(recipe);
@@ -150,20 +200,9 @@ void RecipeSearch::spare_some_blocks() {
   }
 }
 
-void RecipeSearch::run(std::optional<Nanoseconds> to_beat) {
-  to_beat_ = to_beat;
-  const std::vector<int> counts = microbatch_counts();
-  if (counts.size() == 1 && steps_.level_count() == 1) {
-    attempt(steps_.recipe(0, counts[0]));
-    return;
-  }
-  for (int level = 0; level < steps_.level_count() && ample_count_ > counts[0]; ++level) {
-    if (level > 0 && !is_worth_trying(level - 1)) break;
-    climb(level, counts);
-  }
-  if (!is_hopeless_ && !(best_ && best_->fits())) try_last_resorts(counts);
-  const int level = steps_.level_of(best_->recipe());
-  if (best_->fits() && level > 0 && is_worth_trying(level - 1)) spare_some_blocks();
+void RecipeSearch::refine() {
+  if (has_plan() && steps_.level_of(best_->recipe()) > 0) spare_some_blocks();
+  best_->refine(*solve_options_);
 }
 
 }  // namespace dtplan

@@ -7,46 +7,63 @@
 
 namespace dtplan {
 
-/// Chooses what PlanOptions::recipes leaves open. It climbs from the recipe that computes least to those that
-/// need less memory, and passes over any that a bound on its memory or its time rules out.
+/// Chooses what PlanOptions::recipes leaves open. Planning one recipe takes as long as planning a graph, so it
+/// takes them in the order of a rough estimate, and passes over those that cannot fit or hardly could win.
 class RecipeSearch {
  public:
-  /// The arguments must outlive this. A recipe is not tried for a gain of less than the share `tolerance`.
-  RecipeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options, double tolerance);
+  struct Patience {
+    double least_gain;  ///< As a share of the step time.
+    int most_plans;     ///< Of those that fit.
+  };
 
-  /// Recipes that cannot be faster than `to_beat` are not tried once one fits.
-  void run(std::optional<Nanoseconds> to_beat = {});
+  /// The arguments must outlive this.
+  RecipeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options, Patience patience);
+
+  /// Once one fits, no recipe is tried that is not likely to be faster than `to_beat`.
+  void screen(std::optional<Nanoseconds> to_beat = {});
+  /// Takes trouble over the best recipe, and over how many of its blocks are recomputed.
+  void refine();
   /// The fastest that fits; if none does, the one that needs the least memory.
   const StepPlanner& best() const { return *best_; }
   PlannedProgram finish() { return best_->finish(*solve_options_); }
 
  private:
   struct Trial {
+    Recipe recipe;
     bool fits, is_short_of_memory;
-    Nanoseconds time;
     int64_t least_memory;
   };
+  struct Prospect {
+    int level, microbatches;
+    double time;
+  };
 
-  Trial attempt(const Recipe& recipe);
-  void climb(int level, const std::vector<int>& counts);
-  void try_last_resorts(const std::vector<int>& counts);
-  void spare_some_blocks();
-  bool is_worth_trying(int level) const;
+  bool has_plan() const { return best_ && best_->fits(); }
+  bool is_out_of_time() const { return solve_options_ && solve_options_->effort.is_out_of_time(); }
+  double all_memory() const;
   std::vector<int> microbatch_counts() const;
+  double rough_time(int level, int microbatches) const;
+  bool is_open(int level, int microbatches) const;
+  std::optional<Prospect> next_prospect(std::optional<Nanoseconds> to_beat);
+  Trial attempt(const Recipe& recipe);
+  void try_last_resorts();
+  void spare_some_blocks();
 
   StepCatalog& steps_;
   const Mesh& mesh_;
   const PlanOptions& options_;
-  double tolerance_;
+  Patience patience_;
   std::chrono::steady_clock::time_point start_;
+  CostModel costs_;
+  std::vector<int> counts_;
   std::optional<solver::SolveOptions> solve_options_;
-  std::optional<Nanoseconds> to_beat_;
   std::unique_ptr<StepPlanner> best_;
-  std::vector<std::pair<Recipe, Trial>> trials_;
+  std::vector<Trial> trials_;
+  int levels_seen_ = 1;
   /// The least that a rank's compute has been, as a share of the whole step's on one GPU.
-  double compute_share_ = 1;
-  int ample_count_ = INT32_MAX;  ///< With this many micro-batches a plan had memory to spare.
-  bool is_hopeless_ = false;
+  std::optional<double> compute_share_;
+  /// How much more than an even share the activations took, when they did not fit.
+  double waste_ = 1;
 };
 
 }  // namespace dtplan

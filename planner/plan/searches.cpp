@@ -40,7 +40,7 @@ Shortlists states_for(const Formulation& formulation, const std::string& strateg
                         layout_named(strategy, formulation.space().mesh()));
 }
 
-std::vector<Shortlists> states_of_layouts(const Formulation& formulation) {
+std::vector<Shortlists> states_of_layouts(const Formulation& formulation, double memory_limit) {
   const WeightRoles roles(formulation.space());
   const Graph& graph = formulation.space().graph();
   const bool has_updates = !graph.nodes.empty() && graph.nodes.back().phase == Phase::update;
@@ -51,7 +51,7 @@ std::vector<Shortlists> states_of_layouts(const Formulation& formulation) {
     if (!has_updates) layout.state_axes = layout.gradient_axes = layout.sharding_axes;
     if (std::ranges::count(layouts, layout) > 0) continue;
     layouts.push_back(layout);
-    states.push_back(allowed_states(formulation, roles, layout));
+    if (stored_bytes(formulation, roles, layout) <= memory_limit) states.push_back(allowed_states(formulation, roles, layout));
   }
   return states;
 }

@@ -133,10 +133,9 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution, bool check
 }
 
 /// Where the simulation belies the objective, solves again with room for prefetching, or with another weight.
-StepPlanner::Candidate StepPlanner::fastest_near(const Solution& first, const Shortlists* allowed,
+StepPlanner::Candidate StepPlanner::fastest_near(Candidate best, const Solution& first, const Shortlists* allowed,
                                                  SolveOptions options) {
   constexpr double kMisjudged = 0.04, kWorthwhile = 0.01, kRoomToPrefetch = 0.06;
-  Candidate best = realise(first, true);
   const double weight = plan_.background_weight;
   const double least_weight = rounded_weight(plan_.cluster.gpu.overlap_slowdown);
   options.on_progress = nullptr;
@@ -162,21 +161,20 @@ StepPlanner::Candidate StepPlanner::fastest_near(const Solution& first, const Sh
 
 /// The free search is not exact, and does not see the simulation, so the hand-written layouts get their
 /// chance to beat it. Each stops as soon as its bound shows that it cannot.
-void StepPlanner::try_layouts(SolveOptions options, std::optional<Nanoseconds> to_beat) {
+void StepPlanner::try_layouts(SolveOptions options) {
   const double bound = found_.solution.lower_bound;
   if (best_) {
     // A step takes about as long as its objective would be if every background move were hidden.
     constexpr double kMargin = 1.002, kSensibleGap = 0.05;
-    const auto time = static_cast<double>(std::min(best_->time(), to_beat.value_or(INT64_MAX)));
     const double overcounted = plan_.background_weight - rounded_weight(plan_.cluster.gpu.overlap_slowdown);
-    options.cutoff = kMargin * (to_beat ? time : std::max(time, found_.solution.cost)) +
+    options.cutoff = kMargin * std::max(static_cast<double>(best_->time()), found_.solution.cost) +
                      std::max(0.0, overcounted) * static_cast<double>(summary().comm);
     // A search that was cut short may have no sensible plan yet.
     if (bound >= options.cutoff ||
         (options.effort.is_out_of_time() && found_.solution.cost < (1 + kSensibleGap) * bound))
       return;
   }
-  const std::vector<Shortlists> layouts = states_of_layouts(formulation_);
+  const std::vector<Shortlists> layouts = states_of_layouts(formulation_, best_ ? options.memory_limit : solver::kUnlimited);
   std::vector<Solution> solutions(layouts.size());
   SolveOptions serial = options;
   serial.effort.threads = 1;
@@ -186,7 +184,7 @@ void StepPlanner::try_layouts(SolveOptions options, std::optional<Nanoseconds> t
   for (int index = 0; index < count(layouts); ++index) {
     Solution& solution = solutions[index];
     if (solution.fits && solution.cost < options.cutoff) {
-      Candidate rival = fastest_near(solution, &layouts[index], options);
+      Candidate rival = fastest_near(realise(solution, true), solution, &layouts[index], options);
       const auto rank = [](const Candidate& one) {
         return std::pair(one.time(), one.program.summary.objective);
       };
@@ -201,24 +199,25 @@ void StepPlanner::try_layouts(SolveOptions options, std::optional<Nanoseconds> t
   }
 }
 
-void StepPlanner::search(const SolveOptions& options, std::optional<Nanoseconds> to_beat) {
-  const bool is_free = plan_.strategy == "auto";
-  const Shortlists allowed = is_free ? Shortlists{} : states_for(formulation_, plan_.strategy, plan_.seed);
-  if (plan_.strategy == "eager" || plan_.strategy == "random") {
+void StepPlanner::search(const SolveOptions& options) {
+  if (!is_free()) allowed_ = states_for(formulation_, plan_.strategy, plan_.seed);
+  if (is_searched()) {
+    found_ = solve(is_free() ? nullptr : &allowed_, options);
+  } else {
     solver::Choice choice;
-    for (const std::vector<int>& states : allowed) choice.push_back(states[0]);
+    for (const std::vector<int>& states : allowed_) choice.push_back(states[0]);
     const Appraisal own = appraise(formulation_, choice, options.effort.threads);
-    found_ = {{choice, own.cost, own.peak, own.cost, own.peak <= options.memory_limit}, allowed};
-    if (found_.solution.fits) best_ = realise(found_.solution, true);
-    is_short_of_memory_ = !fits();
-    return;
+    found_ = {{choice, own.cost, own.peak, own.cost, own.peak <= options.memory_limit}, allowed_};
   }
-  found_ = solve(is_free ? nullptr : &allowed, options);
-  if (found_.solution.fits) {
-    is_short_of_memory_ = is_tight(found_.solution, options.memory_limit);
-    best_ = fastest_near(found_.solution, is_free ? nullptr : &allowed, options);
-  }
-  if (is_free) try_layouts(options, to_beat);
+  if (!found_.solution.fits) return;
+  is_short_of_memory_ = is_searched() && is_tight(found_.solution, options.memory_limit);
+  best_ = realise(found_.solution, true);
+}
+
+void StepPlanner::refine(const SolveOptions& options) {
+  if (best_ && is_searched())
+    best_ = fastest_near(std::move(*best_), found_.solution, is_free() ? nullptr : &allowed_, options);
+  if (is_free()) try_layouts(options);
 }
 
 void StepPlanner::reject() const {

@@ -19,8 +19,10 @@ class StepPlanner {
 
   /// No plan computes for less.
   Nanoseconds least_compute() const { return least_compute_; }
-  /// Takes less trouble once it is clear that no plan is faster than `to_beat`.
-  void search(const solver::SolveOptions& options, std::optional<Nanoseconds> to_beat = {});
+  /// Finds the plan with the least objective.
+  void search(const solver::SolveOptions& options);
+  /// Then looks for one that the simulation finds faster.
+  void refine(const solver::SolveOptions& options);
 
   /// The rest are for after the search.
   bool fits() const { return best_.has_value(); }
@@ -42,12 +44,14 @@ class StepPlanner {
     Nanoseconds time() const { return program.summary.step_time; }
   };
 
+  bool is_free() const { return plan_.strategy == "auto"; }
+  bool is_searched() const { return plan_.strategy != "eager" && plan_.strategy != "random"; }
   double background_weight() const;
   ShortlistSolution solve(const Shortlists* allowed, const solver::SolveOptions& options) const;
   Candidate realise(const solver::Solution& solution, bool checks_cost);
-  Candidate fastest_near(const solver::Solution& first, const Shortlists* allowed,
+  Candidate fastest_near(Candidate best, const solver::Solution& first, const Shortlists* allowed,
                          solver::SolveOptions options);
-  void try_layouts(solver::SolveOptions options, std::optional<Nanoseconds> to_beat);
+  void try_layouts(solver::SolveOptions options);
   [[noreturn]] void reject() const;
 
   Plan plan_;
@@ -57,6 +61,7 @@ class StepPlanner {
   SearchSpace space_;
   Formulation formulation_;
   Nanoseconds least_compute_ = 0;
+  Shortlists allowed_;  ///< By the strategy; empty for "auto".
   ShortlistSolution found_;  ///< Its bound is for all that the strategy allows.
   std::optional<Candidate> best_;
   bool is_short_of_memory_ = true;

@@ -26,6 +26,7 @@ StepSize measure(const Graph& graph, const Cluster& cluster) {
   for (int index = 0; index < count(graph.nodes); ++index) {
     const Node& node = graph.nodes[index];
     if (!live[index] || node.body().is_view()) continue;
+    ++size.ops;
     size.compute += static_cast<double>(memoized(times, node.operation.get(), [&] {
       const ShardedBody whole{std::vector<ShardedBody::Entry>(node.body().steps.size(), {Placement(1)})};
       return costs.op_cost(node.body(), whole).compute;
@@ -42,6 +43,9 @@ StepSize measure(const Graph& graph, const Cluster& cluster) {
     const int producer = graph.tensors[tensor].producer;
     if (producer == kNone) {
       size.resident += bytes;
+      if (roles[tensor] != TensorRole::parameter) continue;
+      size.weights += bytes;
+      size.largest_weight = std::max(size.largest_weight, bytes);
     } else if (roles[tensor] == TensorRole::activation) {
       change[producer] += bytes;
       change[last_use[tensor] + 1] -= bytes;

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "planner/plan/mesh_search.h"
+
+namespace dtplan::io {
+
+std::string ranking_text(const MeshRanking& ranking);
+std::string ranking_json(const MeshRanking& ranking);
+
+}  // namespace dtplan::io
