@@ -7,7 +7,6 @@
 #include "planner/io/hardware_json.h"
 #include "planner/io/recipe_json.h"
 #include "planner/step/step_model.h"
-#include "planner/step/throughput.h"
 
 namespace dtplan::io {
 namespace {
@@ -196,9 +195,9 @@ Json boundary_entry(const Tensor& tensor, const PlacementText& placement) {
 
 }  // namespace
 
-Json summary_json(const Plan& plan) {
-  const Summary& summary = plan.summary;
-  const Throughput rates = throughput(plan);
+Json summary_json(const Plan& plan) { return summary_json(plan.summary, throughput(plan)); }
+
+Json summary_json(const Summary& summary, const Throughput& rates) {
   Json memory = new_object();
   for (size_t kind = 0; kind < summary.memory.size(); ++kind)
     memory[std::string(kMemoryKindNames[kind])] = summary.memory[kind];

@@ -2,6 +2,7 @@
 
 #include "planner/io/json.h"
 #include "planner/plan/plan.h"
+#include "planner/step/throughput.h"
 
 /// The format dtplan.plan/1.
 namespace dtplan::io {
@@ -14,5 +15,6 @@ Plan plan_from_json(const Field& document);
 std::string plan_to_json(const Plan& plan, const std::string& weights, int threads);
 
 Json summary_json(const Plan& plan);
+Json summary_json(const Summary& summary, const Throughput& rates);
 
 }  // namespace dtplan::io

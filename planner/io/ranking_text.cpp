@@ -9,10 +9,11 @@
 namespace dtplan::io {
 namespace {
 
-std::string table(const char* heading, const std::vector<RankedMesh>& plans, const RankedMesh& best, bool by_limit) {
+std::string table(const char* heading, const std::vector<RankedMesh>& plans, const RankedMesh& best,
+                  bool by_limit) {
   std::vector<std::vector<std::string>> rows = {{heading, "step time", "slower", "exposed", "peak memory",
-                                                 best.rates.counts_tokens ? "tokens/s/GPU" : "samples/s/GPU", "MFU",
-                                                 "micro-batches", "recompute"}};
+                                                 best.rates.counts_tokens ? "tokens/s/GPU" : "samples/s/GPU",
+                                                 "MFU", "micro-batches", "recompute"}};
   for (const RankedMesh& plan : plans) {
     const Summary& summary = plan.summary;
     const double slower = static_cast<double>(summary.step_time - best.summary.step_time) /
@@ -20,8 +21,9 @@ std::string table(const char* heading, const std::vector<RankedMesh>& plans, con
     rows.push_back({by_limit ? format_bytes(plan.memory_limit.value_or(0)) : to_string(plan.mesh),
                     format_time(summary.step_time), fmt::format("{:+.1f}%", 100 * slower),
                     format_time(summary.exposed_comm()), format_bytes(summary.peak_memory_bytes),
-                    fmt::format("{:.0f}", plan.rates.per_second_per_gpu), fmt::format("{:.1f}%", 100 * plan.rates.mfu),
-                    std::to_string(plan.recipe.microbatches), describe_recomputation(plan.recipe)});
+                    fmt::format("{:.0f}", plan.rates.per_second_per_gpu),
+                    fmt::format("{:.1f}%", 100 * plan.rates.mfu), std::to_string(plan.recipe.microbatches),
+                    describe_recomputation(plan.recipe)});
   }
   return format_table("<>>>>>>><", rows);
 }
@@ -37,13 +39,15 @@ Json to_json(const RankedMesh& plan) {
 
 std::string ranking_text(const MeshRanking& ranking) {
   const Plan& plan = ranking.best.plan;
-  std::string text = printable(fmt::format("{} ops on {} x {}, strategy {}", plan.source_model().graph.nodes.size(),
-                                           plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy)) +
-                     "\n\n" + table("mesh", ranking.meshes, ranking.meshes[0], false);
+  std::string text =
+      printable(fmt::format("{} ops on {} x {}, strategy {}", plan.source_model().graph.nodes.size(),
+                            plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy)) +
+      "\n\n" + table("mesh", ranking.meshes, ranking.meshes[0], false);
   for (const MeshRanking::Dismissed& other : ranking.dismissed)
     text += fmt::format("{} {}\n", to_string(other.mesh), other.reason);
   if (!ranking.leaner.empty()) {
-    text += fmt::format("\n{} in less memory:\n", to_string(plan.mesh)) + table("limit", ranking.leaner, ranking.meshes[0], true);
+    text += fmt::format("\n{} in less memory:\n", to_string(plan.mesh)) +
+            table("limit", ranking.leaner, ranking.meshes[0], true);
   }
   return text;
 }
@@ -53,7 +57,8 @@ std::string ranking_json(const MeshRanking& ranking) {
   out.add_list("meshes", count(ranking.meshes), 1, [&](int index) { return to_json(ranking.meshes[index]); });
   out.add_list("leaner", count(ranking.leaner), 1, [&](int index) { return to_json(ranking.leaner[index]); });
   out.add_list("dismissed", count(ranking.dismissed), 1, [&](int index) {
-    return Json{{"mesh", io::to_json(ranking.dismissed[index].mesh)}, {"reason", ranking.dismissed[index].reason}};
+    return Json{{"mesh", io::to_json(ranking.dismissed[index].mesh)},
+                {"reason", ranking.dismissed[index].reason}};
   });
   return out.finish() + "\n";
 }

@@ -243,10 +243,13 @@ Layout layout_named(std::string_view name, const Mesh& mesh) {
   return layout;
 }
 
+int axes_needed(std::string_view name) {
+  return 1 + (name.starts_with('h') ? 1 : 0) + (name.ends_with("tp") ? 1 : 0);
+}
+
 void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh) {
   if (std::ranges::count(layout_names(), strategy) == 0) return;
-  const int axes = 1 + (strategy.starts_with('h') ? 1 : 0) + (strategy.ends_with("+tp") ? 1 : 0);
-  if (mesh.axis_count() < axes) {
+  if (const int axes = axes_needed(strategy); mesh.axis_count() < axes && strategy != "tp") {
     const auto same = std::ranges::find(layout_names(), layout_named(strategy, mesh),
                                         [&](const std::string& name) { return layout_named(name, mesh); });
     spdlog::warn("{} needs {} mesh axes; on {} it is plain {}", strategy, axes == 2 ? "two" : "three",
@@ -293,7 +296,8 @@ double stored_bytes(const Formulation& formulation, const WeightRoles& roles, co
     const Candidates candidates = input_states(formulation, input, roles, layout);
     int64_t least = INT64_MAX;
     for (const int state : candidates.states())
-      least = std::min(least, space.routes(tensor).bytes(formulation.states(formulation.input_port(input))[state]));
+      least = std::min(least,
+                       space.routes(tensor).bytes(formulation.states(formulation.input_port(input))[state]));
     bytes += static_cast<double>(least);
   }
   return bytes;

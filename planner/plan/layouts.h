@@ -28,6 +28,9 @@ const std::vector<std::string>& layout_names();
 /// axis for.
 Layout layout_named(std::string_view name, const Mesh& mesh);
 
+/// How many mesh axes a hand-written layout needs to be all that its name says.
+int axes_needed(std::string_view name);
+
 /// Says so if a strategy cannot mean on this graph or mesh what its name promises.
 void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh);
 

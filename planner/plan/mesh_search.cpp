@@ -1,7 +1,6 @@
 #include "planner/plan/mesh_search.h"
 
 #include <algorithm>
-#include <span>
 
 #include "planner/base/parallel.h"
 #include "planner/plan/layouts.h"
@@ -29,13 +28,18 @@ std::vector<int> proper_divisors(int number) {
 }
 
 RankedMesh ranked(const Plan& plan, const Summary& summary) {
-  return {plan.mesh, plan.recipe, summary, throughput(plan.source_model().graph, summary.step_time, plan.mesh, plan.cluster), plan.memory_limit};
+  return {plan.mesh, plan.recipe, summary,
+          throughput(plan.source_model().graph, summary.step_time, plan.mesh, plan.cluster),
+          plan.memory_limit};
 }
 
 class MeshSearch {
  public:
   MeshSearch(Model model, const PlanOptions& options, const MeshSearchOptions& search)
-      : options_(options), serial_(options), search_(search), steps_(std::move(model), options.recipes, options.cluster) {
+      : options_(options),
+        serial_(options),
+        search_(search),
+        steps_(std::move(model), options.recipes, options.cluster) {
     serial_.threads = 1;
     serial_.on_progress = nullptr;
     const int domain = options.cluster.levels.front().gpus;
@@ -77,8 +81,10 @@ class MeshSearch {
 
   /// Those whose inner axis is nearest to a node come first, as the likeliest to win.
   std::vector<Mesh> coarse_meshes() const {
-    std::vector<int> inners = search_.most_axes > 1 && wanted_axes_ != 1 ? proper_divisors(search_.gpus) : std::vector<int>{};
-    std::ranges::stable_sort(inners, {}, [&](int inner) { return std::max(inner, domain_) / std::min(inner, domain_); });
+    std::vector<int> inners =
+        search_.most_axes > 1 && wanted_axes_ != 1 ? proper_divisors(search_.gpus) : std::vector<int>{};
+    std::ranges::stable_sort(inners, {},
+                             [&](int inner) { return std::max(inner, domain_) / std::min(inner, domain_); });
     std::vector<Mesh> meshes;
     for (const int inner : inners) meshes.push_back(mesh_of({search_.gpus / inner, inner}));
     if (wanted_axes_ != 2 || options_.strategy == "tp" || meshes.empty())
@@ -100,7 +106,8 @@ class MeshSearch {
     }
     if (!best_->fits() || best_->mesh.axis_count() != 2) return meshes;
     const Summary& summary = best_->search.best().summary();
-    if (static_cast<double>(summary.exposed_comm()) < kLittleExposed * static_cast<double>(summary.step_time)) return meshes;
+    if (static_cast<double>(summary.exposed_comm()) < kLittleExposed * static_cast<double>(summary.step_time))
+      return meshes;
     const int outer = best_->mesh.size(0);
     const int inner = best_->mesh.size(1);
     if (const std::vector<int> parts = proper_divisors(outer); !parts.empty())
@@ -121,7 +128,10 @@ class MeshSearch {
       parallel_for(count(wave), options_.threads, [&](int index) {
         const Mesh& mesh = meshes[first + index];
         const bool is_dear = mesh.axis_count() > 2 && wanted_axes_ == kNone;
-        wave[index] = std::make_unique<Entrant>(mesh, steps_, serial_, is_dear ? kOnce : to_beat ? kLater : kFirst);
+        wave[index] = std::make_unique<Entrant>(mesh, steps_, serial_,
+                                                is_dear   ? kOnce
+                                                : to_beat ? kLater
+                                                          : kFirst);
         wave[index]->search.screen(to_beat);
       });
       for (std::unique_ptr<Entrant>& entrant : wave) enter(std::move(entrant));
@@ -136,7 +146,8 @@ class MeshSearch {
       dismissed_.push_back({entrant->mesh, "needs " + format_bytes(planner.least_memory()) + " a rank"});
     }
     if (!best_ || entrant->rank() < best_->rank()) std::swap(entrant, best_);
-    if (entrant && entrant->fits() && (!second_ || entrant->rank() < second_->rank())) second_ = std::move(entrant);
+    if (entrant && entrant->fits() && (!second_ || entrant->rank() < second_->rank()))
+      second_ = std::move(entrant);
   }
 
   void refine_leaders() {
@@ -160,7 +171,8 @@ class MeshSearch {
     std::array<std::optional<RankedMesh>, kShares.size()> plans;
     parallel_for(count(plans), options_.threads, [&](int index) {
       PlanOptions options = serial_;
-      options.memory_limit = static_cast<int64_t>(kShares[index] * static_cast<double>(best.summary.peak_memory_bytes));
+      options.memory_limit =
+          static_cast<int64_t>(kShares[index] * static_cast<double>(best.summary.peak_memory_bytes));
       RecipeSearch search(steps_, best.mesh, options, kOnce);
       search.screen();
       if (search.best().fits()) plans[index] = ranked(search.best().plan(), search.best().summary());

@@ -32,8 +32,8 @@ struct MeshRanking {
   std::vector<Dismissed> dismissed;
 };
 
-/// Plans the model on each ordered way to write the number of GPUs as a product of one or two axes, and on the
-/// finer meshes that could still beat the best of those. Throws a Rejection if it fits on none.
+/// Plans the model on each ordered way to write the number of GPUs as a product of one or two axes, and on
+/// the finer meshes that could still beat the best of those. Throws a Rejection if it fits on none.
 MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSearchOptions& search);
 
 }  // namespace dtplan

@@ -36,7 +36,8 @@ solver::SolveOptions solve_options_for(const PlanOptions& options,
 
 }  // namespace
 
-RecipeSearch::RecipeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options, Patience patience)
+RecipeSearch::RecipeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options,
+                           Patience patience)
     : steps_(steps),
       mesh_(mesh),
       options_(options),
@@ -70,14 +71,16 @@ double RecipeSearch::rough_time(int level, int microbatches) const {
   const StepSize& size = steps_.size(level);
   const double ranks = mesh_.rank_count();
   const Gpu& gpu = options_.cluster.gpu;
-  const double compute = compute_share_.value_or(1 / ranks) * size.compute + (microbatches - 1) * size.ops * 1e3 * gpu.launch_us;
+  const double compute =
+      compute_share_.value_or(1 / ranks) * size.compute + (microbatches - 1) * size.ops * 1e3 * gpu.launch_us;
   const auto passing = [&](double bytes) {
     const auto whole = static_cast<int64_t>(std::min(bytes, 1e17));
     const Move gather{MoveKind::all_gather, axis_bit(mesh_.axis_count()) - 1};
     return ranks == 1 ? 0 : static_cast<double>(costs_.move_time(gather, whole / mesh_.rank_count(), whole));
   };
   const auto overlapped = [&](double traffic) {
-    return compute + gpu.overlap_slowdown * traffic + (1 - gpu.overlap_slowdown) * std::max(0.0, traffic - kUsableShare * compute);
+    return compute + gpu.overlap_slowdown * traffic +
+           (1 - gpu.overlap_slowdown) * std::max(0.0, traffic - kUsableShare * compute);
   };
   const double left = (all_memory() - size.least_bytes(microbatches, waste_)) / ranks;
   const double whole_copy = size.weights + (microbatches > 1 ? size.gradients : 0);
@@ -94,16 +97,19 @@ bool RecipeSearch::is_open(int level, int microbatches) const {
     const int own = steps_.level_of(trial.recipe);
     const int parts = trial.recipe.microbatches;
     if (!trial.fits) return own >= level && parts >= microbatches;
-    return trial.is_short_of_memory ? own == level && parts == microbatches : own <= level && parts <= microbatches;
+    return trial.is_short_of_memory ? own == level && parts == microbatches
+                                    : own <= level && parts <= microbatches;
   };
-  return std::ranges::none_of(trials_, settles) && steps_.size(level).least_bytes(microbatches, waste_) <= all_memory();
+  return std::ranges::none_of(trials_, settles) &&
+         steps_.size(level).least_bytes(microbatches, waste_) <= all_memory();
 }
 
 std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<Nanoseconds> to_beat) {
   constexpr double kLeastCostOfALevel = 1.02;
   double wanted = solver::kUnlimited;
   if (has_plan())
-    wanted = static_cast<double>(std::min(best_->summary().step_time, to_beat.value_or(INT64_MAX))) / (1 + patience_.least_gain);
+    wanted = static_cast<double>(std::min(best_->summary().step_time, to_beat.value_or(INT64_MAX))) /
+             (1 + patience_.least_gain);
   std::optional<Prospect> best;
   for (int level = 0; level < steps_.level_count(); ++level) {
     // Measuring a level means deriving its graph, so that waits until it could matter.
@@ -117,7 +123,8 @@ std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<
     }
     for (const int parts : counts_) {
       if (!is_open(level, parts)) continue;
-      if (const double time = rough_time(level, parts); time < (best ? best->time : wanted)) best = {level, parts, time};
+      if (const double time = rough_time(level, parts); time < (best ? best->time : wanted))
+        best = {level, parts, time};
     }
   }
   return best;
@@ -130,9 +137,11 @@ RecipeSearch::Trial RecipeSearch::attempt(const Recipe& recipe) {
   auto planner = std::make_unique<StepPlanner>(steps_.blank(recipe, mesh_), options_);
   if (!solve_options_) solve_options_ = solve_options_for(options_, start_);
   planner->search(*solve_options_);
-  const Trial trial = trials_.emplace_back(Trial{recipe, planner->fits(), planner->is_short_of_memory(), planner->least_memory()});
+  const Trial trial = trials_.emplace_back(
+      Trial{recipe, planner->fits(), planner->is_short_of_memory(), planner->least_memory()});
   if (counts_.size() > 1 || steps_.level_count() > 1) {
-    const double share = static_cast<double>(planner->least_compute()) / steps_.size(steps_.level_of(recipe)).compute;
+    const double share =
+        static_cast<double>(planner->least_compute()) / steps_.size(steps_.level_of(recipe)).compute;
     compute_share_ = std::min(share, compute_share_.value_or(share));
   }
   if (!best_ || (best_->fits() ? trial.fits && planner->summary().step_time < best_->summary().step_time
@@ -167,7 +176,8 @@ void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
     if (trial.fits) continue;
     const StepSize& size = steps_.size(level);
     const double needed = static_cast<double>(trial.least_memory) * mesh_.rank_count();
-    waste_ = std::max(waste_, (needed - size.least_bytes(parts, 0)) * parts / std::max(size.activations, 1.0));
+    waste_ =
+        std::max(waste_, (needed - size.least_bytes(parts, 0)) * parts / std::max(size.activations, 1.0));
     if (has_plan() || count(trials_) < kFailuresBeforeDoubt) continue;
     try_last_resorts();
     if (!has_plan()) return;
@@ -187,8 +197,9 @@ void RecipeSearch::spare_some_blocks() {
   for (int tries = 0; tries < kMostTries && per_block > 0 && !is_out_of_time(); ++tries) {
     // Gathered weights that are kept only because there is room give way too.
     const Summary& summary = best_->summary();
-    const auto left = static_cast<double>(options_.memory_limit.value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
-                                          summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2);
+    const auto left =
+        static_cast<double>(options_.memory_limit.value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
+                            summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2);
     Recipe recipe = best_->recipe();
     const auto spared = static_cast<int>(std::min<double>(left / per_block, recipe.recomputed_blocks - 1));
     const double gain = (1 - less.compute / more.compute) * spared / steps_.blocks();

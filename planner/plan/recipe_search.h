@@ -7,8 +7,8 @@
 
 namespace dtplan {
 
-/// Chooses what PlanOptions::recipes leaves open. Planning one recipe takes as long as planning a graph, so it
-/// takes them in the order of a rough estimate, and passes over those that cannot fit or hardly could win.
+/// Chooses what PlanOptions::recipes leaves open. Planning one recipe takes as long as planning a graph, so
+/// it takes them in the order of a rough estimate, and passes over those that cannot fit or hardly could win.
 class RecipeSearch {
  public:
   struct Patience {

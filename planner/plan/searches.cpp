@@ -51,7 +51,8 @@ std::vector<Shortlists> states_of_layouts(const Formulation& formulation, double
     if (!has_updates) layout.state_axes = layout.gradient_axes = layout.sharding_axes;
     if (std::ranges::count(layouts, layout) > 0) continue;
     layouts.push_back(layout);
-    if (stored_bytes(formulation, roles, layout) <= memory_limit) states.push_back(allowed_states(formulation, roles, layout));
+    if (stored_bytes(formulation, roles, layout) <= memory_limit)
+      states.push_back(allowed_states(formulation, roles, layout));
   }
   return states;
 }

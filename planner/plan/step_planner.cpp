@@ -133,8 +133,8 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution, bool check
 }
 
 /// Where the simulation belies the objective, solves again with room for prefetching, or with another weight.
-StepPlanner::Candidate StepPlanner::fastest_near(Candidate best, const Solution& first, const Shortlists* allowed,
-                                                 SolveOptions options) {
+StepPlanner::Candidate StepPlanner::fastest_near(Candidate best, const Solution& first,
+                                                 const Shortlists* allowed, SolveOptions options) {
   constexpr double kMisjudged = 0.04, kWorthwhile = 0.01, kRoomToPrefetch = 0.06;
   const double weight = plan_.background_weight;
   const double least_weight = rounded_weight(plan_.cluster.gpu.overlap_slowdown);
@@ -174,7 +174,8 @@ void StepPlanner::try_layouts(SolveOptions options) {
         (options.effort.is_out_of_time() && found_.solution.cost < (1 + kSensibleGap) * bound))
       return;
   }
-  const std::vector<Shortlists> layouts = states_of_layouts(formulation_, best_ ? options.memory_limit : solver::kUnlimited);
+  const std::vector<Shortlists> layouts =
+      states_of_layouts(formulation_, best_ ? options.memory_limit : solver::kUnlimited);
   std::vector<Solution> solutions(layouts.size());
   SolveOptions serial = options;
   serial.effort.threads = 1;

@@ -27,6 +27,8 @@ class StepPlanner {
   /// The rest are for after the search.
   bool fits() const { return best_.has_value(); }
   const Summary& summary() const { return best_->program.summary; }
+  /// Its choices are not the best plan's until finish().
+  const Plan& plan() const { return plan_; }
   const Recipe& recipe() const { return plan_.recipe; }
   /// Whether more memory might give a faster plan.
   bool is_short_of_memory() const { return is_short_of_memory_; }
@@ -61,7 +63,7 @@ class StepPlanner {
   SearchSpace space_;
   Formulation formulation_;
   Nanoseconds least_compute_ = 0;
-  Shortlists allowed_;  ///< By the strategy; empty for "auto".
+  Shortlists allowed_;       ///< By the strategy; empty for "auto".
   ShortlistSolution found_;  ///< Its bound is for all that the strategy allows.
   std::optional<Candidate> best_;
   bool is_short_of_memory_ = true;

@@ -11,7 +11,7 @@ constexpr int kMostMicrobatches = 4096;
 
 /// What a step takes on one GPU with no end of memory, in one micro-batch.
 struct StepSize {
-  double compute = 0;                                   ///< In nanoseconds.
+  double compute = 0;  ///< In nanoseconds.
   int ops = 0;
   double weights = 0, largest_weight = 0;
   double resident = 0, gradients = 0, activations = 0;  ///< Bytes, each at its own peak.

@@ -25,28 +25,28 @@ double contraction_flops(const Body& body) {
 
 }  // namespace
 
-Throughput throughput(const Plan& plan) {
-  const Graph& graph = plan.source_model().graph;
+Throughput throughput(const Graph& source, Nanoseconds step_time, const Mesh& mesh, const Cluster& cluster) {
   Throughput result;
-  if (plan.summary.step_time == 0) return result;
-  auto items = static_cast<double>(batch_size(graph));
-  if (const auto batch = std::ranges::find(graph.inputs, InputKind::input, &GraphInput::kind);
-      batch != graph.inputs.end()) {
-    const TensorType& type = graph.tensors[batch->tensor].type;
+  if (step_time == 0) return result;
+  auto items = static_cast<double>(batch_size(source));
+  if (const auto batch = std::ranges::find(source.inputs, InputKind::input, &GraphInput::kind);
+      batch != source.inputs.end()) {
+    const TensorType& type = source.tensors[batch->tensor].type;
     result.counts_tokens = type.rank() == 2 && !is_floating(type.dtype);
     if (result.counts_tokens) items = static_cast<double>(element_count(type.shape));
   }
-  const std::vector<bool> live = live_nodes(graph);
+  const std::vector<bool> live = live_nodes(source);
   std::unordered_map<const Operation*, double> known;
   double flops = 0;
-  for (int index = 0; index < count(graph.nodes); ++index) {
-    const Node& node = graph.nodes[index];
+  for (int index = 0; index < count(source.nodes); ++index) {
+    const Node& node = source.nodes[index];
     if (live[index])
       flops += memoized(known, node.operation.get(), [&] { return contraction_flops(node.body()); });
   }
-  const double gpu_seconds = 1e-9 * static_cast<double>(plan.summary.step_time) * plan.mesh.rank_count();
+  const double gpu_seconds = 1e-9 * static_cast<double>(step_time) * mesh.rank_count();
   result.per_second_per_gpu = items / gpu_seconds;
-  result.mfu = flops / (gpu_seconds * 1e12 * plan.cluster.gpu.peak_half_tflops);
+  if (cluster.gpu.peak_half_tflops > 0)
+    result.mfu = flops / (gpu_seconds * 1e12 * cluster.gpu.peak_half_tflops);
   return result;
 }
 

@@ -12,6 +12,9 @@ struct Throughput {
   double mfu = 0;
 };
 
-Throughput throughput(const Plan& plan);
+Throughput throughput(const Graph& source, Nanoseconds step_time, const Mesh& mesh, const Cluster& cluster);
+inline Throughput throughput(const Plan& plan) {
+  return throughput(plan.source_model().graph, plan.summary.step_time, plan.mesh, plan.cluster);
+}
 
 }  // namespace dtplan

@@ -1,0 +1,59 @@
+#include "app/commands.h"
+#include "app/planning_flags.h"
+#include "planner/base/limits.h"
+#include "planner/io/ranking_text.h"
+
+namespace dtplan::app {
+namespace {
+
+struct SearchFlags {
+  PlanningFlags planning;
+  MeshSearchOptions search;
+  std::string graph, output;
+  bool json = false;
+};
+
+std::string rank_meshes(const SearchFlags& flags) {
+  if (!flags.output.empty()) io::check_plan_destination(flags.output);
+  ProgressLine progress("reading the graph");
+  io::Document document = flags.planning.open(flags.graph);
+  flags.planning.prepare(document.model(), flags.graph);
+  const PlanOptions options = flags.planning.options(progress);
+  const MeshRanking ranking = io::in_file(
+      flags.graph, [&] { return search_meshes(std::move(document.model()), options, flags.search); });
+  flags.planning.trace(ranking.best, flags.json);
+  if (!flags.output.empty()) {
+    io::write_atomically(flags.output, io::plan_text(ranking.best.plan, document.weights,
+                                                     io::Path(flags.output).parent_path(), options.threads));
+  }
+  if (flags.json) return io::ranking_json(ranking);
+  return io::ranking_text(ranking) + (flags.output.empty() ? "" : fmt::format("\nwrote {}\n", flags.output));
+}
+
+}  // namespace
+
+void add_search_command(CLI::App& app) {
+  const auto flags = std::make_shared<SearchFlags>();
+  CLI::App& command = *app.add_subcommand("search", "Ranks the mesh shapes for a number of GPUs");
+  command
+      .add_option("GRAPH", flags->graph, "A dtplan graph, a PyTorch export, or a Hugging Face config.json")
+      ->required();
+  command.add_option("--gpus", flags->search.gpus, "How many GPUs there are")
+      ->type_name("N")
+      ->required()
+      ->check(CLI::Range(int64_t{1}, limits::kRanks).description(""));
+  command.add_option("--axes", flags->search.most_axes, "The most axes that a mesh may have; by default 3")
+      ->type_name("N")
+      ->check(CLI::Range(1, 3).description(""));
+  command.add_flag("!--no-trade-off", flags->search.traces_memory,
+                   "Does not plan the best mesh again in less memory");
+  flags->planning.add_to(command);
+  // These fix what is searched for.
+  for (const char* name : {"--mesh", "--pin"}) command.get_option(name)->group("")->excludes("--gpus");
+  command.add_option("-o,--output", flags->output, "Writes the best plan")->type_name("FILE");
+  command.add_flag("--json", flags->json, "Prints the ranking as JSON");
+  command.footer("Example:\n  dtplan search examples/llama3-8b-train.json.gz --gpus 64 --optimizer adamw");
+  command.callback([flags] { print(rank_meshes(*flags)); });
+}
+
+}  // namespace dtplan::app
