@@ -48,8 +48,11 @@ void add_search_command(CLI::App& app) {
   command.add_flag("!--no-trade-off", flags->search.traces_memory,
                    "Does not plan the best mesh again in less memory");
   flags->planning.add_to(command);
-  // These fix what is searched for.
-  for (const char* name : {"--mesh", "--pin"}) command.get_option(name)->group("")->excludes("--gpus");
+  for (const char* name : {"--mesh", "--pin"}) {
+    command.get_option(name)->group("")->check([name](const std::string&) {
+      return fmt::format("search chooses the mesh, so it takes no {}; use 'dtplan plan'", name);
+    });
+  }
   command.add_option("-o,--output", flags->output, "Writes the best plan")->type_name("FILE");
   command.add_flag("--json", flags->json, "Prints the ranking as JSON");
   command.footer("Example:\n  dtplan search examples/llama3-8b-train.json.gz --gpus 64 --optimizer adamw");

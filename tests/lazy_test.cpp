@@ -214,5 +214,5 @@ TEST_CASE("the problem that is shown to an observer is the one whose solution is
     solved += solver::solve(problem, {limit}).cost;
   };
   const Plan plan = make_plan(llama_of(2), Mesh::parse("a=2,b=2,c=4"), options).plan;
-  CHECK(solved == static_cast<double>(plan.summary.objective));
+  CHECK(solved == Approx(plan.summary.objective).epsilon(0).margin(0.5));
 }

@@ -79,7 +79,7 @@ TEST_CASE("the updates are those of SGD and AdamW") {
   const double gradient = runtime::cpu::numbers_of<double>(run(plain).outputs.at(gradient_name))[0];
   for (const Optimizer optimizer : {Optimizer::sgd, Optimizer::adamw}) {
     const PlannedProgram planned = plan_with(model, "a=2", {optimizer, true, false, 3}, "fsdp");
-    const std::vector<Array> inputs = runtime::gather_inputs(planned.plan, {}, {}, 0);
+    const std::vector<Array> inputs = runtime::gather_inputs(planned.plan, {}, {}, 1);
     const auto input = [&](const std::string& name) {
       const Graph& graph = planned.plan.graph();
       return runtime::cpu::numbers_of<double>(

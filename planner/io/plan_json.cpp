@@ -237,6 +237,12 @@ Plan plan_from_json(const Field& document) {
   plan.is_explicit = document.find("explicit") && document["explicit"].flag();
   plan.is_narrowed = document.find("narrowed") && document["narrowed"].flag();
   plan.summary = summary_from(document["summary"]);
+  const Json derived = summary_json(plan);
+  for (const char* key : {"exposed_comm_us", "tokens_per_s_per_gpu", "samples_per_s_per_gpu", "mfu"}) {
+    const std::optional<Field> claim = document["summary"].find(key);
+    if (claim && claim->json() != derived.value(key, Json()))
+      throw Rejection("{} does not follow from summary.step_time_us, summary.compute_us and the graph; plan again", claim->path());
+  }
   const PlanReader reader(plan);
   plan.inputs = reader.boundary(document["inputs"], plan.graph().inputs);
   plan.outputs = reader.boundary(document["outputs"], plan.graph().outputs);

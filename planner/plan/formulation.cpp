@@ -33,6 +33,7 @@ Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
     : space_(space),
       is_explicit_(is_explicit),
       roles_(tensor_roles(space.graph())),
+ is_background_(background_tensors(space.graph(), roles_)),
       access_of_tensor_(space.graph().tensors.size(), kNone),
       input_ports_(space.graph().inputs.size()),
       input_holders_(input_ports_.size()),
@@ -258,7 +259,7 @@ void Formulation::add_transfer(Port source, Port target, TensorId tensor, int st
   const bool must_be_local =
       is_explicit_ && (reader == kNone || !is_redistribute(space_.graph().nodes[reader]));
   transfers_.push_back({source, target, tensor, access_id(tensor), stage, must_be_local, 0,
-                        runs(space_.schedule().stages()[stage].node), moves_in_background(roles_[tensor])});
+                        runs(space_.schedule().stages()[stage].node), is_background_[tensor]});
 }
 
 void Formulation::add_holding(Port port, TensorId tensor, int begin, int end) {

@@ -115,6 +115,7 @@ class Formulation {
   bool is_explicit_;
   double background_weight_ = 1;
   std::vector<TensorRole> roles_;
+  std::vector<bool> is_background_;
   std::vector<ChoiceNode> nodes_;
   std::vector<Transfer> transfers_;
   std::vector<Holding> holdings_;

@@ -82,21 +82,23 @@ class Placer {
 
   /// The old indices, in the new order.
   std::vector<int> run() {
-    std::vector<Bucket> gathers = weight_buckets();
-    std::vector<Bucket> results = result_buckets(Transit::of_result);
+    std::vector<Convoy> gathers = weight_convoys();
+    std::vector<Convoy> results = result_convoys(Transit::of_result);
     place_gathers(gathers, results);
     put_off_waits(gathers, results);
-    put_off_waits({}, result_buckets(Transit::of_sum));
+    put_off_waits({}, result_convoys(Transit::of_sum));
     return order();
   }
 
  private:
   enum Turn : uint8_t { kWait, kGather, kSend, kWaitAtOnce, kInPlace };
 
-  struct Bucket {
+  /// Transits that go together, with a bucket for each of their collectives.
+  struct Convoy {
     std::vector<const Transit*> members;
     int place = 0;
     int earliest = 0;
+    std::vector<Bucket> buckets{};
     int64_t bytes = 0;
     Nanoseconds time = 0;
 
@@ -109,28 +111,31 @@ class Placer {
     return index < gaps_[0] ? kNone : std::ranges::upper_bound(gaps_, index)[-1];
   }
 
-  Nanoseconds latency(const Transit& transit) const {
-    Nanoseconds time = 0;
-    for (const Move& move : transit.moves) time += costs_.move_time(move, 1, 1);
-    return std::min(time, transit.time);
+  bool is_small(const Convoy& convoy) const {
+    return std::ranges::all_of(convoy.buckets, [&](const Bucket& bucket) { return bucket.is_small(costs_); });
   }
-  bool is_brief(const Transit& like, Nanoseconds time) const {
-    return std::ranges::all_of(
-        like.moves, [&](const Move& move) { return is_small(move, time / count(like.moves), costs_); });
+  bool takes(const Convoy& convoy, const Transit& transit) const {
+    return std::ranges::equal(convoy.buckets, transit.collectives,
+                              [&](const Bucket& bucket, const Bucket& own) { return bucket.takes(own, costs_); });
   }
 
-  static Bucket* latest_like(std::vector<Bucket>& buckets, const Transit& transit) {
-    const auto found = std::find_if(buckets.rbegin(), buckets.rend(), [&](const Bucket& bucket) {
-      return bucket.members[0]->moves == transit.moves && bucket.members[0]->is_once == transit.is_once;
+  static Convoy* latest_like(std::vector<Convoy>& convoys, const Transit& transit) {
+    const auto found = std::find_if(convoys.rbegin(), convoys.rend(), [&](const Convoy& convoy) {
+      return std::ranges::equal(convoy.buckets, transit.collectives, {}, &Bucket::move, &Bucket::move) && convoy.members[0]->is_once == transit.is_once;
     });
-    return found == buckets.rend() ? nullptr : &*found;
+    return found == convoys.rend() ? nullptr : &*found;
   }
 
-  void join(Bucket& bucket, const Transit& transit, int64_t bytes) const {
-    bucket.time += transit.time - (bucket.members.empty() ? 0 : latency(transit));
-    bucket.members.push_back(&transit);
-    bucket.bytes += bytes;
-    bucket.earliest = std::max(bucket.earliest, transit.after + 1);
+  void join(Convoy& convoy, const Transit& transit, int64_t bytes) const {
+    convoy.buckets.resize(transit.collectives.size());
+    convoy.time = 0;
+    for (size_t step = 0; step < convoy.buckets.size(); ++step) {
+      convoy.buckets[step] = transit.collectives[step].with(convoy.buckets[step]);
+      convoy.time += convoy.buckets[step].time(costs_);
+    }
+    convoy.members.push_back(&transit);
+    convoy.bytes += bytes;
+    convoy.earliest = std::max(convoy.earliest, transit.after + 1);
   }
 
   bool try_holding(int from, int to, int64_t bytes, Transit::Kind kind) {
@@ -139,23 +144,23 @@ class Placer {
     return true;
   }
 
-  /// A bucket of weights is due where its first member is.
-  std::vector<Bucket> weight_buckets() {
-    std::vector<Bucket> buckets;
+  /// A convoy of weights is due where its first member is.
+  std::vector<Convoy> weight_convoys() {
+    std::vector<Convoy> convoys;
     for (const Transit& transit : transits_) {
       if (transit.kind != Transit::of_weight) continue;
-      Bucket* bucket = latest_like(buckets, transit);
-      if (bucket == nullptr || transit.after >= bucket->place ||
-          !is_brief(transit, std::min(bucket->time, transit.time)) ||
-          !try_holding(transit.ahead.back(), bucket->place, transit.made_bytes, transit.kind))
-        bucket = &buckets.emplace_back(Bucket{{}, transit.ahead[0]});
-      join(*bucket, transit, transit.made_bytes);
+      Convoy* convoy = latest_like(convoys, transit);
+      if (convoy == nullptr || transit.after >= convoy->place ||
+          !takes(*convoy, transit) ||
+          !try_holding(transit.ahead.back(), convoy->place, transit.made_bytes, transit.kind))
+        convoy = &convoys.emplace_back(Convoy{{}, transit.ahead[0]});
+      join(*convoy, transit, transit.made_bytes);
     }
-    return buckets;
+    return convoys;
   }
 
-  /// A bucket of results leaves when its last member is made.
-  std::vector<Bucket> result_buckets(Transit::Kind kind) {
+  /// A convoy of results leaves when its last member is made.
+  std::vector<Convoy> result_convoys(Transit::Kind kind) {
     std::vector<std::pair<int, const Transit*>> ready;
     for (const Transit& transit : transits_) {
       if (transit.kind != kind) continue;
@@ -174,23 +179,23 @@ class Placer {
       ready.emplace_back(place, &transit);
     }
     std::ranges::stable_sort(ready, {}, &std::pair<int, const Transit*>::first);
-    std::vector<Bucket> buckets;
+    std::vector<Convoy> convoys;
     for (const auto& [place, transit] : ready) {
-      Bucket* bucket = latest_like(buckets, *transit);
-      if (bucket == nullptr || !is_brief(*transit, bucket->time) ||
-          !try_holding(bucket->place, place, bucket->bytes, kind))
-        bucket = &buckets.emplace_back();
-      bucket->place = place;
-      join(*bucket, *transit, transit->behind.empty() ? 0 : transit->source_bytes + transit->made_bytes);
+      Convoy* convoy = latest_like(convoys, *transit);
+      if (convoy == nullptr || !is_small(*convoy) ||
+          !try_holding(convoy->place, place, convoy->bytes, kind))
+        convoy = &convoys.emplace_back();
+      convoy->place = place;
+      join(*convoy, *transit, transit->behind.empty() ? 0 : transit->source_bytes + transit->made_bytes);
     }
-    std::ranges::stable_sort(buckets, {}, &Bucket::place);
-    for (const Bucket& bucket : buckets) issue(bucket, kSend);
-    return buckets;
+    std::ranges::stable_sort(convoys, {}, &Convoy::place);
+    for (const Convoy& convoy : convoys) issue(convoy, kSend);
+    return convoys;
   }
 
   /// Going back from the end, each gather starts as late as lets it, and all after it, arrive in time.
-  std::vector<Nanoseconds> latest_starts(const std::vector<Bucket>& gathers,
-                                         const std::vector<Bucket>& results) const {
+  std::vector<Nanoseconds> latest_starts(const std::vector<Convoy>& gathers,
+                                         const std::vector<Convoy>& results) const {
     std::vector<Nanoseconds> starts(gathers.size());
     for (int lane = 1; lane < kLanes; ++lane) {
       auto result = results.rbegin();
@@ -212,51 +217,51 @@ class Placer {
     return starts;
   }
 
-  void place_gathers(std::vector<Bucket>& gathers, const std::vector<Bucket>& results) {
+  void place_gathers(std::vector<Convoy>& gathers, const std::vector<Convoy>& results) {
     const std::vector<Nanoseconds> starts = latest_starts(gathers, results);
     std::array<int, kLanes> previous{};
     for (int index = 0; index < count(gathers); ++index) {
-      Bucket& bucket = gathers[index];
+      Convoy& convoy = gathers[index];
       const auto in_time =
           static_cast<int>(std::ranges::upper_bound(clock_, starts[index]) - clock_.begin()) - 1;
-      const int wanted = std::max({gap_up_to(in_time), bucket.earliest, previous[bucket.lane()]});
+      const int wanted = std::max({gap_up_to(in_time), convoy.earliest, previous[convoy.lane()]});
       const int place = gap_from(
-          slack_.reach(bucket.place, std::min(wanted, bucket.place), bucket.bytes, Transit::of_weight));
-      if (place < bucket.place) {
-        slack_.take(bucket.place, place, bucket.bytes, Transit::of_weight);
-        bucket.place = place;
+          slack_.reach(convoy.place, std::min(wanted, convoy.place), convoy.bytes, Transit::of_weight));
+      if (place < convoy.place) {
+        slack_.take(convoy.place, place, convoy.bytes, Transit::of_weight);
+        convoy.place = place;
       }
-      previous[bucket.lane()] = bucket.place;
-      issue(bucket, kGather);
+      previous[convoy.lane()] = convoy.place;
+      issue(convoy, kGather);
     }
   }
 
-  void put_off_waits(std::vector<Bucket> gathers, const std::vector<Bucket>& results) {
-    std::ranges::stable_sort(gathers, {}, &Bucket::place);
+  void put_off_waits(std::vector<Convoy> gathers, const std::vector<Convoy>& results) {
+    std::ranges::stable_sort(gathers, {}, &Convoy::place);
     std::array<Nanoseconds, kLanes> free_at{};
-    const auto send = [&](const Bucket& bucket) {
-      return free_at[bucket.lane()] = std::max(free_at[bucket.lane()], clock_[bucket.place]) + bucket.time;
+    const auto send = [&](const Convoy& convoy) {
+      return free_at[convoy.lane()] = std::max(free_at[convoy.lane()], clock_[convoy.place]) + convoy.time;
     };
     auto gather = gathers.begin();
-    for (const Bucket& bucket : results) {
-      while (gather != gathers.end() && gather->place <= bucket.place) send(*gather++);
-      const Nanoseconds done = send(bucket) + bucket.stretched() - bucket.time;
+    for (const Convoy& convoy : results) {
+      while (gather != gathers.end() && gather->place <= convoy.place) send(*gather++);
+      const Nanoseconds done = send(convoy) + convoy.stretched() - convoy.time;
       const auto in_time = static_cast<int>(std::ranges::lower_bound(clock_, done) - clock_.begin());
-      const Transit::Kind kind = bucket.members[0]->kind;
-      const int wanted = gap_from(std::clamp(in_time, bucket.place, gaps_.back()));
-      const int place = gap_up_to(slack_.reach(bucket.place, wanted, bucket.bytes, kind));
-      slack_.take(bucket.place, place, bucket.bytes, kind);
-      for (const Transit* member : bucket.members) {
+      const Transit::Kind kind = convoy.members[0]->kind;
+      const int wanted = gap_from(std::clamp(in_time, convoy.place, gaps_.back()));
+      const int place = gap_up_to(slack_.reach(convoy.place, wanted, convoy.bytes, kind));
+      slack_.take(convoy.place, place, convoy.bytes, kind);
+      for (const Transit* member : convoy.members) {
         for (const int index : member->behind)
-          keys_[index] = {place, place == bucket.place ? kWaitAtOnce : kWait, issued_++};
+          keys_[index] = {place, place == convoy.place ? kWaitAtOnce : kWait, issued_++};
       }
     }
   }
 
   /// The members' first collectives come together, then their second ones.
-  void issue(const Bucket& bucket, Turn turn) {
+  void issue(const Convoy& convoy, Turn turn) {
     std::vector<std::tuple<int, bool, int>> steps;
-    for (const Transit* member : bucket.members) {
+    for (const Transit* member : convoy.members) {
       int collectives = 0;
       for (const int index : member->ahead) {
         const bool is_collective = !program_.commands[index].collectives.empty();
@@ -265,7 +270,7 @@ class Placer {
       }
     }
     std::ranges::sort(steps);
-    for (const auto& step : steps) keys_[std::get<2>(step)] = {bucket.place, turn, issued_++};
+    for (const auto& step : steps) keys_[std::get<2>(step)] = {convoy.place, turn, issued_++};
   }
 
   /// By key, but never ahead of what makes a command's operands.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "planner/plan/bucket.h"
 #include "planner/plan/memory_profile.h"
 #include "planner/plan/tensor_roles.h"
 #include "planner/plan/timeline.h"
@@ -14,8 +15,9 @@ const Instruction::Redistribution* move_at(const Plan& plan, int index) {
   return plan.instructions[index].as<Instruction::Redistribution>();
 }
 
-/// A move or a view is repeated only if something that is repeated reads it.
+/// A move or a view is repeated unless only what runs once reads it.
 void mark_once(const Plan& plan, Program& program) {
+  std::vector<bool> is_read(program.values.size());
   std::vector<bool> is_read_each_time(program.values.size());
   for (int index = count(program.commands) - 1; index >= 0; --index) {
     Program::Command& command = program.commands[index];
@@ -24,8 +26,11 @@ void mark_once(const Plan& plan, Program& program) {
         op != nullptr && !op->is_view
             ? plan.graph().nodes[op->node].phase == Phase::update
             : std::ranges::none_of(command.writes, [&](int value) { return is_read_each_time[value]; });
+    if (op == nullptr && !command.writes.empty() && !is_read[command.writes[0]]) command.is_once = false;
     for (const int value : command.reads) {
-      if (value != kNone && !command.is_once) is_read_each_time[value] = true;
+      if (value == kNone) continue;
+      is_read[value] = true;
+      if (!command.is_once) is_read_each_time[value] = true;
     }
   }
 }
@@ -59,12 +64,11 @@ void mark_last_uses(const Plan& plan, Program& program) {
 /// Prices the collectives that move weights, gradients and state, with each run of like ones as one bucket
 /// for as long as latency counts. Returns the objective, in which each is alone, as the search sees it.
 Nanoseconds price_in_buckets(const Plan& plan, const CostModel& costs, Program& program) {
-  struct Bucket {
-    int first = kNone, last = kNone;
-    int64_t before = 0, after = 0;
-    Nanoseconds time = 0;
-  } bucket;
+  Bucket bucket;
+  int first = kNone;
+  int last = kNone;
   const std::vector<TensorRole> roles = tensor_roles(plan.graph());
+  const std::vector<bool> is_background = background_tensors(plan.graph(), roles);
   std::vector<int> made_at(program.values.size(), kNone);
   std::array<Nanoseconds, 2> sums{};  // In the foreground, and in the background.
   for (int index = 0; index < count(program.commands); ++index) {
@@ -73,35 +77,24 @@ Nanoseconds price_in_buckets(const Plan& plan, const CostModel& costs, Program& 
     Nanoseconds alone = command.time();
     if (step != nullptr && step->move.is_collective() && roles[step->tensor] != TensorRole::activation) {
       const TensorType& type = plan.graph().tensors[step->tensor].type;
-      const int64_t before = local_bytes(type, step->from, plan.mesh);
-      const int64_t after = local_bytes(type, step->to, plan.mesh);
-      alone = costs.move_time(step->move, before, after);
-      command.joins_bucket = bucket.first != kNone && bucket.last == index - 1 &&
-                             move_at(plan, bucket.last)->move == step->move &&
-                             program.commands[bucket.last].is_once == command.is_once &&
-                             made_at[command.reads[0]] < bucket.first &&
-                             is_small(step->move, std::min(alone, bucket.time), costs);
-      if (!command.joins_bucket) bucket = {index};
-      bucket.last = made_at[command.writes[0]] = index;
-      bucket.before = checked_add(bucket.before, before);
-      bucket.after = checked_add(bucket.after, after);
-      command.collectives[0].time = std::clamp<Nanoseconds>(
-          costs.move_time(step->move, bucket.before, bucket.after) - bucket.time, 0, alone);
-      bucket.time += command.collectives[0].time;
+      const Bucket own{step->move, local_bytes(type, step->from, plan.mesh), local_bytes(type, step->to, plan.mesh)};
+      alone = own.time(costs);
+      command.joins_bucket = last != kNone && last == index - 1 && bucket.move == own.move &&
+                             program.commands[last].is_once == command.is_once && made_at[command.reads[0]] < first &&
+                             bucket.takes(own, costs);
+      command.collectives[0].time =
+          command.joins_bucket ? std::clamp<Nanoseconds>(bucket.with(own).time(costs) - bucket.time(costs), 0, alone) : alone;
+      bucket = command.joins_bucket ? bucket.with(own) : own;
+      if (!command.joins_bucket) first = index;
+      last = made_at[command.writes[0]] = index;
     }
-    Nanoseconds& sum = sums[step != nullptr && moves_in_background(roles[step->tensor]) ? 1 : 0];
+    Nanoseconds& sum = sums[step != nullptr && is_background[step->tensor] ? 1 : 0];
     sum = checked_add(sum, checked_mul(alone, command.runs(plan.graph())));
   }
   return checked_add(sums[0], std::llround(plan.background_weight * static_cast<double>(sums[1])));
 }
 
 }  // namespace
-
-bool is_small(const Move& move, Nanoseconds time, const CostModel& costs) {
-  constexpr int kLatencies = 5;
-  constexpr int64_t kFewBytes = 16;
-  return time < kLatencies * costs.move_time(move, kFewBytes, kFewBytes);
-}
 
 void add_up(const Plan& plan, const CostModel& costs, Program& program) {
   mark_once(plan, program);

@@ -9,7 +9,4 @@ namespace dtplan {
 /// buckets, and the summary but for its count of fallback ops. It may be called again after a reordering.
 void add_up(const Plan& plan, const CostModel& costs, Program& program);
 
-/// Whether a collective of this kind that takes `time` is mostly latency, and so worth a bucket.
-bool is_small(const Move& move, Nanoseconds time, const CostModel& costs);
-
 }  // namespace dtplan

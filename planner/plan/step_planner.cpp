@@ -109,7 +109,7 @@ ShortlistSolution StepPlanner::solve(const Shortlists* allowed, const SolveOptio
   return {solve_within(formulation_, *allowed, options), *allowed};
 }
 
-StepPlanner::Candidate StepPlanner::realise(const Solution& solution, bool checks_cost) {
+StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
   if (plan_.is_explicit && solution.cost >= Formulation::kUnaskedCollective)
     blame_unasked_move(formulation_, solution.choice, plan_);
   read_back(formulation_, solution.choice, plan_);
@@ -117,8 +117,7 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution, bool check
   // The search and the lowering count by separate routes, so each checks the other.
   constexpr double kRounding = 1e-12;
   const Summary& summary = program.summary;
-  if ((checks_cost &&
-       std::abs(static_cast<double>(summary.objective) - solution.cost) > 1 + kRounding * solution.cost) ||
+  if (std::abs(static_cast<double>(summary.objective) - solution.cost) > 1 + kRounding * solution.cost ||
       static_cast<double>(summary.peak_memory_bytes) > solution.peak * (1 + kRounding)) {
     throw std::logic_error(
         fmt::format("the search priced {} ns and {} bytes, but the plan comes to {} ns and {} bytes",
@@ -132,31 +131,20 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution, bool check
           std::move(program)};
 }
 
-/// Where the simulation belies the objective, solves again with room for prefetching, or with another weight.
-StepPlanner::Candidate StepPlanner::fastest_near(Candidate best, const Solution& first,
-                                                 const Shortlists* allowed, SolveOptions options) {
-  constexpr double kMisjudged = 0.04, kWorthwhile = 0.01, kRoomToPrefetch = 0.06;
-  const double weight = plan_.background_weight;
-  const double least_weight = rounded_weight(plan_.cluster.gpu.overlap_slowdown);
+/// The solver fills memory to the limit. Where that leaves collectives exposed, this solves again with room for
+/// them to be prefetched into.
+StepPlanner::Candidate StepPlanner::with_room(Candidate best, const Solution& first, const Shortlists* allowed, SolveOptions options) {
+  constexpr double kMisjudged = 1.03, kWorthwhile = 0.99, kShareOfLimit = 0.94;
+  if (static_cast<double>(best.time()) < kMisjudged * first.cost || first.peak <= kShareOfLimit * options.memory_limit ||
+      options.effort.is_out_of_time())
+    return best;
   options.on_progress = nullptr;
   options.cutoff = solver::kUnlimited;
-  const auto attempt = [&](double trial_weight, double share_of_limit) {
-    if (options.effort.is_out_of_time()) return;
-    SolveOptions trial = options;
-    trial.memory_limit *= share_of_limit;
-    formulation_.set_background_weight(trial_weight);
-    const Solution solution = solve(allowed, trial).solution;
-    formulation_.set_background_weight(weight);
-    if (!solution.fits || solution.choice == first.choice) return;
-    Candidate other = realise(solution, trial_weight == weight);
-    if (static_cast<double>(other.time()) < (1 - kWorthwhile) * static_cast<double>(best.time()))
-      best = std::move(other);
-  };
-  const double error = static_cast<double>(best.time()) / std::max(first.cost, 1.0) - 1;
-  if (error > kMisjudged && is_tight(first, options.memory_limit)) attempt(weight, 1 - kRoomToPrefetch);
-  if (static_cast<double>(best.time()) > (1 + kMisjudged) * first.cost && weight < 1) attempt(1, 1);
-  if (error < -kMisjudged && weight > least_weight) attempt(least_weight, 1);
-  return best;
+  options.memory_limit *= kShareOfLimit;
+  const Solution solution = solve(allowed, options).solution;
+  if (!solution.fits) return best;
+  Candidate other = realise(solution);
+  return static_cast<double>(other.time()) < kWorthwhile * static_cast<double>(best.time()) ? std::move(other) : std::move(best);
 }
 
 /// The free search is not exact, and does not see the simulation, so the hand-written layouts get their
@@ -185,7 +173,7 @@ void StepPlanner::try_layouts(SolveOptions options) {
   for (int index = 0; index < count(layouts); ++index) {
     Solution& solution = solutions[index];
     if (solution.fits && solution.cost < options.cutoff) {
-      Candidate rival = fastest_near(realise(solution, true), solution, &layouts[index], options);
+      Candidate rival = with_room(realise(solution), solution, &layouts[index], options);
       const auto rank = [](const Candidate& one) {
         return std::pair(one.time(), one.program.summary.objective);
       };
@@ -212,12 +200,12 @@ void StepPlanner::search(const SolveOptions& options) {
   }
   if (!found_.solution.fits) return;
   is_short_of_memory_ = is_searched() && is_tight(found_.solution, options.memory_limit);
-  best_ = realise(found_.solution, true);
+  best_ = realise(found_.solution);
 }
 
 void StepPlanner::refine(const SolveOptions& options) {
   if (best_ && is_searched())
-    best_ = fastest_near(std::move(*best_), found_.solution, is_free() ? nullptr : &allowed_, options);
+    best_ = with_room(std::move(*best_), found_.solution, is_free() ? nullptr : &allowed_, options);
   if (is_free()) try_layouts(options);
 }
 
@@ -236,7 +224,7 @@ PlannedProgram StepPlanner::finish(const SolveOptions& options) {
     const double before = found_.solution.cost;
     improve_until_deadline(formulation_, plan_.strategy == "auto", options, found_);
     if (found_.solution.cost < before) {
-      if (Candidate better = realise(found_.solution, true); better.time() <= best_->time())
+      if (Candidate better = realise(found_.solution); better.time() <= best_->time())
         best_ = std::move(better);
     }
   }

@@ -50,8 +50,8 @@ class StepPlanner {
   bool is_searched() const { return plan_.strategy != "eager" && plan_.strategy != "random"; }
   double background_weight() const;
   ShortlistSolution solve(const Shortlists* allowed, const solver::SolveOptions& options) const;
-  Candidate realise(const solver::Solution& solution, bool checks_cost);
-  Candidate fastest_near(Candidate best, const solver::Solution& first, const Shortlists* allowed,
+  Candidate realise(const solver::Solution& solution);
+  Candidate with_room(Candidate best, const solver::Solution& first, const Shortlists* allowed,
                          solver::SolveOptions options);
   void try_layouts(solver::SolveOptions options);
   [[noreturn]] void reject() const;

@@ -1,5 +1,7 @@
 #include "planner/plan/tensor_roles.h"
 
+#include <algorithm>
+
 #include "planner/step/structure.h"
 
 namespace dtplan {
@@ -35,6 +37,26 @@ std::vector<TensorRole> tensor_roles(const Graph& graph) {
   }
   for (TensorId tensor = 0; tensor < count(roles); ++tensor) roles[tensor] = roles[root[tensor]];
   return roles;
+}
+
+std::vector<bool> background_tensors(const Graph& graph, const std::vector<TensorRole>& roles) {
+  const std::vector<TensorId> root = storage_roots(graph);
+  const auto heavy = [](const Node& node) { return is_heavy(node.body()); };
+  const auto first_heavy = std::ranges::find_if(graph.nodes, heavy) - graph.nodes.begin();
+  const auto last_heavy = graph.nodes.rend() - std::find_if(graph.nodes.rbegin(), graph.nodes.rend(), heavy) - 1;
+  std::vector<bool> is_background(graph.tensors.size());
+  for (TensorId tensor = 0; tensor < count(roles); ++tensor) {
+    is_background[tensor] = roles[tensor] == TensorRole::parameter ||
+                            (roles[tensor] == TensorRole::gradient && graph.tensors[tensor].producer < last_heavy);
+  }
+  for (int index = 0; index < count(graph.nodes) && index <= first_heavy; ++index) {
+    const Node& node = graph.nodes[index];
+    for (int slot = 0; slot < count(node.inputs) && !node.body().is_view(); ++slot) {
+      if (node.body().reads[slot]) is_background[root[node.inputs[slot]]] = false;
+    }
+  }
+  for (TensorId tensor = 0; tensor < count(roles); ++tensor) is_background[tensor] = is_background[root[tensor]];
+  return is_background;
 }
 
 bool replaces_input(const Graph& graph, const GraphOutput& output) {

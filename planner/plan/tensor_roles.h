@@ -18,11 +18,9 @@ enum class TensorRole : uint8_t {
 /// By tensor. A view has the role of what it looks at.
 std::vector<TensorRole> tensor_roles(const Graph& graph);
 
-/// Whether moving such a tensor can run behind compute: a weight is there before it is needed, and a gradient
-/// is not needed until the step ends.
-constexpr bool moves_in_background(TensorRole role) {
-  return role == TensorRole::parameter || role == TensorRole::gradient;
-}
+/// By tensor: whether moving it can run behind compute. A weight is there before it is needed, and a gradient is
+/// not needed until the step ends; but nothing hides those of the first layer.
+std::vector<bool> background_tensors(const Graph& graph, const std::vector<TensorRole>& roles);
 
 /// Whether the output is an optimizer's new value for an input, and so takes that input's storage.
 bool replaces_input(const Graph& graph, const GraphOutput& output);

@@ -24,7 +24,7 @@ class TransitFinder {
       const TensorId root = passed_on(begin);
       for (end = begin + 1; root != kNone && end < count(program_.commands) && passed_on(end) == root;) ++end;
       if (root != kNone) {
-        if (Transit transit = transit_of(root, begin, end); !transit.moves.empty())
+        if (Transit transit = transit_of(root, begin, end); !transit.collectives.empty())
           transits.push_back(std::move(transit));
       }
       for (const std::vector<int>* values :
@@ -81,8 +81,7 @@ class TransitFinder {
       transit.ahead.insert(transit.ahead.end(), transit.behind.begin(), transit.behind.end());
       transit.behind.clear();
       const Program::Collective& collective = command.collectives[0];
-      transit.moves.push_back(collective.move);
-      transit.time += collective.time;
+      transit.collectives.push_back({collective.move, bytes_of(command.reads[0]), bytes_of(command.writes[0])});
       transit.is_once = command.is_once;
       if (collective.time > longest) transit.lane = lane_of(collective.move.axes, plan_.mesh, plan_.cluster);
       longest = std::max(longest, collective.time);

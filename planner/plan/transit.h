@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "planner/plan/bucket.h"
 #include "planner/plan/timeline.h"
 
 namespace dtplan {
@@ -16,10 +17,9 @@ struct Transit {
   Kind kind = of_weight;
   std::vector<int> ahead;   ///< Commands, up to the last collective.
   std::vector<int> behind;  ///< Those that then wait for it, and may be put off. Empty for a weight.
-  std::vector<Move> moves;  ///< Its collectives.
+  std::vector<Bucket> collectives;
   int after = kNone;        ///< The last earlier command that touches the tensor.
   int64_t source_bytes = 0, made_bytes = 0;
-  Nanoseconds time = 0;
   Lane lane = Lane::node;  ///< Of its longest collective.
   bool is_once = false;
 };

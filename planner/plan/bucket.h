@@ -1,0 +1,28 @@
+#pragma once
+
+#include "planner/cost/cost_model.h"
+
+namespace dtplan {
+
+/// A collective's work: one tensor, or several that are sent as one.
+struct Bucket {
+  Move move;
+  int64_t bytes_before = 0, bytes_after = 0;
+
+  Nanoseconds time(const CostModel& costs) const { return costs.move_time(move, bytes_before, bytes_after); }
+  Bucket with(const Bucket& other) const {
+    return {move, checked_add(bytes_before, other.bytes_before), checked_add(bytes_after, other.bytes_after)};
+  }
+  /// Whether latency is a large part of its time.
+  bool is_small(const CostModel& costs) const {
+    constexpr int kLatencies = 3;
+    return time(costs) < kLatencies * costs.move_time(move, 1, 1);
+  }
+  /// A small bucket takes anything, and any bucket what hardly delays it.
+  bool takes(const Bucket& other, const CostModel& costs) const {
+    constexpr int kShare = 50;
+    return is_small(costs) || (other.is_small(costs) && with(other).time(costs) - time(costs) <= time(costs) / kShare);
+  }
+};
+
+}  // namespace dtplan
