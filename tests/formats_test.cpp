@@ -122,7 +122,10 @@ TEST_CASE("a plan reads back as it was written, and any edit that matters is rej
   };
   for (const auto& field : clean["summary"].items()) {
     const std::string& key = field.key();
-    rejects("summary." + key, [&](Json& plan) { plan["summary"][key] = 1'000'000'000; });
+    rejects("summary." + key, [&](Json& plan) {
+      Json& claim = plan["summary"][key];
+      (claim.is_object() ? claim.front() : claim) = 1'000'000'000;
+    });
   }
   rejects("time_us is 1", [](Json& plan) { first_step_with(plan, "move", "all_gather")["time_us"] = 1; });
   rejects("comm_bytes is 1",

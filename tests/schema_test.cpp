@@ -44,7 +44,8 @@ TEST_CASE("every example holds to its schema, and so does the plan of each graph
     bool is_graph = path.extension() == ".pt2" || path.extension() == ".gz";
     if (path.extension() == ".json") {
       const json document = json::parse(io::read_text(path));
-      if (document.contains("model_type")) continue;  // Hugging Face's format, which model_test.py covers.
+      // Hugging Face's and the contest's formats, which model_test.py and solve_test.py cover.
+      if (document.contains("model_type") || document.contains("problem")) continue;
       CHECK(violation(document).empty());
       is_graph = document["format"] == "dtplan.graph/1";
     }

@@ -241,7 +241,9 @@ Plan plan_from_json(const Field& document) {
   for (const char* key : {"exposed_comm_us", "tokens_per_s_per_gpu", "samples_per_s_per_gpu", "mfu"}) {
     const std::optional<Field> claim = document["summary"].find(key);
     if (claim && claim->json() != derived.value(key, Json()))
-      throw Rejection("{} does not follow from summary.step_time_us, summary.compute_us and the graph; plan again", claim->path());
+      throw Rejection(
+          "{} does not follow from summary.step_time_us, summary.compute_us and the graph; plan again",
+          claim->path());
   }
   const PlanReader reader(plan);
   plan.inputs = reader.boundary(document["inputs"], plan.graph().inputs);

@@ -15,13 +15,14 @@ struct Bucket {
   }
   /// Whether latency is a large part of its time.
   bool is_small(const CostModel& costs) const {
-    constexpr int kLatencies = 3;
+    constexpr int kLatencies = 5;
     return time(costs) < kLatencies * costs.move_time(move, 1, 1);
   }
   /// A small bucket takes anything, and any bucket what hardly delays it.
   bool takes(const Bucket& other, const CostModel& costs) const {
     constexpr int kShare = 50;
-    return is_small(costs) || (other.is_small(costs) && with(other).time(costs) - time(costs) <= time(costs) / kShare);
+    return is_small(costs) ||
+           (other.is_small(costs) && with(other).time(costs) - time(costs) <= time(costs) / kShare);
   }
 };
 

@@ -33,7 +33,7 @@ Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
     : space_(space),
       is_explicit_(is_explicit),
       roles_(tensor_roles(space.graph())),
- is_background_(background_tensors(space.graph(), roles_)),
+      is_background_(background_tensors(space.graph(), roles_)),
       access_of_tensor_(space.graph().tensors.size(), kNone),
       input_ports_(space.graph().inputs.size()),
       input_holders_(input_ports_.size()),

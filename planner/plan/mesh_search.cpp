@@ -11,6 +11,8 @@ namespace {
 
 /// Meshes are planned so many at a time, whatever the threads, so that each is pruned by the same best time.
 constexpr int kWave = 2;
+/// Over all the meshes that are refined, so a smaller graph has more of them.
+constexpr int kOpsToRefine = 30'000;
 constexpr RecipeSearch::Patience kFirst{0.005, 4}, kLater{0.005, 3}, kOnce{0, 1};
 
 Mesh mesh_of(const std::vector<int>& sizes) {
@@ -39,6 +41,7 @@ class MeshSearch {
       : options_(options),
         serial_(options),
         search_(search),
+        most_leaders_(std::max(2, kOpsToRefine / (1 + count(model.graph.nodes)))),
         steps_(std::move(model), options.recipes, options.cluster) {
     serial_.threads = 1;
     serial_.on_progress = nullptr;
@@ -52,10 +55,10 @@ class MeshSearch {
   MeshRanking run() {
     if (wanted_axes_ != 3) screen(coarse_meshes());
     if (search_.most_axes >= 3 && (wanted_axes_ == kNone || wanted_axes_ == 3)) screen(fine_meshes());
-    if (!best_) screen({mesh_of({search_.gpus})});
+    if (leaders_.empty()) screen({mesh_of({search_.gpus})});
     if (options_.on_progress) options_.on_progress("refining the best plan");
     refine_leaders();
-    MeshRanking ranking{best_->search.finish(), std::move(meshes_), {}, std::move(dismissed_)};
+    MeshRanking ranking{best().search.finish(), std::move(meshes_), {}, std::move(dismissed_)};
     const Plan& plan = ranking.best.plan;
     *std::ranges::find(ranking.meshes, plan.mesh, &RankedMesh::mesh) = ranked(plan, plan.summary);
     std::ranges::stable_sort(ranking.meshes, {}, [&](const RankedMesh& one) {
@@ -104,12 +107,12 @@ class MeshSearch {
       }
       return meshes;
     }
-    if (!best_->fits() || best_->mesh.axis_count() != 2) return meshes;
-    const Summary& summary = best_->search.best().summary();
+    if (!best().fits() || best().mesh.axis_count() != 2) return meshes;
+    const Summary& summary = best().search.best().summary();
     if (static_cast<double>(summary.exposed_comm()) < kLittleExposed * static_cast<double>(summary.step_time))
       return meshes;
-    const int outer = best_->mesh.size(0);
-    const int inner = best_->mesh.size(1);
+    const int outer = best().mesh.size(0);
+    const int inner = best().mesh.size(1);
     if (const std::vector<int> parts = proper_divisors(outer); !parts.empty())
       meshes.push_back(mesh_of({outer / parts[parts.size() / 2], parts[parts.size() / 2], inner}));
     if (const std::vector<int> parts = proper_divisors(inner); !parts.empty()) {
@@ -123,7 +126,7 @@ class MeshSearch {
     for (int first = 0; first < count(meshes); first += kWave) {
       if (options_.on_progress) options_.on_progress("planning on " + to_string(meshes[first]));
       std::optional<Nanoseconds> to_beat;
-      if (best_ && best_->fits()) to_beat = best_->rank().second;
+      if (!leaders_.empty() && best().fits()) to_beat = best().rank().second;
       std::vector<std::unique_ptr<Entrant>> wave(std::min(kWave, count(meshes) - first));
       parallel_for(count(wave), options_.threads, [&](int index) {
         const Mesh& mesh = meshes[first + index];
@@ -139,30 +142,36 @@ class MeshSearch {
   }
 
   void enter(std::unique_ptr<Entrant> entrant) {
+    if (entrant->search.is_pruned()) {
+      dismissed_.push_back(
+          {entrant->mesh, "computes for at least " + format_time(entrant->search.least_compute())});
+      return;
+    }
     const StepPlanner& planner = entrant->search.best();
     if (entrant->fits()) {
       meshes_.push_back(ranked(planner.plan(), planner.summary()));
     } else {
       dismissed_.push_back({entrant->mesh, "needs " + format_bytes(planner.least_memory()) + " a rank"});
     }
-    if (!best_ || entrant->rank() < best_->rank()) std::swap(entrant, best_);
-    if (entrant && entrant->fits() && (!second_ || entrant->rank() < second_->rank()))
-      second_ = std::move(entrant);
+    leaders_.push_back(std::move(entrant));
+    sort_leaders();
+    if (count(leaders_) > most_leaders_ || (leaders_.size() > 1 && !leaders_.back()->fits()))
+      leaders_.pop_back();
   }
 
+  Entrant& best() const { return *leaders_.front(); }
+  void sort_leaders() { std::ranges::stable_sort(leaders_, {}, &Entrant::rank); }
+
   void refine_leaders() {
-    const std::array leaders = {best_.get(), second_.get()};
-    parallel_for(second_ ? 2 : 1, options_.threads, [&](int index) { leaders[index]->search.refine(); });
-    if (!second_ && !meshes_.empty()) return;
-    if (second_ && second_->rank() < best_->rank()) std::swap(second_, best_);
-    const StepPlanner& other = (second_ ? second_ : best_)->search.best();
-    if (second_) {
-      *std::ranges::find(meshes_, second_->mesh, &RankedMesh::mesh) = ranked(other.plan(), other.summary());
-    } else if (other.fits()) {
-      std::erase_if(dismissed_, [&](const MeshRanking::Dismissed& one) { return one.mesh == best_->mesh; });
-      meshes_.push_back(ranked(other.plan(), other.summary()));
+    parallel_for(count(leaders_), options_.threads, [&](int index) { leaders_[index]->search.refine(); });
+    sort_leaders();
+    for (const std::unique_ptr<Entrant>& leader : leaders_) {
+      if (!leader->fits()) continue;
+      std::erase_if(dismissed_, [&](const MeshRanking::Dismissed& one) { return one.mesh == leader->mesh; });
+      std::erase_if(meshes_, [&](const RankedMesh& one) { return one.mesh == leader->mesh; });
+      meshes_.push_back(ranked(leader->search.best().plan(), leader->search.best().summary()));
     }
-    second_.reset();
+    leaders_.resize(1);
   }
 
   std::vector<RankedMesh> leaner_plans(const Plan& best) {
@@ -187,10 +196,11 @@ class MeshSearch {
   const PlanOptions& options_;
   PlanOptions serial_;
   MeshSearchOptions search_;
+  int most_leaders_;
   StepCatalog steps_;
   int domain_;
-  int wanted_axes_;  ///< By a hand-written strategy; kNone for any other.
-  std::unique_ptr<Entrant> best_, second_;
+  int wanted_axes_;                                ///< By a hand-written strategy; kNone for any other.
+  std::vector<std::unique_ptr<Entrant>> leaders_;  ///< The best so far, which are refined at the end.
   std::vector<RankedMesh> meshes_;
   std::vector<MeshRanking::Dismissed> dismissed_;
 };

@@ -115,13 +115,15 @@ class Placer {
     return std::ranges::all_of(convoy.buckets, [&](const Bucket& bucket) { return bucket.is_small(costs_); });
   }
   bool takes(const Convoy& convoy, const Transit& transit) const {
-    return std::ranges::equal(convoy.buckets, transit.collectives,
-                              [&](const Bucket& bucket, const Bucket& own) { return bucket.takes(own, costs_); });
+    return std::ranges::equal(
+        convoy.buckets, transit.collectives,
+        [&](const Bucket& bucket, const Bucket& own) { return bucket.takes(own, costs_); });
   }
 
   static Convoy* latest_like(std::vector<Convoy>& convoys, const Transit& transit) {
     const auto found = std::find_if(convoys.rbegin(), convoys.rend(), [&](const Convoy& convoy) {
-      return std::ranges::equal(convoy.buckets, transit.collectives, {}, &Bucket::move, &Bucket::move) && convoy.members[0]->is_once == transit.is_once;
+      return std::ranges::equal(convoy.buckets, transit.collectives, {}, &Bucket::move, &Bucket::move) &&
+             convoy.members[0]->is_once == transit.is_once;
     });
     return found == convoys.rend() ? nullptr : &*found;
   }
@@ -150,8 +152,7 @@ class Placer {
     for (const Transit& transit : transits_) {
       if (transit.kind != Transit::of_weight) continue;
       Convoy* convoy = latest_like(convoys, transit);
-      if (convoy == nullptr || transit.after >= convoy->place ||
-          !takes(*convoy, transit) ||
+      if (convoy == nullptr || transit.after >= convoy->place || !takes(*convoy, transit) ||
           !try_holding(transit.ahead.back(), convoy->place, transit.made_bytes, transit.kind))
         convoy = &convoys.emplace_back(Convoy{{}, transit.ahead[0]});
       join(*convoy, transit, transit.made_bytes);
@@ -182,8 +183,7 @@ class Placer {
     std::vector<Convoy> convoys;
     for (const auto& [place, transit] : ready) {
       Convoy* convoy = latest_like(convoys, *transit);
-      if (convoy == nullptr || !is_small(*convoy) ||
-          !try_holding(convoy->place, place, convoy->bytes, kind))
+      if (convoy == nullptr || !is_small(*convoy) || !try_holding(convoy->place, place, convoy->bytes, kind))
         convoy = &convoys.emplace_back();
       convoy->place = place;
       join(*convoy, *transit, transit->behind.empty() ? 0 : transit->source_bytes + transit->made_bytes);

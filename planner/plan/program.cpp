@@ -57,7 +57,9 @@ class Lowering {
   int read(TensorId tensor, const Placement& placement) const {
     const std::vector<int>& made = made_[tensor];
     // An input lasts the whole step, so a copy in its own placement would only take room.
-    if (graph_.tensors[tensor].producer == kNone && !made.empty() && program_.values[made[0]].placement == placement) return made[0];
+    if (graph_.tensors[tensor].producer == kNone && !made.empty() &&
+        program_.values[made[0]].placement == placement)
+      return made[0];
     const auto latest = std::find_if(
         made.rbegin(), made.rend(), [&](int value) { return program_.values[value].placement == placement; });
     if (latest != made.rend()) return *latest;

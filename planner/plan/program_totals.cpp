@@ -77,13 +77,16 @@ Nanoseconds price_in_buckets(const Plan& plan, const CostModel& costs, Program& 
     Nanoseconds alone = command.time();
     if (step != nullptr && step->move.is_collective() && roles[step->tensor] != TensorRole::activation) {
       const TensorType& type = plan.graph().tensors[step->tensor].type;
-      const Bucket own{step->move, local_bytes(type, step->from, plan.mesh), local_bytes(type, step->to, plan.mesh)};
+      const Bucket own{step->move, local_bytes(type, step->from, plan.mesh),
+                       local_bytes(type, step->to, plan.mesh)};
       alone = own.time(costs);
       command.joins_bucket = last != kNone && last == index - 1 && bucket.move == own.move &&
-                             program.commands[last].is_once == command.is_once && made_at[command.reads[0]] < first &&
-                             bucket.takes(own, costs);
+                             program.commands[last].is_once == command.is_once &&
+                             made_at[command.reads[0]] < first && bucket.takes(own, costs);
       command.collectives[0].time =
-          command.joins_bucket ? std::clamp<Nanoseconds>(bucket.with(own).time(costs) - bucket.time(costs), 0, alone) : alone;
+          command.joins_bucket
+              ? std::clamp<Nanoseconds>(bucket.with(own).time(costs) - bucket.time(costs), 0, alone)
+              : alone;
       bucket = command.joins_bucket ? bucket.with(own) : own;
       if (!command.joins_bucket) first = index;
       last = made_at[command.writes[0]] = index;

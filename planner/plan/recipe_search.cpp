@@ -130,20 +130,26 @@ std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<
   return best;
 }
 
-RecipeSearch::Trial RecipeSearch::attempt(const Recipe& recipe) {
+Nanoseconds RecipeSearch::least_compute() const {
+  return std::llround(compute_share_.value_or(1.0 / mesh_.rank_count()) * steps_.size(0).compute);
+}
+
+std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
+                                                         std::optional<Nanoseconds> to_beat) {
   const std::string doing = fmt::format("planning {} on {}", describe(recipe), to_string(mesh_));
   spdlog::debug("{}", doing);
   if (options_.on_progress) options_.on_progress(doing);
   auto planner = std::make_unique<StepPlanner>(steps_.blank(recipe, mesh_), options_);
   if (!solve_options_) solve_options_ = solve_options_for(options_, start_);
+  const double share =
+      static_cast<double>(planner->least_compute()) / steps_.size(steps_.level_of(recipe)).compute;
+  compute_share_ = std::min(share, compute_share_.value_or(share));
+  // More micro-batches than needed would overstate it.
+  if (to_beat && trials_.empty() && recipe.microbatches == counts_[0] && least_compute() > *to_beat)
+    return std::nullopt;
   planner->search(*solve_options_);
   const Trial trial = trials_.emplace_back(
       Trial{recipe, planner->fits(), planner->is_short_of_memory(), planner->least_memory()});
-  if (counts_.size() > 1 || steps_.level_count() > 1) {
-    const double share =
-        static_cast<double>(planner->least_compute()) / steps_.size(steps_.level_of(recipe)).compute;
-    compute_share_ = std::min(share, compute_share_.value_or(share));
-  }
   if (!best_ || (best_->fits() ? trial.fits && planner->summary().step_time < best_->summary().step_time
                                : trial.fits || trial.least_memory < best_->least_memory())) {
     best_ = std::move(planner);
@@ -155,7 +161,7 @@ RecipeSearch::Trial RecipeSearch::attempt(const Recipe& recipe) {
 void RecipeSearch::try_last_resorts() {
   best_.reset();
   const bool can_split = counts_.size() > 1 && steps_.can_split(counts_.back());
-  if (can_split && attempt(steps_.recipe(steps_.level_count() - 1, counts_.back())).fits) return;
+  if (can_split && attempt(steps_.recipe(steps_.level_count() - 1, counts_.back()))->fits) return;
   attempt(steps_.recipe(steps_.level_count() - 1, counts_.front()));
 }
 
@@ -171,7 +177,9 @@ void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
       counts_ = {1};
       continue;
     }
-    const Trial trial = attempt(steps_.recipe(level, parts));
+    const std::optional<Trial> tried = attempt(steps_.recipe(level, parts), to_beat);
+    if (!tried) return;
+    const Trial& trial = *tried;
     plans += trial.fits ? 1 : 0;
     if (trial.fits) continue;
     const StepSize& size = steps_.size(level);

@@ -19,8 +19,12 @@ class RecipeSearch {
   /// The arguments must outlive this.
   RecipeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options, Patience patience);
 
-  /// Once one fits, no recipe is tried that is not likely to be faster than `to_beat`.
+  /// Once one fits, no recipe is tried that is not likely to be faster than `to_beat`. None is at all if
+  /// least_compute() is no less than that.
   void screen(std::optional<Nanoseconds> to_beat = {});
+  bool is_pruned() const { return !best_; }
+  /// A bound on the step time under any of the recipes.
+  Nanoseconds least_compute() const;
   /// Takes trouble over the best recipe, and over how many of its blocks are recomputed.
   void refine();
   /// The fastest that fits; if none does, the one that needs the least memory.
@@ -45,7 +49,8 @@ class RecipeSearch {
   double rough_time(int level, int microbatches) const;
   bool is_open(int level, int microbatches) const;
   std::optional<Prospect> next_prospect(std::optional<Nanoseconds> to_beat);
-  Trial attempt(const Recipe& recipe);
+  /// Nothing if a bound shows that no recipe beats `to_beat`.
+  std::optional<Trial> attempt(const Recipe& recipe, std::optional<Nanoseconds> to_beat = {});
   void try_last_resorts();
   void spare_some_blocks();
 

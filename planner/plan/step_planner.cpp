@@ -131,12 +131,13 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
           std::move(program)};
 }
 
-/// The solver fills memory to the limit. Where that leaves collectives exposed, this solves again with room for
-/// them to be prefetched into.
-StepPlanner::Candidate StepPlanner::with_room(Candidate best, const Solution& first, const Shortlists* allowed, SolveOptions options) {
+/// The solver fills memory to the limit. Where that leaves collectives exposed, this solves again with room
+/// for them to be prefetched into.
+StepPlanner::Candidate StepPlanner::with_room(Candidate best, const Solution& first,
+                                              const Shortlists* allowed, SolveOptions options) {
   constexpr double kMisjudged = 1.03, kWorthwhile = 0.99, kShareOfLimit = 0.94;
-  if (static_cast<double>(best.time()) < kMisjudged * first.cost || first.peak <= kShareOfLimit * options.memory_limit ||
-      options.effort.is_out_of_time())
+  if (static_cast<double>(best.time()) < kMisjudged * first.cost ||
+      first.peak <= kShareOfLimit * options.memory_limit || options.effort.is_out_of_time())
     return best;
   options.on_progress = nullptr;
   options.cutoff = solver::kUnlimited;
@@ -144,7 +145,8 @@ StepPlanner::Candidate StepPlanner::with_room(Candidate best, const Solution& fi
   const Solution solution = solve(allowed, options).solution;
   if (!solution.fits) return best;
   Candidate other = realise(solution);
-  return static_cast<double>(other.time()) < kWorthwhile * static_cast<double>(best.time()) ? std::move(other) : std::move(best);
+  return static_cast<double>(other.time()) < kWorthwhile * static_cast<double>(best.time()) ? std::move(other)
+                                                                                            : std::move(best);
 }
 
 /// The free search is not exact, and does not see the simulation, so the hand-written layouts get their

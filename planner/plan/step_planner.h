@@ -52,7 +52,7 @@ class StepPlanner {
   ShortlistSolution solve(const Shortlists* allowed, const solver::SolveOptions& options) const;
   Candidate realise(const solver::Solution& solution);
   Candidate with_room(Candidate best, const solver::Solution& first, const Shortlists* allowed,
-                         solver::SolveOptions options);
+                      solver::SolveOptions options);
   void try_layouts(solver::SolveOptions options);
   [[noreturn]] void reject() const;
 

@@ -43,11 +43,13 @@ std::vector<bool> background_tensors(const Graph& graph, const std::vector<Tenso
   const std::vector<TensorId> root = storage_roots(graph);
   const auto heavy = [](const Node& node) { return is_heavy(node.body()); };
   const auto first_heavy = std::ranges::find_if(graph.nodes, heavy) - graph.nodes.begin();
-  const auto last_heavy = graph.nodes.rend() - std::find_if(graph.nodes.rbegin(), graph.nodes.rend(), heavy) - 1;
+  const auto last_heavy =
+      graph.nodes.rend() - std::find_if(graph.nodes.rbegin(), graph.nodes.rend(), heavy) - 1;
   std::vector<bool> is_background(graph.tensors.size());
   for (TensorId tensor = 0; tensor < count(roles); ++tensor) {
-    is_background[tensor] = roles[tensor] == TensorRole::parameter ||
-                            (roles[tensor] == TensorRole::gradient && graph.tensors[tensor].producer < last_heavy);
+    is_background[tensor] =
+        roles[tensor] == TensorRole::parameter ||
+        (roles[tensor] == TensorRole::gradient && graph.tensors[tensor].producer < last_heavy);
   }
   for (int index = 0; index < count(graph.nodes) && index <= first_heavy; ++index) {
     const Node& node = graph.nodes[index];
@@ -55,7 +57,8 @@ std::vector<bool> background_tensors(const Graph& graph, const std::vector<Tenso
       if (node.body().reads[slot]) is_background[root[node.inputs[slot]]] = false;
     }
   }
-  for (TensorId tensor = 0; tensor < count(roles); ++tensor) is_background[tensor] = is_background[root[tensor]];
+  for (TensorId tensor = 0; tensor < count(roles); ++tensor)
+    is_background[tensor] = is_background[root[tensor]];
   return is_background;
 }
 

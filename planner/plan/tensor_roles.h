@@ -18,8 +18,8 @@ enum class TensorRole : uint8_t {
 /// By tensor. A view has the role of what it looks at.
 std::vector<TensorRole> tensor_roles(const Graph& graph);
 
-/// By tensor: whether moving it can run behind compute. A weight is there before it is needed, and a gradient is
-/// not needed until the step ends; but nothing hides those of the first layer.
+/// By tensor: whether moving it can run behind compute. A weight is there before it is needed, and a gradient
+/// is not needed until the step ends; but nothing hides those of the first layer.
 std::vector<bool> background_tensors(const Graph& graph, const std::vector<TensorRole>& roles);
 
 /// Whether the output is an optimizer's new value for an input, and so takes that input's storage.

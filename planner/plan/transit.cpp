@@ -81,7 +81,8 @@ class TransitFinder {
       transit.ahead.insert(transit.ahead.end(), transit.behind.begin(), transit.behind.end());
       transit.behind.clear();
       const Program::Collective& collective = command.collectives[0];
-      transit.collectives.push_back({collective.move, bytes_of(command.reads[0]), bytes_of(command.writes[0])});
+      transit.collectives.push_back(
+          {collective.move, bytes_of(command.reads[0]), bytes_of(command.writes[0])});
       transit.is_once = command.is_once;
       if (collective.time > longest) transit.lane = lane_of(collective.move.axes, plan_.mesh, plan_.cluster);
       longest = std::max(longest, collective.time);

@@ -18,7 +18,7 @@ struct Transit {
   std::vector<int> ahead;   ///< Commands, up to the last collective.
   std::vector<int> behind;  ///< Those that then wait for it, and may be put off. Empty for a weight.
   std::vector<Bucket> collectives;
-  int after = kNone;        ///< The last earlier command that touches the tensor.
+  int after = kNone;  ///< The last earlier command that touches the tensor.
   int64_t source_bytes = 0, made_bytes = 0;
   Lane lane = Lane::node;  ///< Of its longest collective.
   bool is_once = false;
