@@ -35,6 +35,11 @@ class Backend {
   /// The bytes that this rank has received from others so far.
   virtual int64_t bytes_received() const = 0;
 
+  /// A backend that records one micro-batch and repeats it gives the int64 that will count them. It is then
+  /// taken through every command once, with the step's seed, and keeps the sums of ops that accumulate by
+  /// itself.
+  virtual Array repeated_index() { return {}; }
+
   /// These bracket each of the program's commands, for a backend that puts work off to fuse it.
   /// It may exchange an array that was `made` for one with the same values.
   virtual void begin_command(int /*index*/) {}

@@ -127,12 +127,14 @@ class StepRun {
       values_[input] = backend_.upload(std::exchange(inputs[input], {}));
       is_lasting_[input] = true;
     }
-    for (int microbatch = 0; microbatch < graph_.microbatches; ++microbatch) {
-      const bool is_last = microbatch + 1 == graph_.microbatches;
-      set_index(microbatch);
+    const Array repeated = graph_.microbatches > 1 ? backend_.repeated_index() : Array{};
+    const int passes = repeated.storage ? 1 : graph_.microbatches;
+    for (int microbatch = 0; microbatch < passes; ++microbatch) {
+      const bool is_last = microbatch + 1 == passes;
+      set_index(microbatch, repeated);
       for (int index = 0; index < count(program_.commands); ++index) {
         const Program::Command& command = program_.commands[index];
-        if (is_last || !command.is_once) run_command(index, microbatch == 0 ? seed : mix(seed, microbatch));
+        if (is_last || !command.is_once) run_command(index, microbatch_seed(seed, microbatch));
         for (const int value : command.frees) {
           if (is_lasting_[value] && !is_last) continue;
           values_[value] = {};
@@ -150,10 +152,12 @@ class StepRun {
     return {graph_.tensors[tensor].type.shape, placement, plan_.mesh, rank_};
   }
 
-  void set_index(int64_t microbatch) {
+  void set_index(int64_t microbatch, const Array& repeated) {
     for (int input = 0; input < count(graph_.inputs); ++input) {
       if (graph_.inputs[input].kind != InputKind::microbatch_index) continue;
-      values_[input] = backend_.upload(cpu::array_of({{}, DType::int64}, std::vector{microbatch}));
+      values_[input] = repeated.storage
+                           ? repeated
+                           : backend_.upload(cpu::array_of({{}, DType::int64}, std::vector{microbatch}));
     }
   }
 
@@ -246,6 +250,10 @@ class StepRun {
 };
 
 }  // namespace
+
+uint64_t microbatch_seed(uint64_t seed, int microbatch) {
+  return microbatch == 0 ? seed : mix(seed, microbatch);
+}
 
 RankResult execute(const Plan& plan, const Program& program, int rank, Backend& backend,
                    std::vector<Array> inputs, uint64_t seed, const Observer& observer) {

@@ -17,6 +17,9 @@ struct RankResult {
   int64_t peak_bytes = 0;  ///< Of the shards held between commands; a view counts as what it looks at.
 };
 
+/// Random ops draw anew in each micro-batch.
+uint64_t microbatch_seed(uint64_t seed, int microbatch);
+
 /// Runs the program as one rank. `inputs` are its shards; one that nothing reads may be left unallocated.
 RankResult execute(const Plan& plan, const Program& program, int rank, Backend& backend,
                    std::vector<Array> inputs, uint64_t seed, const Observer& observer);

@@ -4,8 +4,9 @@
 
 /// What a generated kernel needs of a GPU. The tests fill the same names with fibers and checked pointers.
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
-#define IN(T) const T* __restrict__
-#define OUT(T) T* __restrict__
+#define IN(T) const T*
+#define OUT(T) T*
+#define UNALIASED __restrict__
 
 namespace dtplan::kernels {
 

@@ -5,19 +5,21 @@
 
 #include "planner/base/text.h"
 #include "planner/io/text_table.h"
+#include "planner/plan/timeline.h"
 
 namespace dtplan::io {
 namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
 
-/// A command's compute, or one of its collectives.
+/// One run of a command's compute, or of one of its collectives with any that join its bucket.
 struct Part {
   int command, collective;
   std::string name;
   Nanoseconds predicted, measured;
   int64_t bytes = 0;
   double bus_bytes = 0;
+  int64_t runs = 1;  ///< In a step.
 };
 
 std::string name_of(const Plan& plan, const Program& program, int command, int collective) {
@@ -39,7 +41,8 @@ std::vector<Part> parts_of(const Plan& plan, const Program& program, const GpuMe
   }
   for (const TimedSpan& span : measured.spans) {
     if (measured.replayed_rank && span.collective >= 0) continue;
-    const std::pair key(span.command, span.collective);
+    std::pair key(span.command, span.collective);
+    while (span.collective >= 0 && program.commands[key.first].joins_bucket) --key.first;
     by_rank[key][span.rank] += span.median;
     bytes[key] = std::max(bytes[key], span.bytes);
   }
@@ -57,9 +60,13 @@ std::vector<Part> parts_of(const Plan& plan, const Program& program, const GpuMe
     if (collective >= 0) {
       const Program::Collective& priced = program.commands[command].collectives[collective];
       part.predicted = priced.time;
+      for (int next = command + 1; next < count(program.commands) && program.commands[next].joins_bucket;
+           ++next)
+        part.predicted += program.commands[next].time();
       part.bus_bytes = static_cast<double>(part.bytes) *
                        bus_factor(priced.move.kind, plan.mesh.group_size(priced.move.axes));
     }
+    part.runs = program.commands[command].runs(plan.graph());
     parts.push_back(std::move(part));
   }
   return parts;
@@ -67,7 +74,8 @@ std::vector<Part> parts_of(const Plan& plan, const Program& program, const GpuMe
 
 Nanoseconds measured_total(const std::vector<Part>& parts, bool of_collectives) {
   Nanoseconds total = 0;
-  for (const Part& part : parts) total += (part.collective >= 0) == of_collectives ? part.measured : 0;
+  for (const Part& part : parts)
+    total += (part.collective >= 0) == of_collectives ? part.measured * part.runs : 0;
   return total;
 }
 
@@ -84,28 +92,25 @@ std::string ratio(int64_t measured, int64_t predicted) {
 
 std::string table_by_name(const std::vector<Part>& parts, bool of_collectives) {
   constexpr size_t kMostRows = 15;
-  std::map<std::string, std::pair<Part, int>> by_name;
+  std::map<std::string, Part> by_name;
   for (const Part& part : parts) {
     if ((part.collective >= 0) != of_collectives) continue;
-    auto& [sum, calls] = by_name[part.name];
-    sum = {0,
-           0,
-           part.name,
-           sum.predicted + part.predicted,
-           sum.measured + part.measured,
-           sum.bytes + part.bytes,
-           sum.bus_bytes + part.bus_bytes};
-    ++calls;
+    Part& sum = by_name.try_emplace(part.name, Part{0, 0, part.name, 0, 0, 0, 0, 0}).first->second;
+    sum.predicted += part.predicted * part.runs;
+    sum.measured += part.measured * part.runs;
+    sum.bytes += part.bytes * part.runs;
+    sum.bus_bytes += part.bus_bytes * static_cast<double>(part.runs);
+    sum.runs += part.runs;
   }
   if (by_name.empty()) return "";
-  std::vector<std::pair<Part, int>> sums;
+  std::vector<Part> sums;
   for (const auto& entry : by_name) sums.push_back(entry.second);
-  std::ranges::stable_sort(sums, std::greater(), [](const auto& sum) { return sum.first.measured; });
+  std::ranges::stable_sort(sums, std::greater(), &Part::measured);
   Rows rows = {{of_collectives ? "collective" : "operator", "calls", "predicted", "measured", "ratio"}};
   if (of_collectives) rows[0].insert(rows[0].end(), {"bytes", "bus GB/s"});
-  for (const auto& [sum, calls] : sums) {
+  for (const Part& sum : sums) {
     if (rows.size() > kMostRows) break;
-    rows.push_back({sum.name, std::to_string(calls), format_time(sum.predicted), format_time(sum.measured),
+    rows.push_back({sum.name, std::to_string(sum.runs), format_time(sum.predicted), format_time(sum.measured),
                     ratio(sum.measured, sum.predicted)});
     if (of_collectives)
       rows.back().insert(rows.back().end(),
@@ -117,12 +122,12 @@ std::string table_by_name(const std::vector<Part>& parts, bool of_collectives) {
               : "");
 }
 
-Json trace_event(const std::string& name, const std::string& step, int process, int collective,
-                 Nanoseconds start, Nanoseconds duration) {
+Json trace_event(const std::string& name, const std::string& step, int process, Lane lane, Nanoseconds start,
+                 Nanoseconds duration) {
   return {{"name", name},
           {"ph", "X"},
           {"pid", process},
-          {"tid", collective < 0 ? 1 : 2},
+          {"tid", static_cast<int>(lane) + 1},
           {"ts", to_microseconds(start)},
           {"dur", to_microseconds(duration)},
           {"args", {{"step", step}}}};
@@ -146,8 +151,12 @@ std::string gpu_times_text(const Plan& plan, const Program& program, const GpuMe
   if (!measured.replayed_rank) add_time("step", summary.step_time, measured.step_time);
   add_time("compute", summary.compute, measured_total(parts, false));
   if (!measured.replayed_rank) add_time("collectives", summary.comm, measured_total(parts, true));
-  rows.push_back({"peak memory", format_bytes(summary.peak_memory_bytes), format_bytes(measured.arena_bytes),
-                  ratio(measured.arena_bytes, summary.peak_memory_bytes)});
+  const auto add_memory = [&](const char* what, const std::string& predicted, int64_t bytes) {
+    rows.push_back({what, predicted, format_bytes(bytes), ratio(bytes, summary.peak_memory_bytes)});
+  };
+  add_memory("peak memory", format_bytes(summary.peak_memory_bytes), measured.tensor_bytes);
+  add_memory("  with scratch", "", measured.live_bytes);
+  add_memory("  as allocated", "", measured.arena_bytes);
   std::string text = format_table("<>>>", rows) + "\n";
   text += printable(fmt::format("Predicted for {} x {}. A step is {} launches a rank", plan.mesh.rank_count(),
                                 plan.cluster.gpu.name, measured.launches));
@@ -158,6 +167,8 @@ std::string gpu_times_text(const Plan& plan, const Program& program, const GpuMe
     text += fmt::format("{} ranks share {} GPU{}, so these times are not a cluster's.\n", measured.ranks,
                         measured.gpus, measured.gpus == 1 ? "" : "s");
   }
+  if (const int microbatches = plan.graph().microbatches; microbatches > 1 && measured.timed_steps > 0)
+    text += fmt::format("Ops and collectives were timed in the last of {} micro-batches.\n", microbatches);
   if (measured.host_steps > 0)
     text += fmt::format("{} steps have no GPU kernel, and ran on the host.\n", measured.host_steps);
   return measured.timed_steps == 0 ? text : text + table_by_name(parts, false) + table_by_name(parts, true);
@@ -169,7 +180,9 @@ Json gpu_times_json(const Plan& plan, const Program& program, const GpuMeasureme
                {"ranks", measured.ranks},
                {"shared", measured.shares_gpus()},
                {"transport", measured.transport},
-               {"peak_memory_bytes", measured.arena_bytes},
+               {"peak_memory_bytes", measured.tensor_bytes},
+               {"peak_with_scratch_bytes", measured.live_bytes},
+               {"arena_bytes", measured.arena_bytes},
                {"launches", measured.launches},
                {"host_steps", measured.host_steps},
                {"timed_steps", measured.timed_steps}};
@@ -186,6 +199,7 @@ Json gpu_times_json(const Plan& plan, const Program& program, const GpuMeasureme
   for (const Part& part : parts) {
     Json row = {{"step", part.command},
                 {"name", part.name},
+                {"runs", part.runs},
                 {"predicted_us", to_microseconds(part.predicted)},
                 {"measured_us", to_microseconds(part.measured)}};
     if (part.collective >= 0) row.update({{"bytes", part.bytes}, {"bus_gb_per_s", bus_bandwidth(part)}});
@@ -201,34 +215,30 @@ std::string timeline_text(const Plan& plan, const Program& program, const GpuMea
   const auto name_process = [&](int process, const std::string& name) {
     events.push_back(
         compact({{"name", "process_name"}, {"ph", "M"}, {"pid", process}, {"args", {{"name", name}}}}));
-    for (const auto& [thread, stream] : {std::pair(1, "compute"), {2, "communication"}})
+    for (const auto& [thread, stream] : {std::pair(1, "compute"), {2, "communication"}, {3, "network"}})
       events.push_back(compact({{"name", "thread_name"},
                                 {"ph", "M"},
                                 {"pid", process},
                                 {"tid", thread},
                                 {"args", {{"name", stream}}}}));
   };
-  const auto add = [&](int process, int command, int collective, Nanoseconds start, Nanoseconds duration) {
+  const auto add = [&](int process, int command, int collective, Lane lane, Nanoseconds start,
+                       Nanoseconds duration) {
     const bool is_stand_in = process > 0 && collective >= 0 && measured.replayed_rank;
     events.push_back(compact(
         trace_event((is_stand_in ? "copies in place of " : "") + name_of(plan, program, command, collective),
-                    describe_instruction(plan, command), process, collective, start, duration)));
+                    describe_instruction(plan, command), process, lane, start, duration)));
   };
   name_process(0, "predicted");
-  Nanoseconds clock = 0;
-  for (int index = 0; index < count(program.commands); ++index) {
-    const Program::Command& command = program.commands[index];
-    for (int collective = -1; collective < count(command.collectives); ++collective) {
-      const Nanoseconds time = collective < 0 ? command.compute : command.collectives[collective].time;
-      if (time > 0) add(0, index, collective, clock, time);
-      clock += time;
-    }
-  }
+  std::vector<int> sent(program.commands.size());
+  for (const auto& [command, start, end, lane] : simulate(plan, program).spans)
+    add(0, command, lane == Lane::compute ? -1 : sent[command]++, lane, start, end - start);
   int named = -1;
   for (const TimedSpan& span : measured.spans) {
     if (std::exchange(named, span.rank) != span.rank)
       name_process(span.rank + 1, fmt::format("rank {}", span.rank));
-    add(span.rank + 1, span.command, span.collective, span.start, span.duration);
+    const Lane lane = span.collective < 0 ? Lane::compute : span.is_on_network ? Lane::network : Lane::node;
+    add(span.rank + 1, span.command, span.collective, lane, span.start, span.duration);
   }
   return "{\"traceEvents\": [\n" + join(events, ",\n") + "\n]}\n";
 }

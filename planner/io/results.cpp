@@ -54,7 +54,7 @@ std::string run_json(const Plan& plan, const Program& program, const RunReport& 
                  {"max_rel_error", report.max_rel_error},
                  {"checked_gradients", report.checked_gradients},
                  {"bytes_moved", report.bytes_moved},
-                 {"peak_memory_bytes", report.peak_bytes},
+                 {"peak_memory_bytes", report.gpu ? report.gpu->tensor_bytes : report.peak_bytes},
                  {"sharded_time_us", to_microseconds(report.sharded_time)},
                  {"unsharded_time_us", to_microseconds(report.unsharded_time)}});
   }

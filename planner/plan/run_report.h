@@ -13,10 +13,11 @@ namespace dtplan {
 struct TimedSpan {
   int rank;
   int command;
-  int collective;  ///< An index into the command's collectives, or -1.
-  int64_t bytes;   ///< Of a collective: the larger of the shards before and after.
+  int collective;      ///< An index into the command's collectives, or -1.
+  int64_t bytes;       ///< Of a collective: the larger of the shards before and after.
+  bool is_on_network;  ///< Whether it ran on the stream of the collectives that leave the node.
   Nanoseconds median;
-  Nanoseconds start, duration;  ///< In the last step.
+  Nanoseconds start, duration;  ///< In the last micro-batch of the last step.
 };
 
 /// What running a plan on GPUs measured. Sizes and counts are those of the rank with the most.
@@ -27,7 +28,9 @@ struct GpuMeasurement {
   std::optional<int> replayed_rank;
   int timed_steps = 0;
   Nanoseconds step_time = 0;  ///< The median of the slowest rank.
-  int64_t arena_bytes = 0;
+  int64_t tensor_bytes = 0;   ///< The peak of the program's values, which is what the plan counts.
+  int64_t live_bytes = 0;     ///< The peak with workspaces and temporaries too.
+  int64_t arena_bytes = 0;    ///< What was allocated.
   int64_t launches = 0;
   int64_t host_steps = 0;  ///< Steps that have no GPU kernel.
   std::vector<TimedSpan> spans;

@@ -26,13 +26,14 @@ class CudaDevice : public gpu::Device {
     require_success(cudaDeviceGetStreamPriorityRange(&least, &greatest), "making streams");
     require_success(cudaStreamCreateWithPriority(&streams_.compute, cudaStreamNonBlocking, least),
                     "making streams");
-    require_success(cudaStreamCreateWithPriority(&streams_.communication, cudaStreamNonBlocking, greatest),
-                    "making streams");
+    for (cudaStream_t* stream : {&streams_.communication, &streams_.network})
+      require_success(cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, greatest),
+                      "making streams");
   }
   ~CudaDevice() override {
     for (cudaEvent_t event : events_) cudaEventDestroy(event);
-    cudaStreamDestroy(streams_.compute);
-    cudaStreamDestroy(streams_.communication);
+    for (cudaStream_t stream : {streams_.compute, streams_.communication, streams_.network})
+      cudaStreamDestroy(stream);
   }
   CudaDevice(const CudaDevice&) = delete;
   CudaDevice& operator=(const CudaDevice&) = delete;
@@ -117,7 +118,7 @@ class CudaDevice : public gpu::Device {
   }
 
   std::unique_ptr<gpu::Transport> connect(Bootstrap& ranks, const gpu::TransportSetup& setup) override {
-    if (setup.kind == gpu::TransportKind::nccl) return connect_nccl(ranks, setup, streams_.communication);
+    if (setup.kind == gpu::TransportKind::nccl) return connect_nccl(ranks, setup, streams_);
     return gpu::symmetric_transport(
         open_symmetric(ranks, streams_.communication, {setup.largest_input_bytes, setup.timeout}));
   }

@@ -28,7 +28,7 @@ std::string cudnn_version();
 
 // nccl.cpp
 std::unique_ptr<gpu::Transport> connect_nccl(Bootstrap& ranks, const gpu::TransportSetup& setup,
-                                             cudaStream_t stream);
+                                             const Streams& streams);
 std::string nccl_version();
 
 }  // namespace dtplan::runtime::cuda

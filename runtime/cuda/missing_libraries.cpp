@@ -14,7 +14,7 @@ std::string cudnn_version() { return {}; }
 #endif
 
 #ifndef DTPLAN_HAS_NCCL
-std::unique_ptr<gpu::Transport> connect_nccl(Bootstrap&, const gpu::TransportSetup&, cudaStream_t) {
+std::unique_ptr<gpu::Transport> connect_nccl(Bootstrap&, const gpu::TransportSetup&, const Streams&) {
   throw MachineError("this build has no NCCL; use --transport symmetric");
 }
 std::string nccl_version() { return {}; }

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 #include <map>
+#include <set>
 #include <thread>
 
 #include "runtime/cuda/libraries.h"
@@ -21,10 +22,11 @@ ncclDataType_t type_of(DType dtype) {
 }
 
 /// One communicator a group. They are nonblocking, which is what makes it safe to abort them at any time.
+/// Two may run at once, on different streams: every rank issues its calls in the program's order.
 class NcclTransport : public gpu::Transport {
  public:
-  NcclTransport(int rank, Nanoseconds timeout, cudaStream_t stream)
-      : rank_(rank), timeout_(timeout), stream_(stream) {}
+  NcclTransport(int rank, Nanoseconds timeout, const Streams& streams)
+      : rank_(rank), timeout_(timeout), streams_(streams) {}
   /// The streams are idle by now, and unlike a destroy, an abort cannot wait for a rank that has died.
   ~NcclTransport() override { NcclTransport::abort(); }
   NcclTransport(const NcclTransport&) = delete;
@@ -46,12 +48,17 @@ class NcclTransport : public gpu::Transport {
     await(made);
   }
 
-  void start(const Collective& collective, gpu::Memory input, gpu::Memory output,
-             const std::string& label) override {
-    Communicator& communicator = communicators_.at(collective.group);
-    communicator.label = label;
-    require(enqueue(collective, input.data, output.data, communicator), label);
-    await(communicator);  // Until then, the kernel is not on the stream.
+  void start(std::span<const gpu::Message> bucket, gpu::Stream stream, const std::string& label) override {
+    std::set<Communicator*> used;
+    for (const gpu::Message& message : bucket) used.insert(&communicators_.at(message.collective.group));
+    // A failure inside a group comes back from its end.
+    ncclGroupStart();
+    for (const gpu::Message& message : bucket) enqueue(message, streams_[stream]);
+    require(ncclGroupEnd(), label);
+    for (Communicator* communicator : used) {
+      communicator->label = label;
+      await(*communicator);  // Until then, the kernel is not on the stream.
+    }
   }
 
   void check(bool /*is_idle*/) override {
@@ -99,46 +106,42 @@ class NcclTransport : public gpu::Transport {
     }
   }
 
-  ncclResult_t enqueue(const Collective& collective, const std::byte* in, std::byte* out,
-                       const Communicator& communicator) const {
-    const auto& [kind, group, member, dtype, sends, receives, root] = collective;
-    ncclComm_t handle = communicator.handle;
+  void enqueue(const gpu::Message& message, cudaStream_t stream) const {
+    const auto& [kind, group, member, dtype, sends, receives, root] = message.collective;
+    ncclComm_t handle = communicators_.at(group).handle;
+    const std::byte* in = message.input.data;
+    std::byte* out = message.output.data;
     const int64_t bytes = receives[root].bytes;
-    switch (kind) {
-      case Collective::all_gather:
-        return ncclAllGather(in, out, bytes, ncclInt8, handle, stream_);
-      case Collective::reduce_scatter:
-        return ncclReduceScatter(in, out, bytes / size_of(dtype), type_of(dtype), ncclSum, handle, stream_);
-      case Collective::all_reduce:
-        return ncclAllReduce(in, out, bytes / size_of(dtype), type_of(dtype), ncclSum, handle, stream_);
-      case Collective::broadcast:
-        return ncclBroadcast(member == root ? in : out, out, bytes, ncclInt8, root, handle, stream_);
-      default:
-        break;
+    if (kind == Collective::all_gather) {
+      ncclAllGather(in, out, bytes, ncclInt8, handle, stream);
+    } else if (kind == Collective::reduce_scatter) {
+      ncclReduceScatter(in, out, bytes / size_of(dtype), type_of(dtype), ncclSum, handle, stream);
+    } else if (kind == Collective::all_reduce) {
+      ncclAllReduce(in, out, bytes / size_of(dtype), type_of(dtype), ncclSum, handle, stream);
+    } else if (kind == Collective::broadcast) {
+      ncclBroadcast(member == root ? in : out, out, bytes, ncclInt8, root, handle, stream);
+    } else {
+      // Both sides of a pair know its size, and skip an empty one.
+      for (int peer = 0; peer < count(group); ++peer) {
+        if (sends[peer].bytes > 0)
+          ncclSend(in + sends[peer].offset, sends[peer].bytes, ncclInt8, peer, handle, stream);
+        if (receives[peer].bytes > 0)
+          ncclRecv(out + receives[peer].offset, receives[peer].bytes, ncclInt8, peer, handle, stream);
+      }
     }
-    // A failure inside a group comes back from its end. Both sides of a pair know its size, and skip an empty
-    // one.
-    ncclGroupStart();
-    for (int peer = 0; peer < count(group); ++peer) {
-      if (sends[peer].bytes > 0)
-        ncclSend(in + sends[peer].offset, sends[peer].bytes, ncclInt8, peer, handle, stream_);
-      if (receives[peer].bytes > 0)
-        ncclRecv(out + receives[peer].offset, receives[peer].bytes, ncclInt8, peer, handle, stream_);
-    }
-    return ncclGroupEnd();
   }
 
   int rank_;
   Nanoseconds timeout_;
-  cudaStream_t stream_;
+  Streams streams_;
   std::map<Group, Communicator> communicators_;
 };
 
 }  // namespace
 
 std::unique_ptr<gpu::Transport> connect_nccl(Bootstrap& ranks, const gpu::TransportSetup& setup,
-                                             cudaStream_t stream) {
-  auto transport = std::make_unique<NcclTransport>(ranks.rank(), setup.timeout, stream);
+                                             const Streams& streams) {
+  auto transport = std::make_unique<NcclTransport>(ranks.rank(), setup.timeout, streams);
   for (const Group& group : setup.groups) transport->join(ranks, group);
   return transport;
 }

@@ -12,10 +12,12 @@ inline void require_success(cudaError_t status, std::string_view doing) {
 }
 
 struct Streams {
-  cudaStream_t compute = nullptr, communication = nullptr;
+  cudaStream_t compute = nullptr, communication = nullptr, network = nullptr;
 
   cudaStream_t operator[](gpu::Stream stream) const {
-    return stream == gpu::Stream::compute ? compute : communication;
+    return stream == gpu::Stream::compute   ? compute
+           : stream == gpu::Stream::network ? network
+                                            : communication;
   }
 };
 

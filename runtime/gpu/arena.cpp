@@ -1,8 +1,6 @@
-#include <algorithm>
-#include <array>
-#include <numeric>
+#include "runtime/gpu/arena.h"
 
-#include "runtime/gpu/tape.h"
+#include <algorithm>
 
 namespace dtplan::runtime::gpu {
 namespace {
@@ -16,40 +14,65 @@ struct Box {
   int64_t begin = 0, end = 0;
 };
 
-template <class Visit>
-void for_each_buffer(const Call& call, Visit&& visit) {
-  const auto touch = [&](const Place& place, bool is_written) {
-    if (place.buffer >= 0) visit(place.buffer, is_written);
-  };
-  for (const Place& place : call.reads) touch(place, false);
-  for (const Place& place : call.writes) touch(place, true);
-  touch(call.workspace, true);
+/// By call: the first call on the compute stream that needs what it leads to.
+std::vector<int> first_needs(const Tape& tape) {
+  constexpr int kNever = INT32_MAX;
+  std::vector<int> needed_at;
+  for (const Tape::Buffer& buffer : tape.buffers) needed_at.push_back(buffer.handed_over_at.value_or(kNever));
+  std::vector<int> needs(tape.calls.size());
+  for (int index = count(tape.calls) - 1; index >= 0; --index) {
+    const Call& call = tape.calls[index];
+    int need = kNever;
+    call.for_each_buffer([&](int buffer, bool is_written) {
+      if (is_written) need = std::min(need, needed_at[buffer]);
+    });
+    if (need == kNever || call.origin.stream == Stream::compute) need = index;
+    needs[index] = std::clamp(need, index, count(tape.calls) - 1);
+    for (const Place& place : call.reads) {
+      if (place.buffer >= 0) needed_at[place.buffer] = std::min(needed_at[place.buffer], need);
+    }
+  }
+  return needs;
 }
 
-std::vector<Box> lifetimes(const Tape& tape, int slack) {
+std::vector<Box> lifetimes(const Tape& tape, bool overlaps) {
+  const std::vector<int> needs = first_needs(tape);
   std::vector<Box> boxes;
   for (int buffer = 0; buffer < count(tape.buffers); ++buffer) boxes.push_back({buffer});
   for (int index = 0; index < count(tape.calls); ++index) {
-    const int margin = tape.calls[index].origin.stream() == Stream::communication ? slack : 0;
-    for_each_buffer(tape.calls[index], [&](int buffer, bool /*is_written*/) {
+    tape.calls[index].for_each_buffer([&](int buffer, bool /*is_written*/) {
       Box& box = boxes[buffer];
-      if (box.last < 0) box.first = index - margin;
-      box.last = std::max(box.last, index + margin);
+      box.first = std::min(box.first, index);
+      box.last = std::max(box.last, overlaps || tape.buffers[buffer].is_tensor ? needs[index] : index);
     });
   }
   for (Box& box : boxes) {
     const Tape::Buffer& buffer = tape.buffers[box.buffer];
-    if (buffer.is_input) box.first = -slack;
-    if (buffer.is_input || buffer.is_output) box.last = count(tape.calls) + slack;
+    if (buffer.is_kept) box.first = 0;
+    if (buffer.is_kept || buffer.is_output) box.last = count(tape.calls);
   }
   std::erase_if(boxes, [](const Box& box) { return box.last < box.first; });
   return boxes;
 }
 
-/// Largest first, each at the lowest offset that is free for its whole life. Returns them by offset.
+int64_t peak_of(const Tape& tape, const std::vector<Box>& boxes, bool only_tensors) {
+  std::vector<int64_t> changes(tape.calls.size() + 2);
+  for (const Box& box : boxes) {
+    const Tape::Buffer& buffer = tape.buffers[box.buffer];
+    if (only_tensors && !buffer.is_tensor) continue;
+    changes[box.first] += buffer.bytes;
+    changes[box.last + 1] -= buffer.bytes;
+  }
+  int64_t in_use = 0;
+  int64_t peak = 0;
+  for (const int64_t change : changes) peak = std::max(peak, in_use += change);
+  return peak;
+}
+
+/// Largest first, each at the lowest offset that is free for its whole life.
 std::vector<Box> place(std::vector<Box> boxes, const Tape& tape) {
   std::ranges::stable_sort(boxes, std::greater(), [&](const Box& box) {
-    return std::pair(tape.buffers[box.buffer].is_input, tape.buffers[box.buffer].bytes);
+    return std::pair(tape.buffers[box.buffer].is_kept, tape.buffers[box.buffer].bytes);
   });
   std::vector<Box> placed;
   for (Box box : boxes) {
@@ -64,54 +87,16 @@ std::vector<Box> place(std::vector<Box> boxes, const Tape& tape) {
   return placed;
 }
 
-/// A call waits for the other stream's last write of what it reads, and for its last use of the bytes that it
-/// writes, which may have been as another buffer.
-void order_streams(Tape& tape, const std::vector<Box>& placed) {
-  using ByStream = std::array<int, 2>;
-  std::vector<ByStream> used(tape.buffers.size(), {-1, -1});
-  for (int index = 0; index < count(tape.calls); ++index) {
-    const auto stream = static_cast<int>(tape.calls[index].origin.stream());
-    for_each_buffer(tape.calls[index],
-                    [&](int buffer, bool /*is_written*/) { used[buffer][stream] = index; });
-  }
-  std::vector<ByStream> used_before(tape.buffers.size(), {-1, -1});
-  for (auto low = placed.begin(); low != placed.end(); ++low) {
-    for (auto high = low + 1; high != placed.end() && high->begin < low->end; ++high) {
-      const auto [earlier, later] =
-          std::minmax(*low, *high, [](const Box& a, const Box& b) { return a.first < b.first; });
-      for (const int stream : {0, 1})
-        used_before[later.buffer][stream] =
-            std::max(used_before[later.buffer][stream], used[earlier.buffer][stream]);
-    }
-  }
-  std::vector<ByStream> written(tape.buffers.size(), {-1, -1});
-  ByStream awaited = {-1, -1};
-  for (int index = 0; index < count(tape.calls); ++index) {
-    Call& call = tape.calls[index];
-    const auto stream = static_cast<int>(call.origin.stream());
-    int needed = -1;
-    for_each_buffer(call, [&](int buffer, bool is_written) {
-      needed = std::max(needed, (is_written ? used_before : written)[buffer][1 - stream]);
-      used_before[buffer][stream] = index;
-      if (is_written) written[buffer][stream] = index;
-    });
-    const bool is_new = needed > awaited[stream] && tape.calls[needed].origin.command != Origin::kSetUp;
-    call.waits_for = is_new ? needed : -1;
-    awaited[stream] = std::max(awaited[stream], needed);
-  }
-}
-
 }  // namespace
 
-int64_t lay_out(Tape& tape, int slack) {
-  const std::vector<Box> placed = place(lifetimes(tape, slack), tape);
-  int64_t bytes = kAlignment;
-  for (const Box& box : placed) {
+ArenaSize lay_out(Tape& tape, bool overlaps) {
+  const std::vector<Box> boxes = lifetimes(tape, overlaps);
+  ArenaSize size{peak_of(tape, boxes, true), peak_of(tape, boxes, false), kAlignment};
+  for (const Box& box : place(boxes, tape)) {
     tape.buffers[box.buffer].offset = box.begin;
-    bytes = std::max(bytes, box.end);
+    size.bytes = std::max(size.bytes, box.end);
   }
-  order_streams(tape, placed);
-  return bytes;
+  return size;
 }
 
 }  // namespace dtplan::runtime::gpu

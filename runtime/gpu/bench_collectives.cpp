@@ -97,9 +97,14 @@ Trial trial_of(MoveKind kind, int64_t bytes, const Bootstrap& world) {
 void record_trial(Recorder& recorder, int index, const Trial& trial, const Lazy& input, Routine& head_start) {
   const auto repeat = [&](int part, Place from, Place to) {
     std::vector<Call>& calls = recorder.tape().calls;
-    calls.push_back({&head_start, {}, {to}, {}, {index, 0}});
-    for (int call = 0; call < kWarmUps + kRepeats; ++call)
-      calls.push_back({trial.collective, {from}, {to}, {}, {index, call < kWarmUps ? 0 : part}});
+    calls.push_back({&head_start, {}, {to}, {}, {index, 0, 0, Stream::communication}});
+    for (int call = 0; call < kWarmUps + kRepeats; ++call) {
+      calls.push_back({Bucket{trial.collective},
+                       {from},
+                       {to},
+                       {},
+                       {index, call < kWarmUps ? 0 : part, 0, Stream::communication}});
+    }
   };
   recorder.origin = {index};
   const Lazy output = recorder.copy(broadcast(real(-1, DType::float32), {trial.bytes / kWidth}));
@@ -129,7 +134,7 @@ std::vector<CollectiveSweep> sweep_collectives(const Seat& seat, TransportKind t
   HeadStart head_start(seat.device);
   const int64_t largest = std::max(options.most_bytes, kWidth * seat.ranks.size());
   const Lazy input = recorder.dense(inputs_of(seat.ranks.rank(), 1, 0, largest / kWidth));
-  tape.buffers[where_is(input).place.buffer].is_input = true;
+  tape.buffers[where_is(input).place.buffer].is_kept = true;
   std::vector<CollectiveSweep> sweeps;
   std::vector<std::string> labels;
   for (const MoveKind kind : options.collectives) {

@@ -15,7 +15,9 @@
 /// the tests' double another.
 namespace dtplan::runtime::gpu {
 
-enum class Stream : uint8_t { compute, communication };
+/// Collectives that leave the node have a stream of their own, so that they hold up none inside it.
+enum class Stream : uint8_t { compute, communication, network };
+constexpr int kStreams = 3;
 
 /// Device memory, to the end of its buffer.
 struct Memory {
@@ -54,18 +56,23 @@ struct Collective {
   int64_t input_bytes() const;
 };
 
-/// Runs collectives on the communication stream.
+struct Message {
+  const Collective& collective;
+  Memory input, output;
+};
+
+/// Runs collectives. Only NCCL's is ever given the network stream.
 class Transport {
  public:
   virtual ~Transport() = default;
-  /// `label` names it in errors.
-  virtual void start(const Collective& collective, Memory input, Memory output, const std::string& label) = 0;
+  /// None of the messages depends on another, so they may go as one. `label` names them in errors.
+  virtual void start(std::span<const Message> bucket, Stream stream, const std::string& label) = 0;
   /// False, with nothing started, if it cannot take sizes that lie on the device.
   virtual bool start_rows(const RowExchange& /*exchange*/, Memory /*input*/, Memory /*table*/,
-                          Memory /*output*/, const std::string& /*label*/) {
+                          Memory /*output*/, Stream /*stream*/, const std::string& /*label*/) {
     return false;
   }
-  /// Throws if a collective has failed. It never waits; `is_idle` says that the stream is empty.
+  /// Throws if a collective has failed. It never waits; `is_idle` says that the streams are empty.
   virtual void check(bool is_idle) = 0;
   /// Ends the collectives in flight, so that the streams drain.
   virtual void abort() = 0;

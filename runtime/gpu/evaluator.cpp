@@ -132,9 +132,9 @@ Variable Evaluator::compute(const prim::Bitcast& /*bitcast*/, const Lazy& lazy, 
   });
 }
 
-Variable Evaluator::compute(const Uniform& uniform, const Lazy& lazy, const Position& position) {
+Variable Evaluator::compute(const Uniform& /*uniform*/, const Lazy& lazy, const Position& position) {
   return elementwise(lazy, position, [&](const std::vector<std::string>& elements) {
-    return fmt::format("uniform({}ULL, {}, {})", uniform.seed, elements[0], elements[1]);
+    return fmt::format("uniform({}, {}, {})", elements[0], elements[1], elements[2]);
   });
 }
 

@@ -38,10 +38,8 @@ struct Sequence {
   Lattice numbers;
 };
 
-/// Operands: a random stream, and a place in it.
-struct Uniform {
-  uint64_t seed;
-};
+/// Operands: a seed, a random stream, and a place in it.
+struct Uniform {};
 
 /// Where the operand, an index into a dim of `size`, is among those held; -1 if it is not.
 struct Locate {

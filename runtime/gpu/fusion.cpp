@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <numeric>
 #include <set>
 
@@ -39,6 +40,29 @@ int lanes_for(const std::vector<Assignment>& assignments, int64_t length) {
   int lanes = std::min(8, 16 / narrowest);
   while (length % lanes != 0) lanes /= 2;
   return lanes;
+}
+
+/// The buffers that the assignments read whole, in order, and in no other way.
+std::vector<int> read_in_place(const std::vector<Assignment>& assignments) {
+  std::map<int, bool> is_in_order;
+  std::set<std::pair<const Expression*, bool>> seen;
+  const auto visit = [&](const auto& self, const Lazy& value, bool keeps_order) -> void {
+    keeps_order = keeps_order && value->elements() == assignments[0].value->elements();
+    if (!seen.emplace(value.get(), keeps_order).second) return;
+    if (const auto* stored = value->as<Stored>()) {
+      bool& so_far = is_in_order.emplace(stored->place.buffer, true).first->second;
+      so_far = so_far && keeps_order && value->is_dense() && stored->place.offset == 0;
+    }
+    const bool is_pointwise = value->as<prim::Map>() != nullptr || value->as<prim::Cast>() != nullptr ||
+                              value->as<prim::Reshape>() != nullptr;
+    for (const Lazy& operand : value->operands) self(self, operand, keeps_order && is_pointwise);
+  };
+  for (const Assignment& assignment : assignments) visit(visit, assignment.value, !assignment.offsets);
+  std::vector<int> buffers;
+  for (const auto& [buffer, holds] : is_in_order) {
+    if (holds) buffers.push_back(buffer);
+  }
+  return buffers;
 }
 
 /// A tensor that lies in memory along another dim than the last.
@@ -91,9 +115,10 @@ class Fusion {
     const auto [blocks, threads] = fold_ ? write_by_rows() : write_by_elements();
     if (blocks > INT32_MAX) throw MachineError("a shard of {} elements is too large for a GPU", elements_);
     text_.note_size(blocks * threads);
-    FusedKernel fused{{text_.finish(), blocks, threads, evaluator_.needs_special_functions()},
+    FusedKernel fused{{text_.finish(!fold_), blocks, threads, evaluator_.needs_special_functions()},
                       {},
-                      evaluator_.checks_indices()};
+                      evaluator_.checks_indices(),
+                      fold_ ? std::vector<int>{} : read_in_place(assignments_)};
     for (const KernelText::Pointer& input : text_.inputs()) fused.inputs.push_back(input.place);
     return fused;
   }
@@ -159,11 +184,18 @@ class Fusion {
   }
 
   void assign_all(int64_t elements, const Index& flat, const std::string& condition) {
+    // Every load comes before any store, so that a result may take an operand's place.
+    std::vector<Variable> values(assignments_.size());
+    for (size_t index = 0; index < assignments_.size(); ++index) {
+      const Lazy& lazy = assignments_[index].value;
+      if (lazy->elements() == elements)
+        values[index] = evaluator_.value_at(lazy, position_in(lazy->shape(), flat));
+    }
     for (size_t index = 0; index < assignments_.size(); ++index) {
       const auto& [lazy, target, offsets, combine] = assignments_[index];
       if (lazy->elements() != elements) continue;
       const Position position = position_in(lazy->shape(), flat);
-      const Variable value = evaluator_.value_at(lazy, position);
+      const Variable& value = values[index];
       const DType dtype = lazy->type.dtype;
       const std::string& to = outputs_[index];
       if (!offsets) {

@@ -24,6 +24,9 @@ struct FusedKernel {
   /// Its parameters are these, then the assignments' targets, then an IndexFault if it `checks_indices`.
   std::vector<Place> inputs;
   bool checks_indices;
+  /// The buffers of which each element is read only for the results at its own place, before those are
+  /// written.
+  std::vector<int> overwritable;
 };
 
 /// Where a kernel reports an index that is out of range.

@@ -81,12 +81,13 @@ std::string KernelText::add_output(DType dtype) {
   return fmt::format("out{}", outputs_.size() - 1);
 }
 
-std::string KernelText::finish() const {
+std::string KernelText::finish(bool may_alias) const {
+  const char* promise = may_alias ? "" : " UNALIASED";
   std::vector<std::string> parameters;
   for (int i = 0; i < count(inputs_); ++i)
-    parameters.push_back(fmt::format("IN({}) in{}", type_name(inputs_[i].dtype), i));
+    parameters.push_back(fmt::format("IN({}){} in{}", type_name(inputs_[i].dtype), promise, i));
   for (int i = 0; i < count(outputs_); ++i)
-    parameters.push_back(fmt::format("OUT({}) out{}", type_name(outputs_[i]), i));
+    parameters.push_back(fmt::format("OUT({}){} out{}", type_name(outputs_[i]), promise, i));
   return fmt::format("({}) {{\nusing Index = {};\nconstexpr int kLanes = {};\n{}}}\n", join(parameters, ", "),
                      largest_ < INT32_MAX ? "uint32_t" : "uint64_t", lanes_, scopes_[0].code);
 }

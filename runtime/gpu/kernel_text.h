@@ -70,7 +70,7 @@ class KernelText {
 
   const std::vector<Pointer>& inputs() const { return inputs_; }
   /// From the parameter list on: the inputs, then the outputs.
-  std::string finish() const;
+  std::string finish(bool may_alias) const;
 
  private:
   bool moves_as_pack(const Pointer& pointer, const Index& offset) const;

@@ -1,7 +1,6 @@
 #include "runtime/gpu/player.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <thread>
 
@@ -9,28 +8,22 @@
 #include "runtime/gpu/fusion.h"
 
 namespace dtplan::runtime::gpu {
-namespace {
 
-constexpr int kOverlapCalls = 8;
-/// Well under what a stream's queue holds, past which a launch would block.
-constexpr int kMostCallsAhead = 160;
-constexpr int kCallsBetweenMarks = 32;
-
-}  // namespace
-
-void StandIn::start(const Collective& collective, Memory input, Memory output, const std::string& /*label*/) {
-  const Collective::Stretch own = std::ranges::max(collective.sends, {}, &Collective::Stretch::bytes);
-  for (const auto& [offset, bytes] : collective.receives) {
-    if (const int64_t copied = std::min(bytes, own.bytes); copied > 0)
-      device_.copy(output.from(offset), input.from(own.offset), copied, Stream::communication);
-    if (collective.reduces()) return;
+void StandIn::start(std::span<const Message> bucket, Stream stream, const std::string& /*label*/) {
+  for (const auto& [collective, input, output] : bucket) {
+    const Collective::Stretch own = std::ranges::max(collective.sends, {}, &Collective::Stretch::bytes);
+    for (const auto& [offset, bytes] : collective.receives) {
+      if (const int64_t copied = std::min(bytes, own.bytes); copied > 0)
+        device_.copy(output.from(offset), input.from(own.offset), copied, stream);
+      if (collective.reduces()) break;
+    }
   }
 }
 
 bool StandIn::start_rows(const RowExchange& exchange, Memory input, Memory /*table*/, Memory output,
-                         const std::string& /*label*/) {
+                         Stream stream, const std::string& /*label*/) {
   if (const int64_t bytes = std::min(exchange.in_rows(), exchange.out_rows()) * exchange.row_bytes; bytes > 0)
-    device_.copy(output, input, bytes, Stream::communication);
+    device_.copy(output, input, bytes, stream);
   return true;
 }
 
@@ -38,41 +31,50 @@ Player::Player(Tape& tape, Device& device, Watch watch)
     : tape_(tape),
       device_(device),
       watch_(std::move(watch)),
-      is_marked_(tape.calls.size()),
+      is_awaited_(tape.calls.size()),
       step_start_(device.new_event()),
-      step_end_(device.new_event()) {
+      microbatch_start_(device.new_event()),
+      step_end_(device.new_event()),
+      progress_(tape, device, watch_) {
   device.compile();
   constexpr int64_t kReserve = int64_t{1} << 29;  // For the libraries' kernels, which load later.
   const int64_t free = device.free_bytes();
-  arena_bytes_ = lay_out(tape, kOverlapCalls);
-  if (arena_bytes_ + kReserve > free) arena_bytes_ = lay_out(tape, 0);
-  if (arena_bytes_ > free) {
+  size_ = lay_out(tape, true);
+  if (size_.bytes + kReserve > free) size_ = lay_out(tape, false);
+  if (size_.bytes > free) {
     throw MachineError(
         "rank {} needs {} on its GPU, which has {} free; plan with a lower --memory, or use more GPUs",
-        watch_.rank, format_bytes(arena_bytes_), format_bytes(free));
+        watch_.rank, format_bytes(size_.bytes), format_bytes(free));
   }
-  arena_ = device.allocate(arena_bytes_);
-  const int calls = count(tape.calls);
-  for (int index = 0; index < calls; ++index) {
+  arena_ = device.allocate(size_.bytes);
+  if (tape.microbatches > 1) waits_[0] = waits_of(tape, false);
+  waits_[1] = waits_of(tape, true);
+  for (const std::vector<Waits>& of_microbatch : waits_) {
+    for (const Waits& waits : of_microbatch) {
+      for (const int call : waits) {
+        if (call >= 0) is_awaited_[call] = true;
+      }
+    }
+  }
+  for (int index = 0; index < count(tape.calls); ++index) {
     const Call& call = tape.calls[index];
     if (call.origin.command == Origin::kSetUp) first_step_call_ = index + 1;
-    if (call.waits_for >= 0) is_marked_[call.waits_for] = true;
-    if (std::holds_alternative<Collective>(call.work) || std::holds_alternative<RowExchange>(call.work))
-      labels_[index] = watch_.describe(call.origin);
-    const bool ends_turn = index + 1 == calls ||
-                           tape.calls[index + 1].origin.stream() != call.origin.stream() ||
-                           std::holds_alternative<HostStep>(tape.calls[index + 1].work);
-    if (ends_turn || labels_.contains(index) || index % kCallsBetweenMarks == 0) is_marked_[index] = true;
+    if (call.communicates()) labels_[index] = watch_.describe(call.origin);
     starts_.push_back(device.new_event());
-    ends_.push_back(device.new_event());
   }
-  for (const auto& [host, stored] : tape.uploads) {
-    if (host.elements() > 0) device.upload(memory_at(stored.place), host.data(), host.type.bytes());
+  set_inputs_up();
+}
+
+void Player::set_inputs_up() {
+  for (const auto& [host, stored] : tape_.uploads) {
+    if (host.elements() > 0) device_.upload(memory_at(stored.place), host.data(), host.type.bytes());
   }
-  if (first_step_call_ == 0) return;
-  is_marked_[first_step_call_ - 1] = true;
-  StandIn unused(device);
-  play(0, first_step_call_, unused, Pass::plain);
+  StandIn unused(device_);
+  for (int index = 0; index < first_step_call_; ++index) {
+    start(index, unused, Pass::plain);
+    progress_.started(index, false, unused);
+  }
+  progress_.drain(unused);
 }
 
 Memory Player::memory_at(const Place& place) const {
@@ -84,28 +86,6 @@ Memory Player::memory_at(const Place& place) const {
 bool Player::begins_span(int index) const {
   return index == 0 || index == count(tape_.calls) ||
          tape_.calls[index].origin != tape_.calls[index - 1].origin;
-}
-
-void Player::catch_up(int index, Transport& transport) {
-  using Clock = std::chrono::steady_clock;
-  // A transport that times out by itself can name the peer too, so it is given a moment longer.
-  const auto patience =
-      std::chrono::nanoseconds(watch_.timeout + std::min<Nanoseconds>(watch_.timeout, 1'000'000'000));
-  for (; !in_flight_.empty() && in_flight_.front() < index; in_flight_.pop_front()) {
-    const Clock::time_point since = Clock::now();
-    while (!device_.has_happened(ends_[in_flight_.front()])) {
-      transport.check(false);
-      if (watch_.has_another_failed) throw Aborted();
-      const auto waited = Clock::now() - since;
-      if (waited > patience) {
-        throw Rejection(
-            "{} did not finish on rank {} within {}; a rank has died or hangs, or --timeout is too short",
-            watch_.describe(tape_.calls[in_flight_.front()].origin), watch_.rank,
-            format_time(watch_.timeout));
-      }
-      if (waited > std::chrono::microseconds(200)) std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
-  }
 }
 
 void Player::run_on_host(const Call& call, const HostStep& step) {
@@ -124,8 +104,10 @@ void Player::start_rows(int index, const RowExchange& exchange, Transport& trans
   const Call& call = tape_.calls[index];
   const Memory input = memory_at(call.reads[0]), table = memory_at(call.reads[1]),
                output = memory_at(call.writes[0]);
-  if (exchange.bins == 0 || transport.start_rows(exchange, input, table, output, labels_.at(index))) return;
-  catch_up(index, transport);
+  const Stream stream = call.origin.stream;
+  if (exchange.bins == 0 || transport.start_rows(exchange, input, table, output, stream, labels_.at(index)))
+    return;
+  progress_.drain(transport);
   std::vector<int64_t> sizes(3 * exchange.chunks());
   device_.download(reinterpret_cast<std::byte*>(sizes.data()), table,
                    std::ssize(sizes) * size_of(DType::int64));
@@ -143,59 +125,82 @@ void Player::start_rows(int index, const RowExchange& exchange, Transport& trans
       collective.sends[place] = {round.sends[member].offset, round.sends[member].bytes};
       collective.receives[place] = {round.receives[member].offset, round.receives[member].bytes};
     }
-    transport.start(collective, input, output, labels_.at(index));
+    transport.start(std::array{Message{collective, input, output}}, stream, labels_.at(index));
   }
 }
 
 void Player::start(int index, Transport& transport, Pass pass) {
   const Call& call = tape_.calls[index];
-  if (const auto* collective = std::get_if<Collective>(&call.work)) {
-    transport.start(*collective, memory_at(call.reads[0]), memory_at(call.writes[0]), labels_.at(index));
+  if (const auto* bucket = std::get_if<Bucket>(&call.work)) {
+    std::vector<Message> messages;
+    for (size_t i = 0; i < bucket->size(); ++i)
+      messages.push_back({(*bucket)[i], memory_at(call.reads[i]), memory_at(call.writes[i])});
+    transport.start(messages, call.origin.stream, labels_.at(index));
   } else if (const auto* exchange = std::get_if<RowExchange>(&call.work)) {
     start_rows(index, *exchange, transport);
   } else if (const auto* step = std::get_if<HostStep>(&call.work)) {
-    catch_up(index, transport);
+    progress_.drain(transport);
     if (pass != Pass::rehearsal) run_on_host(call, *step);
   } else {
     std::vector<Memory> tensors;
     tensors.reserve(call.reads.size() + call.writes.size());
     for (const Place& place : call.reads) tensors.push_back(memory_at(place));
     for (const Place& place : call.writes) tensors.push_back(memory_at(place));
-    std::get<Routine*>(call.work)->start(tensors, memory_at(call.workspace), call.origin.stream());
+    std::get<Routine*>(call.work)->start(tensors, memory_at(call.workspace), call.origin.stream);
   }
 }
 
-Nanoseconds Player::play(int first, int end, Transport& transport, Pass pass) {
-  int last_communication = -1;
-  device_.record(step_start_, Stream::compute);
-  device_.wait(Stream::communication, step_start_);
-  for (int index = first; index < end; ++index) {
-    const Call& call = tape_.calls[index];
-    const Stream stream = call.origin.stream();
-    catch_up(index - kMostCallsAhead, transport);
-    if (call.waits_for >= 0) device_.wait(stream, ends_[call.waits_for]);
-    if (pass == Pass::profiled && begins_span(index)) device_.record(starts_[index], stream);
+void Player::play_microbatch(bool is_last, Transport& transport, Pass pass) {
+  const bool is_profiled = is_last && pass == Pass::profiled;
+  device_.record(microbatch_start_, Stream::compute);
+  for (const Stream stream : {Stream::communication, Stream::network})
+    device_.wait(stream, microbatch_start_);
+  for (int index = first_step_call_; index < count(tape_.calls); ++index) {
+    const Origin& origin = tape_.calls[index].origin;
+    if (origin.is_once && !is_last) continue;
+    for (const int call : waits_[is_last ? 1 : 0][index]) {
+      if (call >= 0) device_.wait(origin.stream, progress_.end_of(call));
+    }
+    if (is_profiled && begins_span(index)) device_.record(starts_[index], origin.stream);
     start(index, transport, pass);
-    if (is_marked_[index] || (pass == Pass::profiled && begins_span(index + 1)))
-      device_.record(ends_[index], stream);
-    if (is_marked_[index]) in_flight_.push_back(index);
-    if (stream == Stream::communication) last_communication = index;
+    progress_.started(index, is_awaited_[index] || (is_profiled && begins_span(index + 1)), transport);
   }
-  if (last_communication >= 0) device_.wait(Stream::compute, ends_[last_communication]);
+  progress_.join_streams();
   device_.record(step_end_, Stream::compute);
-  catch_up(end, transport);
+  progress_.drain(transport);
   while (!device_.has_happened(step_end_)) std::this_thread::yield();  // All that it follows has ended.
   transport.check(true);
-  return device_.time_between(step_start_, step_end_);
+}
+
+void Player::count_routed_bytes(bool is_last) {
+  for (Tape::Routed& routed : tape_.routed) {
+    if (routed.origin.is_once && !is_last) continue;
+    std::vector<int64_t> table(3 * routed.exchange.chunks());
+    if (table.empty()) continue;
+    device_.download(reinterpret_cast<std::byte*>(table.data()), memory_at(routed.table),
+                     std::ssize(table) * size_of(DType::int64));
+    routed.bytes_received += routed.exchange.bytes_received(table);
+  }
 }
 
 Nanoseconds Player::play(Transport& transport, Pass pass) {
-  return play(first_step_call_, count(tape_.calls), transport, pass);
+  const int last = tape_.microbatches - 1;
+  const int first = pass == Pass::rehearsal ? last : 0;
+  for (int microbatch = first; microbatch <= last; ++microbatch) {
+    for (const auto& [place, numbers] : tape_.varying)
+      device_.upload(memory_at(place), reinterpret_cast<const std::byte*>(&numbers[microbatch]),
+                     sizeof(int64_t));
+    if (microbatch == first) device_.record(step_start_, Stream::compute);
+    play_microbatch(microbatch == last, transport, pass);
+    if (pass == Pass::checked) count_routed_bytes(microbatch == last);
+  }
+  return device_.time_between(step_start_, step_end_);
 }
 
 void Player::rehearse() {
   StandIn alone(device_);
   play(alone, Pass::rehearsal);
+  set_inputs_up();  // An optimizer has written to them.
   if (tape_.fault_buffer < 0) return;
   const std::vector<std::byte> zeros(tape_.buffers[tape_.fault_buffer].bytes);
   device_.upload(memory_at({tape_.fault_buffer, 0}), zeros.data(), std::ssize(zeros));
@@ -205,8 +210,8 @@ std::vector<Player::Span> Player::spans() {
   std::vector<Span> spans;
   for (int first = first_step_call_, last = first; last < count(tape_.calls); ++last) {
     if (!begins_span(last + 1)) continue;
-    spans.push_back({tape_.calls[first].origin, device_.time_between(step_start_, starts_[first]),
-                     device_.time_between(starts_[first], ends_[last])});
+    spans.push_back({tape_.calls[first].origin, device_.time_between(microbatch_start_, starts_[first]),
+                     device_.time_between(starts_[first], progress_.end_of(last))});
     first = last + 1;
   }
   return spans;

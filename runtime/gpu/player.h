@@ -1,9 +1,7 @@
 #pragma once
 
-#include <atomic>
-#include <deque>
-
-#include "runtime/gpu/tape.h"
+#include "runtime/gpu/arena.h"
+#include "runtime/gpu/progress.h"
 
 namespace dtplan::runtime::gpu {
 
@@ -12,8 +10,8 @@ namespace dtplan::runtime::gpu {
 class StandIn : public Transport {
  public:
   explicit StandIn(Device& device) : device_(device) {}
-  void start(const Collective& collective, Memory input, Memory output, const std::string& label) override;
-  bool start_rows(const RowExchange& exchange, Memory input, Memory table, Memory output,
+  void start(std::span<const Message> bucket, Stream stream, const std::string& label) override;
+  bool start_rows(const RowExchange& exchange, Memory input, Memory table, Memory output, Stream stream,
                   const std::string& label) override;
   void check(bool /*is_idle*/) override {}
   void abort() override {}
@@ -22,22 +20,14 @@ class StandIn : public Transport {
   Device& device_;
 };
 
-/// What keeps a wait from being a hang.
-struct Watch {
-  int rank;
-  Nanoseconds timeout;
-  const std::atomic<bool>& has_another_failed;
-  std::function<std::string(const Origin&)> describe;
-};
-
-/// Plays a tape on its device, in one arena. The host never blocks on the device: it stays a bounded number
-/// of calls ahead and polls, so that it can always give up.
+/// Plays a tape on its device, in one arena. Micro-batches do not overlap one another.
 class Player {
  public:
   enum class Pass : uint8_t {
-    rehearsal,
+    rehearsal,  ///< The last micro-batch alone.
+    checked,    ///< It counts the routed bytes.
     plain,
-    profiled,  ///< With events round each Span.
+    profiled,  ///< With events round each Span of the last micro-batch.
   };
   struct Span {
     Origin origin;
@@ -47,37 +37,39 @@ class Player {
   /// Lays the arena out, compiles the kernels, and puts the inputs in place.
   Player(Tape& tape, Device& device, Watch watch);
 
-  int64_t arena_bytes() const { return arena_bytes_; }
+  const ArenaSize& arena_size() const { return size_; }
   /// Loads every kernel, which can stall the whole GPU, while no rank waits for another.
   void rehearse();
   /// One step, to its end. Returns its time on the device.
   Nanoseconds play(Transport& transport, Pass pass);
-  /// The runs of calls with one origin, in the last pass, which was profiled.
+  /// The runs of calls with one origin, in the last pass, which was profiled. Times count from the start of
+  /// its last micro-batch.
   std::vector<Span> spans();
   /// Throws if an index was out of range, and otherwise fills the tape's downloads.
   void collect();
 
  private:
   Memory memory_at(const Place& place) const;
-  Nanoseconds play(int first, int end, Transport& transport, Pass pass);
+  void set_inputs_up();
+  void play_microbatch(bool is_last, Transport& transport, Pass pass);
   void start(int index, Transport& transport, Pass pass);
   void start_rows(int index, const RowExchange& exchange, Transport& transport);
   void run_on_host(const Call& call, const HostStep& step);
-  /// Waits for the marked calls before `index`.
-  void catch_up(int index, Transport& transport);
+  void count_routed_bytes(bool is_last);
   bool begins_span(int index) const;
 
   Tape& tape_;
   Device& device_;
   Watch watch_;
-  int64_t arena_bytes_ = 0;
+  ArenaSize size_;
   std::shared_ptr<std::byte> arena_;
   int first_step_call_ = 0;
-  std::vector<bool> is_marked_;  ///< By call: whether its end is always recorded.
-  std::vector<Device::Event> starts_, ends_;
+  std::array<std::vector<Waits>, 2> waits_;  ///< In the earlier micro-batches, and in the last.
+  std::vector<bool> is_awaited_;             ///< By call.
+  std::vector<Device::Event> starts_;
   std::map<int, std::string> labels_;  ///< By call, of the collectives.
-  Device::Event step_start_, step_end_;
-  std::deque<int> in_flight_;  ///< Marked calls that may not have ended.
+  Device::Event step_start_, microbatch_start_, step_end_;
+  Progress progress_;
 };
 
 }  // namespace dtplan::runtime::gpu

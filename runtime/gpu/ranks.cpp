@@ -6,7 +6,6 @@
 
 #include "planner/base/text.h"
 #include "planner/passes/dead_code.h"
-#include "runtime/cpu/elements.h"
 #include "runtime/gpu/gpu_backend.h"
 #include "runtime/gpu/player.h"
 
@@ -36,8 +35,9 @@ std::vector<Group> groups_of(const Plan& plan, const Program& program, int rank)
 int64_t largest_input(const Tape& tape) {
   int64_t largest = 0;
   for (const Call& call : tape.calls) {
-    if (const auto* collective = std::get_if<Collective>(&call.work))
-      largest = std::max(largest, collective->input_bytes());
+    if (const auto* bucket = std::get_if<Bucket>(&call.work)) {
+      for (const Collective& collective : *bucket) largest = std::max(largest, collective.input_bytes());
+    }
     if (const auto* rows = std::get_if<RowExchange>(&call.work))
       largest = std::max(largest, rows->in_rows() * rows->row_bytes);
   }
@@ -65,11 +65,16 @@ GpuMeasurement measure(const Seat& seat, int rank, const Tape& tape, Player& pla
   measured.ranks = seat.ranks.size();
   measured.gpus = seat.gpus;
   measured.timed_steps = steps;
-  measured.arena_bytes = most(player.arena_bytes());
-  measured.launches =
-      most(std::ranges::count_if(tape.calls, [](const Call& call) { return call.origin.command >= 0; }));
-  measured.host_steps = most(std::ranges::count_if(
-      tape.calls, [](const Call& call) { return std::holds_alternative<HostStep>(call.work); }));
+  measured.tensor_bytes = most(player.arena_size().tensors);
+  measured.live_bytes = most(player.arena_size().live);
+  measured.arena_bytes = most(player.arena_size().bytes);
+  for (const Call& call : tape.calls) {
+    const int runs = call.origin.command == Origin::kSetUp ? 0 : call.origin.is_once ? 1 : tape.microbatches;
+    measured.launches += runs;
+    if (std::holds_alternative<HostStep>(call.work)) measured.host_steps += runs;
+  }
+  measured.launches = most(measured.launches);
+  measured.host_steps = most(measured.host_steps);
   if (steps == 0) return measured;
   // Gathering a step's time starts the next on all ranks together.
   std::vector<Nanoseconds> times;
@@ -87,8 +92,8 @@ GpuMeasurement measure(const Seat& seat, int rank, const Tape& tape, Player& pla
     times.clear();
     for (const std::vector<Player::Span>& pass : passes) times.push_back(pass[index].duration);
     const auto& [origin, start, duration] = passes.back()[index];
-    measured.spans.push_back(
-        {rank, origin.command, origin.collective, origin.bytes, median_of(times), start, duration});
+    measured.spans.push_back({rank, origin.command, origin.collective, origin.bytes,
+                              origin.stream == Stream::network, median_of(times), start, duration});
   }
   measured.spans = from_all(seat, measured.spans);
   return measured;
@@ -99,14 +104,7 @@ Watch watch_for(const Seat& seat, const Plan& plan, const Program& program, int 
           [&](const Origin& origin) { return describe(plan, program, origin); }};
 }
 
-}  // namespace
-
-RankResult record(Tape& tape, Device& device, const Plan& plan, const Program& program, int rank,
-                  const std::vector<Array>* inputs, uint64_t seed, const Observer& observer) {
-  GpuBackend backend(plan, program, rank, tape, device);
-  if (inputs != nullptr)
-    return execute(plan, program, rank, backend, cpu::deal_inputs(plan, *inputs, rank), seed, observer);
-  backend.leaves_outputs_on_device = true;
+std::vector<Array> seeded_shards(const Plan& plan, GpuBackend& backend, uint64_t seed) {
   const std::vector<bool> needed = needed_tensors(plan.graph());
   const std::vector<Seeding> seedings = input_seedings(plan);
   std::vector<Array> shards(seedings.size());
@@ -114,7 +112,22 @@ RankResult record(Tape& tape, Device& device, const Plan& plan, const Program& p
     if (needed[plan.graph().inputs[input].tensor])
       shards[input] = backend.seeded(input, seedings[input], seed);
   }
-  return execute(plan, program, rank, backend, std::move(shards), seed, {});
+  return shards;
+}
+
+}  // namespace
+
+RankResult record(Tape& tape, Device& device, const Plan& plan, const Program& program, int rank,
+                  const std::vector<Array>* inputs, uint64_t seed, const Observer& observer) {
+  GpuBackend backend(plan, program, rank, tape, device);
+  backend.leaves_outputs_on_device = inputs == nullptr;
+  tape.microbatches = plan.graph().microbatches;
+  RankResult result =
+      execute(plan, program, rank, backend,
+              inputs != nullptr ? cpu::deal_inputs(plan, *inputs, rank) : seeded_shards(plan, backend, seed),
+              seed, observer);
+  tape.update_in_place();
+  return result;
 }
 
 GpuRun run_on_gpus(Driver& driver, const Plan& plan, const Program& program, const std::vector<Array>* inputs,
@@ -126,16 +139,16 @@ GpuRun run_on_gpus(Driver& driver, const Plan& plan, const Program& program, con
     const std::vector<Group> groups = groups_of(plan, program, rank);
     const TransportKind kind = seat.choose(options.transport);
     Tape tape;
+    tape.uses_network_stream = kind == TransportKind::nccl;
     run.results.ranks[rank] = record(tape, seat.device, plan, program, rank, inputs, options.seed, observer);
     Player player(tape, seat.device, watch_for(seat, plan, program, rank));
     player.rehearse();
     const Link link = seat.connect(kind, groups, largest_input(tape));
     seat.barrier("start-up");
-    const Nanoseconds first_step = player.play(*link, Player::Pass::plain);
+    const Nanoseconds first_step = player.play(*link, Player::Pass::checked);
     player.collect();
-    for (const auto& [command, exchange, table] : tape.routed)
-      run.results.ranks[rank].bytes_received[command] +=
-          exchange.bytes_received(cpu::numbers_of<int64_t>(table));
+    for (const Tape::Routed& routed : tape.routed)
+      run.results.ranks[rank].bytes_received[routed.origin.command] += routed.bytes_received;
     GpuMeasurement measured = measure(seat, rank, tape, player, *link, options.timed_steps);
     seat.barrier("the end of the run");  // Freeing memory can wait for a whole GPU.
     if (rank > 0 && options.crew.world == nullptr) return;
@@ -151,6 +164,7 @@ GpuMeasurement replay_rank(Driver& driver, const Plan& plan, const Program& prog
   GpuMeasurement measured;
   on_every_rank(driver, 1, options.crew, [&](const Seat& seat) {
     Tape tape;
+    tape.uses_network_stream = true;
     record(tape, seat.device, plan, program, rank, nullptr, options.seed);
     Player player(tape, seat.device, watch_for(seat, plan, program, rank));
     StandIn alone(seat.device);

@@ -154,6 +154,7 @@ void Recorder::compute(std::vector<Lazy> values) {
       for (Assignment& assignment : assignments)
         assignment.target.place = new_buffer(assignment.value->type.bytes());
       launch(fused, assignments);
+      tape_.calls.back().overwritable = fused.overwritable;
       for (const Assignment& assignment : assignments)
         *assignment.value = {assignment.target, assignment.value->type};
     } catch (const Unfusable& obstacle) {
@@ -194,6 +195,17 @@ void Recorder::assign(const Assignment& assignment) {
       compute({obstacle.value});
     }
   }
+}
+
+Lazy Recorder::accumulate(const Lazy& term, const Lazy& is_first) {
+  Lazy sum = new_tensor(term->type);
+  if (sum->elements() == 0) return sum;
+  tape_.buffers[where_is(sum).place.buffer].is_kept = true;
+  resolve(term);
+  if (leading_fold(term)) store({term});  // A kernel that works by rows must not write what it reads.
+  assign(
+      {map(prim::Function::where, {is_first, term, map(prim::Function::add, {sum, term})}), where_is(sum)});
+  return sum;
 }
 
 }  // namespace dtplan::runtime::gpu

@@ -28,6 +28,8 @@ class Recorder {
   /// A dense copy, which the caller may write to.
   Lazy copy(const Lazy& value);
   void assign(const Assignment& assignment);
+  /// The sum of `term` over the micro-batches so far, in a buffer that they share.
+  Lazy accumulate(const Lazy& term, const Lazy& is_first);
 
  private:
   void resolve(const Lazy& value, std::set<Lazy>& seen);

@@ -8,22 +8,12 @@ class SymmetricTransport : public Transport {
   explicit SymmetricTransport(std::unique_ptr<symmetric::Communicator> communicator)
       : communicator_(std::move(communicator)) {}
 
-  void start(const Collective& collective, Memory input, Memory output, const std::string& label) override {
+  void start(std::span<const Message> bucket, Stream /*stream*/, const std::string& label) override {
     communicator_->set_label(label);
-    const Group& group = collective.group;
-    const int64_t elements = collective.sends[0].bytes / size_of(collective.dtype);
-    if (collective.kind == Collective::all_reduce) {
-      communicator_->all_reduce(group, input.data, output.data, elements, collective.dtype);
-    } else if (collective.kind == Collective::reduce_scatter) {
-      communicator_->reduce_scatter(group, input.data, output.data, std::vector(group.size(), elements),
-                                    collective.dtype);
-    } else {
-      communicator_->exchange(group, spans_of(collective.sends, input),
-                              spans_of(collective.receives, output));
-    }
+    for (const auto& [collective, input, output] : bucket) start_one(collective, input, output);
   }
 
-  bool start_rows(const RowExchange& exchange, Memory input, Memory table, Memory output,
+  bool start_rows(const RowExchange& exchange, Memory input, Memory table, Memory output, Stream /*stream*/,
                   const std::string& label) override {
     if (!exchange.fits_kernels()) return false;
     communicator_->set_label(label);
@@ -38,6 +28,20 @@ class SymmetricTransport : public Transport {
   void abort() override { communicator_->abort(); }
 
  private:
+  void start_one(const Collective& collective, Memory input, Memory output) {
+    const Group& group = collective.group;
+    const int64_t elements = collective.sends[0].bytes / size_of(collective.dtype);
+    if (collective.kind == Collective::all_reduce) {
+      communicator_->all_reduce(group, input.data, output.data, elements, collective.dtype);
+    } else if (collective.kind == Collective::reduce_scatter) {
+      communicator_->reduce_scatter(group, input.data, output.data, std::vector(group.size(), elements),
+                                    collective.dtype);
+    } else {
+      communicator_->exchange(group, spans_of(collective.sends, input),
+                              spans_of(collective.receives, output));
+    }
+  }
+
   static std::vector<symmetric::Span> spans_of(const std::vector<Collective::Stretch>& stretches,
                                                Memory memory) {
     std::vector<symmetric::Span> spans;

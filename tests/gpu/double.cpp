@@ -20,10 +20,11 @@ namespace {
 using namespace runtime::gpu;
 using runtime::Bootstrap;
 using Task = std::function<bool()>;
+using Streams = std::array<FakeStream, kStreams>;
 
 class QueuedRoutine : public Routine {
  public:
-  QueuedRoutine(Work work, std::array<FakeStream, 2>& streams) : work_(std::move(work)), streams_(streams) {}
+  QueuedRoutine(Work work, Streams& streams) : work_(std::move(work)), streams_(streams) {}
 
   int64_t workspace_bytes() const override { return std::holds_alternative<Kernel>(work_) ? 0 : 1000; }
   void start(std::span<const Memory> tensors, Memory workspace, Stream stream) override {
@@ -38,44 +39,47 @@ class QueuedRoutine : public Routine {
 
  private:
   Work work_;
-  std::array<FakeStream, 2>& streams_;
+  Streams& streams_;
 };
 
 /// Checks each collective's bounds and group. The symmetric kernels run on the caller's thread here, so they
 /// are put off until the stream reaches them.
 class CheckedTransport : public Transport {
  public:
-  CheckedTransport(std::unique_ptr<Transport> inner, TransportSetup setup, FakeStream& stream,
+  CheckedTransport(std::unique_ptr<Transport> inner, TransportSetup setup, Streams& streams,
                    std::shared_ptr<void> heaps = {})
-      : heaps_(std::move(heaps)), inner_(std::move(inner)), setup_(std::move(setup)), stream_(stream) {}
+      : heaps_(std::move(heaps)), inner_(std::move(inner)), setup_(std::move(setup)), streams_(streams) {}
 
-  void start(const Collective& collective, Memory input, Memory output, const std::string& label) override {
-    if (std::ranges::count(setup_.groups, collective.group) == 0)
-      throw std::logic_error("a group was never set up");
-    require_within({nullptr, setup_.largest_input_bytes}, collective.input_bytes());
-    require_within(input, collective.input_bytes());
-    for (const auto& [offset, bytes] : collective.receives) require_within(output, offset + bytes);
-    stream_.has_started = true;
-    stream_.input = input;
-    stream_.output = output;
-    if (setup_.kind == TransportKind::nccl) return inner_->start(collective, input, output, label);
-    stream_.tasks.emplace_back([=, this] {
-      inner_->start(collective, input, output, label);
-      inner_->check(true);
-      return true;
-    });
+  void start(std::span<const Message> bucket, Stream lane, const std::string& label) override {
+    FakeStream& stream = start_on(lane);
+    stream.inputs = stream.outputs = {};
+    for (const auto& [collective, input, output] : bucket) {
+      if (std::ranges::count(setup_.groups, collective.group) == 0)
+        throw std::logic_error("a group was never set up");
+      require_within({nullptr, setup_.largest_input_bytes}, collective.input_bytes());
+      require_within(input, collective.input_bytes());
+      for (const auto& [offset, bytes] : collective.receives) require_within(output, offset + bytes);
+      stream.inputs.push_back(input);
+      stream.outputs.push_back(output);
+      if (setup_.kind == TransportKind::nccl) continue;
+      stream.tasks.emplace_back([this, lane, label, held = collective, from = input, to = output] {
+        inner_->start(std::array{Message{held, from, to}}, lane, label);
+        inner_->check(true);
+        return true;
+      });
+    }
+    if (setup_.kind == TransportKind::nccl) inner_->start(bucket, lane, label);
   }
   bool start_rows(const runtime::RowExchange& exchange, Memory input, Memory table, Memory output,
-                  const std::string& label) override {
+                  Stream lane, const std::string& label) override {
     require_within({nullptr, setup_.largest_input_bytes}, exchange.in_rows() * exchange.row_bytes);
     require_within(input, exchange.in_rows() * exchange.row_bytes);
     require_within(table, 3 * exchange.chunks() * size_of(DType::int64));
     require_within(output, exchange.out_rows() * exchange.row_bytes);
     if (setup_.kind == TransportKind::nccl || !exchange.fits_kernels())
-      return inner_->start_rows(exchange, input, table, output, label);
-    stream_.has_started = true;
-    stream_.tasks.emplace_back([=, this] {
-      inner_->start_rows(exchange, input, table, output, label);
+      return inner_->start_rows(exchange, input, table, output, lane, label);
+    start_on(lane).tasks.emplace_back([=, this] {
+      inner_->start_rows(exchange, input, table, output, lane, label);
       inner_->check(true);
       return true;
     });
@@ -85,20 +89,31 @@ class CheckedTransport : public Transport {
   void abort() override { inner_->abort(); }
 
  private:
+  FakeStream& start_on(Stream lane) {
+    if (lane == Stream::compute || (lane == Stream::network && setup_.kind != TransportKind::nccl))
+      throw std::logic_error("a collective is on the wrong stream");
+    FakeStream& stream = streams_[static_cast<int>(lane)];
+    stream.has_started = true;
+    return stream;
+  }
+
   std::shared_ptr<void> heaps_;
   std::unique_ptr<Transport> inner_;
   TransportSetup setup_;
-  FakeStream& stream_;
+  Streams& streams_;
 };
 
 class FakeDevice : public Device {
  public:
   FakeDevice(FakeDriver& driver, int index) : driver_(driver), index_(index) {
-    communication().is_broken = index == driver.broken_gpu;
+    for (FakeStream& stream : streams_) {
+      stream.is_broken = index == driver.broken_gpu;
+      stream.nccl_calls = &nccl_calls_;
+    }
   }
   ~FakeDevice() override {
     const std::lock_guard lock(driver_.mutex);
-    driver_.nccl_calls[index_] = communication().nccl_calls;
+    driver_.nccl_calls[index_] = nccl_calls_;
   }
   FakeDevice(const FakeDevice&) = delete;
   FakeDevice& operator=(const FakeDevice&) = delete;
@@ -153,7 +168,8 @@ class FakeDevice : public Device {
   }
   bool has_happened(Event event) override {
     const auto first = static_cast<int>(driver_.favoured);
-    while (*recorded(event) == 0 && (advance(first) || advance(1 - first))) {
+    while (*recorded(event) == 0 &&
+           (advance(first) || advance((first + 1) % kStreams) || advance((first + 2) % kStreams))) {
     }
     if (*recorded(event) == 0) std::this_thread::yield();
     return *recorded(event) != 0;
@@ -167,9 +183,9 @@ class FakeDevice : public Device {
   std::unique_ptr<Transport> connect(Bootstrap& ranks, const TransportSetup& setup) override {
 #ifdef DTPLAN_HAS_NCCL
     if (setup.kind == TransportKind::nccl) {
-      auto* stream = reinterpret_cast<cudaStream_t>(&communication());
-      return std::make_unique<CheckedTransport>(runtime::cuda::connect_nccl(ranks, setup, stream), setup,
-                                                communication());
+      const auto handle = [&](int stream) { return reinterpret_cast<cudaStream_t>(&streams_[stream]); };
+      return std::make_unique<CheckedTransport>(
+          runtime::cuda::connect_nccl(ranks, setup, {handle(0), handle(1), handle(2)}), setup, streams_);
     }
 #endif
     static runtime::symmetric::HostHeaps heaps;
@@ -177,11 +193,10 @@ class FakeDevice : public Device {
       heaps = runtime::symmetric::HostHeaps::allocate(ranks.size(), setup.largest_input_bytes);
     ranks.all_gather(ranks.everyone(), {}, "sharing the heaps");
     return std::make_unique<CheckedTransport>(symmetric_transport(open_on_cpu(heaps, ranks, setup.timeout)),
-                                              setup, communication(), heaps.owner);
+                                              setup, streams_, heaps.owner);
   }
 
  private:
-  FakeStream& communication() { return streams_[static_cast<int>(Stream::communication)]; }
   void enqueue(Stream stream, Task task) {
     streams_[static_cast<int>(stream)].tasks.push_back(std::move(task));
   }
@@ -193,8 +208,7 @@ class FakeDevice : public Device {
 
   bool advance(int stream) {
     std::deque<Task>& tasks = streams_[stream].tasks;
-    const bool is_stuck =
-        index_ == driver_.stuck_gpu && &streams_[stream] == &communication() && communication().has_started;
+    const bool is_stuck = index_ == driver_.stuck_gpu && streams_[stream].has_started;
     if (tasks.empty() || is_stuck || !tasks.front()()) return false;
     tasks.pop_front();
     return true;
@@ -202,7 +216,8 @@ class FakeDevice : public Device {
 
   FakeDriver& driver_;
   int index_;
-  std::array<FakeStream, 2> streams_;
+  Streams streams_;
+  std::vector<std::string> nccl_calls_;
   std::vector<std::shared_ptr<Nanoseconds>> events_;  ///< When the latest record of each happened, or 0.
   std::vector<Kernel> uncompiled_;
 };
@@ -224,11 +239,11 @@ std::string FakeDriver::cross_compile(const std::vector<Kernel>& kernels, int ar
 }
 
 Driver& driver_under_test() {
-  // Each run gets the other stream order, and in turn GPUs of its own (so NCCL) or shared ones.
+  // Each run gets the next stream order, and in turn GPUs of its own (so NCCL) or shared ones.
   static FakeDriver driver;
   static int runs = 0;
   driver.prepared.clear();
-  driver.favoured = ++runs % 2 == 0 ? Stream::compute : Stream::communication;
+  driver.favoured = static_cast<Stream>(++runs % 4 % kStreams);
   driver.gpus = runs % 3 == 0 ? 1 : 64;
   return driver;
 }

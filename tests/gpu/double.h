@@ -10,23 +10,23 @@
 /// a missing wait gives wrong values; and whatever is asked of it must lie within the buffers that it names.
 namespace dtplan::test {
 
-/// One rank's communication stream, as the fake NCCL sees it.
+/// One of a rank's streams, as the fake NCCL sees it.
 struct FakeStream {
   bool is_broken = false;
   bool has_started = false;  ///< A collective.
   /// Each is tried until it returns true.
   std::deque<std::function<bool()>> tasks;
-  runtime::gpu::Memory input, output;  ///< Of the collective that is being started.
-  std::vector<std::string> nccl_calls;
+  std::vector<runtime::gpu::Memory> inputs, outputs;  ///< Of the bucket that is being started.
+  std::vector<std::string>* nccl_calls = nullptr;     ///< The device's.
 };
 
 class FakeDriver : public runtime::gpu::Driver {
  public:
   int gpus = 8;
   runtime::gpu::Stream favoured =
-      runtime::gpu::Stream::compute;  ///< The other runs only when this one cannot.
+      runtime::gpu::Stream::compute;  ///< The others run only when this one cannot.
   int64_t memory_bytes = int64_t{1} << 40;
-  int stuck_gpu = -1;   ///< Its communication stream stops at the first collective.
+  int stuck_gpu = -1;   ///< Its streams stop at their first collective.
   int broken_gpu = -1;  ///< NCCL reports an asynchronous error there, once a collective has started.
   bool has_cudnn = true;
 

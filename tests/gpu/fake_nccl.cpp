@@ -5,6 +5,7 @@
 #include <map>
 #include <stdexcept>
 
+#include "planner/base/text.h"
 #include "runtime/cpu/combining.h"
 #include "tests/gpu/double.h"
 
@@ -40,14 +41,16 @@ struct Operation {
 };
 
 thread_local int group_depth = 0;
-thread_local Operation grouped;
+/// The open group's collectives, and its sends and receives as one more.
+thread_local std::vector<Operation> grouped;
+thread_local Operation exchanged;
 
 }  // namespace
 
 struct ncclComm {
   int id, rank, size;
   bool is_starting = true;
-  std::optional<Operation> pending{};
+  std::vector<Operation> pending{};
   FakeStream* stream = nullptr;
 };
 
@@ -59,10 +62,10 @@ void require(bool holds, const char* rule) {
 
 bool try_to_finish(const Operation& operation, int id, int rank) {
   const std::lock_guard lock(mutex);
-  if (std::ranges::any_of(operation.receives, [&](const Transfer& from) {
-        return mail[{id, from.peer, rank}].empty();
-      }))
-    return false;
+  std::map<int, size_t> wanted;
+  for (const Transfer& from : operation.receives) {
+    if (mail[{id, from.peer, rank}].size() < ++wanted[from.peer]) return false;
+  }
   std::vector<Array> parts;
   for (const auto& [peer, data, bytes] : operation.receives) {
     std::deque<Message>& queue = mail[{id, peer, rank}];
@@ -92,20 +95,32 @@ void put_on_stream(const Operation& operation) {
   operation.stream->tasks.emplace_back([=] { return try_to_finish(operation, id, rank); });
 }
 
-ncclResult_t submit(const Operation& operation) {
-  const auto within = [](const std::vector<Transfer>& transfers, const runtime::gpu::Memory& memory) {
-    return std::ranges::all_of(transfers, [&](const Transfer& transfer) {
-      return transfer.bytes == 0 ||
-             (transfer.data >= memory.data && transfer.data + transfer.bytes <= memory.data + memory.bytes);
-    });
-  };
-  require(within(operation.sends, operation.stream->input) &&
-              within(operation.receives, operation.stream->output),
-          "counts stay within their buffers");
-  require(!operation.comm->is_starting && !operation.comm->pending,
-          "a communicator is polled before its next call");
-  operation.comm->stream = operation.stream;
-  operation.comm->pending = operation;
+bool lie_within(const std::vector<Transfer>& transfers, const std::vector<runtime::gpu::Memory>& buffers) {
+  return std::ranges::all_of(transfers, [&](const Transfer& transfer) {
+    return transfer.bytes == 0 || std::ranges::any_of(buffers, [&](const runtime::gpu::Memory& memory) {
+             return transfer.data >= memory.data &&
+                    transfer.data + transfer.bytes <= memory.data + memory.bytes;
+           });
+  });
+}
+
+ncclResult_t submit(const std::vector<Operation>& group) {
+  std::vector<std::string> calls;
+  for (const Operation& operation : group) {
+    require(lie_within(operation.sends, operation.stream->inputs) &&
+                lie_within(operation.receives, operation.stream->outputs),
+            "counts stay within their buffers");
+    require(!operation.comm->is_starting && operation.comm->pending.empty(),
+            "a communicator is polled before its next call");
+    calls.push_back(!operation.call.empty() ? operation.call
+                                            : fmt::format("group of {} sends and {} receives",
+                                                          operation.sends.size(), operation.receives.size()));
+  }
+  group[0].stream->nccl_calls->push_back(join(calls, " + "));
+  for (const Operation& operation : group) {
+    operation.comm->stream = operation.stream;
+    operation.comm->pending.push_back(operation);
+  }
   return ncclInProgress;
 }
 
@@ -134,17 +149,18 @@ ncclResult_t collective(const char* name, const void* in, bool in_advances, void
       operation.receives.push_back({peer, bytes_at(out) + (out_advances ? peer * bytes : 0), bytes});
   }
   if (root < 0 && !out_advances) operation.summed = dtype;
-  operation.stream->nccl_calls.push_back(operation.call);
-  return submit(operation);
+  ncclGroupStart();
+  grouped.push_back(operation);
+  return ncclGroupEnd();
 }
 
 ncclResult_t point_to_point(bool is_send, const void* data, size_t count, ncclDataType_t type, int peer,
                             ncclComm_t comm, cudaStream_t stream) {
   require(group_depth > 0, "sends and receives are grouped");
   require(peer >= 0 && peer < comm->size, "a peer is in the communicator");
-  grouped.comm = comm;
-  grouped.stream = reinterpret_cast<FakeStream*>(stream);
-  (is_send ? grouped.sends : grouped.receives)
+  exchanged.comm = comm;
+  exchanged.stream = reinterpret_cast<FakeStream*>(stream);
+  (is_send ? exchanged.sends : exchanged.receives)
       .push_back({peer, bytes_at(data), static_cast<int64_t>(count) * size_of(dtype_of(type))});
   return ncclSuccess;
 }
@@ -174,14 +190,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId uni
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* status) {
-  *status = std::exchange(comm->is_starting, false) || comm->pending ? ncclInProgress : ncclSuccess;
-  if (comm->pending) put_on_stream(*std::exchange(comm->pending, std::nullopt));
+  *status = std::exchange(comm->is_starting, false) || !comm->pending.empty() ? ncclInProgress : ncclSuccess;
+  for (const Operation& operation : std::exchange(comm->pending, {})) put_on_stream(operation);
   if (*status == ncclSuccess && comm->stream != nullptr && comm->stream->is_broken) *status = ncclRemoteError;
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  if (comm->stream != nullptr) comm->stream->nccl_calls.emplace_back("abort");
+  if (comm->stream != nullptr) comm->stream->nccl_calls->emplace_back("abort");
   delete comm;
   return ncclSuccess;
 }
@@ -193,10 +209,9 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   require(--group_depth >= 0, "a group is started before it is ended");
-  if (group_depth > 0 || grouped.comm == nullptr) return ncclSuccess;
-  grouped.stream->nccl_calls.push_back(
-      fmt::format("group of {} sends and {} receives", grouped.sends.size(), grouped.receives.size()));
-  return submit(std::exchange(grouped, {}));
+  if (group_depth > 0) return ncclSuccess;
+  if (exchanged.comm != nullptr) grouped.push_back(std::exchange(exchanged, {}));
+  return grouped.empty() ? ncclSuccess : submit(std::exchange(grouped, {}));
 }
 
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,

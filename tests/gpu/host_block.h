@@ -15,6 +15,7 @@
 #define KERNEL(threads) void
 #define IN(T) Checked<T>
 #define OUT(T) Checked<T>
+#define UNALIASED
 
 namespace dtplan::kernels {
 

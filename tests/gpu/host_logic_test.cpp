@@ -6,6 +6,7 @@
 #include "planner/io/bench_results.h"
 #include "planner/io/gpu_results.h"
 #include "planner/io/results.h"
+#include "runtime/gpu/arena.h"
 #include "runtime/gpu/bench.h"
 #include "runtime/gpu/formulas.h"
 #include "runtime/gpu/fusion.h"
@@ -30,12 +31,20 @@ Trial move_of(const std::string& mesh, const std::string& input, const Placement
   return {input, plan_on(model, mesh, "eager")};
 }
 
-Trial tiny_llama(const std::string& mesh) {
-  return {"llama", plan_on(example_model("tiny/llama-train.pt2"), mesh, "fsdp+tp")};
+/// On two nodes of two GPUs, so that both streams of collectives are in use.
+Trial tiny_step(int microbatches) {
+  return step_trial(example_model("tiny/llama-train.pt2"), "dp=2,tp=2", "fsdp+tp",
+                    {Optimizer::adamw, true, true, microbatches, Recompute::full}, 2);
+}
+
+/// Llama-3 8B on 64 GPUs.
+PlannedProgram large_step(const std::string& strategy, const RecipeOptions& recipes) {
+  return step_trial(example_model("llama3-8b-train.json.gz"), "dp=8,tp=8", strategy, recipes).planned;
 }
 
 Tape tape_of(FakeDriver& driver, Device& device, const PlannedProgram& planned) {
   Tape tape;
+  tape.uses_network_stream = true;
   driver.prepared.clear();
   record(tape, device, planned.plan, planned.program, 0, nullptr, 0);
   return tape;
@@ -114,9 +123,9 @@ TEST_CASE("each move makes the NCCL calls that it should") {
 }
 
 TEST_CASE("a step is right whichever stream runs ahead") {
-  const Trial trial = tiny_llama("dp=2,tp=2");
+  const Trial trial = tiny_step(2);
   FakeDriver driver;
-  for (const Stream favoured : {Stream::compute, Stream::communication}) {
+  for (const Stream favoured : {Stream::compute, Stream::communication, Stream::network}) {
     driver.favoured = favoured;
     CHECK(run_trial(driver, trial).failures == kNoFailures);
   }
@@ -125,15 +134,24 @@ TEST_CASE("a step is right whichever stream runs ahead") {
 TEST_CASE("the arena is as small as the plan says, and no live buffers meet") {
   FakeDriver driver;
   const std::unique_ptr<Device> device = driver.open(0);
-  const PlannedProgram planned = plan_on(example_model("llama3-8b-train.json.gz"), "dp=8,tp=8", "fsdp+tp");
+  const auto [strategy, recipes] = GENERATE(
+      table<std::string, RecipeOptions>({{"fsdp+tp", {}},
+                                         {"hsdp", {Optimizer::adamw, true, true, 1, Recompute::selective}},
+                                         {"fsdp+tp", {Optimizer::adamw, true, false, 4, Recompute::full}}}));
+  CAPTURE(strategy, recipes.microbatches.value_or(0));
+  const PlannedProgram planned = large_step(strategy, recipes);
   Tape tape = tape_of(driver, *device, planned);
-  const auto ratio =
-      static_cast<double>(lay_out(tape, 0)) / static_cast<double>(planned.plan.summary.peak_memory_bytes);
-  CHECK(ratio > 0.9);
-  CHECK(ratio < 1.1);
+  const ArenaSize size = lay_out(tape, true);
+  const auto peak = static_cast<double>(planned.plan.summary.peak_memory_bytes);
+  CHECK(size.tensors == Approx(peak).epsilon(0.01));
+  CHECK(size.bytes == Approx(peak).epsilon(0.1));
   // What a call reads must still be what was last written to those bytes.
   std::map<int64_t, int> by_offset;
+  for (int buffer = 0; buffer < count(tape.buffers); ++buffer) {
+    if (tape.buffers[buffer].is_kept) by_offset[tape.buffers[buffer].offset] = buffer;
+  }
   int overwritten = 0;
+  int host_steps = 0;
   for (const runtime::gpu::Call& call : tape.calls) {
     for (const Place& place : call.writes) {
       const Tape::Buffer& buffer = tape.buffers[place.buffer];
@@ -149,9 +167,83 @@ TEST_CASE("the arena is as small as the plan says, and no live buffers meet") {
       const bool is_intact = found != by_offset.end() && found->second == place.buffer;
       overwritten += is_intact || call.origin.command == Origin::kSetUp ? 0 : 1;
     }
-    CHECK_FALSE(std::holds_alternative<HostStep>(call.work));
+    host_steps += std::holds_alternative<HostStep>(call.work) ? 1 : 0;
   }
   CHECK(overwritten == 0);
+  CHECK(host_steps == 0);
+}
+
+TEST_CASE("compute waits for a collective only when the program first needs its result") {
+  FakeDriver driver;
+  const std::unique_ptr<Device> device = driver.open(0);
+  const PlannedProgram planned = large_step("fsdp+tp", {Optimizer::adamw, true, true, 1});
+  const auto& [plan, program] = planned;
+  Tape tape = tape_of(driver, *device, planned);
+  lay_out(tape, true);
+  // By command: the first op or output that reads what it leads to.
+  std::vector<int> needed_at(program.commands.size(), INT32_MAX), read_at(program.values.size(), INT32_MAX);
+  for (int index = count(program.commands) - 1; index >= 0; --index) {
+    const Program::Command& command = program.commands[index];
+    const auto* op = plan.instructions[index].as<Instruction::Op>();
+    for (const int value : command.writes) needed_at[index] = std::min(needed_at[index], read_at[value]);
+    if (op != nullptr ? !op->is_view : command.collectives.empty()) needed_at[index] = index;
+    if (index + 1 < count(needed_at) && program.commands[index + 1].joins_bucket)
+      needed_at[index] = std::min(needed_at[index], needed_at[index + 1]);
+    for (const int value : command.reads) {
+      if (value != kNone) read_at[value] = std::min(read_at[value], needed_at[index]);
+    }
+  }
+  const std::vector<Waits> waits = waits_of(tape, true);
+  int early = 0;
+  int overlapped = 0;
+  for (int index = 0; index < count(waits); ++index) {
+    const Origin& origin = tape.calls[index].origin;
+    for (const int awaited : waits[index]) {
+      if (awaited < 0 || origin.stream != Stream::compute) continue;
+      early += origin.command < needed_at[tape.calls[awaited].origin.command] ? 1 : 0;
+      const bool has_compute_between =
+          std::any_of(tape.calls.begin() + awaited, tape.calls.begin() + index,
+                      [](const runtime::gpu::Call& call) { return call.origin.stream == Stream::compute; });
+      overlapped += has_compute_between && tape.calls[awaited].origin.stream == Stream::network ? 1 : 0;
+    }
+  }
+  CHECK(early == 0);
+  CHECK(overlapped >= 2 * 32);  // In each layer, both ways.
+}
+
+TEST_CASE("a bucket is one NCCL group, and micro-batches repeat only what they must") {
+  FakeDriver driver;
+  if (!driver.has_nccl()) return;
+  const Trial trial = step_trial(example_model("tiny/llama-train.pt2"), "dp=2", "ddp",
+                                 {Optimizer::sgd, true, false, 2, Recompute::selective});
+  const auto& [plan, program] = trial.planned;
+  REQUIRE(run_trial(driver, trial).failures == kNoFailures);
+  int64_t joined = 0;
+  for (const Program::Command& command : program.commands)
+    joined += command.joins_bucket ? command.runs(plan.graph()) : 0;
+  REQUIRE(joined > 0);
+  const std::vector<std::string>& groups = driver.nccl_calls[0];
+  CHECK(count(groups) - 1 == plan.summary.collectives - joined);  // The last is the abort.
+  CHECK(std::ranges::count(join(groups, ""), '+') == joined);
+}
+
+TEST_CASE("an update takes its input's place only if nothing needs the old values") {
+  struct Row {
+    std::string why;
+    std::vector<int> overwritable;
+    bool is_read_later, is_in_place;
+  };
+  const Row row = GENERATE(values<Row>({{"each element is read for itself", {0}, false, true},
+                                        {"elements are read out of order", {}, false, false},
+                                        {"a later call reads the input", {0}, true, false}}));
+  CAPTURE(row.why);
+  Tape tape;
+  tape.buffers = {{512, true}, {512, false, true}, {512}};
+  tape.calls.push_back({nullptr, {{0, 0}}, {{1, 0}}, {}, {0}, row.overwritable});
+  tape.calls.push_back({nullptr, {{row.is_read_later ? 0 : 1, 0}}, {{2, 0}}, {}, {1}});
+  tape.updates = {{0, 1}};
+  tape.update_in_place();
+  CHECK(lay_out(tape, true).bytes == (row.is_in_place ? 1024 : 1536));
 }
 
 TEST_CASE("a collective that fails or never ends stops every rank, and is named") {

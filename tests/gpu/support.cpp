@@ -52,6 +52,15 @@ std::string failures_of(const std::vector<Trial>& trials) {
   return failures;
 }
 
+Trial step_trial(const Model& model, const std::string& mesh, const std::string& strategy,
+                 const RecipeOptions& recipes, int gpus_a_node) {
+  PlanOptions options;
+  options.strategy = strategy;
+  options.recipes = recipes;
+  options.cluster.levels.front().gpus = gpus_a_node;
+  return {fmt::format("{} on {}", strategy, mesh), make_plan(model, Mesh::parse(mesh), options)};
+}
+
 Model one_op(const std::string& op, const std::vector<std::string>& inputs, const std::string& attributes,
              int results) {
   std::vector<std::string> tensors, arguments, names, outputs;

@@ -22,6 +22,10 @@ RunReport run_trial(runtime::gpu::Driver& driver, const Trial& trial,
 /// Compiles all their kernels at once, runs them, and lists those that fail.
 std::string failures_of(const std::vector<Trial>& trials);
 
+/// The training step that `recipes` makes of a model.
+Trial step_trial(const Model& model, const std::string& mesh, const std::string& strategy,
+                 const RecipeOptions& recipes, int gpus_a_node = 8);
+
 /// One op, whose inputs are written "name:dtype[2,3]", perhaps followed by "@S(0),R".
 Model one_op(const std::string& op, const std::vector<std::string>& inputs,
              const std::string& attributes = "", int results = 1);

@@ -109,6 +109,24 @@ TEST_CASE("real models give PyTorch's loss and gradients on GPU ranks", "[models
   CHECK(run_trial(driver_under_test(), trials[0]).gpu->host_steps == 0);
 }
 
+TEST_CASE("optimizers, recomputation, fusion and micro-batches run on GPU ranks", "[steps]") {
+  // Its weights are bfloat16, so they have master copies, and its mask is drawn anew in each micro-batch.
+  Model dropout = model_from(R"({"inputs": [{"name": "x", "shape": [12, 16], "dtype": "bfloat16"},
+      {"name": "w", "shape": [24, 16], "dtype": "bfloat16", "kind": "parameter"}],
+    "ops": [{"op": "linear", "inputs": {"input": "x", "weight": "w"}, "outputs": ["h"]},
+            {"op": "native_dropout", "inputs": {"input": "h"}, "attrs": {"p": 0.5, "train": true}, "outputs": ["d", "m"]},
+            {"op": "sum", "inputs": {"self": "d"}, "outputs": ["loss"]}],
+    "outputs": [{"name": "loss"}]})");
+  dropout.add_backward_pass();
+  const Model llama = example_model("tiny/llama-train.pt2");
+  const std::vector<Trial> trials = {
+      step_trial(llama, "dp=2,tp=2", "fsdp+tp", {Optimizer::adamw, true, true, 2, Recompute::full}, 2),
+      step_trial(llama, "dp=2", "ddp", {Optimizer::sgd, true, false, 2, Recompute::selective}),
+      step_trial(dropout, "dp=2", "fsdp", {Optimizer::none, true, false, 3}),
+      step_trial(dropout, "dp=2", "auto", {Optimizer::adamw, true, true, 2})};
+  CHECK_THAT(failures_of(trials), Catch::Matchers::Equals(""));
+}
+
 TEST_CASE("random plans of random graphs run on GPU ranks", "[plans]") {
   std::vector<Trial> trials;
   for (int seed = 0; seed < 240 / default_case_stride(); ++seed) {
