@@ -60,7 +60,15 @@ Nanoseconds CostModel::move_time(const Move& move, int64_t bytes_before, int64_t
   // Uneven shards are padded to the largest.
   if (move.kind == MoveKind::all_gather || move.kind == MoveKind::reduce_scatter)
     bytes = static_cast<double>(std::min(bytes_before, bytes_after)) * mesh_.group_size(move.axes);
-  return whole_nanoseconds(1e3 * (*groups_)[move.axes].estimate(move.kind, bytes).microseconds);
+  return whole_nanoseconds(1e3 *
+                           (*groups_)[move.axes].estimate(move.kind, bytes * bucket_members_).microseconds /
+                           bucket_members_);
+}
+
+CostModel CostModel::in_buckets_of(int members) const {
+  CostModel model = *this;
+  model.bucket_members_ = members;
+  return model;
 }
 
 }  // namespace dtplan

@@ -42,10 +42,13 @@ class CostModel {
 
   /// The sizes are those of the largest shard before and after.
   Nanoseconds move_time(const Move& move, int64_t bytes_before, int64_t bytes_after) const;
+  /// A model in which a collective costs its share of a bucket of so many like it.
+  CostModel in_buckets_of(int members) const;
 
  private:
   Mesh mesh_;
   Cluster cluster_;
+  int bucket_members_ = 1;
   std::shared_ptr<const std::vector<CollectiveModel>> groups_;  ///< By AxisSet.
 };
 

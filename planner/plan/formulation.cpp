@@ -32,8 +32,7 @@ size_t first_late_use(std::span<const Schedule::Use> uses) {
 Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
     : space_(space),
       is_explicit_(is_explicit),
-      roles_(tensor_roles(space.graph())),
-      is_background_(background_tensors(space.graph(), roles_)),
+      is_background_(background_tensors(space.graph(), space.roles())),
       access_of_tensor_(space.graph().tensors.size(), kNone),
       input_ports_(space.graph().inputs.size()),
       input_holders_(input_ports_.size()),
@@ -193,7 +192,7 @@ void Formulation::connect_input(int input) {
   }
   const Port holder = input_holders_[input] = add_side_holder(input_ports_[input], root, uses);
   // A weight that is gathered anew for the backward pass serves all of that pass's ops.
-  const size_t late = roles_[root] == TensorRole::parameter ? first_late_use(uses) : 0;
+  const size_t late = space_.roles()[root] == TensorRole::parameter ? first_late_use(uses) : 0;
   if (late == 0) {
     serve(holder, uses);
   } else {

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "planner/plan/access.h"
-#include "planner/plan/tensor_roles.h"
 #include "planner/solver/problem.h"
 
 namespace dtplan {
@@ -114,7 +113,6 @@ class Formulation {
   SearchSpace& space_;
   bool is_explicit_;
   double background_weight_ = 1;
-  std::vector<TensorRole> roles_;
   std::vector<bool> is_background_;
   std::vector<ChoiceNode> nodes_;
   std::vector<Transfer> transfers_;

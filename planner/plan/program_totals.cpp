@@ -62,37 +62,38 @@ void mark_last_uses(const Plan& plan, Program& program) {
 }
 
 /// Prices the collectives that move weights, gradients and state, with each run of like ones as one bucket
-/// for as long as latency counts. Returns the objective, in which each is alone, as the search sees it.
+/// for as long as latency counts. Returns the objective, which knows only a typical bucket.
 Nanoseconds price_in_buckets(const Plan& plan, const CostModel& costs, Program& program) {
   Bucket bucket;
   int first = kNone;
   int last = kNone;
   const std::vector<TensorRole> roles = tensor_roles(plan.graph());
   const std::vector<bool> is_background = background_tensors(plan.graph(), roles);
+  const CostModel typical = costs.in_buckets_of(typical_bucket(plan.graph()));
   std::vector<int> made_at(program.values.size(), kNone);
   std::array<Nanoseconds, 2> sums{};  // In the foreground, and in the background.
   for (int index = 0; index < count(program.commands); ++index) {
     Program::Command& command = program.commands[index];
     const Instruction::Redistribution* step = move_at(plan, index);
-    Nanoseconds alone = command.time();
+    Nanoseconds counted = command.time();
     if (step != nullptr && step->move.is_collective() && roles[step->tensor] != TensorRole::activation) {
       const TensorType& type = plan.graph().tensors[step->tensor].type;
       const Bucket own{step->move, local_bytes(type, step->from, plan.mesh),
                        local_bytes(type, step->to, plan.mesh)};
-      alone = own.time(costs);
+      counted = own.time(typical);
       command.joins_bucket = last != kNone && last == index - 1 && bucket.move == own.move &&
                              program.commands[last].is_once == command.is_once &&
                              made_at[command.reads[0]] < first && bucket.takes(own, costs);
       command.collectives[0].time =
           command.joins_bucket
-              ? std::clamp<Nanoseconds>(bucket.with(own).time(costs) - bucket.time(costs), 0, alone)
-              : alone;
+              ? std::clamp<Nanoseconds>(bucket.with(own).time(costs) - bucket.time(costs), 0, own.time(costs))
+              : own.time(costs);
       bucket = command.joins_bucket ? bucket.with(own) : own;
       if (!command.joins_bucket) first = index;
       last = made_at[command.writes[0]] = index;
     }
     Nanoseconds& sum = sums[step != nullptr && is_background[step->tensor] ? 1 : 0];
-    sum = checked_add(sum, checked_mul(alone, command.runs(plan.graph())));
+    sum = checked_add(sum, checked_mul(counted, command.runs(plan.graph())));
   }
   return checked_add(sums[0], std::llround(plan.background_weight * static_cast<double>(sums[1])));
 }

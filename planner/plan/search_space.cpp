@@ -13,6 +13,8 @@ SearchSpace::SearchSpace(const Graph& graph, const Pins& pins, const CostModel& 
     : graph_(graph),
       pins_(pins),
       costs_(costs),
+      bucketed_costs_(costs.in_buckets_of(typical_bucket(graph))),
+      roles_(tensor_roles(graph)),
       schedule_(graph, pins),
       catalog_(graph, allows),
       options_(graph, pins, costs.mesh(), schedule_, catalog_),
@@ -26,10 +28,12 @@ void SearchSpace::build_route_tables(int threads) {
   std::vector<TensorId> examples;
   HashMap<std::vector<double>, int> ids;
   std::vector<double> key;
+  const auto is_bucketed = [&](TensorId tensor) { return roles_[tensor] != TensorRole::activation; };
   const auto need = [&](TensorId tensor) {
     if (routes_ids_[tensor] != kNone) return;
     const TensorType& type = graph_.tensors[tensor].type;
-    key = {static_cast<double>(size_of(type.dtype)), static_cast<double>(type.rank())};
+    key = {static_cast<double>(size_of(type.dtype)), static_cast<double>(type.rank()),
+           is_bucketed(tensor) ? 1.0 : 0.0};
     key.insert(key.end(), type.shape.begin(), type.shape.end());
     options_.append_key(tensor, key);
     routes_ids_[tensor] = memoized(ids, key, [&] {
@@ -46,7 +50,8 @@ void SearchSpace::build_route_tables(int threads) {
   routes_.resize(examples.size());
   parallel_for(count(examples), threads, [&](int id) {
     const TensorType& type = graph_.tensors[examples[id]].type;
-    routes_[id] = std::make_unique<RouteTable>(type, options_.placements(examples[id]), costs_);
+    routes_[id] = std::make_unique<RouteTable>(type, options_.placements(examples[id]),
+                                               is_bucketed(examples[id]) ? bucketed_costs_ : costs_);
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "planner/cost/route_table.h"
 #include "planner/plan/placement_options.h"
+#include "planner/plan/tensor_roles.h"
 
 namespace dtplan {
 
@@ -29,6 +30,7 @@ class SearchSpace {
   const Graph& graph() const { return graph_; }
   const Pins& pins() const { return pins_; }
   const Mesh& mesh() const { return costs_.mesh(); }
+  const std::vector<TensorRole>& roles() const { return roles_; }
   const Schedule& schedule() const { return schedule_; }
   SplitCatalog& catalog() { return catalog_; }
   const SplitCatalog& catalog() const { return catalog_; }
@@ -54,6 +56,8 @@ class SearchSpace {
   const Graph& graph_;
   const Pins& pins_;
   const CostModel& costs_;
+  CostModel bucketed_costs_;
+  std::vector<TensorRole> roles_;
   Schedule schedule_;
   SplitCatalog catalog_;
   PlacementOptions options_;

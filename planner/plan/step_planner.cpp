@@ -159,6 +159,9 @@ void StepPlanner::try_layouts(SolveOptions options) {
     const double overcounted = plan_.background_weight - rounded_weight(plan_.cluster.gpu.overlap_slowdown);
     options.cutoff = kMargin * std::max(static_cast<double>(best_->time()), found_.solution.cost) +
                      std::max(0.0, overcounted) * static_cast<double>(summary().comm);
+    // The more of a step is communication, the less the objective says of it.
+    const auto exposed = static_cast<double>(summary().exposed_comm());
+    options.cutoff += 2 * exposed * exposed / std::max(1.0, static_cast<double>(best_->time()));
     // A search that was cut short may have no sensible plan yet.
     if (bound >= options.cutoff ||
         (options.effort.is_out_of_time() && found_.solution.cost < (1 + kSensibleGap) * bound))

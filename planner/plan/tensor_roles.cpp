@@ -62,6 +62,12 @@ std::vector<bool> background_tensors(const Graph& graph, const std::vector<Tenso
   return is_background;
 }
 
+int typical_bucket(const Graph& graph) {
+  constexpr int64_t kFewestBuckets = 24, kMostMembers = 4;
+  const int64_t parameters = std::ranges::count(graph.inputs, InputKind::parameter, &GraphInput::kind);
+  return static_cast<int>(std::clamp<int64_t>(parameters / kFewestBuckets, 1, kMostMembers));
+}
+
 bool replaces_input(const Graph& graph, const GraphOutput& output) {
   const int producer = graph.tensors[output.tensor].producer;
   return output.updates != kNone && producer != kNone && graph.nodes[producer].phase == Phase::update;

@@ -22,6 +22,9 @@ std::vector<TensorRole> tensor_roles(const Graph& graph);
 /// is not needed until the step ends; but nothing hides those of the first layer.
 std::vector<bool> background_tensors(const Graph& graph, const std::vector<TensorRole>& roles);
 
+/// How many collectives the objective takes to share a bucket, where they move no activation.
+int typical_bucket(const Graph& graph);
+
 /// Whether the output is an optimizer's new value for an input, and so takes that input's storage.
 bool replaces_input(const Graph& graph, const GraphOutput& output);
 
