@@ -205,11 +205,11 @@ void RecipeSearch::spare_some_blocks() {
   for (int tries = 0; tries < kMostTries && per_block > 0 && !is_out_of_time(); ++tries) {
     // Gathered weights that are kept only because there is room give way too.
     const Summary& summary = best_->summary();
-    const auto left =
-        static_cast<double>(options_.memory_limit.value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
-                            summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2);
+    const int64_t left = options_.memory_limit.value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
+                         summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2;
     Recipe recipe = best_->recipe();
-    const auto spared = static_cast<int>(std::min<double>(left / per_block, recipe.recomputed_blocks - 1));
+    const auto spared = static_cast<int>(
+        std::min<double>(static_cast<double>(left) / per_block, recipe.recomputed_blocks - 1));
     const double gain = (1 - less.compute / more.compute) * spared / steps_.blocks();
     if (spared < 1 || gain < patience_.least_gain / 2) return;
     recipe.recomputed_blocks -= spared;
