@@ -33,6 +33,11 @@ void add_model_flags(CLI::App& command, io::ModelStep& step) {
   listed(command.add_flag("--forward", step.is_forward, "Returns the logits, not the loss and the gradients"),
          "");
 
+  listed(command.add_flag_callback(
+             "--whole-kernels", [&step] { step.overrides.emplace_back("whole_kernels", "true"); },
+             "SiLU and the loss as eager PyTorch runs them, not in an export's pieces"),
+         "");
+
   const auto add_override = [&](const char* names, const char* key) {
     return command.add_option_function<std::string>(
         names, [&step, key](const std::string& value) { step.overrides.emplace_back(key, value); },

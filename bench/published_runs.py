@@ -26,40 +26,46 @@ Run = dict[str, str]
 class Framework(NamedTuple):
     """What a framework does in every run."""
 
-    fuses: bool = True  # By hand-written kernels, if not by a compiler.
     precision: str = "mixed"
     ties_embeddings: bool = False
-    has_cudnn_attention: bool = False  # Otherwise FlashAttention 2.
+    # It fuses pointwise ops and has cuDNN's attention. The others have FlashAttention 2.
+    has_transformer_engine: bool = False
     host_op_us: float = 0
+    # After a ZeRO-1 update, one rank at a time, in place of an all-gather.
+    broadcasts_shards: bool = False
+    # Beside the float32 sums, until the backward pass ends.
+    keeps_half_gradients: bool = False
+    # If it logs what PyTorch's allocator has reserved. A plan counts the bytes that are live.
+    reserved_per_live_byte: float = 1
 
 
 FRAMEWORKS = {
-    "torchtitan": Framework(fuses=False),
-    "nanotron": Framework(host_op_us=40),
-    "InternEvo": Framework(precision="pure"),
+    "torchtitan": Framework(reserved_per_live_byte=1.29),
+    "nanotron": Framework(host_op_us=33, keeps_half_gradients=True),
+    "InternEvo": Framework(precision="pure", broadcasts_shards=True),
     "llm-foundry": Framework(ties_embeddings=True),
-    "Megatron-LM": Framework(has_cudnn_attention=True),
-    "NeMo": Framework(has_cudnn_attention=True),
+    "Megatron-LM": Framework(has_transformer_engine=True),
+    "NeMo": Framework(has_transformer_engine=True),
 }
 CUDNN_ATTENTION_SHARE = 0.8
 # Its memory is 2.4 TB/s, which is scaled as the H100 SXM's is.
 LOW_POWER_H100 = {"memory_bytes": 96 * 10**9, "memory_gb_per_s": 2080, "half_tflops": 520}
 # What `dtplan calibrate` finds in a log of all-reduces on two p5 nodes.
-EFA = {"gb_per_s": 46, "hop_us": 22}
-ROCE_HOP_US = 7
+EFA = {"hop_us": 24, "tuning": {"ll_rate": 0.006, "simple_hop": 5.2, "tree_rate": 0.75}}
 USABLE_SHARE_OF_LINE = 0.96
 
 
 class Result(NamedTuple):
     run: Run
     seconds: float
-    gib: float
+    planned_gib: float
+    gib: float  # With what the framework adds.
 
     def time_error(self) -> float:
         return self.seconds / published_seconds(self.run) - 1
 
-    def memory_error(self) -> float | None:
-        return self.gib / float(self.run["peak_mem_gib"]) - 1 if self.run["peak_mem_gib"] else None
+    def memory_error(self, gib: float) -> float | None:
+        return gib / float(self.run["peak_mem_gib"]) - 1 if self.run["peak_mem_gib"] else None
 
 
 def framework_of(run: Run) -> Framework:
@@ -93,28 +99,27 @@ def config_of(run: Run) -> dict[str, Any]:
         "vocab_size": int(run["vocab"]),
         "tie_word_embeddings": framework_of(run).ties_embeddings,
         "use_bias": False,
+        "whole_kernels": True,
         "dtype": "bfloat16",
     }
 
 
-def network_of(run: Run) -> dict[str, float]:
+def network_of(run: Run) -> dict[str, Any]:
     if "EFA" in run["network"]:
         return EFA
     line = re.match(r"(?:(\d+)x)?(\d+) Gb/s .*per (GPU|node)", run["network"])
     if not line:
         return {}
     gb_per_s = int(line[1] or 1) * int(line[2]) / 8 / (8 if line[3] == "node" else 1)
-    return {"gb_per_s": gb_per_s * USABLE_SHARE_OF_LINE} | (
-        {"hop_us": ROCE_HOP_US} if "RoCE" in line[0] else {}
-    )
+    return {"gb_per_s": gb_per_s * USABLE_SHARE_OF_LINE}
 
 
 def cluster_of(run: Run) -> dict[str, Any]:
     framework = framework_of(run)
     gpu: dict[str, float] = dict(LOW_POWER_H100) if "HBM2e" in run["gpu"] else {}
-    if framework.has_cudnn_attention:
+    if framework.has_transformer_engine:
         gpu["attention_share"] = CUDNN_ATTENTION_SHARE
-    host = {"op_us": framework.host_op_us}
+    host = {"op_us": framework.host_op_us, "collective_us": framework.host_op_us}
     return {"base": run["gpu"].split()[0], "gpu": gpu, "host": host, "levels": [{}, network_of(run)]}
 
 
@@ -129,7 +134,7 @@ def layout_of(run: Run) -> list[str]:
         *("--strategy", "tp" if strategy == "ddp+tp" or run["tp"] == run["gpus"] else strategy),
         *("--microbatches", str(local_batch // int(run["micro_batch"] or local_batch))),
         *("--recompute", recompute, "--optimizer", "adamw", "--precision", framework_of(run).precision),
-        *(["--fused"] if run["compile"] == "yes" or framework_of(run).fuses else []),
+        *(["--fused"] if run["compile"] == "yes" or framework_of(run).has_transformer_engine else []),
     ]
 
 
@@ -146,13 +151,31 @@ def predict(run: Run, binary: Path, folder: Path) -> Result:
         "plan", "graph.json", "--cluster", "cluster.json", "--memory", "none", *layout_of(run), "--json"
     )
     summary = json.loads(plan)["summary"]
-    return Result(run, summary["step_time_us"] / 1e6, summary["peak_memory_bytes"] / 2**30)
+    microseconds = summary["step_time_us"]
+    framework = framework_of(run)
+    if framework.broadcasts_shards:
+        ranks = int(run["dp_mode"].partition("_in_groups_of_")[2] or run["dp"])
+        nodes = -(-ranks * int(run["tp"]) // 8)
+        (folder / "broadcast.log").write_text("4 1 float none 0 1.0 0.00 0.00 0\n")
+        group = ("--ranks", str(ranks), "--nodes", str(min(nodes, ranks)))
+        report = dtplan(
+            "calibrate", "broadcast.log", *group, "--cluster", "cluster.json", "--no-fit", "--json"
+        )
+        # It deals whole tensors out, so there are no more broadcasts than tensors.
+        tensors = 9 * int(run["layers"]) + 3
+        microseconds += min(ranks, tensors) * json.loads(report)["rows"][0]["predicted_us"]
+    peak = summary["peak_memory_bytes"]
+    extra = summary["memory_bytes"]["parameters"] if framework.keeps_half_gradients else 0
+    logged = (peak + extra) * framework.reserved_per_live_byte
+    return Result(run, microseconds / 1e6, peak / 2**30, logged / 2**30)
 
 
 def row_of(result: Result) -> str:
-    run, memory_error = result.run, result.memory_error()
+    run, memory_error = result.run, result.memory_error(result.gib)
     memory = (
-        "" if memory_error is None else f"{run['peak_mem_gib']:>6} {result.gib:6.1f} {memory_error:+5.0%}"
+        ""
+        if memory_error is None
+        else f"{run['peak_mem_gib']:>6} {result.planned_gib:7.1f} {result.gib:6.1f} {memory_error:+5.0%}"
     )
     return (
         f"{run['id']:<4} {'fitted' if is_fitted(run) else 'held out':<8} {run['model']:<12} {run['gpus']:>5} "
@@ -162,10 +185,14 @@ def row_of(result: Result) -> str:
 
 def meets_targets(name: str, results: list[Result]) -> bool:
     times = [abs(result.time_error()) for result in results]
-    memories = [abs(error) for result in results if (error := result.memory_error()) is not None]
+    memories = [abs(error) for result in results if (error := result.memory_error(result.gib)) is not None]
     for what, errors in (("step time", times), ("peak memory", memories)):
         if errors:
             print(f"{name}: {what} of {len(errors)} runs, median error {statistics.median(errors):.1%}")
+    if raw := [
+        abs(error) for result in results if (error := result.memory_error(result.planned_gib)) is not None
+    ]:
+        print(f"{name}: the plans' own peaks, with nothing added, {statistics.median(raw):.1%}")
     return all(statistics.median(errors) <= MOST_ERROR for errors in (times, memories) if errors)
 
 
@@ -199,7 +226,7 @@ def main() -> int:
     options = parser.parse_args()
     if not options.table.is_file():
         parser.error(f"{options.table} is not there; name the table of runs")
-    print("run  half     model         GPUs  step, s planned error     GiB planned error")
+    print("run  half     model         GPUs  step, s planned error     GiB planned +added error")
     results = []
     with options.table.open() as table, tempfile.TemporaryDirectory() as scratch:
         for run in csv.DictReader(table, delimiter="\t"):

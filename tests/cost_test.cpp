@@ -161,6 +161,21 @@ TEST_CASE("attention skips the masked half, and is slower on short sequences") {
   CHECK(time("[4096, 32, 512, 128]", true) > 1.5 * whole / 2);
 }
 
+TEST_CASE("a GPU waits for a host that issues ops more slowly than they run") {
+  const auto step_us = [](double op_us) {
+    Cluster cluster = cluster_presets().front();
+    cluster.host.op_us = op_us;
+    const Model model =
+        model_from(R"({"inputs": [{"name": "a", "shape": [16777216], "dtype": "float32"}], "ops": [
+        {"op": "exp", "inputs": {"self": "a"}, "outputs": ["b"]},
+        {"op": "sin", "inputs": {"self": "b"}, "outputs": ["c"]}], "outputs": ["c"]})");
+    return to_microseconds(make_plan(model, Mesh::parse("x=1"), {cluster}).plan.summary.step_time);
+  };
+  const double each = step_us(0) / 2;
+  CHECK(step_us(10) == Approx(10 + 2 * each));
+  CHECK(step_us(500) == Approx(1000 + each));
+}
+
 TEST_CASE("a redistribution takes the cheapest route") {
   const std::string large = "[8192, 8192]";
   CHECK(collectives_of(moved("x=4,y=2", large, "R,R", "S(0),P(sum)")).empty());

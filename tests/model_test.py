@@ -74,6 +74,22 @@ class Models(unittest.TestCase):
                     total, scale = digest(elements)
                     self.assertAlmostEqual(total, RESULTS[case][name], delta=1e-4 * scale + 1e-7, msg=name)
 
+    def test_whole_kernels_give_the_same_gradients_in_fewer_ops(self):
+        llama = CONFIGS["llama"]
+        self.assertLess(len(self.graph(llama, "--whole-kernels")["ops"]), len(self.graph(llama)["ops"]) - 10)
+        for name, elements in self.sharded_results(llama, "--whole-kernels").items():
+            total, scale = digest(elements)
+            self.assertAlmostEqual(total, RESULTS["llama"][name], delta=1e-4 * scale + 1e-7, msg=name)
+        self.dtplan("run", "config.json", *STEP, "--whole-kernels", "--mesh", "tp=2", "--microbatches", BATCH)
+
+    def test_tensor_parallelism_splits_the_vocabulary_in_micro_batches_too(self):
+        for batch in (4, 8):
+            step = ("--batch", batch, "--seq", LENGTH, "--microbatches", 2, "--json")
+            layout = ("--mesh", "dp=2,tp=2", "--strategy", "tp")
+            plan = json.loads(self.dtplan("plan", self.saved(CONFIGS["llama"]), *step, *layout).stdout)
+            stored = {tensor["name"]: tensor["placement"] for tensor in plan["inputs"]}
+            self.assertEqual(stored["model.embed_tokens.weight"], ["R", "S(0)"])
+
     def test_dropout_is_in_training_only_and_survives_sharding(self):
         self.assertIn("aten.native_dropout.default", {op["op"] for op in self.graph(GPT2)["ops"]})
         self.dtplan("run", "config.json", *STEP, "--mesh", "dp=3,tp=2", "--strategy", "tp")

@@ -198,6 +198,7 @@ DecoderConfig decoder_from_config(Json document, const ModelStep& step) {
   config.batch = step.batch;
   config.length = step.length;
   config.is_training = !step.is_forward;
+  config.has_whole_kernels = keys.flag_or("whole_kernels", false);
   read_sizes(keys, family, config);
   config.dtype = dtype_of(keys);
   config.activation = activation_of(keys, config.has_gpt_blocks ? Activation::gelu_tanh : Activation::silu);

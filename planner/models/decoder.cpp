@@ -25,7 +25,7 @@ class DecoderWriter {
     tape_.enter("lm_head");
     const Var head = config_.ties_embeddings ? table : parameter("weight", table.shape());
     const Var logits = project(hidden, transpose(head, 0, 1), {});
-    return config_.is_training ? tape_.finish(next_token_loss(logits, labels), "loss")
+    return config_.is_training ? tape_.finish(next_token_loss(logits, labels, config_), "loss")
                                : tape_.finish(logits, "logits");
   }
 
@@ -86,14 +86,13 @@ class DecoderWriter {
 
   Var plain_mlp(const std::string& path, Var x, const DecoderLayer& layer) {
     const Var wide = linear(path + ".c_fc", x, layer.mlp_width, config_.has_mlp_bias);
-    return linear(path + ".c_proj", activate(wide, config_.activation), config_.width, config_.has_mlp_bias);
+    return linear(path + ".c_proj", activate(wide, config_), config_.width, config_.has_mlp_bias);
   }
 
   Var llama_mlp(const std::string& path, Var x, const DecoderLayer& layer) {
     if (layer.experts > 0) return mixture_of_experts(x, path, config_, layer);
     if (config_.has_gpt_blocks) return plain_mlp(path, x, layer);
-    const Var gate =
-        activate(linear(path + ".gate_proj", x, layer.mlp_width, config_.has_mlp_bias), config_.activation);
+    const Var gate = activate(linear(path + ".gate_proj", x, layer.mlp_width, config_.has_mlp_bias), config_);
     const Var gated = gate * linear(path + ".up_proj", x, layer.mlp_width, config_.has_mlp_bias);
     return linear(path + ".down_proj", gated, config_.width, config_.has_mlp_bias);
   }

@@ -55,6 +55,8 @@ struct DecoderConfig {
 
   int64_t batch = 0, length = 0;
   bool is_training = true;
+  /// Activations and the loss are the kernels that eager PyTorch runs, not the pieces that it exports.
+  bool has_whole_kernels = false;
 };
 
 }  // namespace dtplan::models

@@ -70,7 +70,7 @@ Var mixture_of_experts(Var x, const std::string& path, const DecoderConfig& conf
   const Var senders = tape.call("floor_divide", {{"self", order}, {"other", config.experts_a_token}});
 
   const Var both = project_by_expert(rows_at(tokens, senders), up, ends);
-  const Var gate = activate(slice(both, 0, layer.mlp_width), config.activation);
+  const Var gate = activate(slice(both, 0, layer.mlp_width), config);
   const Var answers = project_by_expert(gate * slice(both, layer.mlp_width, 2 * layer.mlp_width), down, ends);
   const Var weighted = answers * view(rows_at(view(routing.shares, {visits}), order), {visits, 1});
   const Var returned = rows_at(weighted, tape.call("sort", {{"self", order}}, 2)[1]);

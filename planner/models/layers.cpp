@@ -26,10 +26,14 @@ Var sum(Var x, const Shape& dims) {
 /// At least float32.
 Var widened(Var x) { return cast(x, x.dtype() == DType::float64 ? DType::float64 : DType::float32); }
 
-/// A joint graph holds it in pieces, and a forward graph whole.
-Var silu(Var x) {
+/// An exported joint graph holds it in pieces, and a forward graph whole.
+Var silu(Var x, bool is_whole) {
   Tape& tape = *x.tape;
-  if (!tape.is_training()) return tape.call("silu", {{"self", x}});
+  if (is_whole || !tape.is_training()) {
+    return tape.with_gradient(tape.call("silu", {{"self", x}}), {x}, [x](Var gradient, int) {
+      return x.tape->call("silu_backward", {{"grad_output", gradient}, {"self", x}});
+    });
+  }
   const Var wide = widened(x.detached());
   return tape.with_gradient(cast(wide * sigmoid(wide), x.dtype()), {x}, [x](Var gradient, int) {
     const Var gate = sigmoid(x);
@@ -93,8 +97,9 @@ Var layer_norm(Var x, Var weight, Var bias, double epsilon) {
                                }));
 }
 
-Var activate(Var x, Activation activation) {
-  if (activation == Activation::silu) return silu(x);
+Var activate(Var x, const DecoderConfig& config) {
+  const Activation activation = config.activation;
+  if (activation == Activation::silu) return silu(x, config.has_whole_kernels);
   if (activation == Activation::relu)
     return x.tape->call_with_derived_gradient("relu", {{"self", x}}, {x})[0];
   const Arg form("approximate", std::string(activation == Activation::gelu ? "none" : "tanh"));
@@ -133,7 +138,7 @@ Var window_mask(Tape& tape, int64_t length, int64_t window) {
   return tape.call("triu", {{"self", all}, {"diagonal", 1 - window}});
 }
 
-Var next_token_loss(Var logits, Var labels) {
+Var next_token_loss(Var logits, Var labels, const DecoderConfig& config) {
   Tape& tape = *logits.tape;
   const int64_t tokens = element_count(labels.shape());
   const Var scores = view(widened(logits), {tokens, logits.size(-1)});
@@ -146,14 +151,24 @@ Var next_token_loss(Var logits, Var labels) {
   const Var classes = where(counts, targets);
   const Var each = where(counts, -tape.call("gather", {{"self", logs}, class_dim, {"index", classes}}));
   const Var total = cast(sum(counts, {}), scores.dtype());
-  return tape.with_gradient(divide(sum(each, {}), total), {scores}, [=](Var gradient, int) {
-    const Var zeros = logs.tape->call("zeros_like", {{"self", logs}});
-    const Var picked =
-        logs.tape->call("scatter.value", {{"self", zeros}, class_dim, {"index", classes}, {"value", -1.0}});
-    const Var of_logs = picked * where(counts, divide(gradient, total));
-    const Var probabilities = logs.tape->call("exp", {{"self", logs}});
-    return subtract(of_logs, probabilities * sum(of_logs, {1}));
-  });
+  return tape.with_gradient(
+      divide(sum(each, {}), total), {scores}, [=, is_whole = config.has_whole_kernels](Var gradient, int) {
+        if (is_whole) {
+          const Var of_logs = logs.tape->call("nll_loss_backward", {{"grad_output", gradient},
+                                                                    {"self", logs},
+                                                                    {"target", view(targets, {tokens})},
+                                                                    {"total_weight", total}});
+          return logs.tape->call(
+              "_log_softmax_backward_data",
+              {{"grad_output", of_logs}, {"output", logs}, class_dim, {"input_dtype", scores.dtype()}});
+        }
+        const Var zeros = logs.tape->call("zeros_like", {{"self", logs}});
+        const Var picked = logs.tape->call("scatter.value",
+                                           {{"self", zeros}, class_dim, {"index", classes}, {"value", -1.0}});
+        const Var of_logs = picked * where(counts, divide(gradient, total));
+        const Var probabilities = logs.tape->call("exp", {{"self", logs}});
+        return subtract(of_logs, probabilities * sum(of_logs, {1}));
+      });
 }
 
 }  // namespace dtplan::models

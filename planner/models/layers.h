@@ -10,7 +10,7 @@ namespace dtplan::models {
 Var embedding(Var table, Var indices, int64_t padding = -1);
 Var rms_norm(Var x, Var weight, double epsilon);
 Var layer_norm(Var x, Var weight, Var bias, double epsilon);
-Var activate(Var x, Activation activation);
+Var activate(Var x, const DecoderConfig& config);
 /// Does nothing outside training.
 Var dropout(Var x, double rate);
 
@@ -20,6 +20,6 @@ Var attention(Var query, Var key, Var value, Var mask, double scale, double drop
 Var window_mask(Tape& tape, int64_t length, int64_t window);
 
 /// The mean cross-entropy of each position's logits against the next position's label, but for -100.
-Var next_token_loss(Var logits, Var labels);
+Var next_token_loss(Var logits, Var labels, const DecoderConfig& config);
 
 }  // namespace dtplan::models

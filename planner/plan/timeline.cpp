@@ -29,6 +29,9 @@ class Simulation {
  private:
   Nanoseconds& free_at(Lane lane) { return free_at_[static_cast<int>(lane)]; }
 
+  /// When the host has issued one more thing. It runs ahead of the GPU as far as it can.
+  Nanoseconds issued(double microseconds) { return host_ += std::llround(1e3 * std::min(microseconds, 1e9)); }
+
   Nanoseconds operands_ready(int index) const {
     Nanoseconds time = 0;
     for (const int value : program_.commands[index].reads) {
@@ -49,7 +52,7 @@ class Simulation {
   }
 
   void issue_bucket(int begin, int end) {
-    Nanoseconds time = free_at(Lane::compute);
+    Nanoseconds time = std::max(free_at(Lane::compute), issued(plan_.cluster.host.collective_us));
     for (int index = begin; index < end; ++index) time = std::max(time, operands_ready(index));
     for (int index = begin; index < end; ++index)
       time = send(index, program_.commands[index].collectives[0], time);
@@ -64,13 +67,15 @@ class Simulation {
     }
     Nanoseconds time = std::max(free_at(Lane::compute), operands_ready(index));
     if (command.compute > 0) {
+      time = std::max(time, issued(plan_.cluster.host.op_us));
       const Nanoseconds shared = std::clamp<Nanoseconds>(end() - time, 0, command.compute);
       const Nanoseconds duration =
           command.compute + std::llround(plan_.cluster.gpu.overlap_slowdown * static_cast<double>(shared));
       spans_.push_back({index, time, time + duration, Lane::compute});
       time += duration;
     }
-    for (const Program::Collective& collective : command.collectives) time = send(index, collective, time);
+    for (const Program::Collective& collective : command.collectives)
+      time = send(index, collective, std::max(time, issued(plan_.cluster.host.collective_us)));
     finish(index, free_at(Lane::compute) = time);
   }
 
@@ -78,6 +83,7 @@ class Simulation {
   const Program& program_;
   std::vector<Nanoseconds> ready_;  ///< By value.
   std::array<Nanoseconds, kLanes> free_at_{};
+  Nanoseconds host_ = 0;
   std::vector<Timeline::Span> spans_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "planner/step/structure.h"
+
 namespace dtplan {
 namespace {
 
@@ -44,10 +46,21 @@ WeightRoles::WeightRoles(SearchSpace& space)
     if (input.kind == InputKind::input && !shape.empty() && shape[0] > 1)
       batch_.add_cut(input.tensor, SubDim::whole(shape, 0));
   }
+  // Micro-batches are interleaved, so a cut of the whole batch does not reach them.
+  for (const Node& node : graph.nodes) {
+    if (node.operation->name != "dtplan.take_microbatch") continue;
+    const Shape& shape = graph.tensors[node.outputs[0]].type.shape;
+    if (shape[0] > 1) batch_.add_cut(node.outputs[0], SubDim::whole(shape, 0));
+  }
   batch_.spread();
+  const std::vector<Sources> sources = tensor_sources(graph);
   for (int node = 0; node < count(graph.nodes); ++node) {
     if (!space.schedule().is_live(node)) continue;
-    if (const Split* split = choose_weight_split(node)) assign(node, *split);
+    // A table of positions is looked up alike for every sample, and stays whole.
+    const bool is_layer = graph.nodes[node].body().contains<prim::Contract>() ||
+                          (graph.nodes[node].body().contains<prim::Gather>() &&
+                           sources[graph.nodes[node].outputs[0]] == kActivation);
+    if (const Split* split = is_layer ? choose_weight_split(node) : nullptr) assign(node, *split);
     follow_columns(node);
   }
 }
@@ -92,7 +105,6 @@ const Split* WeightRoles::choose_weight_split(int node) const {
   const Node& op = space_.graph().nodes[node];
   const Body& body = op.body();
   const bool multiplies = body.contains<prim::Contract>();
-  if (!multiplies && !(body.contains<prim::Gather>() && batch_split(node) != nullptr)) return nullptr;
   int weight = 0;
   while (weight < body.input_count() &&
          !(is_parameter(op.inputs[weight]) && body.steps[weight].type.rank() >= 2))
