@@ -151,7 +151,8 @@ TEST_CASE("Llama-3 8B has the textbook memory at each ZeRO stage and each level 
 
 TEST_CASE("FSDP's collectives run behind compute, and the small ones in buckets") {
   const auto [plan, program] = plan_with(example_model("llama3-8b-train.json.gz"), "dp=64", {}, "fsdp");
-  CHECK(plan.summary.exposed_comm() < plan.summary.comm / 4);
+  CHECK(static_cast<double>(plan.summary.exposed_comm()) <
+        (plan.cluster.gpu.overlap_slowdown + 0.1) * static_cast<double>(plan.summary.comm));
   CHECK(std::ranges::count(program.commands, true, &Program::Command::joins_bucket) >= 3 * 64);
   // No lane does two things at once, and nothing starts before its operands are made.
   std::array<Nanoseconds, kLanes> free_at{};
