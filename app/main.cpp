@@ -1,16 +1,51 @@
 #include <spdlog/spdlog.h>
 
+#include <csignal>
 #include <cstdio>
 
 #include "app/commands.h"
 #include "app/terminal.h"
 #include "planner/base/error.h"
+#include "planner/base/text.h"
 
 namespace {
 
 constexpr int kUsageStatus = 2;
 constexpr int kMachineStatus = 3;
 constexpr int kInternalStatus = 70;
+
+/// CLI11's complaint; or, if a word was not understood, the nearest that would be.
+std::string usage_message(const CLI::App& app, const CLI::ParseError& error) {
+  const CLI::App& command = app.get_subcommands().empty() ? app : *app.get_subcommands().front();
+  const std::string help =
+      fmt::format("; see 'dtplan {}--help'", &command == &app ? "" : command.get_name() + " ");
+  for (const std::string& word : app.remaining(true)) {
+    const bool is_flag = word.starts_with("--") && word.size() > 2;
+    if (!is_flag && &command != &app) continue;
+    std::vector<std::string> known;
+    if (is_flag) {
+      for (const CLI::App* owner : {&command, &app}) {
+        for (const CLI::Option* option : owner->get_options()) known.push_back(option->get_name());
+      }
+    } else {
+      for (const CLI::App* subcommand : app.get_subcommands({})) known.push_back(subcommand->get_name());
+    }
+    const std::string typed = word.substr(0, word.find('='));
+    const std::string hint = dtplan::did_you_mean(dtplan::lowercase(typed), known);
+    return fmt::format("there is no {} '{}'{}", is_flag ? "flag" : "command", typed,
+                       hint.empty() ? help : hint);
+  }
+  // For a value that is not among a flag's choices, CLI11 says "--flag: typed not in {a,b}".
+  const std::string_view complaint = error.what();
+  const size_t typed = complaint.find(": ") + 2;
+  const size_t choices = complaint.rfind(" not in {");
+  if (choices == std::string_view::npos || choices < typed) return error.what() + help;
+  const std::string_view listed = complaint.substr(complaint.rfind('{') + 1);
+  const std::vector<std::string_view> known = dtplan::split(listed.substr(0, listed.find('}')), ',');
+  const std::string hint =
+      dtplan::did_you_mean(complaint.substr(typed, choices - typed), {known.begin(), known.end()});
+  return error.what() + (hint.empty() ? help : hint);
+}
 
 int dispatch(int argc, char** argv) {
   CLI::App app("Finds the fastest way to shard a model over a device mesh, and proves it by running it.",
@@ -25,15 +60,26 @@ int dispatch(int argc, char** argv) {
   dtplan::app::add_run_command(app);
   dtplan::app::add_verify_command(app);
   dtplan::app::add_lower_command(app);
+  dtplan::app::add_check_command(app);
+  dtplan::app::add_diff_command(app);
   dtplan::app::add_model_command(app);
   dtplan::app::add_calibrate_command(app);
   dtplan::app::add_solve_command(app);
   dtplan::app::add_bench_command(app);
   dtplan::app::add_ops_command(app);
+  dtplan::app::add_completion_command(app);
+  app.footer(
+      "Examples:\n  dtplan plan examples/llama3-8b-train.json.gz --mesh dp=8,tp=8\n  dtplan check --help\n\n"
+      "Any file to read may be -, for standard input.");
+  if (argc < 2) {
+    std::fputs(app.help().c_str(), stderr);
+    return kUsageStatus;
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kUsageStatus;
+    if (error.get_exit_code() != 0) throw dtplan::InputError("{}", usage_message(app, error));
+    app.exit(error);
   }
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
     throw dtplan::MachineError("cannot write to standard output");
@@ -45,6 +91,7 @@ int dispatch(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     dtplan::app::log_to_stderr();
+    std::signal(SIGXFSZ, SIG_IGN);  // A write past a size limit then fails as one to a full disk does.
     return dispatch(argc, argv);
   } catch (const dtplan::Error& error) {
     spdlog::error("{}", error.what());

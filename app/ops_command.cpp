@@ -9,6 +9,7 @@
 #include "planner/io/text_table.h"
 #include "planner/ops/example_call.h"
 #include "planner/ops/list_forms.h"
+#include "planner/ops/operator_hint.h"
 #include "runtime/gpu/formulas.h"
 #include "runtime/strategy_proof.h"
 
@@ -117,8 +118,7 @@ void list_ops(const OpsFlags& flags) {
   if (flags.name.empty() && flags.prove)
     throw InputError("--prove needs an operator's name, as in: dtplan ops --prove mm");
   if (!flags.name.empty() && flags.graph.empty() && definitions_named(registry, flags.name).empty()) {
-    throw InputError("there is no operator {}{}", flags.name,
-                     did_you_mean(registry.parse_name(flags.name).base + ".default", registry.names()));
+    throw InputError("there is no operator {}{}", flags.name, operator_hint(registry, flags.name));
   }
   if (flags.prove) return prove_calls(flags, calls_of(flags, rules));
   if (flags.json) return print(io::operators_json(entries(rules, flags.name)));

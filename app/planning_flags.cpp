@@ -15,7 +15,6 @@ void PlanningFlags::add_to(CLI::App& command) {
   // Any other subcommand would go on to use the plan, which is not what Ctrl-C means.
   keeps_best_on_interrupt_ = command.get_name() == "plan";
   threads_ = available_threads();
-  cluster_ = cluster_presets().front().name;
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
     return command.add_option(name, value, help)->type_name(type)->allow_extra_args(false);
   };
@@ -69,8 +68,9 @@ void PlanningFlags::prepare(Model& model, const io::Path& path) const {
     at_place([&] { return fmt::format("--pin '{}'", pin); }, [&] { model.pin(pin); });
 }
 
-PlanOptions PlanningFlags::options(ProgressLine& progress) const {
-  PlanOptions options{io::open_cluster(cluster_), std::nullopt, strategy_, seed(), threads_};
+PlanOptions PlanningFlags::options(ProgressLine& progress, const Cluster& cluster) const {
+  PlanOptions options{cluster_.empty() ? cluster : io::open_cluster(cluster_), std::nullopt, strategy_,
+                      seed(), threads_};
   if (memory_.empty()) {
     options.memory_limit = options.cluster.gpu.memory_bytes;
   } else if (lowercase(memory_) != "none") {
@@ -88,14 +88,16 @@ PlanOptions PlanningFlags::options(ProgressLine& progress) const {
 }
 
 PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLine& progress,
-                                   ProblemObserver on_problem) const {
+                                   ProblemObserver on_problem, const Guide& guide) const {
+  const Plan* repriced = guide.where == Guide::Where::possible ? &guide.old->plan : nullptr;
+  if (repriced != nullptr && !model.mesh) model.mesh = repriced->mesh;
   if (!mesh_.empty()) model.mesh = io::open_mesh(mesh_);
   if (!model.mesh) throw InputError("{} has no mesh; give one, as in --mesh dp=8,tp=8", path.string());
   const Mesh mesh = *model.mesh;
   prepare(model, path);
-  PlanOptions chosen = options(progress);
+  PlanOptions chosen = repriced != nullptr ? options(progress, repriced->cluster) : options(progress);
   chosen.on_problem = std::move(on_problem);
-  return io::in_file(path, [&] { return make_plan(std::move(model), mesh, chosen); });
+  return io::in_file(path, [&] { return make_plan(std::move(model), mesh, chosen, guide); });
 }
 
 void PlanningFlags::trace(const PlannedProgram& planned, bool is_json) const {

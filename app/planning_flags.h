@@ -7,8 +7,8 @@
 
 #include "app/recipe_flags.h"
 #include "app/terminal.h"
+#include "planner/compare/following.h"
 #include "planner/io/documents.h"
-#include "planner/plan/planner.h"
 
 namespace dtplan::app {
 
@@ -20,11 +20,11 @@ class PlanningFlags {
   io::Document open(const io::Path& path) const;
   /// `path` is only for messages.
   PlannedProgram plan(Model model, const io::Path& path, ProgressLine& progress,
-                      ProblemObserver on_problem = {}) const;
+                      ProblemObserver on_problem = {}, const Guide& guide = {}) const;
   /// Adds the backward pass and the pins.
   void prepare(Model& model, const io::Path& path) const;
-  /// `progress` must outlive the result.
-  PlanOptions options(ProgressLine& progress) const;
+  /// `progress` must outlive the result. `cluster` is for when no flag names one.
+  PlanOptions options(ProgressLine& progress, const Cluster& cluster = cluster_presets().front()) const;
   /// Throws if a flag was given that only a search could honour.
   void refuse_for_finished_plan(const io::Path& path) const;
 

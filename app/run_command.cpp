@@ -4,8 +4,8 @@
 #include <set>
 
 #include "app/commands.h"
-#include "app/planning_flags.h"
 #include "app/rank_flags.h"
+#include "app/recorded_flags.h"
 #include "planner/base/limits.h"
 #include "planner/base/text.h"
 #include "planner/io/gpu_results.h"
@@ -106,6 +106,7 @@ class Run {
  public:
   Run(const RunFlags& flags, const CLI::App& command)
       : flags_(flags),
+        origin_(origin_of(command, flags.file)),
         driver_(flags.uses_gpus()
                     ? &require_gpus("leave out --gpus to run on CPU ranks: " + cpu_command(command))
                     : nullptr),
@@ -138,7 +139,8 @@ class Run {
     if (!flags_.output.empty() && leads()) {
       io::write_atomically(flags_.output,
                            io::plan_text(plan, document.weights, io::Path(flags_.output).parent_path(),
-                                         flags_.planning.threads()));
+                                         flags_.planning.threads(),
+                                         document.contents.index() == 0 ? origin_ : document.origin));
     }
     progress.show(fmt::format("running on {} {} ranks", flags_.replayed_rank ? 1 : plan.mesh.rank_count(),
                               driver_ != nullptr ? "GPU" : "CPU"));
@@ -216,6 +218,7 @@ class Run {
   }
 
   const RunFlags& flags_;
+  io::Origin origin_;
   runtime::gpu::Driver* driver_;
   std::unique_ptr<runtime::mpi::World> world_;
 };

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <utility>
 
 #include "planner/io/text_table.h"
@@ -29,9 +30,18 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+bool has_colour(int descriptor) {
+  const auto variable = [](const char* name) {
+    return std::string_view(std::getenv(name) != nullptr ? std::getenv(name) : "");
+  };
+  return ::isatty(descriptor) != 0 && variable("NO_COLOR").empty() && variable("TERM") != "dumb";
+}
+
 class StderrSink : public spdlog::sinks::base_sink<std::mutex> {
   void sink_it_(const spdlog::details::log_msg& message) override {
     std::string level = message.level == spdlog::level::warn ? "warning" : "error";
+    if (has_colour(STDERR_FILENO))
+      level = fmt::format("\033[1;{}m{}\033[0m", message.level == spdlog::level::warn ? 33 : 31, level);
     if (message.level < spdlog::level::warn) level = fmt::format("{:.3f} s", seconds_since(start_));
     write_status(fmt::format("dtplan: {}: {}\n", level,
                              io::printable({message.payload.data(), message.payload.size()})),
@@ -47,6 +57,8 @@ class StderrSink : public spdlog::sinks::base_sink<std::mutex> {
 void log_to_stderr() {
   spdlog::set_default_logger(std::make_shared<spdlog::logger>("dtplan", std::make_shared<StderrSink>()));
 }
+
+bool stdout_has_colour() { return has_colour(STDOUT_FILENO); }
 
 void print(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stdout); }
 
@@ -84,7 +96,7 @@ void ProgressLine::redraw_until_done() {
   std::unique_lock lock(mutex_);
   for (std::chrono::milliseconds wait{1000}; !finished_.wait_for(lock, wait, [&] { return is_done_; });
        wait = std::chrono::milliseconds{100}) {
-    write_status(fmt::format("{:.1f} s  {}", seconds_since(start), doing_), true);
+    write_status(fmt::format("{:.1f} s  {}", seconds_since(start), io::printable(doing_)), true);
   }
 }
 

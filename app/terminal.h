@@ -12,6 +12,9 @@ namespace dtplan::app {
 /// Sends the log to stderr, as "dtplan: warning: ...". Standard output holds only results.
 void log_to_stderr();
 
+/// Only on a terminal, and only if NO_COLOR is unset or empty. The same goes for stderr.
+bool stdout_has_colour();
+
 void print(std::string_view text);
 
 /// From now on, a first Ctrl-C or SIGTERM only sets this flag. A second ends the process.

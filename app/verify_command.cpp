@@ -14,12 +14,9 @@ struct VerifyFlags {
 
 void verify_file(const VerifyFlags& flags) {
   try {
-    const io::Document document = io::open_document(flags.plan);
-    const Plan* plan = std::get_if<Plan>(&document.contents);
-    if (plan == nullptr)
-      throw InputError("{} is a graph, not a plan; make one with 'dtplan plan'", flags.plan);
-    io::in_file(flags.plan, [&] { verify(*plan); });
-    print(flags.json ? io::verified_json(*plan) : io::verified_text(*plan));
+    const Plan plan = std::get<Plan>(io::open_plan(flags.plan).contents);
+    io::in_file(flags.plan, [&] { verify(plan); });
+    print(flags.json ? io::verified_json(plan) : io::verified_text(plan));
   } catch (const Rejection& rejection) {
     if (flags.json) print(io::rejection_json(rejection));
     throw;

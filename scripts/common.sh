@@ -39,10 +39,14 @@ fetch_pytorch() {
 
 has_nvcc() { command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
 
-# build PRESET TARGET. It writes only to stderr, and says nothing if there is nothing to do.
-build() {
+install_libraries() {
   install_packages g++ cmake ninja-build libcli11-dev nlohmann-json3-dev libspdlog-dev libfmt-dev libsimdjson-dev \
     zlib1g-dev libminizip-dev libopenblas-dev catch2 libvalijson-dev
+}
+
+# build PRESET TARGET. It writes only to stderr, and says nothing if there is nothing to do.
+build() {
+  install_libraries
   fetch_cudnn_frontend
   local configure=(cmake --preset "$1" --log-level WARNING)
   # A folder that was configured by hand keeps its generator.
@@ -51,4 +55,13 @@ build() {
   [[ -z $generator ]] || configure+=(-G "$generator")
   (cd "$root" && "${configure[@]}" >/dev/null && cmake --build --preset "$1" --target "$2" -j "$jobs") |
     { grep --line-buffered -v -e 'no work to do' -e 'Re-checking globbed' || true; } >&2
+}
+
+# build_hardened FOLDER FUZZ: builds tests/hardening in build/FOLDER.
+build_hardened() {
+  install_libraries
+  install_packages clang libclang-rt-dev
+  cmake -S "$root/tests/hardening" -B "$root/build/$1" -G Ninja --log-level WARNING "-DDTPLAN_FUZZ=$2" \
+    -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ >/dev/null
+  cmake --build "$root/build/$1" -j "$jobs" >&2
 }

@@ -88,6 +88,8 @@ TEST_CASE("symbolic sizes are evaluated") {
   CHECK(io::evaluate_size("Add(Mul(Integer(2), Symbol('s0', positive=True, integer=True)), Integer(-1))",
                           symbols) == 13);
   CHECK(io::evaluate_size("FloorDiv(Symbol('s0'), Integer(2))", symbols) == 3);
+  CHECK(io::evaluate_size("2*s0**2 - ((s0 + 2)//4) + Mod(-s0, 4) - 1", symbols) == 96);
+  CHECK_THROWS_WITH(io::evaluate_size("s0/2", symbols), says("cannot evaluate"));
   CHECK_THROWS_WITH(io::evaluate_size("Symbol('u0')", symbols), says("give --dim u0=SIZE"));
 }
 

@@ -17,15 +17,20 @@ std::optional<Number> parse_number(std::string_view text) {
   return value;
 }
 
+/// Swapping two neighbours is one edit.
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), size_t{0});
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
+  std::vector<size_t> above = row;
+  std::vector<size_t> two_above = row;
+  for (size_t i = 1; i <= a.size(); ++i) {
+    two_above.swap(above);
+    above.swap(row);
+    row[0] = i;
     for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = row[j];
-      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+      row[j] = std::min({above[j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1), above[j] + 1, row[j - 1] + 1});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+        row[j] = std::min(row[j], two_above[j - 2] + 1);
     }
   }
   return row.back();
@@ -103,6 +108,7 @@ std::string did_you_mean(std::string_view typed, const std::vector<std::string>&
   const std::string* nearest = nullptr;
   size_t least = std::clamp<size_t>(typed.size() / 2, 1, 3) + 1;
   for (const std::string& name : names) {
+    if (name.size() >= typed.size() + least || typed.size() >= name.size() + least) continue;
     const size_t distance = edit_distance(typed, name);
     if (distance < least) {
       least = distance;

@@ -38,7 +38,9 @@ Attribute operand_from(const Field& field, const std::function<int(const Field&)
 std::vector<Argument> attributes_of(const Field& owner) {
   std::vector<Argument> attributes;
   if (const std::optional<Field> attrs = owner.find("attrs")) {
-    for (const auto& [name, value] : attrs->members()) attributes.push_back({name, attribute_from(value)});
+    for (const auto& [name, value] : attrs->members()) {
+      if (name != "comment") attributes.push_back({name, attribute_from(value)});
+    }
   }
   return attributes;
 }
@@ -46,8 +48,9 @@ std::vector<Argument> attributes_of(const Field& owner) {
 std::vector<Argument> arguments_of(const Field& op, const std::function<int(const Field&)>& slot_of) {
   std::vector<Argument> arguments;
   if (const std::optional<Field> inputs = op.find("inputs")) {
-    for (const auto& [name, value] : inputs->members())
-      arguments.push_back({name, operand_from(value, slot_of)});
+    for (const auto& [name, value] : inputs->members()) {
+      if (name != "comment") arguments.push_back({name, operand_from(value, slot_of)});
+    }
   }
   for (Argument& attribute : attributes_of(op)) {
     if (std::ranges::count(arguments, attribute.name, &Argument::name) > 0) {

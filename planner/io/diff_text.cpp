@@ -5,6 +5,7 @@
 #include "planner/base/text.h"
 #include "planner/io/hardware_json.h"
 #include "planner/io/text_table.h"
+#include "planner/step/recipe_text.h"
 
 namespace dtplan::io {
 namespace {
@@ -74,12 +75,7 @@ std::string option_edits(const PlanDiff::Side& before, const PlanDiff::Side& aft
   if (!is_default(before) || !is_default(after))
     add("memory limit",
         [](const auto& side) { return side.memory_limit ? format_bytes(*side.memory_limit) : "none"; });
-  add("micro-batches", [](const auto& side) { return side.recipe.microbatches; });
-  add("recomputed blocks", [](const auto& side) { return side.recipe.recomputed_blocks; });
-  Recipe rest = before.recipe;
-  rest.microbatches = after.recipe.microbatches;
-  rest.recomputed_blocks = after.recipe.recomputed_blocks;
-  if (rest != after.recipe) parts.emplace_back("another optimizer, precision, fusion or recomputation");
+  add("recipe", [](const auto& side) { return "(" + describe(side.recipe) + ")"; });
   return join(parts, ", ");
 }
 

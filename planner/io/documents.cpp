@@ -4,6 +4,7 @@
 #include "planner/io/graph_json.h"
 #include "planner/io/hardware_json.h"
 #include "planner/io/model_config.h"
+#include "planner/io/origin_json.h"
 #include "planner/io/plan_json.h"
 #include "planner/io/pt2_archive.h"
 #include "planner/io/rules_json.h"
@@ -22,14 +23,12 @@ bool is_a(std::string_view kind, const Json& document) {
          format->get_ref<const std::string&>().starts_with(fmt::format("dtplan.{}/", kind));
 }
 
-bool is_there(const Path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
 void check_destination(const Path& path, std::string_view kind) {
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) throw InputError("{} is a folder; name a file with -o", path.string());
+  if (path.has_parent_path() && !fs::is_directory(path.parent_path(), ignored))
+    throw InputError("there is no folder {}; make it, or name another file with -o",
+                     path.parent_path().string());
   if (!fs::is_regular_file(path, ignored) || fs::file_size(path, ignored) == 0) return;
   try {
     // A file that dtplan wrote says what it is at once, which saves parsing it.
@@ -93,7 +92,9 @@ Document open_document(const Path& file_or_folder, const ReadOptions& options) {
     refuse_step();
     if (is_a("plan", json)) {
       const std::string weights = document.text_or("weights", "");
-      return {plan_from_json(document), weights.empty() ? Path() : path.parent_path() / weights};
+      const std::optional<Field> origin = document.find("origin");
+      return {plan_from_json(document), weights.empty() ? Path() : path.parent_path() / weights,
+              origin ? origin_from_json(*origin, path.parent_path()) : Origin{}};
     }
     if (!json.contains("format") && !json.contains("ops")) {
       throw InputError(
@@ -102,6 +103,13 @@ Document open_document(const Path& file_or_folder, const ReadOptions& options) {
     }
     return {model_from_json(document, options.rules)};
   });
+}
+
+Document open_plan(const Path& path) {
+  Document document = open_document(path);
+  if (!std::holds_alternative<Plan>(document.contents))
+    throw InputError("{} is a graph, not a plan; make one with 'dtplan plan'", path.string());
+  return document;
 }
 
 Mesh open_mesh(const std::string& text_or_path) {
@@ -118,7 +126,8 @@ Cluster open_cluster(const std::string& name_or_path) {
     names.push_back(preset.name);
   }
   if (!is_there(name_or_path))
-    throw InputError("--cluster: '{}' is not a file, nor one of {}", name_or_path, join(names, ", "));
+    throw InputError("--cluster: '{}' is not a file, nor one of {}{}", name_or_path, join(names, ", "),
+                     did_you_mean(lowercase(name_or_path), names));
   return in_file(name_or_path, [&] { return cluster_from_json(Field(parse_json(read_text(name_or_path)))); });
 }
 
@@ -128,10 +137,10 @@ void check_cluster_destination(const Path& path) { check_destination(path, "clus
 
 std::string graph_text(const Model& model, int threads) { return model_to_json(model, 0, threads) + "\n"; }
 
-std::string plan_text(const Plan& plan, const Path& weights, const Path& folder, int threads) {
-  const std::string relative =
-      weights.empty() ? "" : fs::proximate(weights, folder.empty() ? Path(".") : folder).generic_string();
-  return plan_to_json(plan, relative, threads);
+std::string plan_text(const Plan& plan, const Path& weights, const Path& folder, int threads,
+                      const Origin& origin) {
+  return plan_to_json(plan, weights.empty() || is_stream(weights) ? "" : relative_to(folder, weights),
+                      threads, origin.graph.empty() ? Json() : to_json(origin, folder));
 }
 
 }  // namespace dtplan::io

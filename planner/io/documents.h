@@ -6,6 +6,7 @@
 
 #include "planner/io/files.h"
 #include "planner/io/model_step.h"
+#include "planner/io/origin.h"
 #include "planner/io/symbolic_size.h"
 #include "planner/plan/plan.h"
 
@@ -14,7 +15,8 @@ namespace dtplan::io {
 
 struct Document {
   std::variant<Model, Plan> contents;
-  Path weights{};  ///< The .pt2 that holds the graph's weights; empty if there is none.
+  Path weights{};   ///< The .pt2 that holds the graph's weights; empty if there is none.
+  Origin origin{};  ///< Of a plan.
 
   /// The graph. A plan gives way to the graph that it was made from.
   Model& model() {
@@ -34,6 +36,8 @@ CustomRules open_rules(const std::vector<std::string>& paths);
 
 /// A graph in any format, a model's config, or a plan.
 Document open_document(const Path& file_or_folder, const ReadOptions& options = {});
+/// Throws unless it is a plan.
+Document open_plan(const Path& path);
 /// A Hugging Face config.json, or the folder that holds one.
 Model open_model_config(const Path& path, const ModelStep& step);
 
@@ -48,7 +52,8 @@ void check_plan_destination(const Path& path);
 void check_graph_destination(const Path& path);
 void check_cluster_destination(const Path& path);
 std::string graph_text(const Model& model, int threads);
-/// The text of a plan file in `folder`, which refers to `weights` by a relative path.
-std::string plan_text(const Plan& plan, const Path& weights, const Path& folder, int threads);
+/// The text of a plan file in `folder`, which refers to other files by relative paths.
+std::string plan_text(const Plan& plan, const Path& weights, const Path& folder, int threads,
+                      const Origin& origin = {});
 
 }  // namespace dtplan::io

@@ -4,18 +4,22 @@
 #include <iconv.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#define ZLIB_CONST
-#include <zlib.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdio>
 #include <cstring>
+#include <map>
 #include <memory>
 
 #include "planner/base/limits.h"
+#include "planner/base/units.h"
+#include "planner/io/gzip.h"
 
 namespace dtplan::io {
 namespace {
+
+namespace fs = std::filesystem;
 
 constexpr size_t kChunk = size_t{1} << 18;
 constexpr auto kTextLimit = static_cast<size_t>(limits::kJsonBytes);
@@ -43,37 +47,81 @@ class Descriptor {
   int number_;
 };
 
-std::string gunzip(const std::string& packed) {
-  z_stream stream{};
-  if (inflateInit2(&stream, MAX_WBITS + 16) != Z_OK) throw std::bad_alloc();
-  const std::unique_ptr<z_stream, int (*)(z_stream*)> cleanup(&stream, inflateEnd);
-  stream.next_in = reinterpret_cast<const Bytef*>(packed.data());
-  stream.avail_in = static_cast<uInt>(packed.size());
-  std::string text;
-  for (int status = Z_OK; status != Z_STREAM_END && text.size() <= kTextLimit;) {
-    text.resize(text.size() + kChunk);
-    stream.next_out = reinterpret_cast<Bytef*>(text.data() + text.size() - kChunk);
-    stream.avail_out = kChunk;
-    status = inflate(&stream, Z_NO_FLUSH);
-    if (status != Z_OK && status != Z_STREAM_END)
-      throw InputError("the gzip data is cut short or damaged; copy the file again");
-    text.resize(text.size() - stream.avail_out);
+void read_into(std::string& contents, int file, size_t most_bytes) {
+  while (contents.size() < most_bytes) {
+    const size_t used = contents.size();
+    contents.resize(used + std::min(kChunk, most_bytes - used));
+    const ssize_t got = ::read(file, contents.data() + used, contents.size() - used);
+    if (got < 0 && errno != EINTR) throw InputError("cannot read it: {}; name a file", std::strerror(errno));
+    contents.resize(used + std::max<ssize_t>(got, 0));
+    if (got == 0) break;
   }
-  return text;
 }
 
-std::string from_utf16(std::string wide) {
-  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", "UTF-16"), iconv_close);
+int open_to_read(const Path& path) {
+  const int file = path == kStandardInput ? ::dup(STDIN_FILENO) : ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) throw InputError("cannot open it: {}; check the path", std::strerror(errno));
+  return file;
+}
+
+/// A nameless file that holds as much of a stream as has been asked for.
+class Spool {
+ public:
+  explicit Spool(const Path& stream) : source_(open_to_read(stream)), copy_(std::tmpfile(), std::fclose) {
+    if (!copy_) fail();
+  }
+
+  Path filled_to(size_t bytes) {
+    for (std::string chunk; !has_ended_ && size_ < bytes; size_ += chunk.size()) {
+      chunk.clear();
+      read_into(chunk, source_.number(), kChunk);
+      has_ended_ = chunk.size() < kChunk;
+      if (std::fwrite(chunk.data(), 1, chunk.size(), copy_.get()) != chunk.size()) fail();
+    }
+    if (std::fflush(copy_.get()) != 0) fail();
+    return fmt::format("/dev/fd/{}", ::fileno(copy_.get()));
+  }
+
+ private:
+  [[noreturn]] static void fail() {
+    throw MachineError("cannot keep a copy of a stream in /tmp: {}; name a file instead",
+                       std::strerror(errno));
+  }
+
+  Descriptor source_;
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> copy_;
+  size_t size_ = 0;
+  bool has_ended_ = false;
+};
+
+/// Without a byte-order mark, JSON's first characters show the encoding, since they are ASCII.
+const char* wide_encoding(std::string_view text) {
+  using namespace std::string_view_literals;
+  if (text.starts_with("\xff\xfe\0\0"sv) || text.starts_with("\0\0\xfe\xff"sv)) return "UTF-32";
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) return "UTF-16";
+  if (text.starts_with("{\0"sv) && text.size() > 2 && text[2] != '\0') return "UTF-16LE";
+  return text.starts_with("\0{"sv) ? "UTF-16BE" : nullptr;
+}
+
+std::string to_utf8(std::string wide, const char* encoding) {
+  iconv_t opened = iconv_open("UTF-8", encoding);
+  if (reinterpret_cast<intptr_t>(opened) == -1)
+    throw InputError("it is in {}, which this machine cannot convert; save it as UTF-8", encoding);
+  const std::unique_ptr<void, int (*)(iconv_t)> converter(opened, iconv_close);
   std::string text(wide.size() * 2, '\0');
   char* in = wide.data();
   char* out = text.data();
   size_t in_left = wide.size();
   size_t out_left = text.size();
-  if (iconv(converter.get(), &in, &in_left, &out, &out_left) == static_cast<size_t>(-1)) {
-    throw InputError("it starts as UTF-16 but is not; save it as UTF-8");
-  }
+  if (iconv(converter.get(), &in, &in_left, &out, &out_left) == static_cast<size_t>(-1))
+    throw InputError("it starts as {} but is not; save it as UTF-8", encoding);
   text.resize(text.size() - out_left);
   return text;
+}
+
+[[noreturn]] void fail_as_too_long() {
+  throw InputError("it holds more than {} of text, the limit; check that it is the right file",
+                   format_bytes(limits::kJsonBytes));
 }
 
 [[noreturn]] void fail_to_write(const Path& path, int cause) {
@@ -85,31 +133,65 @@ std::string from_utf16(std::string wide) {
 
 }  // namespace
 
+bool is_there(const Path& path) {
+  std::error_code ignored;
+  return path == kStandardInput || fs::exists(path, ignored);
+}
+
+bool is_stream(const Path& path) {
+  std::error_code ignored;
+  return path == kStandardInput || path == "/dev/stdin" || path.parent_path() == "/dev/fd" ||
+         fs::is_other(path, ignored);
+}
+
+Path rereadable(const Path& path, size_t wanted_bytes) {
+  static std::map<Path, Spool> spools;
+  return is_stream(path) ? spools.try_emplace(path, path).first->second.filled_to(wanted_bytes) : path;
+}
+
+std::string relative_to(const Path& folder, const Path& path) {
+  if (is_stream(path)) return std::string(kStandardInput);
+  const Path base = fs::absolute(folder.empty() ? "." : folder);
+  // The way that was typed holds in other checkouts too, where a symbolic link may lead elsewhere.
+  const Path as_typed = fs::absolute(path).lexically_normal().lexically_proximate(base.lexically_normal());
+  std::error_code ignored;
+  const bool leads_there = fs::equivalent(base / as_typed, path, ignored);
+  return (leads_there ? as_typed : fs::proximate(fs::absolute(path), base)).generic_string();
+}
+
 std::string read_file(const Path& path, size_t most_bytes) {
-  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (file.number() < 0) throw InputError("cannot open it: {}; check the path", std::strerror(errno));
+  const Descriptor file(open_to_read(rereadable(path, most_bytes)));
   std::string contents;
-  while (contents.size() < most_bytes) {
-    const size_t used = contents.size();
-    contents.resize(used + std::min(kChunk, most_bytes - used));
-    const ssize_t got = ::read(file.number(), contents.data() + used, contents.size() - used);
-    if (got < 0 && errno != EINTR) throw InputError("cannot read it: {}; name a file", std::strerror(errno));
-    contents.resize(used + std::max<ssize_t>(got, 0));
-    if (got == 0) break;
-  }
+  if (struct stat status{}; ::fstat(file.number(), &status) == 0 && S_ISREG(status.st_mode))
+    contents.reserve(std::min<size_t>(status.st_size, most_bytes) + kChunk);
+  read_into(contents, file.number(), most_bytes);
   return contents;
 }
 
 std::string read_text(const Path& path) {
-  std::string text = read_file(path, kTextLimit + 1);
-  if (text.starts_with("\x1f\x8b")) text = gunzip(text);
-  if (text.size() > kTextLimit) throw InputError("it holds more than 1 GiB of text, the limit");
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(std::move(text));
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  return text;
+  std::error_code failed;
+  if (fs::file_size(rereadable(path, kTextLimit + 1), failed) > kTextLimit && !failed) fail_as_too_long();
+  return decode_text(read_file(path, kTextLimit));
+}
+
+std::string decode_text(std::string bytes) {
+  if (is_gzip(bytes)) {
+    std::optional<std::string> unpacked = gunzip(bytes, kTextLimit);
+    if (!unpacked) fail_as_too_long();
+    bytes = std::move(*unpacked);
+  }
+  if (const char* encoding = wide_encoding(bytes)) bytes = to_utf8(std::move(bytes), encoding);
+  if (bytes.starts_with("\xef\xbb\xbf")) bytes.erase(0, 3);
+  return bytes;
+}
+
+void write_text(const Path& path, std::string_view text) {
+  if (path.extension() == ".gz") return write_atomically(path, gzip(text));
+  write_atomically(path, text);
 }
 
 void write_atomically(const Path& path, std::string_view contents) {
+  if (path == kStandardInput) throw InputError("cannot write to '-' here; name a file, or use --json");
   struct stat old {};
   const bool exists = ::stat(path.c_str(), &old) == 0;
   if (exists &&
@@ -118,7 +200,7 @@ void write_atomically(const Path& path, std::string_view contents) {
     if (stream.number() < 0 || !stream.write_all(contents)) fail_to_write(path, errno);
     return;
   }
-  const Path target = exists ? std::filesystem::canonical(path) : path;  // Writes through a symbolic link.
+  const Path target = exists ? fs::canonical(path) : path;  // Writes through a symbolic link.
   const Path scratch = target.parent_path() / fmt::format(".dtplan-{}.tmp", ::getpid());
   ::unlink(scratch.c_str());
   const Descriptor file(::open(scratch.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));

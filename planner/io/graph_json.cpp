@@ -8,6 +8,7 @@
 #include "planner/base/text.h"
 #include "planner/io/arguments_json.h"
 #include "planner/io/hardware_json.h"
+#include "planner/io/op_order.h"
 #include "planner/io/rules_json.h"
 #include "planner/ops/graph_builder.h"
 #include "planner/plan/explicit_moves.h"
@@ -35,9 +36,16 @@ class GraphReader {
     const std::vector<Field> outputs = document["outputs"].items();
     if (outputs.empty()) document["outputs"].fail("the graph returns nothing; name at least one tensor");
     for (const Field& output : outputs) {
-      if (output.json().contains("shape")) declared_[output["name"].text()] = type_from_json(output);
+      if (output.json().contains("shape") && output.json().contains("dtype"))
+        declared_[output["name"].text()] = type_from_json(output);
     }
-    for (const Field& op : document["ops"].items()) read_op(op);
+    const OpOrder order(document["inputs"], document["ops"]);
+    for (const Field& op : order.ops()) {
+      const int first_node = count(builder_.graph().nodes);
+      read_op(op);
+      if (order.differs_from_file() && !(op.find("pure") && op["pure"].flag()))
+        check_writes(op, first_node, order);
+    }
     for (const Field& output : outputs) read_output(output);
     model_.graph = builder_.finish();
     return std::move(model_);
@@ -99,12 +107,41 @@ class GraphReader {
     }
   }
 
+  /// Once the file's order is lost, nothing says whether another reader comes before a write or after it.
+  void check_writes(const Field& op, int first_node, const OpOrder& order) const {
+    const Graph& graph = builder_.graph();
+    for (int node = first_node; node < count(graph.nodes); ++node) {
+      for (const Operation::Write& write : graph.nodes[node].operation->writes) {
+        const Tensor& written = graph.tensors[graph.nodes[node].inputs[write.slot]];
+        const bool is_view =
+            written.producer != kNone && graph.nodes[written.producer].operation->aliases_input;
+        if (!is_view && order.readers(written.name) == 1) continue;
+        op.fail(
+            "it writes '{}' in place, so the order of the ops matters, but some come before their operands; "
+            "list them in the order in which they run",
+            written.name);
+      }
+    }
+  }
+
   int input_named(const std::optional<Field>& name) const {
     if (!name) return kNone;
     const TensorId tensor = tensor_named(*name);  // Inputs have the first ids.
     if (tensor >= count(builder_.graph().inputs))
       name->fail("'{}' is not one of the graph's inputs", name->text());
     return tensor;
+  }
+
+  static void check_declared(const Field& output, const TensorType& actual) {
+    TensorType declared = actual;
+    if (output.find("shape")) declared.shape = output["shape"].integers();
+    if (output.find("dtype")) {
+      const std::string& dtype = output["dtype"].text();
+      declared.dtype = output["dtype"].blame([&] { return parse_dtype(dtype); });
+    }
+    if (declared != actual)
+      output.fail("it is {}, not the {} that is declared; correct that, or leave it out", to_string(actual),
+                  to_string(declared));
   }
 
   void read_output(const Field& output) {
@@ -115,6 +152,7 @@ class GraphReader {
     const GraphOutput read{tensor_named(output.find("tensor").value_or(output["name"])),
                            input_named(output.find("gradient_of")), input_named(output.find("updates")),
                            output["name"].text()};
+    check_declared(output, builder_.graph().tensors[read.tensor].type);
     output.blame([&] { builder_.add_output(read); });
   }
 

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_set>
 
-#include "planner/base/limits.h"
 #include "planner/base/parallel.h"
 #include "planner/base/text.h"
+#include "planner/io/json_text.h"
 
 namespace dtplan::io {
 namespace {
@@ -24,30 +25,7 @@ bool find_path(const Json& value, const Json* target, std::string& path) {
   return false;
 }
 
-/// Blanks out comments and trailing commas, keeping every line and column where it was.
-void blank_extensions(std::string& text) {
-  size_t comma = std::string::npos;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const char letter = text[at];
-    if (letter == '/' && (text[at + 1] == '/' || text[at + 1] == '*')) {
-      const bool is_block = text[at + 1] == '*';
-      const size_t close = text.find(is_block ? "*/" : "\n", at + 2);
-      if (is_block && close == std::string::npos) return;
-      const size_t end = is_block ? close + 2 : std::min(close, text.size());
-      std::replace_if(
-          &text[at], &text[end], [](char inside) { return inside != '\n'; }, ' ');
-      at = end - 1;
-      continue;
-    }
-    if (letter == ' ' || letter == '\n' || letter == '\r' || letter == '\t') continue;
-    if ((letter == ']' || letter == '}') && comma != std::string::npos) text[comma] = ' ';
-    comma = letter == ',' ? at : std::string::npos;
-    if (letter != '"') continue;
-    for (++at; at < text.size() && text[at] != '"'; ++at) at += text[at] == '\\' ? 1 : 0;
-  }
-}
-
-/// The library's own builder keeps the last of two equal keys without a word, and has no depth limit.
+/// The library's own builder keeps the last of two equal keys without a word.
 class DocumentBuilder : public nlohmann::json_sax<Json> {
  public:
   explicit DocumentBuilder(Json& document) : document_(document), next_(&document) {}
@@ -66,30 +44,55 @@ class DocumentBuilder : public nlohmann::json_sax<Json> {
 
   bool key(string_t& name) override {
     Json& object = *open_.back();
-    if (object.contains(name)) {
+    if (has_already(object, name)) {
       std::string path;
       find_path(document_, &object, path);
       throw InputError("{}: key \"{}\" is given twice; keep one", path.empty() ? "top level" : path, name);
     }
-    next_ = &object[name];
+    auto& members = object.get_ref<Json::object_t&>();
+    // The library would copy each member whole as the object grows, since their keys are const.
+    if (members.size() == members.capacity()) {
+      Json::object_t grown;
+      grown.reserve(2 * members.size() + 1);
+      for (auto& [own, value] : members) grown.emplace_back(own, std::move(value));
+      members.swap(grown);
+    }
+    next_ = &members.emplace_back(name, nullptr).second;
     return true;
   }
 
   bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
     std::string_view message = error.what();
     message.remove_prefix(std::min(message.size(), message.find("] ") + 2));
-    throw InputError("not valid JSON: {}", message.substr(0, message.find("; last read")));
+    const char* remedy = "mend it there";
+    if (message.find("UTF-8") != std::string_view::npos) remedy = "save the file as UTF-8";
+    if (message.find("unexpected end of input") != std::string_view::npos)
+      remedy = "the file may be cut short";
+    constexpr size_t kLongest = 300;
+    throw InputError("not valid JSON: {}; {}",
+                     message.substr(0, std::min(kLongest, message.find("; last read"))), remedy);
   }
 
  private:
+  /// The library looks through all the keys, which for a large object takes minutes.
+  bool has_already(const Json& object, const std::string& name) {
+    constexpr size_t kFewKeys = 32;
+    if (object.size() < kFewKeys) return object.contains(name);
+    many_keys_.resize(open_.size());
+    std::unordered_set<std::string>& keys = many_keys_.back();
+    if (object.size() == kFewKeys) {
+      keys = {};
+      for (const auto& member : object.get_ref<const Json::object_t&>()) keys.insert(member.first);
+    }
+    return !keys.insert(name).second;
+  }
+
   bool put(Json value) {
     if (!open_.empty() && open_.back()->is_array()) next_ = &open_.back()->emplace_back();
     *next_ = std::move(value);
     return true;
   }
   bool open(Json empty) {
-    if (open_.size() >= limits::kJsonNesting)
-      throw InputError("the JSON nests deeper than {} levels, the limit", limits::kJsonNesting);
     put(std::move(empty));
     open_.push_back(next_);
     return true;
@@ -102,13 +105,15 @@ class DocumentBuilder : public nlohmann::json_sax<Json> {
   Json& document_;
   Json* next_;
   std::vector<Json*> open_;
+  std::vector<std::unordered_set<std::string>> many_keys_;  ///< By depth.
 };
 
 }  // namespace
 
 Json parse_json(std::string text) {
-  if (trim(text).empty()) throw InputError("the file is empty");
-  blank_extensions(text);
+  if (trim(text).empty()) throw InputError("the file is empty; check how it was made");
+  if (const char* complaint = other_format_of(text)) throw InputError("{}", complaint);
+  make_strict(text);
   Json document;
   DocumentBuilder builder(document);
   Json::sax_parse(text, &builder);

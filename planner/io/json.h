@@ -14,7 +14,7 @@ namespace dtplan::io {
 
 using Json = nlohmann::ordered_json;
 
-/// Allows comments and trailing commas. A syntax error gives its line and column; a repeated key is an error.
+/// Allows what make_strict() does. A syntax error gives its line and column; a repeated key is an error.
 Json parse_json(std::string text);
 
 /// An empty object with room for a few keys. Growing one copies its members whole, since their keys are

@@ -38,7 +38,7 @@ bool read_eight_digits(const char* text, uint64_t& value) {
 }  // namespace
 
 JsonStream::JsonStream(const Path& path)
-    : file_(gzopen(path.c_str(), "rbe"), gzclose), window_(kWindow + 2 * kLongestNumber, '\0') {
+    : file_(gzopen(rereadable(path).c_str(), "rbe"), gzclose), window_(kWindow + 2 * kLongestNumber, '\0') {
   if (!file_) throw InputError("cannot open it: {}; check the path", std::strerror(errno));
   gzbuffer(file_.get(), kWindow / 4);
   next_ = end_ = safe_end_ = window_.data();

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "planner/base/overloaded.h"
+#include "planner/base/text.h"
 #include "planner/io/graph_json.h"
 #include "planner/io/hardware_json.h"
 #include "planner/io/recipe_json.h"
@@ -33,6 +34,7 @@ Summary summary_from(const Field& field) {
                     "collectives", "peak_memory_bytes", "fallback_ops", "exposed_comm_us",
                     "tokens_per_s_per_gpu", "samples_per_s_per_gpu", "mfu", "memory_bytes"});
   MemoryParts memory{};
+  field["memory_bytes"].allow_only({"parameters", "gradients", "optimizer_state", "activations", "buffers"});
   for (size_t kind = 0; kind < memory.size(); ++kind)
     memory[kind] = field["memory_bytes"][std::string(kMemoryKindNames[kind])].integer();
   return {time_from(field["step_time_us"]),   time_from(field["objective_us"]),
@@ -131,7 +133,8 @@ class PlanReader {
     for (const std::string& name : step["axes"].texts()) {
       const auto axis = std::ranges::find(mesh_.axes(), name, &MeshAxis::name);
       if (axis == mesh_.axes().end())
-        throw Rejection("{}: mesh {} has no axis '{}'", step.path(), to_string(mesh_), name);
+        throw Rejection("{}: mesh {} has no axis '{}'{}", step.path(), to_string(mesh_), name,
+                        did_you_mean(lowercase(name), mesh_.names(~AxisSet{0})));
       move.axes |= axis_bit(static_cast<int>(axis - mesh_.axes().begin()));
     }
     const TensorId tensor = tensor_named(step["name"]);
@@ -195,9 +198,7 @@ Json boundary_entry(const Tensor& tensor, const PlacementText& placement) {
 
 }  // namespace
 
-Json summary_json(const Plan& plan) { return summary_json(plan.summary, throughput(plan)); }
-
-Json summary_json(const Summary& summary, const Throughput& rates) {
+Json to_json(const Summary& summary) {
   Json memory = new_object();
   for (size_t kind = 0; kind < summary.memory.size(); ++kind)
     memory[std::string(kMemoryKindNames[kind])] = summary.memory[kind];
@@ -211,17 +212,24 @@ Json summary_json(const Summary& summary, const Throughput& rates) {
           {"peak_memory_bytes", summary.peak_memory_bytes},
           {"fallback_ops", summary.fallback_ops},
           {"exposed_comm_us", to_microseconds(summary.exposed_comm())},
-          {"memory_bytes", memory},
-          {rates.counts_tokens ? "tokens_per_s_per_gpu" : "samples_per_s_per_gpu",
-           std::round(1e2 * rates.per_second_per_gpu) / 1e2},
-          {"mfu", std::round(1e4 * rates.mfu) / 1e4}};
+          {"memory_bytes", memory}};
+}
+
+Json summary_json(const Plan& plan) { return summary_json(plan.summary, throughput(plan)); }
+
+Json summary_json(const Summary& summary, const Throughput& rates) {
+  Json json = to_json(summary);
+  json[rates.counts_tokens ? "tokens_per_s_per_gpu" : "samples_per_s_per_gpu"] =
+      std::round(1e2 * rates.per_second_per_gpu) / 1e2;
+  json["mfu"] = std::round(1e4 * rates.mfu) / 1e4;
+  return json;
 }
 
 Plan plan_from_json(const Field& document) {
   document.expect_format(kFormat);
   document.allow_only({"format", "summary", "mesh", "cluster", "memory_limit_bytes", "strategy", "seed",
                        "narrowed", "explicit", "weights", "inputs", "outputs", "steps", "graph", "recipe",
-                       "background_weight"});
+                       "background_weight", "origin"});
   Plan plan = blank_plan(model_from_json(document["graph"]),
                          document.find("recipe") ? recipe_from_json(document["recipe"]) : Recipe{},
                          mesh_from_json(document["mesh"]), cluster_from_json(document["cluster"]));
@@ -252,11 +260,12 @@ Plan plan_from_json(const Field& document) {
   return plan;
 }
 
-std::string plan_to_json(const Plan& plan, const std::string& weights, int threads) {
+std::string plan_to_json(const Plan& plan, const std::string& weights, int threads, const Json& origin) {
   const Graph& graph = plan.graph();
   LineWriter out;
   out.add("format", kFormat);
   out.add("summary", summary_json(plan));
+  if (!origin.is_null()) out.add("origin", origin);
   out.add("mesh", to_json(plan.mesh));
   out.add("cluster", to_json(plan.cluster));
   out.add("memory_limit_bytes", plan.memory_limit ? Json(*plan.memory_limit) : Json());

@@ -11,9 +11,11 @@ namespace dtplan::io {
 /// tensor. What the plan claims is not checked here; see verify().
 Plan plan_from_json(const Field& document);
 
-/// `weights` is the path of the .pt2 that holds the graph's weights, or empty.
-std::string plan_to_json(const Plan& plan, const std::string& weights, int threads);
+/// `weights` is the path of the .pt2 that holds the graph's weights, or empty. `origin` may be null.
+std::string plan_to_json(const Plan& plan, const std::string& weights, int threads, const Json& origin = {});
 
+Json to_json(const Summary& summary);
+/// With the throughput too.
 Json summary_json(const Plan& plan);
 Json summary_json(const Summary& summary, const Throughput& rates);
 

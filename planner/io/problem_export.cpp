@@ -1,12 +1,12 @@
 #include "planner/io/problem_export.h"
 
-#define ZLIB_CONST
 #include <zlib.h>
 
 #include <array>
 #include <memory>
 
 #include "planner/base/text.h"
+#include "planner/io/gzip.h"
 
 namespace dtplan::io {
 namespace {
@@ -22,30 +22,6 @@ Format format_of(const Path& path) {
     throw InputError("{}: the name must say the format; end it in .json, .mps, .json.gz or .mps.gz",
                      path.string());
   return {ending == ".mps", is_packed};
-}
-
-std::string gzip(std::string_view text) {
-  constexpr size_t kChunk = size_t{1} << 20;
-  constexpr int kMemoryLevel = 8;
-  z_stream stream{};
-  if (deflateInit2(&stream, Z_BEST_SPEED, Z_DEFLATED, MAX_WBITS + 16, kMemoryLevel, Z_DEFAULT_STRATEGY) !=
-      Z_OK)
-    throw std::bad_alloc();
-  const std::unique_ptr<z_stream, int (*)(z_stream*)> cleanup(&stream, deflateEnd);
-  std::string packed;
-  for (int status = Z_OK; status != Z_STREAM_END;) {
-    if (stream.avail_in == 0) {
-      stream.next_in = reinterpret_cast<const Bytef*>(text.data());
-      stream.avail_in = static_cast<uInt>(std::min(kChunk, text.size()));
-      text.remove_prefix(stream.avail_in);
-    }
-    packed.resize(packed.size() + kChunk);
-    stream.next_out = reinterpret_cast<Bytef*>(packed.data() + packed.size() - kChunk);
-    stream.avail_out = kChunk;
-    status = deflate(&stream, text.empty() ? Z_FINISH : Z_NO_FLUSH);
-    packed.resize(packed.size() - stream.avail_out);
-  }
-  return packed;
 }
 
 bool starts_as_an_export(const Path& path) {

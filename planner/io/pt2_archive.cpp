@@ -1,5 +1,6 @@
 #include "planner/io/pt2_archive.h"
 
+#include <spdlog/spdlog.h>
 #include <unzip.h>
 
 #include <array>
@@ -11,6 +12,11 @@
 
 namespace dtplan::io {
 namespace {
+
+/// Where PyTorch kept the graph until 2.7, beside pickled weights.
+const std::string kOldGraphName = "serialized_exported_program.json";
+/// Up to this size, a weight may be far larger than the bytes that it is made from.
+constexpr int64_t kSmallWeight = int64_t{1} << 26;
 
 [[noreturn]] void fail_as_damaged() {
   throw InputError("the archive is cut short or damaged; copy or export it again");
@@ -39,6 +45,9 @@ Array unpack(const Field& meta, const std::string& storage) {
   if (!is_sound || last >= static_cast<int64_t>(storage.size()) / width)
     meta.fail("the tensor reaches outside its file; export the model again");
 
+  if (type.bytes() > std::max<int64_t>(kSmallWeight, std::ssize(storage)))
+    meta.fail("the tensor is far larger than its file; make it contiguous, and export the model again");
+
   Array array = Array::allocate(type);
   if (strides == strides_of(type.shape)) {
     std::memcpy(array.data(), storage.data() + first * width, type.bytes());
@@ -57,12 +66,13 @@ Array unpack(const Field& meta, const std::string& storage) {
 }  // namespace
 
 bool Pt2Archive::is_archive(const Path& path) {
-  std::error_code ignored;  // A pipe can be read only once, and cannot hold a zip that is read by seeking.
-  return std::filesystem::is_regular_file(path, ignored) && read_file(path, 4) == "PK\x03\x04";
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(rereadable(path, 4), ignored) && read_file(path, 4) == "PK\x03\x04";
 }
 
-Pt2Archive::Pt2Archive(const Path& path) : zip_(unzOpen64(path.c_str()), unzClose) {
+Pt2Archive::Pt2Archive(const Path& path) : zip_(unzOpen64(rereadable(path).c_str()), unzClose) {
   if (!zip_) fail_as_damaged();
+  file_size_ = std::filesystem::file_size(rereadable(path));
   for (int status = unzGoToFirstFile(zip_.get()); status != UNZ_END_OF_LIST_OF_FILE;
        status = unzGoToNextFile(zip_.get())) {
     unz_file_info64 info{};
@@ -75,11 +85,12 @@ Pt2Archive::Pt2Archive(const Path& path) : zip_(unzOpen64(path.c_str()), unzClos
     }
     std::string name = buffer.data();
     name.erase(0, name.find('/') + 1);
-    entries_[name] = {position.pos_in_zip_directory, position.num_of_file, info.uncompressed_size};
+    entries_[name] = {position.pos_in_zip_directory, position.num_of_file, info.uncompressed_size,
+                      info.compressed_size};
     if (model_.empty() && name.starts_with("models/") && name.ends_with(".json"))
       model_ = Path(name).stem().string();
   }
-  if (model_.empty())
+  if (model_.empty() && !entries_.contains(kOldGraphName))
     throw InputError("this zip has no models/model.json; write it with torch.export.save, not torch.save");
 }
 
@@ -88,7 +99,8 @@ std::string Pt2Archive::read(const std::string& name, uint64_t most_bytes) const
   if (found == entries_.end()) throw InputError("the archive lacks {}; export the model again", name);
   const Entry& entry = found->second;
   if (entry.size > most_bytes)
-    throw InputError("{} unpacks to {} bytes; the limit is {}", name, entry.size, most_bytes);
+    throw InputError("{} unpacks to {} bytes; the limit is {}; export the model again", name, entry.size,
+                     most_bytes);
   const unz64_file_pos position{entry.directory_position, entry.number};
   if (unzGoToFilePos64(zip_.get(), &position) != UNZ_OK || unzOpenCurrentFile(zip_.get()) != UNZ_OK)
     fail_as_damaged();
@@ -103,7 +115,9 @@ std::string Pt2Archive::read(const std::string& name, uint64_t most_bytes) const
   return contents;
 }
 
-std::string Pt2Archive::graph_json() const { return read("models/" + model_ + ".json", limits::kJsonBytes); }
+std::string Pt2Archive::graph_json() const {
+  return read(model_.empty() ? kOldGraphName : "models/" + model_ + ".json", limits::kJsonBytes);
+}
 
 void Pt2Archive::read_weights(const std::string& folder, NamedArrays& weights) const {
   std::string config_name = fmt::format("data/{0}/{1}_{0}_config.json", folder, model_);
@@ -113,15 +127,28 @@ void Pt2Archive::read_weights(const std::string& folder, NamedArrays& weights) c
              const Json config = parse_json(read(config_name, limits::kJsonBytes));
              for (const auto& [name, entry] : Field(config)["config"].members()) {
                if (entry.find("use_pickle") && entry["use_pickle"].flag()) continue;
+               const std::string file = fmt::format("data/{}/{}", folder, entry["path_name"].text());
+               constexpr uint64_t kBestPacking = 100;
+               const uint64_t packed = entries_.contains(file) ? entries_.at(file).packed_size : 0;
                const std::string storage =
-                   read(fmt::format("data/{}/{}", folder, entry["path_name"].text()), UINT64_MAX);
+                   read(file, std::max<uint64_t>(kSmallWeight, kBestPacking * std::min(packed, file_size_)));
                // A model exported on the meta device has empty files.
                if (!storage.empty()) weights.emplace(name, unpack(entry["tensor_meta"], storage));
              }
            });
 }
 
+bool Pt2Archive::has_only_pickled_weights() const {
+  return model_.empty() || (entries_.contains("data/weights/" + model_ + ".pt") &&
+                            !entries_.contains("data/weights/" + model_ + "_weights_config.json"));
+}
+
 NamedArrays Pt2Archive::weights() const {
+  if (has_only_pickled_weights()) {
+    spdlog::warn(
+        "an export of PyTorch 2.8 or older has its weights in a pickle, which is never read; those that "
+        "--inputs lacks are seeded");
+  }
   NamedArrays all;
   read_weights("weights", all);
   read_weights("constants", all);

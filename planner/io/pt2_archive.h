@@ -21,14 +21,16 @@ class Pt2Archive {
 
  private:
   struct Entry {
-    uint64_t directory_position, number, size;
+    uint64_t directory_position, number, size, packed_size;
   };
   std::string read(const std::string& name, uint64_t most_bytes) const;
+  bool has_only_pickled_weights() const;
   void read_weights(const std::string& folder, NamedArrays& weights) const;
 
   std::unique_ptr<void, int (*)(void*)> zip_;
   std::map<std::string, Entry> entries_;  ///< By path below the root folder.
-  std::string model_;                     ///< "model", in models/model.json.
+  std::string model_;                     ///< "model", in models/model.json; empty in the older layout.
+  uint64_t file_size_ = 0;
 };
 
 }  // namespace dtplan::io

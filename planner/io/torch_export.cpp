@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "planner/base/limits.h"
 #include "planner/base/text.h"
+#include "planner/io/json_text.h"
 #include "planner/ops/graph_builder.h"
 #include "planner/passes/module_paths.h"
 
@@ -308,6 +310,19 @@ class ExportReader {
   Model model_;
 };
 
+/// For a complaint about an export whose schema this reader has not met.
+std::string version_note(element document) {
+  constexpr int64_t kOldest = 5;
+  constexpr int64_t kNewest = 8;
+  int64_t major = 0;
+  if (document["schema_version"]["major"].get(major) != simdjson::SUCCESS &&
+      document["schema_version"].get(major) != simdjson::SUCCESS)
+    return "";
+  if (major >= kOldest && major <= kNewest) return "";
+  return fmt::format(" (its schema is version {}, and dtplan knows {} to {}: use a newer {})", major, kOldest,
+                     kNewest, major < kOldest ? "PyTorch" : "dtplan");
+}
+
 }  // namespace
 
 DType dtype_from_export(int64_t code) {
@@ -327,16 +342,27 @@ DType dtype_from_export(int64_t code) {
 
 std::optional<Model> model_from_export(std::string& text, const DimValues& dims, const CustomRules& rules) {
   if (text.find("\"graph_module\"") == std::string::npos) return std::nullopt;
-  text.reserve(text.size() + simdjson::SIMDJSON_PADDING);
+  // A small export that PyTorch wrote lately is strict already, and within the limits.
+  constexpr size_t kTrustedBytes = size_t{1} << 25;
   simdjson::dom::parser parser;
   element document;
-  if (parser.parse(text).get(document) != simdjson::SUCCESS || !document["graph_module"].is_object())
-    return std::nullopt;
+  const auto parses = [&] {
+    text.reserve(text.size() + simdjson::SIMDJSON_PADDING);
+    return parser.allocate(text.size(), limits::kJsonNesting) == simdjson::SUCCESS &&
+           parser.parse(text).get(document) == simdjson::SUCCESS;
+  };
+  if (text.size() > kTrustedBytes || !parses()) {
+    make_strict(text);
+    if (!parses()) return std::nullopt;
+  }
+  if (!document["graph_module"].is_object()) return std::nullopt;
   try {
     return ExportReader(dims, rules).read(document);
   } catch (const simdjson::simdjson_error& error) {
-    throw InputError("the graph's signature is not as torch.export writes it ({}); export the model again",
-                     error.what());
+    throw InputError("the graph's signature is not as torch.export writes it ({}); export the model again{}",
+                     error.what(), version_note(document));
+  } catch (const InputError& error) {
+    throw InputError("{}{}", error.what(), version_note(document));
   }
 }
 

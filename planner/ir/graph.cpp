@@ -11,7 +11,7 @@ TensorId Graph::find(const std::string& name) const {
   for (const Tensor& tensor : tensors) names.push_back(tensor.name);
   const std::string hint = did_you_mean(name, names);
   throw InputError("there is no tensor named '{}'{}", name,
-                   hint.empty() ? "; name an input, or a result of an earlier op" : hint);
+                   hint.empty() ? "; name an input, or a result of an op" : hint);
 }
 
 const std::string& Graph::label(const GraphInput& input) const {

@@ -4,9 +4,10 @@
 #include <cstring>
 #include <unordered_set>
 
-#include "planner/base/text.h"
+#include "planner/base/limits.h"
 #include "planner/ops/elementwise.h"
 #include "planner/ops/list_forms.h"
+#include "planner/ops/operator_hint.h"
 
 namespace dtplan {
 namespace {
@@ -35,7 +36,7 @@ bool conform(Results& made, const std::vector<ResultSpec>& specs) {
   for (int index = count(specs); index < count(results); ++index)
     has_names = has_names && std::ranges::count(made.writes, index, &Results::Write::result) > 0;
   if (!has_names) {
-    throw InputError("it has {} results, but {} are named", results.size(), specs.size());
+    throw InputError("it has {} results, but {} are named; name each once", results.size(), specs.size());
   }
   bool changed = false;
   for (size_t i = 0; i < specs.size(); ++i) {
@@ -71,7 +72,7 @@ std::string GraphBuilder::fresh_name(const std::string& stem) {
 }
 
 void GraphBuilder::check_new_name(const std::string& name) const {
-  if (name.empty()) throw InputError("a tensor's name is empty");
+  if (name.empty()) throw InputError("a tensor's name is empty; give it one");
   if (graph_.by_name.contains(name)) throw InputError("two tensors are named '{}'; rename one", name);
 }
 
@@ -110,7 +111,7 @@ Operation GraphBuilder::trace(const NodeSpec& spec, const Resolution& resolution
     operation.declares_results = true;
     for (const ResultSpec& result : spec.results) {
       if (!result.type) {
-        const std::string hint = did_you_mean(resolution.name + ".default", registry_->names());
+        const std::string hint = operator_hint(*registry_, resolution.name);
         throw InputError(
             R"(unknown operator{} To plan it replicated, write each result as {{"name", "shape", "dtype"}})",
             hint.empty() ? "." : hint);
@@ -125,6 +126,8 @@ Operation GraphBuilder::trace(const NodeSpec& spec, const Resolution& resolution
 
 void GraphBuilder::add_node(const NodeSpec& spec) {
   if (!spec.is_pure && spec.fallback_reason.empty() && add_list_op(*this, spec)) return;
+  if (count(graph_.nodes) >= limits::kOps)
+    throw InputError("the graph has more than {} ops, the limit; plan fewer layers", limits::kOps);
   std::unordered_set<std::string_view> names;
   for (const ResultSpec& result : spec.results) {
     check_new_name(result.name);

@@ -235,8 +235,17 @@ PlannedProgram StepPlanner::finish(const SolveOptions& options) {
   }
   if (options_.on_problem)
     options_.on_problem(formulation_.problem(found_.shortlists, options_.threads), options.memory_limit);
-  if (!best_) reject();
+  return take_best();
+}
 
+PlannedProgram StepPlanner::adopt(Solution solution) {
+  found_.solution = std::move(solution);
+  if (found_.solution.fits) best_ = realise(found_.solution, true);
+  return take_best();
+}
+
+PlannedProgram StepPlanner::take_best() {
+  if (!best_) reject();
   Program& program = best_->program;
   plan_.inputs = std::move(best_->inputs);
   plan_.outputs = std::move(best_->outputs);

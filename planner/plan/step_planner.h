@@ -37,6 +37,10 @@ class StepPlanner {
   /// Spends what is left of a time limit, and shows the problem to its observer. Throws if nothing fits.
   PlannedProgram finish(const solver::SolveOptions& options);
 
+  const Formulation& formulation() const { return formulation_; }
+  /// In place of search() and finish(): the plan of a solution that was found elsewhere.
+  PlannedProgram adopt(solver::Solution solution);
+
  private:
   struct Candidate {
     std::vector<Placement> inputs, outputs;
@@ -55,6 +59,7 @@ class StepPlanner {
                       solver::SolveOptions options);
   void try_layouts(solver::SolveOptions options);
   [[noreturn]] void reject() const;
+  PlannedProgram take_best();
 
   Plan plan_;
   const PlanOptions& options_;

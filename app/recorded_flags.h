@@ -1,0 +1,31 @@
+#pragma once
+
+#include "app/planning_flags.h"
+
+/// A plan records whichever flags PlanningFlags adds, but for those that cannot change it.
+namespace dtplan::app {
+
+/// What `command`, which has the planning flags, was given.
+io::Origin origin_of(const CLI::App& command, const io::Path& graph);
+
+/// Whether the flag's work is done in the graph that a plan holds.
+bool shapes_the_graph(const std::string& flag);
+
+/// The planning flags that a plan records, with those that are given now in their place. A flag that may be
+/// repeated keeps the values of both.
+class RecordedFlags {
+ public:
+  /// Throws if the record has a flag or a value that the command line would refuse.
+  RecordedFlags(const io::Origin& recorded, const io::Origin& given, int threads);
+
+  const PlanningFlags& planning() const { return planning_; }
+  /// In the one form that origin_of() gives.
+  io::Origin origin() const { return origin_of(command_, graph_); }
+
+ private:
+  CLI::App command_;
+  PlanningFlags planning_;
+  io::Path graph_;
+};
+
+}  // namespace dtplan::app

@@ -1,0 +1,175 @@
+#include "planner/compare/following.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "planner/compare/old_choices.h"
+#include "planner/compare/transplant.h"
+#include "planner/plan/step_planner.h"
+#include "planner/step/step_model.h"
+
+namespace dtplan {
+namespace {
+
+using solver::Solution;
+
+/// The search is not exact, and the order of the ops alone moves its answer by about this much.
+constexpr double kTie = 1e-3;
+
+template <class Cost>
+bool is_tie(Cost a, Cost b) {
+  return static_cast<double>(std::abs(a - b)) <= kTie * static_cast<double>(std::max(a, b));
+}
+
+/// The nodes where two choices differ fall into connected parts, whose costs do not depend on one another.
+/// Each part that costs the same either way goes back to `old`.
+void undo_idle_changes(const Formulation& formulation, const solver::Choice& old, double limit,
+                       Solution& found) {
+  Shortlists both;
+  solver::Choice olds;
+  solver::Choice news;
+  for (size_t node = 0; node < old.size(); ++node) {
+    const int own = found.choice[node];
+    both.push_back(own == old[node] ? std::vector{own}
+                                    : std::vector{std::min(own, old[node]), std::max(own, old[node])});
+    olds.push_back(old[node] > own ? 1 : 0);
+    news.push_back(own > old[node] ? 1 : 0);
+  }
+  const solver::Problem problem = formulation.problem(both);
+  std::vector<int> leaders(old.size());
+  std::iota(leaders.begin(), leaders.end(), 0);
+  const auto part_of = [&](int node) {
+    while (leaders[node] != node) node = leaders[node] = leaders[leaders[node]];
+    return node;
+  };
+  const auto differs = [&](int node) { return node != solver::Term::kUnary && olds[node] != news[node]; };
+  for (const solver::Term& term : problem.costs) {
+    if (!differs(term.row_node) || !differs(term.column_node)) continue;
+    const int leader = part_of(term.column_node);
+    leaders[part_of(term.row_node)] = leader;
+  }
+  std::vector<double> savings(old.size());
+  for (const solver::Term& term : problem.costs) {
+    savings[part_of(differs(term.row_node) ? term.row_node : term.column_node)] +=
+        problem.value(term, olds) - problem.value(term, news);
+  }
+  for (int node = 0; node < count(old); ++node) {
+    if (std::abs(savings[part_of(node)]) < 1) news[node] = olds[node];
+  }
+  const double peak = std::ranges::max(problem.profile(news));
+  if (peak > limit) return;
+  for (size_t node = 0; node < old.size(); ++node) found.choice[node] = both[node][news[node]];
+  found.cost = problem.cost(news);
+  found.peak = peak;
+}
+
+double limit_of(const PlanOptions& options) {
+  return options.memory_limit ? static_cast<double>(*options.memory_limit) : solver::kUnlimited;
+}
+
+/// The best solution that makes the choices of `plan`.
+Solution solve_like(const PlannedProgram& plan, const Formulation& formulation, const PlanOptions& options) {
+  return solve_within(formulation, old_choices(formulation, plan), {limit_of(options), {options.threads}});
+}
+
+/// By node; empty for a view.
+std::vector<Strategy> strategies_of(const Plan& plan) {
+  std::vector<Strategy> strategies(plan.graph().nodes.size());
+  for (const Instruction& instruction : plan.instructions) {
+    if (const auto* op = instruction.as<Instruction::Op>(); op != nullptr && !op->is_view)
+      strategies[op->node] = op->strategy;
+  }
+  return strategies;
+}
+
+/// `fresh`, with the old choices wherever `options` leave one open.
+Recipe with_old_choices(Recipe fresh, const Recipe& old, const RecipeOptions& options) {
+  if (!options.microbatches) fresh.microbatches = old.microbatches;
+  if (options.recompute) return fresh;
+  fresh.recompute = old.recompute;
+  fresh.recomputed_blocks = old.recomputed_blocks;
+  fresh.others = old.others;
+  return fresh;
+}
+
+/// For a graph that differs from the old one in names and order at most. The old steps stay in their order
+/// too, since another order has another peak and another overlap.
+std::optional<PlannedProgram> old_steps_if_tied(const Plan& old, const Plan& fresh,
+                                                const RecipeOptions& recipes) {
+  const GraphMatch match = match_graphs(old.source_model(), fresh.source_model());
+  if (!match.is_same || with_old_choices(fresh.recipe, old.recipe, recipes) != old.recipe)
+    return std::nullopt;
+  Plan target = fresh;
+  if (old.recipe != fresh.recipe) {
+    Plan blank = blank_plan(fresh.source_model(), old.recipe, fresh.mesh, fresh.cluster);
+    target.model = std::move(blank.model);
+    target.source = blank.source;
+    target.recipe = old.recipe;
+    target.background_weight = old.background_weight;
+    target.summary.lower_bound = std::min(old.summary.lower_bound, fresh.summary.lower_bound);
+  }
+  std::optional<PlannedProgram> same = transplant(old, std::move(target));
+  if (!same) return std::nullopt;
+  const Summary& kept = same->plan.summary;
+  if (is_tie(kept.step_time, fresh.summary.step_time)) return same;
+  const bool is_as_good = kept.step_time < fresh.summary.step_time ||
+                          (old.recipe == fresh.recipe && is_tie(kept.objective, fresh.summary.objective));
+  return is_as_good && !std::ranges::is_sorted(match.nodes.to_new) ? same : std::nullopt;
+}
+
+PlannedProgram keep_ties(const PlannedProgram& old, PlannedProgram fresh, const PlanOptions& options) {
+  const Plan& plan = fresh.plan;
+  if (std::optional<PlannedProgram> same = old_steps_if_tied(old.plan, plan, options.recipes))
+    return std::move(*same);
+  StepPlanner planner(blank_plan(plan.source_model(), plan.recipe, plan.mesh, plan.cluster), options);
+  Solution kept = solve_like(old, planner.formulation(), options);
+  Solution found = solve_like(fresh, planner.formulation(), options);
+  if (!found.fits) return fresh;
+  if (kept.fits && is_tie(kept.cost, found.cost)) {
+    found = std::move(kept);
+  } else {
+    undo_idle_changes(planner.formulation(), kept.choice, limit_of(options), found);
+  }
+  found.lower_bound = static_cast<double>(plan.summary.lower_bound);
+  PlannedProgram mixed = planner.adopt(std::move(found));
+  // Choices of equal cost may still overlap differently.
+  return is_tie(mixed.plan.summary.step_time, plan.summary.step_time) ? std::move(mixed) : std::move(fresh);
+}
+
+PlannedProgram keep_all(const PlannedProgram& old, const Model& model, const Mesh& mesh,
+                        PlanOptions options) {
+  const RecipeOptions given = options.recipes;
+  const Recipe& was = old.plan.recipe;
+  options.recipes.microbatches = given.microbatches.value_or(was.microbatches);
+  options.recipes.recompute =
+      given.recompute.value_or(was.recomputed_blocks > 0 ? was.recompute : was.others);
+  const ProblemObserver on_problem = std::exchange(options.on_problem, {});
+  const Plan fresh = make_plan(model, mesh, options).plan;  // For its bound.
+  const bool has_same_blocks = match_graphs(old.plan.source_model(), fresh.source_model()).has_same_form;
+  const Recipe recipe = has_same_blocks ? with_old_choices(fresh.recipe, was, given) : fresh.recipe;
+
+  StepPlanner planner(blank_plan(fresh.source_model(), recipe, mesh, options.cluster), options);
+  if (on_problem)
+    on_problem(planner.formulation().problem(old_choices(planner.formulation(), old)), limit_of(options));
+  Solution kept = solve_like(old, planner.formulation(), options);
+  kept.lower_bound =
+      static_cast<double>(recipe == fresh.recipe ? fresh.summary.lower_bound : planner.least_compute());
+  PlannedProgram planned = planner.adopt(std::move(kept));
+  // The same choices may take other routes on another cluster, so the old steps go first if they make them.
+  std::optional<PlannedProgram> same = transplant(old.plan, planned.plan);
+  return same && strategies_of(same->plan) == strategies_of(planned.plan) ? std::move(*same)
+                                                                          : std::move(planned);
+}
+
+}  // namespace
+
+PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options, const Guide& guide) {
+  if (guide.old == nullptr || guide.old->plan.strategy != options.strategy)
+    return make_plan(std::move(model), mesh, options);
+  if (guide.where == Guide::Where::possible) return keep_all(*guide.old, model, mesh, options);
+  return keep_ties(*guide.old, make_plan(std::move(model), mesh, options), options);
+}
+
+}  // namespace dtplan
