@@ -56,7 +56,9 @@ class Check(Guarded):
         self.assertEqual(verdict["moved"], {"graph": "1 pin changed"})
         self.assertEqual(verdict["after"]["collectives"], verdict["before"]["collectives"] + 1)
         first = verdict["changes"][0]
-        self.assertEqual((first["change"], first["what"], first["name"]), ("added", "all_gather over dp", "y"))
+        self.assertEqual(
+            (first["change"], first["what"], first["name"]), ("added", "all_gather over dp", "y")
+        )
         self.assertEqual(first["comm_bytes"], 2048 * 1024 * 4 * 3 // 4)
         text = self.dtplan("check", "plans/base.json", status=1).stdout
         self.assertRegex(text, r"\+6\.00 MiB .* added +all_gather over dp +y +S\(0\) -> R")
@@ -68,11 +70,15 @@ class Check(Guarded):
 
     def test_renaming_and_reordering_pass_and_change_no_choice(self):
         graph = self.llama()
-        for seed, flags in enumerate([(), ("--strategy", "fsdp+tp"), ("--optimizer", "adamw", "--memory", "6GiB")]):
+        for seed, flags in enumerate(
+            [(), ("--strategy", "fsdp+tp"), ("--optimizer", "adamw", "--memory", "6GiB")]
+        ):
             with self.subTest(flags):
                 self.baseline(graph, "--mesh", "dp=4,tp=2", *flags)
                 generator = random.Random(seed)
-                names = names_in(graph["inputs"]) + [n for op in graph["ops"] for n in names_in(op["outputs"])]
+                names = names_in(graph["inputs"]) + [
+                    n for op in graph["ops"] for n in names_in(op["outputs"])
+                ]
                 swapped = dict(zip(names, generator.sample(names, len(names))))
                 edited = reordered(renamed(graph, lambda name, to=swapped: to.get(name, name)), generator)
                 self.write("graph.json", edited)
@@ -87,9 +93,13 @@ class Check(Guarded):
         self.assertEqual(len(self.verdict(status=1)["failures"]), 3)
         self.verdict("--tolerance", "200%")
         for metric, words in [("time", "step time"), ("bytes", "communicated"), ("memory", "peak memory")]:
-            (failure,) = self.verdict("--tolerance", "200", "--tolerance", f"{metric}=0.5%", status=1)["failures"]
+            (failure,) = self.verdict("--tolerance", "200", "--tolerance", f"{metric}=0.5%", status=1)[
+                "failures"
+            ]
             self.assertIn(words, failure)
-        self.assertIn("did you mean 'time'", self.dtplan("check", "plans", "--tolerance", "tim=1", status=2).stderr)
+        self.assertIn(
+            "did you mean 'time'", self.dtplan("check", "plans", "--tolerance", "tim=1", status=2).stderr
+        )
         self.dtplan("check", "plans", "--tolerance", "nan", status=2)
 
     def test_a_new_fallback_fails_whatever_it_costs(self):
@@ -220,15 +230,21 @@ class Diff(Guarded):
 
     def test_changes_are_ranked_and_add_up_to_the_totals(self):
         for strategy in ("ddp", "fsdp+tp"):
-            self.dtplan("plan", CONFIG, *SMALL_LLAMA, "--mesh", "dp=4,tp=2", "--strategy", strategy, "-o", strategy)
+            self.dtplan(
+                "plan", CONFIG, *SMALL_LLAMA, "--mesh", "dp=4,tp=2", "--strategy", strategy, "-o", strategy
+            )
         diff = self.answer("diff", "ddp", "fsdp+tp")
-        grown = {key: diff["after"][key] - diff["before"][key] for key in ("compute_us", "comm_us", "comm_bytes")}
+        grown = {
+            key: diff["after"][key] - diff["before"][key] for key in ("compute_us", "comm_us", "comm_bytes")
+        }
         times = [change["time_us"] for change in diff["changes"]]
         self.assertEqual(times, sorted(times, key=abs, reverse=True))
         self.assertAlmostEqual(sum(times), grown["compute_us"] + grown["comm_us"], places=3)
         self.assertEqual(sum(change["comm_bytes"] for change in diff["changes"]), grown["comm_bytes"])
         self.assertEqual(diff["moved"], {"options": "strategy ddp -> fsdp+tp"})
-        self.assertRegex(self.dtplan("diff", "ddp", "fsdp+tp", "--exit-code", status=1).stdout, r"in \S*layers\.\*\.")
+        self.assertRegex(
+            self.dtplan("diff", "ddp", "fsdp+tp", "--exit-code", status=1).stdout, r"in \S*layers\.\*\."
+        )
         self.dtplan("diff", "-", "ddp", "--exit-code", stdin=(self.folder / "ddp").read_bytes())
 
 
@@ -240,10 +256,14 @@ class From(Guarded):
         return re.sub(r",period=\d+,unit=\d+", "", text), [each["placement"] for each in plan["inputs"]]
 
     def test_a_new_cluster_prices_the_same_steps(self):
-        old = json.loads(self.baseline(self.llama(), "--mesh", "dp=4,tp=2", "--pin", "*q_proj.weight=S(1),S(1)"))
+        old = json.loads(
+            self.baseline(self.llama(), "--mesh", "dp=4,tp=2", "--pin", "*q_proj.weight=S(1),S(1)")
+        )
         self.assertEqual(self.answer("plan", "--from", "plans/base.json")["steps"], old["steps"])
         (self.folder / "graph.json").unlink()
-        self.assertIn("h100 -> a100", self.dtplan("plan", "--from", "plans/base.json", "--cluster", "a100").stdout)
+        self.assertIn(
+            "h100 -> a100", self.dtplan("plan", "--from", "plans/base.json", "--cluster", "a100").stdout
+        )
         new = self.read("plan.json")
         unpriced = [[{**step, "time_us": 0} for step in plan["steps"]] for plan in (old, new)]
         self.assertEqual(*unpriced)
@@ -263,11 +283,15 @@ class From(Guarded):
         self.assertNotEqual(self.choices(fresh), self.choices(old))
         self.dtplan("plan", "--from", "old", "--layers", 3)
         self.dtplan("verify")
-        self.assertIn("leave --from out", self.dtplan("plan", "--from", "old", "--memory", "1GiB", status=1).stderr)
+        self.assertIn(
+            "leave --from out", self.dtplan("plan", "--from", "old", "--memory", "1GiB", status=1).stderr
+        )
 
     def test_a_carried_plan_runs(self):
         self.dtplan("plan", self.write("small.json", MLP), "--strategy", "random", "--seed", 3, "-o", "old")
-        self.write("small.json", json.dumps(MLP).replace("4096", "10").replace("2048", "7").replace("1024", "5"))
+        self.write(
+            "small.json", json.dumps(MLP).replace("4096", "10").replace("2048", "7").replace("1024", "5")
+        )
         self.dtplan("plan", "--from", "old")
         self.assertEqual(self.choices(self.read("plan.json")), self.choices(self.read("old")))
         self.assertTrue(self.answer("run")["ok"])

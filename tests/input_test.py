@@ -27,7 +27,12 @@ def graph_of(*ops, outputs=("y",)):
         for op, result, *operands in ops
     ]
     inputs = [{"name": "x", "shape": [4, 6], "dtype": "float32"}]
-    return {"mesh": {"axes": [{"name": "dp", "size": 2}]}, "inputs": inputs, "ops": listed, "outputs": outputs}
+    return {
+        "mesh": {"axes": [{"name": "dp", "size": 2}]},
+        "inputs": inputs,
+        "ops": listed,
+        "outputs": outputs,
+    }
 
 
 class OrdinaryFiles(CommandCase):
@@ -41,9 +46,13 @@ class OrdinaryFiles(CommandCase):
         for why, variant in {
             "UTF-16 with no mark": MLP_TEXT.encode("utf-16-le"),
             "UTF-32": MLP_TEXT.encode("utf-32"),
-            "gzip in two members": b"".join(gzip.compress(p.encode()) for p in (MLP_TEXT[:half], MLP_TEXT[half:])),
+            "gzip in two members": b"".join(
+                gzip.compress(p.encode()) for p in (MLP_TEXT[:half], MLP_TEXT[half:])
+            ),
             "a comment ended by a lone CR": MLP_TEXT.replace("\n", " // note\r"),
-            "a note among the arguments": MLP_TEXT.replace('"approximate"', '"comment": "fast", "approximate"'),
+            "a note among the arguments": MLP_TEXT.replace(
+                '"approximate"', '"comment": "fast", "approximate"'
+            ),
             "letter case": MLP_TEXT.replace("S(0)", "shard(DIM=0)").replace("float32", "TORCH.FLOAT32"),
         }.items():
             with self.subTest(why):
@@ -57,7 +66,9 @@ class OrdinaryFiles(CommandCase):
             self.assertEqual((op["attrs"]["other"], op["outputs"]), (word, ["NaN Infinity"]))
 
     def test_ops_out_of_order(self):
-        graph = self.answer("model", EXAMPLES / "llama3-8b.config.json", "--layers", 1, "--batch", 8, "--seq", 64)
+        graph = self.answer(
+            "model", EXAMPLES / "llama3-8b.config.json", "--layers", 1, "--batch", 8, "--seq", 64
+        )
         clean = self.planned(graph, "--mesh", "dp=4")
         self.assertEqual(self.planned({**graph, "ops": graph["ops"][::-1]}, "--mesh", "dp=4"), clean)
         random.Random(0).shuffle(graph["ops"])
@@ -73,7 +84,9 @@ class OrdinaryFiles(CommandCase):
         self.assertGreaterEqual(len(EXPORTS), 3)
         for export in EXPORTS:
             with self.subTest(export.name):
-                done = self.dtplan("run", export, "--mesh", "dp=2,tp=2", "--strategy", "tp", "--json", "-o", "p")
+                done = self.dtplan(
+                    "run", export, "--mesh", "dp=2,tp=2", "--strategy", "tp", "--json", "-o", "p"
+                )
                 self.assertTrue(json.loads(done.stdout)["ok"])
                 self.assertIn("in a pickle, which is never read", done.stderr)
                 self.assertEqual(self.read("p")["outputs"][0]["shape"], [4, 6, 11])
@@ -143,7 +156,9 @@ class BadFiles(CommandCase):
         ]:
             header = json.dumps(tensors).encode()
             path = self.write("in", struct.pack("<Q", len(header)) + header + bytes(8))
-            self.assertIn(message, self.dtplan("run", TINY, "--mesh", "dp=2", "--inputs", path, status=2).stderr)
+            self.assertIn(
+                message, self.dtplan("run", TINY, "--mesh", "dp=2", "--inputs", path, status=2).stderr
+            )
 
     def test_past_a_limit_the_refusal_takes_little_memory(self):
         op = '{"op":"neg","inputs":{"self":"x"},"outputs":["y"]},'
@@ -165,7 +180,9 @@ class BadFiles(CommandCase):
 
     @unittest.skipUnless(os.path.exists("/dev/full"), "there is no /dev/full")
     def test_a_full_disk(self):
-        self.assertIn("free some space", self.dtplan("plan", EXAMPLES / "mlp.json", "-o", "/dev/full", status=3).stderr)
+        self.assertIn(
+            "free some space", self.dtplan("plan", EXAMPLES / "mlp.json", "-o", "/dev/full", status=3).stderr
+        )
 
 
 if __name__ == "__main__":

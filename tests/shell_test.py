@@ -54,7 +54,12 @@ class Shell(CommandCase):
                 terminal, child = pty.openpty()
                 environment = {**os.environ, "TERM": "xterm", "NO_COLOR": setting}
                 subprocess.run(
-                    [BINARY, *arguments], stdout=child, stderr=child, env=environment, cwd=self.folder, check=False
+                    [BINARY, *arguments],
+                    stdout=child,
+                    stderr=child,
+                    env=environment,
+                    cwd=self.folder,
+                    check=False,
                 )
                 self.assertEqual(b"\033[1;" in os.read(terminal, 4096), is_coloured)
                 os.close(child)

@@ -5,7 +5,9 @@
 #include <numeric>
 #include <utility>
 
+#include "planner/compare/graph_match.h"
 #include "planner/compare/old_choices.h"
+#include "planner/compare/reordering.h"
 #include "planner/compare/transplant.h"
 #include "planner/plan/step_planner.h"
 #include "planner/step/step_model.h"
@@ -94,8 +96,7 @@ Recipe with_old_choices(Recipe fresh, const Recipe& old, const RecipeOptions& op
   return fresh;
 }
 
-/// For a graph that differs from the old one in names and order at most. The old steps stay in their order
-/// too, since another order has another peak and another overlap.
+/// For a graph that differs from the old one in names, and in the order of its inputs and outputs, at most.
 std::optional<PlannedProgram> old_steps_if_tied(const Plan& old, const Plan& fresh,
                                                 const RecipeOptions& recipes) {
   const GraphMatch match = match_graphs(old.source_model(), fresh.source_model());
@@ -116,7 +117,9 @@ std::optional<PlannedProgram> old_steps_if_tied(const Plan& old, const Plan& fre
   if (is_tie(kept.step_time, fresh.summary.step_time)) return same;
   const bool is_as_good = kept.step_time < fresh.summary.step_time ||
                           (old.recipe == fresh.recipe && is_tie(kept.objective, fresh.summary.objective));
-  return is_as_good && !std::ranges::is_sorted(match.nodes.to_new) ? same : std::nullopt;
+  const bool is_reordered =
+      !std::ranges::is_sorted(match.inputs.to_new) || !std::ranges::is_sorted(match.outputs.to_new);
+  return is_as_good && is_reordered ? same : std::nullopt;
 }
 
 PlannedProgram keep_ties(const PlannedProgram& old, PlannedProgram fresh, const PlanOptions& options) {
@@ -133,9 +136,13 @@ PlannedProgram keep_ties(const PlannedProgram& old, PlannedProgram fresh, const 
     undo_idle_changes(planner.formulation(), kept.choice, limit_of(options), found);
   }
   found.lower_bound = static_cast<double>(plan.summary.lower_bound);
-  PlannedProgram mixed = planner.adopt(std::move(found));
-  // Choices of equal cost may still overlap differently.
-  return is_tie(mixed.plan.summary.step_time, plan.summary.step_time) ? std::move(mixed) : std::move(fresh);
+  try {
+    PlannedProgram mixed = planner.adopt(std::move(found));
+    // Choices of equal cost may still overlap differently.
+    return is_tie(mixed.plan.summary.step_time, plan.summary.step_time) ? std::move(mixed) : std::move(fresh);
+  } catch (const Rejection&) {  // The mix has a move that the target cannot run.
+    return fresh;
+  }
 }
 
 PlannedProgram keep_all(const PlannedProgram& old, const Model& model, const Mesh& mesh,
@@ -168,6 +175,7 @@ PlannedProgram keep_all(const PlannedProgram& old, const Model& model, const Mes
 PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options, const Guide& guide) {
   if (guide.old == nullptr || guide.old->plan.strategy != options.strategy)
     return make_plan(std::move(model), mesh, options);
+  adopt_order(model, guide.old->plan.source_model());
   if (guide.where == Guide::Where::possible) return keep_all(*guide.old, model, mesh, options);
   return keep_ties(*guide.old, make_plan(std::move(model), mesh, options), options);
 }

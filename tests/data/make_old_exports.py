@@ -18,7 +18,9 @@ class Block(nn.Module):
     def forward(self, ids):
         x = self.embed(ids) * self.scale
         batch, length, _ = x.shape
-        q, k, v = (p.reshape(batch, length, 2, 4).transpose(1, 2) for p in self.qkv(self.norm(x)).split(8, -1))
+        q, k, v = (
+            p.reshape(batch, length, 2, 4).transpose(1, 2) for p in self.qkv(self.norm(x)).split(8, -1)
+        )
         hidden = ~torch.ones(length, length, dtype=torch.bool).tril()
         mixed = (q @ k.transpose(-1, -2)).masked_fill(hidden, float("-inf")).softmax(-1) @ v
         return self.out(x + nn.functional.gelu(mixed.transpose(1, 2).reshape(batch, length, 8)))

@@ -34,7 +34,7 @@ def compact(value):
 def one_op_graphs():
     """The tests' case with the fewest bytes for each operator."""
     graphs = {}
-    for line in gzip.open(ROOT / "tests/data/op_cases.jsonl.gz"):
+    for line in gzip.decompress((ROOT / "tests/data/op_cases.jsonl.gz").read_bytes()).splitlines():
         graph = json.loads(line)["graph"]
         name = graph["ops"][-1]["op"].split(".")[:2]
         graphs.setdefault(tuple(name), []).append(compact(graph))
@@ -81,13 +81,24 @@ def seeds():
         "safetensors": [struct.pack("<Q", len(header)) + header + bytes(24)],
         "problem": files("problem.json"),
         "log": [LOG.encode()],
-        "flags": [b"a=2,b=3\n70GiB\nMod(Pow(Symbol('s0'), Integer(2)), 5)\nS(0,period=6,unit=2),Partial(max)"],
+        "flags": [
+            b"a=2,b=3\n70GiB\nMod(Pow(Symbol('s0'), Integer(2)), 5)\nS(0,period=6,unit=2),Partial(max)"
+        ],
     }
 
 
 def main():
     folder = Path(sys.argv[2])
-    words = {b"-1", b"0", b"1e308", b"2147483648", b"9223372036854775807", b"-9223372036854775808", b"null", b"[]"}
+    words = {
+        b"-1",
+        b"0",
+        b"1e308",
+        b"2147483648",
+        b"9223372036854775807",
+        b"-9223372036854775808",
+        b"null",
+        b"[]",
+    }
     for reader, inputs in seeds().items():
         (folder / reader).mkdir(parents=True, exist_ok=True)
         for number, contents in enumerate(inputs):
