@@ -42,7 +42,9 @@ Completion completion_of(const CLI::Option& option) {
 /// With the program's own flags that a subcommand takes too.
 std::vector<Completion> completions_of(const CLI::App& command) {
   std::vector<Completion> all;
-  for (const CLI::Option* option : command.get_options()) all.push_back(completion_of(*option));
+  for (const CLI::Option* option : command.get_options()) {
+    if (!option->get_group().empty()) all.push_back(completion_of(*option));
+  }
   if (command.get_parent() != nullptr)
     all.push_back(completion_of(*command.get_parent()->get_option("--verbose")));
   return all;

@@ -1,5 +1,5 @@
 #include "app/commands.h"
-#include "app/planning_flags.h"
+#include "app/recorded_flags.h"
 #include "planner/base/limits.h"
 #include "planner/io/ranking_text.h"
 
@@ -13,7 +13,7 @@ struct SearchFlags {
   bool json = false;
 };
 
-std::string rank_meshes(const SearchFlags& flags) {
+std::string rank_meshes(const SearchFlags& flags, const CLI::App& command) {
   if (!flags.output.empty()) io::check_plan_destination(flags.output);
   ProgressLine progress("reading the graph");
   io::Document document = flags.planning.open(flags.graph);
@@ -23,8 +23,11 @@ std::string rank_meshes(const SearchFlags& flags) {
       flags.graph, [&] { return search_meshes(std::move(document.model()), options, flags.search); });
   flags.planning.trace(ranking.best, flags.json);
   if (!flags.output.empty()) {
-    io::write_atomically(flags.output, io::plan_text(ranking.best.plan, document.weights,
-                                                     io::Path(flags.output).parent_path(), options.threads));
+    io::Origin origin = origin_of(command, flags.graph);
+    origin.options.insert(origin.options.begin(), {"--mesh", to_string(ranking.best.plan.mesh)});
+    io::write_text(flags.output,
+                   io::plan_text(ranking.best.plan, document.weights, io::Path(flags.output).parent_path(),
+                                 options.threads, origin));
   }
   if (flags.json) return io::ranking_json(ranking);
   return io::ranking_text(ranking) + (flags.output.empty() ? "" : fmt::format("\nwrote {}\n", flags.output));
@@ -56,7 +59,7 @@ void add_search_command(CLI::App& app) {
   command.add_option("-o,--output", flags->output, "Writes the best plan")->type_name("FILE");
   command.add_flag("--json", flags->json, "Prints the ranking as JSON");
   command.footer("Example:\n  dtplan search examples/llama3-8b-train.json.gz --gpus 64 --optimizer adamw");
-  command.callback([flags] { print(rank_meshes(*flags)); });
+  command.callback([flags, &command] { print(rank_meshes(*flags, command)); });
 }
 
 }  // namespace dtplan::app

@@ -149,6 +149,12 @@ class Check(Guarded):
         here.rename(self.folder / "thère")
         self.assertIn("1 passed", self.dtplan("check", "thère", "--update").stdout)
 
+    def test_run_and_search_write_baselines_too(self):
+        flags = (EXAMPLES / "tiny/llama-train.pt2", "--strategy", "fsdp")
+        self.dtplan("run", *flags, "--mesh", "dp=2", "-o", "run.json")
+        self.dtplan("search", *flags, "--gpus", 2, "-o", "search.json")
+        self.assertIn("2 passed", self.dtplan("check", ".").stdout)
+
     def test_graph_points_it_at_another(self):
         self.baseline(split_mlp())
         (self.folder / "graph.json").unlink()
