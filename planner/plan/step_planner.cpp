@@ -240,7 +240,7 @@ PlannedProgram StepPlanner::finish(const SolveOptions& options) {
 
 PlannedProgram StepPlanner::adopt(Solution solution) {
   found_.solution = std::move(solution);
-  if (found_.solution.fits) best_ = realise(found_.solution, true);
+  if (found_.solution.fits) best_ = realise(found_.solution);
   return take_best();
 }
 
