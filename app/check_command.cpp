@@ -27,7 +27,7 @@ struct Baseline {
 Baseline open_baseline(const io::Path& path, bool will_replace) {
   Baseline baseline;
   try {
-    io::Document document = io::open_plan(path);
+    io::Document document = io::open_old_plan(path);
     baseline = {std::move(document.origin), PlannedProgram{std::get<Plan>(std::move(document.contents)), {}}};
   } catch (const Error& error) {
     baseline = {io::open_origin(path), std::nullopt, error.what()};

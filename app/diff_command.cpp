@@ -16,7 +16,7 @@ struct DiffFlags {
 };
 
 PlannedProgram lowered(const io::Path& path) {
-  Plan plan = std::get<Plan>(io::open_plan(path).contents);
+  Plan plan = std::get<Plan>(io::open_old_plan(path).contents);
   Program program = io::in_file(path, [&] { return lower(plan); });
   return {std::move(plan), std::move(program)};
 }

@@ -1,5 +1,6 @@
 #include "app/commands.h"
 #include "app/recorded_flags.h"
+#include "planner/io/baselines.h"
 #include "planner/io/diff_text.h"
 #include "planner/io/problem_export.h"
 #include "planner/io/summary_text.h"
@@ -33,7 +34,7 @@ Outcome plan_afresh(const PlanFlags& flags, io::Origin origin, ProgressLine& pro
 /// Whatever the command line does not name stays as the old plan has it.
 Outcome plan_from_old(const PlanFlags& flags, const io::Origin& given, ProgressLine& progress,
                       ProblemObserver on_problem) {
-  io::Document document = io::open_plan(flags.from);
+  io::Document document = io::open_old_plan(flags.from);
   io::Origin recorded = document.origin;
   Program program = io::in_file(flags.from, [&] { return lower(std::get<Plan>(document.contents)); });
   const PlannedProgram old{std::get<Plan>(document.contents), std::move(program)};

@@ -90,6 +90,7 @@ class ChangeFinder {
       note(old_node, node, was.operation->is_fallback() ? "fallback" : "",
            is.operation->is_fallback() ? "fallback" : "");
     for (size_t slot = 0; slot < std::min(was.inputs.size(), is.inputs.size()); ++slot) {
+      if (!is.body().reads[slot]) continue;
       const TensorId partner = match_.tensors.to_new[was.inputs[slot]];
       if (partner != kNone && match_.tensors.to_old[is.inputs[slot]] != kNone && partner != is.inputs[slot]) {
         note(old_node, node, "reads " + graph_.tensors[partner].name,

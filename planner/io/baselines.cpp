@@ -4,6 +4,7 @@
 
 #include "planner/base/text.h"
 #include "planner/io/origin_json.h"
+#include "planner/io/plan_json.h"
 
 namespace dtplan::io {
 namespace {
@@ -55,6 +56,23 @@ std::vector<Path> find_baselines(const std::vector<std::string>& files_or_folder
     }
   }
   return baselines;
+}
+
+Document open_old_plan(const Path& path) {
+  try {
+    return open_plan(path);
+  } catch (const Rejection&) {
+    return in_file(path, [&]() -> Document {
+      Json json = parse_json(read_text(path));
+      const Field document(json);
+      if (document.find("summary") && json["summary"].is_object()) {
+        for (const char* derived :
+             {"exposed_comm_us", "tokens_per_s_per_gpu", "samples_per_s_per_gpu", "mfu"})
+          json["summary"].erase(derived);
+      }
+      return {plan_from_json(document), {}, open_origin(path)};
+    });
+  }
 }
 
 Origin open_origin(const Path& plan) {
