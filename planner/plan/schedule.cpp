@@ -10,18 +10,33 @@ namespace {
 
 TensorId viewed_tensor(const Node& view) { return view.inputs[view.body().first_read_slot()]; }
 
+/// By node: whether it is a slice that an output looks through. As a view it would keep all that it was cut
+/// from alive.
+std::vector<bool> slices_of_outputs(const Graph& graph) {
+  std::vector<bool> is_slice(graph.nodes.size());
+  for (const GraphOutput& output : graph.outputs) {
+    int node = graph.tensors[output.tensor].producer;
+    while (node != kNone && graph.nodes[node].body().is_view() && !is_slice[node]) {
+      is_slice[node] = graph.nodes[node].body().contains<prim::Slice>();
+      if (!is_slice[node]) node = graph.tensors[viewed_tensor(graph.nodes[node])].producer;
+    }
+  }
+  return is_slice;
+}
+
 }  // namespace
 
 Schedule::Schedule(const Graph& graph, const Pins& pins)
     : graph_(graph), live_(live_nodes(graph)), root_(graph.tensors.size()), uses_(graph.tensors.size()) {
   std::iota(root_.begin(), root_.end(), 0);
+  const std::vector<bool> is_copied = slices_of_outputs(graph);
   std::vector<int> ops;
   std::vector<int> ops_until_done(graph.tensors.size());  // By root.
   for (int index = 0; index < count(graph.nodes); ++index) {
     const Node& node = graph.nodes[index];
     if (!live_[index]) continue;
     // A pinned view has one placement for all its readers, so it is a tensor in its own right.
-    if (node.body().is_view() &&
+    if (node.body().is_view() && !is_copied[index] &&
         std::ranges::none_of(node.outputs, [&](TensorId id) { return pins.tensors.contains(id); })) {
       for (const TensorId output : node.outputs) root_[output] = root_[viewed_tensor(node)];
       continue;
