@@ -62,6 +62,9 @@ int dispatch(int argc, char** argv) {
   dtplan::app::add_lower_command(app);
   dtplan::app::add_check_command(app);
   dtplan::app::add_diff_command(app);
+  dtplan::app::add_explain_command(app);
+  dtplan::app::add_report_command(app);
+  dtplan::app::add_emit_command(app);
   dtplan::app::add_model_command(app);
   dtplan::app::add_calibrate_command(app);
   dtplan::app::add_solve_command(app);

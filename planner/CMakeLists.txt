@@ -3,3 +3,4 @@ add_library(dtplan_planner STATIC ${sources})
 target_link_libraries(dtplan_planner
   PUBLIC dtplan_options fmt::fmt spdlog::spdlog nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE simdjson::simdjson dtplan_minizip)
+include(io/report/embed.cmake)

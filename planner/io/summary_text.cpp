@@ -6,6 +6,7 @@
 #include <span>
 
 #include "planner/base/text.h"
+#include "planner/explain/layer_names.h"
 #include "planner/io/text_table.h"
 #include "planner/step/recipe_text.h"
 #include "planner/step/throughput.h"
@@ -90,15 +91,6 @@ std::string collective_table(const Plan& plan, const Program& program) {
   }
   const int hidden = count(totals) - kMostRows;
   return format_table("<<>>>", rows) + (hidden > 0 ? fmt::format("and {} cheaper kinds\n", hidden) : "");
-}
-
-/// "layers.12.mlp.fc1" becomes "layers.*.mlp.fc1". A name with no dots is cut at underscores.
-std::string fold_layers(const std::string& name) {
-  const char separator = name.find('.') != std::string::npos ? '.' : '_';
-  std::vector<std::string> parts;
-  for (const std::string_view part : split(name, separator))
-    parts.emplace_back(parse_integer(part) ? "*" : part);
-  return join(parts, std::string(1, separator));
 }
 
 /// The same weight of every layer.

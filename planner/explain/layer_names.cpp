@@ -1,0 +1,15 @@
+#include "planner/explain/layer_names.h"
+
+#include "planner/base/text.h"
+
+namespace dtplan {
+
+std::string fold_layers(const std::string& name) {
+  const char separator = name.find('.') != std::string::npos ? '.' : '_';
+  std::vector<std::string> parts;
+  for (const std::string_view part : split(name, separator))
+    parts.emplace_back(parse_integer(part) ? "*" : part);
+  return join(parts, std::string(1, separator));
+}
+
+}  // namespace dtplan
