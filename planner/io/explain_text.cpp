@@ -192,7 +192,8 @@ std::string legality_text(const Legality& legality) {
   std::string legal;
   for (const std::string& line : legality.legal) legal += line + "\n";
   std::string illegal;
-  for (const auto& [what, why] : legality.illegal) illegal += printable(what + ": " + why) + "\n";
+  for (const auto& [what, why] : legality.illegal)
+    illegal += fmt::format("{}: {}\n", printable(what), printable(why));
   return (legal.empty() ? "" : section("legal along each axis", legal)) +
          (illegal.empty() ? "" : section("illegal", illegal));
 }
