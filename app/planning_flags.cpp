@@ -5,7 +5,6 @@
 #include "planner/base/text.h"
 #include "planner/io/trace_text.h"
 #include "planner/plan/layouts.h"
-#include "planner/plan/pytorch_limits.h"
 
 namespace dtplan::app {
 
@@ -79,7 +78,6 @@ PlanOptions PlanningFlags::options(ProgressLine& progress, const Cluster& cluste
   options.is_explicit = explicit_;
   options.recipes = recipe_.options();
   options.is_for_pytorch = target_ == "torch";
-  if (options.is_for_pytorch) keep_recipes_for_pytorch(options.recipes);
   if (time_limit_ > 0) options.time_limit_s = time_limit_;
   options.start = start_;
   if (keeps_best_on_interrupt_) options.stop = &stop_on_interrupt();

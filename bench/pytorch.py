@@ -71,7 +71,7 @@ def with_tensor_parallelism(model: Any, mesh: Any) -> Any:
 def plans_for(model: Any, tokens: torch.Tensor) -> dict[str, dtplan.Plan]:
     with tempfile.TemporaryDirectory() as folder:
         graph = dtplan.export(model, {"input_ids": tokens, "labels": tokens}, path=Path(folder, "graph.json"))
-        plan = functools.partial(dtplan.plan, graph, cluster=CLUSTER, flags=["--recompute", "none"])
+        plan = functools.partial(dtplan.plan, graph, cluster=CLUSTER, recompute="none", microbatches=1)
         plans = {f"dtplan {name}": plan({"x": WORLD}, strategy=name) for name in ("fsdp", "tp")}
         # The free search gets no more memory than the larger of the two fixed layouts takes.
         memory = max(fixed.summary["peak_memory_bytes"] for fixed in plans.values())

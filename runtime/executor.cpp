@@ -161,20 +161,12 @@ class StepRun {
     }
   }
 
-  /// A random op draws as it does in the source graph, and so does its recomputation.
-  int stream_of(int node) const {
-    if (!plan_.source) return node;
-    const Graph& source = plan_.source->graph;
-    const TensorId tensor = source_tensor(source, graph_.tensors[graph_.nodes[node].outputs[0]].name);
-    return tensor == kNone ? node : source.tensors[tensor].producer;
-  }
-
   std::vector<Array> run_op(int node, const Program::Command& command, std::vector<Array>& operands,
                             uint64_t seed) {
     const Operation& operation = *graph_.nodes[node].operation;
     if (!operation.accumulates || !values_[command.writes[0]].storage)
       return BodyRun(operation.body, *command.sharded, plan_.mesh, rank_, backend_)
-          .run(operands, seed, stream_of(node));
+          .run(operands, seed, source_node(plan_, node));
     const Array& sum = values_[command.writes[0]];
     const Array part =
         BodyRun(operation.body, *command.sharded, plan_.mesh, rank_, backend_).run(operands, seed, node)[0];

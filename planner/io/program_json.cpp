@@ -6,6 +6,7 @@
 #include "planner/base/overloaded.h"
 #include "planner/io/json.h"
 #include "planner/plan/pytorch_limits.h"
+#include "planner/step/step_model.h"
 
 namespace dtplan::io {
 namespace {
@@ -104,6 +105,7 @@ class ProgramWriter {
     out.add_list("mesh", plan_.mesh.axis_count(), 1, [&](int axis) {
       return Json{{"name", plan_.mesh.axes()[axis].name}, {"size", plan_.mesh.size(axis)}};
     });
+    out.add("microbatches", graph_.microbatches);
     out.add_list("inputs", count(graph_.inputs), 1, [&](int index) { return input(index); });
     out.add_list("outputs", count(graph_.outputs), 1, [&](int index) {
       const GraphOutput& output = graph_.outputs[index];
@@ -124,9 +126,8 @@ class ProgramWriter {
  private:
   Json input(int index) const {
     const GraphInput& input = graph_.inputs[index];
-    return {{"name", graph_.label(input)},
-            {"is_argument", input.kind == InputKind::input},
-            {"placement", plan_.input_text(index)}};
+    const char* const held = input.kind == InputKind::microbatch_index ? "microbatch" : "state";
+    return {{"name", graph_.label(input)}, {"kind", input.kind == InputKind::input ? "argument" : held}};
   }
 
   int layout(const TensorType& type, const Placement& placement) {
@@ -161,6 +162,7 @@ class ProgramWriter {
     return {{"op", operation.name},
             {"arguments", arguments},
             {"is_view", operation.body.is_view()},
+            {"accumulates", operation.accumulates},
             {"writes_in_place", !operation.writes.empty()},
             {"is_plain_call", is_plain_call(plan_.model, node, sharded)},
             {"steps", steps},
@@ -177,7 +179,7 @@ class ProgramWriter {
         kernels_.push_back(kernel(node, *command.sharded));
         return count(kernels_) - 1;
       });
-      result["node"] = op->node;
+      result["stream"] = source_node(plan_, op->node);
       result["name"] = graph_.tensors[node.outputs[0]].name;
     } else if (const auto* step = instruction.as<Instruction::Redistribution>()) {
       result["move"] = to_string(step->move.kind);
@@ -185,8 +187,11 @@ class ProgramWriter {
       result["joins_bucket"] = command.joins_bucket;
       result["name"] = graph_.tensors[step->tensor].name;
     } else {
-      result["output"] = instruction.as<Instruction::Output>()->index;
+      const int output = instruction.as<Instruction::Output>()->index;
+      result["output"] = output;
+      result["name"] = graph_.outputs[output].name;
     }
+    result["is_once"] = command.is_once;
     result["reads"] = Json::array();
     for (const int value : command.reads) result["reads"].push_back(index_or_null(value));
     result["writes"] = command.writes;

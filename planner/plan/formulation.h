@@ -74,6 +74,10 @@ class Formulation {
   }
   /// See Plan::background_weight. It starts as 1.
   void set_background_weight(double weight) { background_weight_ = weight; }
+  /// Keeps room for one more tensor of an input's type and placement, throughout.
+  void reserve_like(int input) {
+    add_holding(input_ports_[input], space_.graph().inputs[input].tensor, 0, moments());
+  }
   /// What all runs of the graph's node `op` cost under one of its strategies.
   double op_cost(int op, int strategy) const;
 

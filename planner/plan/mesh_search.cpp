@@ -4,6 +4,7 @@
 
 #include "planner/base/parallel.h"
 #include "planner/plan/layouts.h"
+#include "planner/plan/pytorch_limits.h"
 #include "planner/plan/recipe_search.h"
 
 namespace dtplan {
@@ -42,7 +43,7 @@ class MeshSearch {
         serial_(options),
         search_(search),
         most_leaders_(std::max(2, kOpsToRefine / (1 + count(model.graph.nodes)))),
-        steps_(std::move(model), options.recipes, options.cluster) {
+        steps_(std::move(model), recipes_in_step(options), options.cluster) {
     serial_.threads = 1;
     serial_.on_progress = nullptr;
     const int domain = options.cluster.levels.front().gpus;

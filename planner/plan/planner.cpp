@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "planner/plan/layouts.h"
+#include "planner/plan/pytorch_limits.h"
 #include "planner/plan/recipe_search.h"
 
 namespace dtplan {
@@ -12,7 +13,7 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
   constexpr RecipeSearch::Patience kQuick{0.02, 4}, kThorough{-0.1, 64};
   model.mesh = mesh;
   warn_of_misfit(options.strategy, model.graph, mesh);
-  StepCatalog steps(std::move(model), options.recipes, options.cluster);
+  StepCatalog steps(std::move(model), recipes_in_step(options), options.cluster);
   RecipeSearch search(steps, mesh, options, options.time_limit_s ? kThorough : kQuick);
   search.screen();
   search.refine();

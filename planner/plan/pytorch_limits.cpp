@@ -55,26 +55,29 @@ TensorType stretched(TensorType type, const Placement& placement) {
 bool is_same_step(const Step& a, const Step& b) {
   if (a.primitive.index() != b.primitive.index() || a.operands != b.operands) return false;
   if (const auto* slice = a.as<prim::Slice>()) return slice->start == b.as<prim::Slice>()->start;
+  if (const auto* map = a.as<prim::Map>()) return map->function == b.as<prim::Map>()->function;
   const auto* constant = a.as<prim::Constant>();
   return constant == nullptr ||
          (constant->integer == b.as<prim::Constant>()->integer &&
           std::bit_cast<uint64_t>(constant->real) == std::bit_cast<uint64_t>(b.as<prim::Constant>()->real));
 }
 
-/// Traces the op again with its split dims longer. A size in an argument, or a count such as a mean's, then
-/// shows as another body. Shorter dims would not do: bodies treat a dim of size 1 apart.
-bool ignores_split_sizes(const Model& model, const Node& node, const ShardedBody& sharded) {
+/// Traces the op again with its split dims longer. A size in an argument, a count such as a mean's, or a
+/// pass's change then shows as another body. Shorter dims would not do: bodies treat a dim of size 1 apart.
+bool traces_alike_when_stretched(const Model& model, const Node& node, const ShardedBody& sharded) {
   const Body& body = node.body();
   const auto type_of = [&](int value) {
     return stretched(body.steps[value].type, sharded.values[value].made);
   };
   GraphBuilder builder(model.rules.registry);
-  NodeSpec spec = spec_of(model.graph, node);
-  spec.arguments = node.operation->arguments;  // Its slots are the ids of the inputs below.
-  for (int result = 0; result < count(spec.results); ++result) {
-    spec.results[result].name = fmt::format("result{}", result);
-    if (spec.results[result].type) spec.results[result].type = type_of(body.results[result]);
-  }
+  const Operation& operation = *node.operation;
+  // The slots of its arguments are the ids of the inputs below.
+  NodeSpec spec{operation.name, operation.arguments, {}, "", operation.fallback_reason, true};
+  int slots = 0;
+  for (Argument& argument : spec.arguments) for_each_slot(argument.value, [&](int) { ++slots; });
+  if (slots != body.input_count()) return false;
+  for (const int result : body.results)
+    spec.results.push_back({fmt::format("result{}", spec.results.size()), type_of(result)});
   try {
     for (int slot = 0; slot < body.input_count(); ++slot)
       builder.add_input(fmt::format("input{}", slot), type_of(slot), InputKind::input);
@@ -133,8 +136,7 @@ bool is_plain_call(const Model& model, const Node& node, const ShardedBody& shar
   for (int index = 0; index < count(body.steps); ++index) {
     if (depends_on_rank(body, sharded, index)) return false;
   }
-  return std::ranges::none_of(sharded.values, is_sharded, &ShardedBody::Entry::made) ||
-         ignores_split_sizes(model, node, sharded);
+  return traces_alike_when_stretched(model, node, sharded);
 }
 
 bool pytorch_can_split(const Body& body, const Split& split) {
@@ -143,14 +145,31 @@ bool pytorch_can_split(const Body& body, const Split& split) {
   return !splits_fused_positions(body, [&](int value) { return split.values[value].made.is_shard(); });
 }
 
-void keep_recipes_for_pytorch(RecipeOptions& recipes) {
-  if (recipes.optimizer != Optimizer::none)
-    throw InputError("--target torch leaves the update to PyTorch's optimizer; leave --optimizer out");
+RecipeOptions recipes_in_step(const PlanOptions& options) {
+  RecipeOptions recipes = options.recipes;
+  if (!options.is_for_pytorch) return recipes;
   if (recipes.is_fused) throw InputError("--target torch runs ops one by one; leave --fused out");
-  if (recipes.microbatches.value_or(1) != 1)
-    throw InputError(
-        "--target torch runs one batch a call; export a micro-batch, and leave --microbatches out");
-  recipes.microbatches = 1;
+  recipes.optimizer = Optimizer::none;
+  return recipes;
+}
+
+std::vector<int> state_outside_step(const Graph& graph, const PlanOptions& options) {
+  std::vector<int> inputs;
+  if (!options.is_for_pytorch || options.recipes.optimizer != Optimizer::adamw) return inputs;
+  for (const GraphOutput& output : graph.outputs) {
+    if (output.gradient_of != kNone) inputs.insert(inputs.end(), 2, output.gradient_of);
+  }
+  return inputs;
+}
+
+int64_t state_bytes_outside_step(const Plan& plan, const PlanOptions& options) {
+  const Graph& graph = plan.graph();
+  int64_t bytes = 0;
+  for (const int input : state_outside_step(graph, options)) {
+    const TensorType& type = graph.tensors[graph.inputs[input].tensor].type;
+    bytes = checked_add(bytes, local_bytes(type, plan.inputs[input], plan.mesh));
+  }
+  return bytes;
 }
 
 void check_pytorch_can_run(const Plan& plan, const Program& program) {
@@ -158,8 +177,6 @@ void check_pytorch_can_run(const Plan& plan, const Program& program) {
   if (plan.recipe.optimizer != Optimizer::none)
     throw Rejection("it holds an optimizer step, which is left to PyTorch; {}", kRemedy);
   if (plan.recipe.is_fused) throw Rejection("it has fused ops, which PyTorch runs one by one; {}", kRemedy);
-  if (graph.microbatches != 1)
-    throw Rejection("it has {} micro-batches, and a call runs one; {}", graph.microbatches, kRemedy);
   for (const Program::Value& value : program.values) {
     if (axes_of_kind(value.placement, AxisPlacement::single) == 0) continue;
     throw Rejection("'{}' is on a submesh, in {}, which PyTorch cannot run; take out the pins to At(i)",

@@ -205,7 +205,7 @@ void RecipeSearch::spare_some_blocks() {
   for (int tries = 0; tries < kMostTries && per_block > 0 && !is_out_of_time(); ++tries) {
     // Gathered weights that are kept only because there is room give way too.
     const Summary& summary = best_->summary();
-    const int64_t left = options_.memory_limit.value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
+    const int64_t left = best_->memory_limit().value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
                          summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2;
     Recipe recipe = best_->recipe();
     const auto spared = static_cast<int>(

@@ -75,6 +75,7 @@ StepPlanner::StepPlanner(Plan blank, const PlanOptions& options)
              options.is_for_pytorch ? pytorch_can_split : nullptr),
       formulation_(space_, options.is_explicit, options.threads) {
   plan_.is_narrowed = space_.is_narrowed();
+  for (const int input : state_outside_step(plan_.graph(), options)) formulation_.reserve_like(input);
   HashMap<int, Nanoseconds> fastest;
   for (const Schedule::Stage& stage : space_.schedule().stages()) {
     if (stage.node == kNone) continue;
@@ -113,6 +114,8 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
   if (plan_.is_explicit && solution.cost >= Formulation::kUnaskedCollective)
     blame_unasked_move(formulation_, solution.choice, plan_);
   read_back(formulation_, solution.choice, plan_);
+  if (options_.memory_limit)
+    plan_.memory_limit = *options_.memory_limit - state_bytes_outside_step(plan_, options_);
   Program program = lower(plan_);
   // The search and the lowering count by separate routes, so each checks the other.
   constexpr double kRounding = 1e-12;
@@ -128,7 +131,7 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
                 format_time(summary.objective), format_time(summary.step_time), format_time(summary.compute),
                 format_time(summary.comm), format_bytes(summary.peak_memory_bytes));
   return {std::move(plan_.inputs), std::move(plan_.outputs), std::move(plan_.instructions),
-          std::move(program)};
+          std::move(program), plan_.memory_limit};
 }
 
 /// The solver fills memory to the limit. Where that leaves collectives exposed, this solves again with room
@@ -218,7 +221,7 @@ void StepPlanner::reject() const {
   throw Rejection(
       "no {}plan fits in {} a rank on {}. The least memory that one needs is {} ({} bytes): "
       "give --memory {}, more GPUs, or a smaller batch",
-      plan_.strategy == "auto" ? "" : plan_.strategy + " ", format_bytes(plan_.memory_limit.value_or(0)),
+      plan_.strategy == "auto" ? "" : plan_.strategy + " ", format_bytes(options_.memory_limit.value_or(0)),
       to_string(plan_.mesh), format_bytes(least_memory()), least_memory(),
       format_bytes_as_flag(least_memory()));
 }
@@ -247,6 +250,7 @@ PlannedProgram StepPlanner::adopt(Solution solution) {
 PlannedProgram StepPlanner::take_best() {
   if (!best_) reject();
   Program& program = best_->program;
+  plan_.memory_limit = best_->memory_limit;
   plan_.inputs = std::move(best_->inputs);
   plan_.outputs = std::move(best_->outputs);
   plan_.instructions = std::move(best_->instructions);

@@ -29,6 +29,8 @@ class StepPlanner {
   const Summary& summary() const { return best_->program.summary; }
   /// Its choices are not the best plan's until finish().
   const Plan& plan() const { return plan_; }
+  /// The limit, less the state of an optimizer that is outside the step.
+  std::optional<int64_t> memory_limit() const { return best_->memory_limit; }
   const Recipe& recipe() const { return plan_.recipe; }
   /// Whether more memory might give a faster plan.
   bool is_short_of_memory() const { return is_short_of_memory_; }
@@ -46,6 +48,7 @@ class StepPlanner {
     std::vector<Placement> inputs, outputs;
     std::vector<Instruction> instructions;
     Program program;
+    std::optional<int64_t> memory_limit;
 
     Nanoseconds time() const { return program.summary.step_time; }
   };

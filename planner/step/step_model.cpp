@@ -35,4 +35,12 @@ TensorId source_tensor(const Graph& source, std::string name) {
   return source.by_name.at(name);
 }
 
+int source_node(const Plan& plan, int node) {
+  if (!plan.source) return node;
+  const Graph& source = plan.source->graph;
+  const TensorId tensor =
+      source_tensor(source, plan.graph().tensors[plan.graph().nodes[node].outputs[0]].name);
+  return tensor == kNone ? node : source.tensors[tensor].producer;
+}
+
 }  // namespace dtplan

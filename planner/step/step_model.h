@@ -15,4 +15,7 @@ Model apply_recipe(const Model& source, const Recipe& recipe);
 /// The tensor of `source` that one of the step is, or is named after; kNone if there is none.
 TensorId source_tensor(const Graph& source, std::string name);
 
+/// The node of the source graph that one of the step is or repeats. A random op draws as that one does.
+int source_node(const Plan& plan, int node);
+
 }  // namespace dtplan

@@ -83,6 +83,6 @@ def _nested(parts: list[tuple[list[str], torch.Tensor]]) -> Any:
 def as_returned(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> Any:
     """Undoes `tensors_in`. A graph that was not written by `export` gives one tensor, or a tuple."""
     paths = [name.split(".") for name in names]
-    if all(path[0] == OUTPUT for path in paths):
+    if paths and all(path[0] == OUTPUT for path in paths):
         return _nested([(path[1:], tensor) for path, tensor in zip(paths, tensors, strict=True)])
     return tensors[0] if len(tensors) == 1 else tuple(tensors)

@@ -105,6 +105,9 @@ def plan(
     memory: int | str | None = None,
     strategy: str | None = None,
     pins: Mapping[str, str | Sequence[object]] | None = None,
+    optimizer: str | None = None,
+    microbatches: int | str | None = None,
+    recompute: str | None = None,
     time_limit: float | None = None,
     target: str = "torch",
     flags: Sequence[str] = (),
@@ -118,6 +121,9 @@ def plan(
         memory: The limit of a rank: bytes, "70GiB" or "none". By default the GPU's.
         strategy: "auto", or a hand-written layout such as "fsdp+tp".
         pins: Placements by glob, as {"*.q_proj.weight": "R,S(0)"}. DTensor's placements will do too.
+        optimizer: "adamw" or "sgd" leaves room for that optimizer's state. You still make and step it.
+        microbatches: How many parts a call runs its batch in. By default, as few as fit.
+        recompute: "none", "pointwise", "selective" or "full". By default, as little as fits.
         time_limit: Seconds. With it, two calls may give different plans.
         target: "torch" keeps to what `apply` can run; "dtplan" lifts that.
         flags: Any other flags of `dtplan plan`.
@@ -131,6 +137,9 @@ def plan(
         "cluster": cluster,
         "memory": memory,
         "strategy": strategy,
+        "optimizer": optimizer,
+        "microbatches": microbatches,
+        "recompute": recompute,
         "time-limit": time_limit,
         "target": target,
     }

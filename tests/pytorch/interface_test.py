@@ -127,6 +127,16 @@ class Planning(TestCase):
         with self.assertRaisesRegex(dtplan.InputError, "nowhere"):
             dtplan.plan(graph, SQUARE, cluster="nowhere")
 
+    def test_room_is_left_for_the_optimizers_state(self):
+        graph, memory = self.export(llama(), text_batch(2, 4)), 200_000
+        for optimizer, copies in (("adamw", 2), ("sgd", 0)):
+            plan = dtplan.plan(graph, SQUARE, memory=memory, optimizer=optimizer)
+            state = memory - plan.document["memory_limit_bytes"]
+            self.assertEqual(state, copies * plan.summary["memory_bytes"]["parameters"])
+            self.assertLessEqual(plan.summary["peak_memory_bytes"] + state, memory)
+        with self.assertRaisesRegex(dtplan.Rejection, "holds an optimizer step.*--target torch"):
+            dtplan.apply(llama(), dtplan.plan(graph, SQUARE, optimizer="adamw", target="dtplan"), None)
+
 
 class Apply(TestCase):
     def test_calls_keep_their_structure(self):
@@ -224,9 +234,12 @@ class Families(TestCase):
         text = text_batch()
         padded = text | {"attention_mask": (torch.arange(10) < 10 - torch.arange(6)[:, None]).long()}
         t5 = hf.T5Config(vocab_size=101, d_model=32, d_kv=8, d_ff=40, num_layers=1, decoder_start_token_id=0)
+        experts = hf.MixtralConfig(**small, intermediate_size=16, num_key_value_heads=2, num_local_experts=4)
         cases = [
             (hf.BertForMaskedLM(hf.BertConfig(**small, intermediate_size=40)).eval(), padded),
             (hf.T5ForConditionalGeneration(t5).eval(), padded),
+            (hf.MixtralForCausalLM(experts), text),
+            (hf.OPTForCausalLM(hf.OPTConfig(**small, ffn_dim=40, dropout=0.0)), text),
         ]
         plans = [dtplan.plan(self.export(*case), SQUARE, strategy="fsdp+tp") for case in cases]
 

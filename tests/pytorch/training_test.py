@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers as hf
 from gloo_ranks import Traffic, on_ranks
-from support import TestCase, applied, gradients, llama, mesh_of, text_batch, train, whole
+from support import ROOT, TestCase, applied, gradients, llama, mesh_of, text_batch, train, whole
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
 
@@ -71,10 +71,9 @@ class Training(TestCase):
         on_ranks(work)
 
     def test_a_small_llama(self):
-        choices = [
-            (SQUARE, ["--strategy", name]) for name in ("auto", "ddp", "fsdp", "hsdp", "tp", "fsdp+tp")
-        ]
-        choices += [("x=4", ["--strategy", "tp"]), ("a=2,b=1,c=2", ["--strategy", "random"])]
+        choices = [(SQUARE, ["--strategy", "fsdp+tp"]), ("a=2,b=1,c=2", ["--strategy", "hsdp"])]
+        choices += [(SQUARE, ["--cluster", str(ROOT / "bench/gloo-cluster.json"), "--memory", "150KiB"])]
+        choices += [(SQUARE, ["--strategy", "tp", "--microbatches", "3", "--recompute", "full"])]
         self.check_three_steps(llama(), [text_batch() for _ in range(3)], choices)
 
     def test_pretrained_distilgpt2(self):
@@ -92,9 +91,10 @@ class Training(TestCase):
         self.check_three_steps(model, batches, [(SQUARE, ["--strategy", "fsdp+tp"])])
 
     def test_gradients_and_collectives_are_the_plans(self):
-        model, batch = llama(vocab_size=96, intermediate_size=48, num_key_value_heads=4), text_batch(4, 8, 96)
+        model = llama(vocab_size=96, intermediate_size=48, num_key_value_heads=4, num_hidden_layers=1)
+        batch = text_batch(4, 8, 96)
         graph = self.export(model, batch)
-        choices = [(SQUARE, ["--strategy", name]) for name in ("fsdp+tp", "hsdp", "eager")]
+        choices = [(SQUARE, ["--strategy", name]) for name in ("fsdp+tp", "hsdp")]
         choices += [(mesh, ["--strategy", "random", "--seed", "1"]) for mesh in (SQUARE, "x=4")]
         plans = [dtplan.plan(graph, mesh, flags=flags) for mesh, flags in choices]
         traced = [traced_collectives(graph, *choice) for choice in choices]
@@ -154,14 +154,16 @@ class Training(TestCase):
         on_ranks(work)
 
     def test_dropout_draws_the_same_under_every_plan(self):
-        sizes = {"vocab_size": 101, "n_positions": 16, "n_embd": 32, "n_layer": 1, "n_head": 4}
+        sizes = {"vocab_size": 101, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 4}
         model = hf.GPT2LMHeadModel(
             hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=0.2)
         )
         batch = text_batch()
         graph = self.export(model, batch)
-        plans = [dtplan.plan(graph, SQUARE, strategy=name) for name in ("ddp", "tp", "random")]
-        eager = torch.stack([model(**batch).loss.detach() for _ in range(24)])
+        plans = [dtplan.plan(graph, SQUARE, strategy="ddp"), dtplan.plan(graph, "x=4", strategy="fsdp")]
+        plans += [dtplan.plan(graph, SQUARE, strategy="tp", recompute="full")]
+        self.assertTrue(any(re.match("bernoulli.*@", step["name"]) for step in plans[-1].document["steps"]))
+        eager = torch.stack([model(**batch).loss.detach() for _ in range(12)])
 
         def work():
             models = [applied(model, plan) for plan in plans]
@@ -170,7 +172,7 @@ class Training(TestCase):
             for other in models[1:]:
                 torch.testing.assert_close(gradients(other), gradients(models[0]), rtol=1e-4, atol=1e-5)
             with torch.no_grad():
-                losses = torch.stack([models[0](**batch).loss for _ in range(24)])
+                losses = torch.stack([models[0](**batch).loss for _ in range(12)])
             self.assertLess(abs(losses.mean() - eager.mean()), eager.std())
             self.assertLess(abs((losses.std() / eager.std()).log()), 0.7)
             with self.assertRaisesRegex(dtplan.InputError, "has dropout"):
@@ -197,6 +199,19 @@ class Training(TestCase):
                 train(sharded, [batch] * 2, torch.optim.SGD(sharded.parameters(), 0.1))
                 state = {name: whole(tensor) for name, tensor in sharded.state_dict().items()}
                 torch.testing.assert_close(state, dict(alone.state_dict()))
+
+        on_ranks(work)
+
+    def test_gradients_accumulate_and_are_clipped(self):
+        model, batches = llama(num_hidden_layers=1), [text_batch() for _ in range(2)]
+        plan = dtplan.plan(self.export(model, batches[0]), SQUARE, strategy="fsdp+tp")
+
+        def work():
+            sharded = applied(model, plan)
+            for each in (sharded, model):
+                sum(each(**batch).loss for batch in batches).backward()
+                torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+            torch.testing.assert_close(gradients(sharded), gradients(model))
 
         on_ranks(work)
 

@@ -73,8 +73,9 @@ Results negative_log_likelihood(const Call& c, Value scores, double smoothing) {
   const Value total_weight = sum(targets.weights, all);
   const int64_t reduction = c.integer("reduction");
   if (reduction == kEach && scores.rank() > 1) return {cast(squeeze(each, {1}), dtype), cast(0, dtype)};
-  // The divisor is summed a second time, so that the total weight can still be returned as a partial.
-  return {cast(reduction == kMean ? sum(each, all) / sum(targets.weights, all) : sum(each, all), dtype),
+  // The divisor is summed a second time, so that the total weight can still be returned as a partial. Through
+  // its reciprocal only the divisor is exchanged, and the loss stays a sum over ranks or micro-batches.
+  return {cast(reduction == kMean ? sum(each, all) * (1 / sum(targets.weights, all)) : sum(each, all), dtype),
           cast(total_weight, dtype)};
 }
 

@@ -13,17 +13,22 @@ from dtplan.bridge.primitives import read_number
 Call = Callable[[Sequence[Any]], list[Any]]
 
 
-def _find(name: str, writes_in_place: bool) -> Any:
-    """An op that writes in place runs as its functional twin, since a plan's values never change."""
+def _find(name: str, writes_in_place: bool) -> tuple[Any, list[Any]] | None:
+    """The op and its parameters. One that writes runs as its functional twin, since values never change."""
     namespace, operator, *overload = name.split(".")
-    if writes_in_place and not operator.endswith("_"):
-        return None
+    is_in_place = writes_in_place and operator.endswith("_")
     try:
-        packet = getattr(getattr(torch.ops, namespace), operator[:-1] if writes_in_place else operator)
+        packet = getattr(getattr(torch.ops, namespace), operator[:-1] if is_in_place else operator)
         op = getattr(packet, overload[0] if overload else "default")
     except AttributeError:
         return None
-    return None if op._schema.is_mutable else op
+    parameters = op._schema.arguments
+    targets = [
+        parameter for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write
+    ]
+    if targets:  # Without its out= arguments, the call picks another overload.
+        return (packet, parameters) if all(parameter.is_out for parameter in targets) else None
+    return (op, parameters) if is_in_place or not writes_in_place else None
 
 
 def _slots_in(value: Any) -> bool:
@@ -46,14 +51,17 @@ def _flattened(results: Any) -> list[Any]:
 
 def plain_call(kernel: dict[str, Any], device: torch.device) -> Call | None:
     """None if PyTorch has no such operator."""
-    op = _find(kernel["op"], kernel["writes_in_place"])
-    if op is None:
+    found = _find(kernel["op"], kernel["writes_in_place"])
+    if found is None:
         return None
-    given = kernel["arguments"]
+    op, parameters = found
+    given = dict(kernel["arguments"])
     fixed: dict[str, Any] = {}
     tensors: dict[str, Any] = {}
-    for parameter in op._schema.arguments:
-        value = given.get(parameter.name)
+    for parameter in parameters:
+        value = given.pop(parameter.name, None)
+        if parameter.is_out:
+            continue
         if _slots_in(value):
             tensors[parameter.name] = value
         elif parameter.name == "device":
@@ -62,7 +70,7 @@ def plain_call(kernel: dict[str, Any], device: torch.device) -> Call | None:
             fixed[parameter.name] = getattr(torch, value)
         elif value is not None or not parameter.has_default_value():
             fixed[parameter.name] = _filled(value, ())
-    if any(value is not None and name not in fixed and name not in tensors for name, value in given.items()):
+    if any(value is not None for value in given.values()):
         return None
     function = functools.partial(attention.on_device(op, device), **fixed)
     if not all(isinstance(value, dict) for value in tensors.values()):

@@ -24,24 +24,20 @@ def _scramble_(bits: torch.Tensor) -> torch.Tensor:
 
 
 class Draws:
-    """Hashes the seed of one call of the model, a stream and the index."""
+    """Hashes the seed of one micro-batch, a stream and the index."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self.is_used = False
         self.seed = 0
-        self.node = 0  #: Of the op that is running.
-
-    def next_seed(self) -> int:
-        self.seed = int(_scramble_(torch.tensor(_signed(self.seed + _STRIDE))))
-        return self.seed
+        self.node = 0  #: Of the op that is running, in the graph that was exported.
 
     def uniform(self, layout: Layout, draw: int, stream: torch.Tensor | None = None) -> torch.Tensor:
         """Float64 values strictly between 0 and 1."""
         device, place = self._ranks.device, self._ranks.place
         if stream is None:
             stream = torch.full((), self.node << 16 | draw, device=device)
-        bits = _scramble_(stream * _STRIDE + self.seed)
+        bits = _scramble_(_scramble_(stream * _STRIDE) + _signed(self.seed * _STRIDE))
         for dim in range(len(layout.shape)):
             step = _signed(math.prod(layout.shape[dim + 1 :]) * _STRIDE)
             bits = bits.unsqueeze(-1) + indices_of(layout.runs(dim, place), device) * step

@@ -85,6 +85,7 @@ class Kernel:
 
     def __init__(self, kernel: dict[str, Any], layouts: Sequence[Layout], ranks: Ranks, draws: Draws) -> None:
         self.is_view: bool = kernel["is_view"]
+        self.accumulates: bool = kernel["accumulates"]
         self._op: str = kernel["op"]
         self._device = ranks.device
         names = [step["primitive"][0] for step in kernel["steps"]]

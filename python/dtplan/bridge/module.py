@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from dtplan import names
 from dtplan.bridge import state
-from dtplan.bridge.program import Json, Program, Values
+from dtplan.bridge.commands import Values
+from dtplan.bridge.program import Json, Program
 from dtplan.bridge.ranks import Ranks
 from dtplan.errors import InputError
 
@@ -23,7 +24,7 @@ class _Step(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, forward: "PlannedForward", *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.planned, ctx.seed = forward, forward.program.draws.seed
+        ctx.planned, ctx.seed = forward, forward.seed
         results, ctx.values = forward.run(inputs, keeps_values=True)
         # Autograd then notices a step of the optimizer, or a reused batch buffer, before the backward pass.
         ctx.save_for_backward(*(tensor for at, tensor in enumerate(inputs) if at not in forward.updated))
@@ -42,7 +43,9 @@ class _Step(torch.autograd.Function):
 
 
 class PlannedForward:
-    def __init__(self, model: torch.nn.Module, document: Json, ranks: Ranks) -> None:
+    def __init__(self, model: torch.nn.Module, document: Json, ranks: Ranks, seed: int) -> None:
+        self.seed = seed  #: Of the latest call. Recomputed dropout must draw what its own call did.
+        self._microbatches: int = document["microbatches"]
         self.__signature__ = inspect.signature(model.forward)
         self.program = Program(document, ranks)
         self._ranks = ranks
@@ -55,12 +58,12 @@ class PlannedForward:
         self._trained = {entry["gradient_of"] for entry in self._outputs} - {None}
         self.updated = {entry["updates"] for entry in self._outputs} - {None}
         self._names: list[str] = [entry["name"] for entry in document["inputs"]]
-        arguments = [at for at, entry in enumerate(document["inputs"]) if entry["is_argument"]]
+        arguments = [at for at, entry in enumerate(document["inputs"]) if entry["kind"] == "argument"]
         self._pieces = {at: state.own_piece(self.program.layouts[at], ranks) for at in arguments}
         self._owners = {
-            at: state.owner_of(model, name)
-            for at, name in enumerate(self._names)
-            if at not in self._pieces and self.program.is_read(at)
+            at: state.owner_of(model, entry["name"])
+            for at, entry in enumerate(document["inputs"])
+            if entry["kind"] == "state" and (self.program.is_read(at) or at in self.updated | self._trained)
         }
         self.state_layouts = {self._names[at]: self.program.layouts[at] for at in self._owners}
         self._placements = [
@@ -74,8 +77,7 @@ class PlannedForward:
                 "apply a plan for that mode to another instance of the model"
             )
         inputs = self._inputs(args, kwargs)
-        if self.program.draws.is_used:
-            self.program.draws.next_seed()
+        self.seed += self._microbatches
         if self._trained and torch.is_grad_enabled():
             results = _Step.apply(self, *inputs)
         else:
@@ -132,8 +134,7 @@ class PlannedForward:
             else:
                 results[output] = state.as_dtensor(shard.contiguous(), layout, self._ranks)
 
-        with torch.autocast(self._ranks.device.type, enabled=False):
-            (self.program.forward if keeps_values else self.program.inference).run(values, deliver)
+        self.program.forward(values, self.seed, deliver, keeps_values)
         return [results[at] for at in self._returned], values
 
     def gradients(self, values: Values, seed: int, of_loss: torch.Tensor) -> list[torch.Tensor | None]:
@@ -142,17 +143,13 @@ class PlannedForward:
 
         def deliver(output: int, shard: torch.Tensor) -> None:
             # The plan's gradients are those of the loss itself. Scaling them also gives each its own storage.
-            scaled = torch.mul(shard, scale, out=shard.new_empty(shard.shape))
-            layout = self.program.output_layouts[output]
-            gradients[self._outputs[output]["gradient_of"]] = state.as_dtensor(scaled, layout, self._ranks)
+            at = self._outputs[output]["gradient_of"]
+            scaled = torch.mul(
+                shard, scale, out=shard.new_empty(shard.shape, dtype=self.program.layouts[at].dtype)
+            )
+            gradients[at] = state.as_dtensor(scaled, self.program.output_layouts[output], self._ranks)
 
-        draws = self.program.draws
-        latest, draws.seed = draws.seed, seed  # Recomputed dropout draws what its forward call did.
-        try:
-            with torch.autocast(self._ranks.device.type, enabled=False):
-                self.program.backward.run(values, deliver)
-        finally:
-            draws.seed = latest
+        self.program.backward(values, seed, deliver)
         return gradients
 
 
@@ -168,10 +165,14 @@ def _check_mesh(axes: list[Json], mesh: DeviceMesh) -> None:
         )
 
 
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(value).encode()).digest()[:7], "little")
+
+
 def _agree_on_seed(document: Json, ranks: Ranks) -> int:
     """Returns the first rank's seed. Ranks with different plans would hang in a collective, or worse."""
-    digest = int.from_bytes(hashlib.sha256(json.dumps(document).encode()).digest()[:7], "little")
-    seed = torch.initial_seed() % (1 << 62) if dist.get_rank() == ranks.first else 0
+    digest = _digest(document)
+    seed = _digest(torch.initial_seed()) if dist.get_rank() == ranks.first else 0
     greatest = torch.tensor([digest, -digest, seed], device=ranks.device)
     dist.all_reduce(greatest, dist.ReduceOp.MAX, ranks.everyone().processes)
     if greatest[0] != -greatest[1]:
@@ -182,9 +183,7 @@ def _agree_on_seed(document: Json, ranks: Ranks) -> int:
 def shard(model: torch.nn.Module, document: Json, mesh: DeviceMesh) -> None:
     _check_mesh(document["mesh"], mesh)
     ranks = Ranks(mesh)
-    seed = _agree_on_seed(document, ranks)
-    forward = PlannedForward(model, document, ranks)
-    forward.program.draws.seed = seed
+    forward = PlannedForward(model, document, ranks, _agree_on_seed(document, ranks))
     planned = state.planned_layouts(model, forward.state_layouts)
     state.check_all_known(model, {entry["name"] for entry in document["inputs"]})
     state.distribute(model, planned, ranks)

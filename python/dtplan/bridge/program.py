@@ -1,11 +1,13 @@
 """A lowered plan on this rank: its commands, in the plan's order, cut into a forward and a backward part."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from itertools import compress
+from typing import Any
 
 import torch
 
+from dtplan.bridge.commands import Command, Deliver, Part, Values, later, needed_for
 from dtplan.bridge.draws import Draws
 from dtplan.bridge.kernels import Kernel
 from dtplan.bridge.layout import Layout
@@ -13,118 +15,61 @@ from dtplan.bridge.moves import COLLECTIVES, AllToAll, LocalMove
 from dtplan.bridge.ranks import Ranks
 
 Json = dict[str, Any]
-#: By value's number. An entry is a tensor, or a function that waits for one.
-Values = dict[int, Any]
-Deliver = Callable[[int, torch.Tensor], None]
-
-
-class Command(NamedTuple):
-    #: From the values read to those written; None for the handing over of an output.
-    run: Callable[[list[Any]], Sequence[Any]] | None
-    reads: list[int | None]
-    writes: list[int]
-    label: str
-    #: A collective is waited for by the first op that needs its data, which a view does not.
-    is_view: bool = False
-    is_compute: bool = False
-    output: int = -1
-
-
-def _later(finish: Callable[[], Sequence[Any]], results: int) -> list[Any]:
-    waiting = [finish]
-    done: list[Any] = []
-
-    def result(index: int) -> Any:
-        if waiting:  # Dropping `finish` frees the buffers.
-            done.extend(waiting.pop()())
-        value, done[index] = done[index], None
-        return value
-
-    return [functools.cache(functools.partial(result, index)) for index in range(results)]
-
-
-def _ready(value: Any) -> Any:
-    return value() if callable(value) else value
-
-
-def _through_view(run: Callable[[list[Any]], Sequence[Any]], operands: list[Any], results: int) -> list[Any]:
-    return _later(lambda: run([_ready(value) for value in operands]), results)
-
-
-class Part:
-    """Some of the commands. It frees each value after its last use, unless that value is `kept`."""
-
-    def __init__(self, commands: list[Command], kept: Iterable[int | None] = ()) -> None:
-        self.reads = {value for command in commands for value in command.reads}
-        self._kept = {*kept, None}
-        seen = set(self._kept)
-        self._steps: list[tuple[Command, list[Any]]] = []
-        for command in reversed(commands):
-            frees = {*command.reads, *command.writes} - seen
-            seen |= frees
-            self._steps.append((command, list(frees)))
-        self._steps.reverse()
-
-    def run(self, values: Values, deliver: Deliver) -> None:
-        for (run, reads, writes, label, is_view, _, output), frees in self._steps:
-            operands = [None if value is None else values[value] for value in reads]
-            try:
-                if run is None:
-                    deliver(output, _ready(operands[0]))
-                elif is_view and any(map(callable, operands)):
-                    values.update(zip(writes, _through_view(run, operands, len(writes)), strict=True))
-                else:
-                    values.update(zip(writes, run([_ready(value) for value in operands]), strict=False))
-            except (RuntimeError, IndexError) as error:
-                error.args = (f"{label}: {error}",)
-                raise
-            for value in frees:
-                values.pop(value, None)
-
-
-def _needed_for(outputs: set[int], commands: list[Command]) -> list[bool]:
-    wanted: set[int | None] = set()
-    needed = []
-    for command in reversed(commands):
-        needed.append(command.output in outputs or not wanted.isdisjoint(command.writes))
-        if needed[-1]:
-            wanted.update(command.reads)
-    return needed[::-1]
 
 
 class Program:
     def __init__(self, document: Json, ranks: Ranks) -> None:
-        self._ranks = ranks
+        self._device = ranks.device
         self.draws = Draws(ranks)
         layouts = [Layout.read(entry) for entry in document["layouts"]]
         self.layouts = [layouts[index] for index in document["values"]]  #: The inputs come first.
+        self._microbatches: int = document["microbatches"]
+        self._index_inputs = [
+            at for at, entry in enumerate(document["inputs"]) if entry["kind"] == "microbatch"
+        ]
         self._kernels = [Kernel(entry, layouts, ranks, self.draws) for entry in document["kernels"]]
         self._read = {value for entry in document["commands"] for value in entry["reads"]}
         self._collective = functools.cache(lambda kind, moves, axes: COLLECTIVES[kind](moves, axes, ranks))
         self._local_move = functools.cache(lambda source, target: LocalMove(source, target, ranks))
         commands = [self._command(bucket) for bucket in self._buckets(document["commands"])]
-        self.output_layouts = {
-            entry["output"]: self.layouts[entry["reads"][0]]
-            for entry in document["commands"]
-            if "output" in entry
-        }
+        outputs = (entry for entry in document["commands"] if "output" in entry)
+        self.output_layouts = {entry["output"]: self.layouts[entry["reads"][0]] for entry in outputs}
+        self._cut(commands, document)
 
+    def _cut(self, commands: list[Command], document: Json) -> None:
+        """The forward part ends with the last op that the loss needs. Only the last micro-batch is cut."""
         returned = {index for index, entry in enumerate(document["outputs"]) if entry["gradient_of"] is None}
-        needed = _needed_for(returned, commands)
-        last = max(
-            (at for at, command in enumerate(commands) if needed[at] and command.is_compute), default=-1
-        )
-        is_forward = [
+        needed = needed_for(returned, commands)
+        ops = (at for at, command in enumerate(commands) if command.is_op and not command.is_view)
+        last = max((at for at in ops if needed[at]), default=-1)
+        is_early = [
             needed[at] or (at < last and command.run is not None) for at, command in enumerate(commands)
         ]
-        self.backward = Part(
-            [command for command, early in zip(commands, is_forward, strict=True) if not early]
-        )
-        self.forward = Part(
-            [command for command, early in zip(commands, is_forward, strict=True) if early],
-            self.backward.reads,
-        )
-        self.inference = Part([command for command, wanted in zip(commands, needed, strict=True) if wanted])
+        self._backward = Part(compress(commands, (not early for early in is_early)))
+        lasting = [*range(len(document["inputs"])), *(c.writes[0] for c in commands if c.accumulates)]
+
+        def repeated(wanted: list[Command]) -> Part:
+            return Part((command for command in wanted if not command.is_once), lasting)
+
+        inference = list(compress(commands, needed))
+        self._training = repeated(commands), Part(compress(commands, is_early), self._backward.reads)
+        self._inference = repeated(inference), Part(inference)
+
+    def forward(self, values: Values, seed: int, deliver: Deliver, for_backward: bool) -> None:
+        """`values` starts as the inputs' shards, and ends as what `backward` needs."""
+        earlier, last = self._training if for_backward else self._inference
+        for index in range(self._microbatches):
+            for at in self._index_inputs:
+                values[at] = torch.full((), index, device=self._device)
+            self._run(earlier if index + 1 < self._microbatches else last, values, seed + index, deliver)
+
+    def backward(self, values: Values, seed: int, deliver: Deliver) -> None:
+        self._run(self._backward, values, seed + self._microbatches - 1, deliver)
+
+    def _run(self, part: Part, values: Values, seed: int, deliver: Deliver) -> None:
+        self.draws.seed = seed
+        with torch.autocast(self._device.type, enabled=False):
+            part.run(values, deliver)
 
     def is_read(self, value: int) -> bool:
         return value in self._read
@@ -133,7 +78,8 @@ class Program:
         def key(entry: Json) -> tuple[object, ...]:
             source = self.layouts[entry["reads"][0]]
             along = source.placement[entry["axes"][0]]
-            return entry["move"], entry["axes"], source.dtype, along if isinstance(along, str) else None
+            reduction = along if isinstance(along, str) else None
+            return entry["move"], entry["axes"], entry["is_once"], source.dtype, reduction
 
         bucket: list[Json] = []
         for entry in entries:
@@ -148,27 +94,25 @@ class Program:
         entry = bucket[0]
         reads = [value for member in bucket for value in member["reads"]]
         writes = [value for member in bucket for value in member["writes"]]
+        label = f"{entry.get('move', 'the step')} of '{entry['name']}'"
+        command = Command(None, reads, writes, label, entry["is_once"], output=entry.get("output", -1))
         if "output" in entry:
-            return Command(None, reads, writes, f"output {entry['output']}", output=entry["output"])
+            return command
         if "kernel" in entry:
-            return self._op(entry)
-        label = f"{entry['move']} of '{entry['name']}'"
-        moves = tuple(
-            (self.layouts[read], self.layouts[write]) for read, write in zip(reads, writes, strict=True)
-        )
+            return self._op(command, self._kernels[entry["kernel"]], entry["stream"])
+        moves = tuple((self.layouts[a], self.layouts[b]) for a, b in zip(reads, writes, strict=True))
         if entry["move"] == "local":
             move = self._local_move(*moves[0])
-            return Command(lambda shards: [move(shards[0])], reads, writes, label)
+            return command._replace(run=lambda shards: [move(shards[0])])
         collective = self._collective(entry["move"], moves, tuple(entry["axes"]))
-        return Command(lambda shards: _later(collective.start(shards), len(writes)), reads, writes, label)
+        return command._replace(run=lambda shards: later(collective.start(shards), len(writes)))
 
-    def _op(self, entry: Json) -> Command:
-        kernel, draws, node = self._kernels[entry["kernel"]], self.draws, entry["node"]
-        kernel.needed.update(index for index, value in enumerate(entry["writes"]) if value in self._read)
+    def _op(self, command: Command, kernel: Kernel, stream: int) -> Command:
+        kernel.needed.update(index for index, value in enumerate(command.writes) if value in self._read)
 
         def run(slots: list[Any]) -> list[Any]:
-            draws.node = node
+            self.draws.node = stream
             return kernel.run(slots)
 
-        label = f"'{entry['name']}' in the plan"
-        return Command(run, entry["reads"], entry["writes"], label, kernel.is_view, not kernel.is_view)
+        accumulates = kernel.accumulates and self._microbatches > 1
+        return command._replace(run=run, is_op=True, is_view=kernel.is_view, accumulates=accumulates)

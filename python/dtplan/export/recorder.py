@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dtplan import binary
 from dtplan.errors import InputError
+from dtplan.export import special_cases
 from dtplan.export.graph import Graph
 
 aten = torch.ops.aten
@@ -54,6 +55,7 @@ class Recorder(TorchDispatchMode):
         self._module = module
         self._fake_mode = FakeTensorMode()
         self._names = WeakIdKeyDictionary()
+        self._draws = WeakIdKeyDictionary()
         # Held, so that no storage's address is used again.
         self._written: dict[int, torch.Tensor] = {}
         self._unknown: dict[int, torch.Tensor] = {}
@@ -97,7 +99,7 @@ class Recorder(TorchDispatchMode):
 
         fake_args, fake_kwargs = tree_map_only(torch.Tensor, as_fake, (args, kwargs))
         with self._fake_mode:
-            results = op(*fake_args, **fake_kwargs)
+            results = special_cases.fake_kernel(op)(*fake_args, **fake_kwargs)
         if is_known and all(
             result.numel() <= (1 if result.is_floating_point() else _MOST_KNOWN_INTEGERS)
             for result in _tensors(results)
@@ -114,6 +116,8 @@ class Recorder(TorchDispatchMode):
             name = self.name_of(args[0])
             self.name(result := op(*args), name)
             return result
+        if special_cases.is_never_true(op, args, self._draws):
+            return torch.tensor(False, device="cpu")
         if str(op) not in _operators_with_rules() and op in decomposition_table:
             with self:
                 return decomposition_table[op](*args, **kwargs)
@@ -128,6 +132,10 @@ class Recorder(TorchDispatchMode):
         written = _written(op, arguments)
         self._written.update((_storage(target), target) for target in written)
         results = self._run(op, args, kwargs, written)
+        for target in written:
+            self._draws.pop(target, None)
+        if op is aten.rand.default:
+            self._draws[results] = None
         if _tensors(results) or written:
             made = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor | None)]
             made = made if results is not None else []

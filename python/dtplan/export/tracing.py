@@ -15,6 +15,7 @@ from dtplan import names
 from dtplan.errors import InputError
 from dtplan.export.graph import Graph
 from dtplan.export.recorder import Recorder
+from dtplan.export.special_cases import avoid_cpu_shortcuts
 
 
 class _ModulePaths:
@@ -153,6 +154,7 @@ def trace(model: torch.nn.Module, example_inputs: Any, train: bool) -> Graph:
     kwargs = example_inputs if isinstance(example_inputs, Mapping) else {}
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     with contextlib.ExitStack() as cleanup:
+        avoid_cpu_shortcuts(cleanup)
         tracing = _Trace(model, cleanup)
         try:
             tracing.run(() if kwargs is example_inputs else args, kwargs, train)
