@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import gc
 import math
 import multiprocessing
 import multiprocessing.connection
@@ -35,6 +36,7 @@ def _rank_main(rank: int, folder: Path, work: Callable[[], None]) -> None:
 
 def on_ranks(work: Callable[[], None]) -> None:
     """The ranks are forked, which spares each the seconds that importing PyTorch takes."""
+    gc.freeze()  # Or each rank's collector would copy every page that holds an object.
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [fork.Process(target=_rank_main, args=(rank, Path(folder), work)) for rank in range(WORLD)]

@@ -37,7 +37,7 @@ def bucketed_collectives(plan):
         commands = json.loads(binary.run(["lower", path]))["commands"]
     names = list(plan.mesh)
     return [
-        (c["move"], ",".join(names[axis] for axis in c["axes"])) for c in commands if c.get("joins_bucket")
+        (c["move"].replace("permute", "all_to_all"), ",".join(names[axis] for axis in c["axes"])) for c in commands if c.get("joins_bucket")
     ]
 
 
@@ -100,6 +100,7 @@ class Training(TestCase):
         traced = [traced_collectives(graph, *choice) for choice in choices]
         bucketed = [bucketed_collectives(plan) for plan in plans]
         self.assertEqual({kind for calls in traced for kind, _ in calls}, KINDS)
+        self.assertTrue(any(bucketed))
         alone = copy.deepcopy(model)
         (alone(**batch).loss / 4).backward()
 

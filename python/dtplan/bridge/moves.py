@@ -153,23 +153,37 @@ class AllReduce(_Reducing):
         return self._finish(work, lambda: self._results(totals, list(map(math.prod, self._shapes))))
 
 
+def _by_member(flats: Tensors, sizes: list[list[int]]) -> torch.Tensor:
+    """Each flat tensor is in stretches of those sizes. Gives all first stretches, then all second ones."""
+    if len(flats) == 1:
+        return flats[0].contiguous()
+    stretches = (flat.split(lengths) for flat, lengths in zip(flats, sizes, strict=True))
+    return torch.cat([part for parts in zip(*stretches, strict=True) for part in parts])
+
+
 class AllToAll(Collective):
-    """A permute is one too, in which all but one piece are empty. It is never in a bucket."""
+    """A permute is one too, in which all but one piece are empty."""
 
     def _prepare(self, moves: Sequence[tuple[Layout, Layout]], ranks: Ranks) -> None:
-        (move,) = moves
-        self._sent = _outgoing(*move, self._group, ranks)
-        self._received = _incoming(*move, self._group, ranks)
+        self._sent = [_outgoing(*move, self._group, ranks) for move in moves]
+        self._received = [_incoming(*move, self._group, ranks) for move in moves]
 
     def start(self, shards: Tensors) -> Finish:
-        sent = self._sent.to_flat(shards[0]).contiguous()
-        received = sent.new_empty(sum(self._received.sizes))
+        sends, receives = ([pieces.sizes for pieces in side] for side in (self._sent, self._received))
+        sent = _by_member(list(map(Pieces.to_flat, self._sent, shards)), sends)
+        received = sent.new_empty(sum(map(sum, receives)))
         scale = sent.dtype.itemsize // _as_bytes(sent).dtype.itemsize
-        sizes = ([size * scale for size in pieces.sizes] for pieces in (self._received, self._sent))
+        totals = ([sum(sizes) * scale for sizes in zip(*side, strict=True)] for side in (receives, sends))
         work = dist.all_to_all_single(
-            _as_bytes(received), _as_bytes(sent), *sizes, group=self._group.processes, async_op=True
+            _as_bytes(received), _as_bytes(sent), *totals, group=self._group.processes, async_op=True
         )
-        return self._finish(work, lambda: [self._received.from_flat(received)])
+        return self._finish(work, lambda: self._unpacked(received, receives))
+
+    def _unpacked(self, received: torch.Tensor, sizes: list[list[int]]) -> Tensors:
+        moves = len(sizes)
+        parts = received.split([size for member in zip(*sizes, strict=True) for size in member])
+        flats = [torch.cat(parts[move::moves]) for move in range(moves)] if moves > 1 else [received]
+        return list(map(Pieces.from_flat, self._received, flats))
 
 
 COLLECTIVES: dict[str, type[Collective]] = {

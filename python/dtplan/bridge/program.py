@@ -11,7 +11,7 @@ from dtplan.bridge.commands import Command, Deliver, Part, Values, later, needed
 from dtplan.bridge.draws import Draws
 from dtplan.bridge.kernels import Kernel
 from dtplan.bridge.layout import Layout
-from dtplan.bridge.moves import COLLECTIVES, AllToAll, LocalMove
+from dtplan.bridge.moves import COLLECTIVES, LocalMove
 from dtplan.bridge.ranks import Ranks
 
 Json = dict[str, Any]
@@ -83,8 +83,7 @@ class Program:
 
         bucket: list[Json] = []
         for entry in entries:
-            joins = entry.get("joins_bucket") and COLLECTIVES[entry["move"]] is not AllToAll
-            if bucket and not (joins and key(entry) == key(bucket[0])):
+            if bucket and not (entry.get("joins_bucket") and key(entry) == key(bucket[0])):
                 yield bucket
                 bucket = []
             bucket.append(entry)
