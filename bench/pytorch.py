@@ -133,9 +133,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     for flag, default in {
-        "hidden": 512,
+        "hidden": 256,
         "layers": 4,
-        "vocab": 8192,
+        "vocab": 4096,
         "batch": 8,
         "seq": 128,
         "steps": 9,

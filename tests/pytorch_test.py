@@ -26,6 +26,11 @@ def main():
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
     }
+    environment |= {
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "TORCH_LOGS": "-dtensor",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
     arguments = sys.argv[1:] or ["discover", "-v", "-p", "*_test.py"]
     return subprocess.call(
         [python, "-m", "unittest", *arguments], cwd=ROOT / "tests/pytorch", env=environment

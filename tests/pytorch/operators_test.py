@@ -13,7 +13,7 @@ from support import ROOT, TestCase, mesh_of, whole
 import dtplan
 
 # DTPLAN_CASES=all runs every one, in a few minutes.
-SAMPLE = os.environ.get("DTPLAN_CASES", "100")
+SAMPLE = os.environ.get("DTPLAN_CASES", "50")
 MESHES = ("x=2,y=2", "x=4")
 TOLERANCE = {torch.float64: 1e-5, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 

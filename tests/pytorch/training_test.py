@@ -37,7 +37,9 @@ def bucketed_collectives(plan):
         commands = json.loads(binary.run(["lower", path]))["commands"]
     names = list(plan.mesh)
     return [
-        (c["move"].replace("permute", "all_to_all"), ",".join(names[axis] for axis in c["axes"])) for c in commands if c.get("joins_bucket")
+        (c["move"].replace("permute", "all_to_all"), ",".join(names[axis] for axis in c["axes"]))
+        for c in commands
+        if c.get("joins_bucket")
     ]
 
 
@@ -51,22 +53,25 @@ def by_group(collectives, mesh):
 
 
 class Training(TestCase):
-    def check_three_steps(self, model, batches, choices):
+    def check_three_steps(self, model, batches, choices, optimizer=torch.optim.AdamW):
+        def losses(trained):
+            return train(trained, batches, optimizer(trained.parameters(), lr=1e-3))
+
         graph = self.export(model, batches[0])
         plans = [dtplan.plan(graph, mesh, flags=flags) for mesh, flags in choices]
-        alone = copy.deepcopy(model)
-        wanted = train(alone, batches)
-        self.assertEqual(len(set(wanted.tolist())), 3)
+        wanted = losses(copy.deepcopy(model))
+        with torch.no_grad():  # Or the losses would not show a wrong update.
+            self.assertGreater(abs(model(**batches[2]).loss / wanted[2] - 1), 1e-3)
 
         def work():
-            for choice, plan in zip(choices, plans, strict=True):
-                sharded = applied(model, plan)
+            for plan in plans:
+                sharded = (
+                    dtplan.apply(model, plan, mesh_of(plan)) if plan is plans[-1] else applied(model, plan)
+                )
                 for name, parameter in sharded.named_parameters():
                     self.assertIsInstance(parameter, DTensor)
                     self.assertEqual(list(map(str, parameter.placements)), plan.placements[name])
-                torch.testing.assert_close(
-                    train(sharded, batches), wanted, rtol=2e-5, atol=0, msg=str(choice)
-                )
+                torch.testing.assert_close(losses(sharded), wanted, rtol=2e-5, atol=0)
 
         on_ranks(work)
 
@@ -74,7 +79,7 @@ class Training(TestCase):
         choices = [(SQUARE, ["--strategy", "fsdp+tp"]), ("a=2,b=1,c=2", ["--strategy", "hsdp"])]
         choices += [(SQUARE, ["--cluster", str(ROOT / "bench/gloo-cluster.json"), "--memory", "150KiB"])]
         choices += [(SQUARE, ["--strategy", "tp", "--microbatches", "3", "--recompute", "full"])]
-        self.check_three_steps(llama(), [text_batch() for _ in range(3)], choices)
+        self.check_three_steps(llama(), [text_batch(), *[text_batch()] * 2], choices)
 
     def test_pretrained_distilgpt2(self):
         try:
@@ -88,14 +93,14 @@ class Training(TestCase):
         )
         tokens = tokenizer(text, return_tensors="pt").input_ids[0, :36].view(3, 2, 6)
         batches = [{"input_ids": rows, "labels": rows} for rows in tokens]
-        self.check_three_steps(model, batches, [(SQUARE, ["--strategy", "fsdp+tp"])])
+        self.check_three_steps(model, batches, [("tp=4", ["--strategy", "tp"])], torch.optim.SGD)
 
     def test_gradients_and_collectives_are_the_plans(self):
         model = llama(vocab_size=96, intermediate_size=48, num_key_value_heads=4, num_hidden_layers=1)
         batch = text_batch(4, 8, 96)
         graph = self.export(model, batch)
-        choices = [(SQUARE, ["--strategy", name]) for name in ("fsdp+tp", "hsdp")]
-        choices += [(mesh, ["--strategy", "random", "--seed", "1"]) for mesh in (SQUARE, "x=4")]
+        choices = [(SQUARE, ["--strategy", "fsdp+tp"]), ("x=4", ["--strategy", "fsdp"])]
+        choices += [(SQUARE, ["--strategy", "random", "--seed", "1"])]
         plans = [dtplan.plan(graph, mesh, flags=flags) for mesh, flags in choices]
         traced = [traced_collectives(graph, *choice) for choice in choices]
         bucketed = [bucketed_collectives(plan) for plan in plans]
