@@ -43,10 +43,23 @@ class Plan:
         return loaded
 
     def save(self, path: StrPath) -> None:
+        """The files that the plan names, such as its graph, are named anew from `path`."""
+
+        def moved(value: Any, key: str) -> Any:
+            if isinstance(value, dict):
+                return {name: moved(item, name) for name, item in value.items()}
+            if isinstance(value, list):
+                return [moved(item, key) for item in value]
+            if key not in ("weights", "graph", "file") or value == "-":
+                return value
+            return os.path.relpath(self._folder / value, Path(path).resolve().parent)
+
         text = self._text
-        if weights := self.document.get("weights"):
-            moved = os.path.relpath(self._folder / weights, Path(path).resolve().parent)
-            old, new = (f'"weights": {json.dumps(name, ensure_ascii=False)}' for name in (weights, moved))
+        for key in self.document.keys() & {"weights", "origin"}:
+            old, new = (
+                f'"{key}": {json.dumps(value, ensure_ascii=False, separators=(",", ":"))}'
+                for value in (self.document[key], moved(self.document[key], key))
+            )
             text = text.replace(old, new, 1)
         files.write(Path(path), text, _FORMAT)
 

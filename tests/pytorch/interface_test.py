@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtplan
+from dtplan import binary
 from dtplan.export.__main__ import main as export_main
 
 SQUARE = "dp=2,tp=2"
@@ -120,6 +121,9 @@ class Planning(TestCase):
         self.assertIn("step time", str(plan))
         plan.save(self.folder / "plan.json")
         self.assertEqual(dtplan.Plan.load(self.folder / "plan.json").summary, plan.summary)
+        (self.folder / "a/b").mkdir(parents=True)
+        plan.save(self.folder / "a/b/plan.json")
+        binary.run(["check", self.folder / "a/b/plan.json"])  # It finds the graph again.
         with self.assertRaisesRegex(dtplan.InputError, "is not a plan"):
             dtplan.Plan.load(graph)
         with self.assertRaisesRegex(dtplan.Rejection, "no plan fits"):
