@@ -180,9 +180,8 @@ class Solve(unittest.TestCase):
         """A plan whose memory limit binds, and its problem."""
         plan = ["plan", ROOT / "examples/mlp.json"]
         free = self.answer(*plan, "--memory", "none")["summary"]
-        summary = self.answer(*plan, "--memory", free["peak_memory_bytes"] - 1, "--export-problem", name)[
-            "summary"
-        ]
+        limit = free["peak_memory_bytes"] * 99 // 100  # One byte less would be within HiGHS's tolerance.
+        summary = self.answer(*plan, "--memory", limit, "--export-problem", name)["summary"]
         self.assertGreater(summary["objective_us"], free["objective_us"])
         return round(summary["objective_us"] * 1000)
 

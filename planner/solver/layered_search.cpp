@@ -29,7 +29,7 @@ class Search {
     if (best_.fits && limit_ != kUnlimited && !is_settled()) try_prices({}, Depth::thorough);
     if (!is_settled() && search_.trials().back().peak > limit_) search_prices();
     if (!best_.fits && !is_cut_off()) try_least_memory();
-    if (best_.fits && !is_settled()) mix_choices();
+    if (best_.fits && !is_settled() && search_.trials().size() > mixed_trials_) mix_choices();
 
     if (!best_.fits && !is_cut_off()) return *smallest_;
     best_.lower_bound = std::min(best_.lower_bound, best_.cost);
@@ -41,10 +41,10 @@ class Search {
   static constexpr double kGap = 1e-4;
 
   bool is_cut_off() const { return best_.lower_bound >= options_.cutoff; }
-  bool is_settled() const {
-    const bool is_close = best_.fits && best_.cost - best_.lower_bound <= kGap * std::abs(best_.cost);
-    return is_close || is_cut_off() || options_.effort.is_out_of_time();
+  bool is_within(double gap) const {
+    return best_.fits && best_.cost - best_.lower_bound <= gap * std::abs(best_.cost);
   }
+  bool is_settled() const { return is_within(kGap) || is_cut_off() || options_.effort.is_out_of_time(); }
 
   void consider(const Choice& choice, double cost, double peak) {
     if (peak <= limit_ && cost < best_.cost)
@@ -77,7 +77,14 @@ class Search {
       if (!next) break;
       try_prices(*next, Depth::quick);
     }
-    if (!is_settled()) try_prices(search_.best_prices(), Depth::thorough);
+    if (is_settled()) return;
+    // The thorough solve mostly raises the bound, and costs as much as all the quick ones.
+    if (best_.fits && options_.goal.gap > 0) mix_choices();
+    if (!problem_.is_small() && is_within(options_.goal.gap / 2)) {
+      best_.prices = search_.best_prices();
+    } else {
+      try_prices(search_.best_prices(), Depth::thorough);
+    }
   }
 
   bool try_least_memory() {
@@ -91,6 +98,7 @@ class Search {
 
   void mix_choices() {
     const LocalSearch search(problem_, limit_);
+    mixed_trials_ = search_.trials().size();
     std::vector<const Trial*> tried;
     for (const Trial& trial : search_.trials()) tried.push_back(&trial);
     std::ranges::stable_sort(tried, {}, &Trial::peak);
@@ -116,6 +124,7 @@ class Search {
   PriceSearch search_;
   Solution best_;
   std::optional<Solution> smallest_;
+  size_t mixed_trials_ = 0;
 };
 
 }  // namespace
