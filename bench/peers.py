@@ -28,7 +28,7 @@ ROOT = Path(__file__).resolve().parent.parent
 FORBIDDEN = 10**18
 CASES = (
     "examples/llama3-8b-train.json.gz --mesh dp=64",
-    "examples/llama3-8b-train.json.gz --mesh dp=64 --memory 68GiB",
+    "examples/llama3-8b-train.json.gz --mesh dp=64 --memory 68GiB --recompute none --microbatches 1",
 )
 HIGHS = """
 import highspy, sys

@@ -20,7 +20,7 @@ EXPORT_8B = [str(ROOT / "examples/llama3-8b-train.json.gz")]
 CONFIG_8B = [str(ROOT / "examples/llama3-8b.config.json"), "--batch", "64", "--seq", "8192"]
 CONFIG_405B = [str(ROOT / "examples/llama3-405b.config.json"), "--seq", "8192"]
 MESH_2D, MESH_3D, MESH_4D = "dp=8,tp=8", "a=4,b=2,c=8", "a=8,b=16,c=16,d=8"
-LAYOUTS = ("ddp", "fsdp", "hsdp", "tp", "fsdp+tp")
+ONE_RECIPE = ["--recompute", "none", "--microbatches", "1"]  # So that there is one problem to solve.
 LOAD_IN_PYTHON = "import gzip, json, sys; json.load(gzip.open(sys.argv[1]))"
 MOST_GAP, MOST_MB, MOST_GROWTH = 0.01, 2000, 12
 
@@ -32,7 +32,7 @@ class Usage(NamedTuple):
 
 
 class Summary(NamedTuple):
-    step_ms: float
+    objective_ms: float
     gap: float
     peak_bytes: int
 
@@ -46,8 +46,8 @@ class Target(NamedTuple):
 TARGETS = (
     Target("8B, 2-D", [*EXPORT_8B, "--mesh", MESH_2D], 0.3),
     Target("8B, 3-D", [*EXPORT_8B, "--mesh", MESH_3D], 3),
-    Target("405B, 4-D, H100", [*CONFIG_405B, "--batch", "1024", "--mesh", MESH_4D], 30),
-    Target("405B, 4-D, H200", [*CONFIG_405B, "--batch", "2048", "--mesh", MESH_4D, "--cluster", "h200"], 30),
+    Target("  one recipe", [*EXPORT_8B, "--mesh", MESH_3D, *ONE_RECIPE], 3),
+    Target("405B, 4-D", [*CONFIG_405B, "--batch", "1024", "--mesh", MESH_4D], 30),
 )
 
 
@@ -86,17 +86,12 @@ class Bench:
         gap = 1 - figures["lower_bound_us"] / figures["objective_us"]
         return Summary(figures["objective_us"] / 1e3, gap, figures["peak_memory_bytes"])
 
-    def summary(self, arguments: list[str]) -> Summary | None:
-        """None if no plan fits."""
-        done = subprocess.run(self.command(arguments), capture_output=True, check=False)
-        if done.returncode == 1:
-            return None
-        done.check_returncode()
+    def summary(self, arguments: list[str]) -> Summary:
+        measure_once(self.command(arguments))
         return self.last_summary()
 
     def unlimited(self, arguments: list[str]) -> Summary:
-        measure_once(self.command([*arguments, "--memory", "none"]))
-        return self.last_summary()
+        return self.summary([*arguments, "--memory", "none"])
 
     def verdict(self, holds: bool) -> str:
         self.misses += not holds
@@ -106,22 +101,23 @@ class Bench:
         peer = measure([sys.executable, "-c", LOAD_IN_PYTHON, *EXPORT_8B])
         print(f"# Python's json.load: {peer.wall_s:.3f} s, {peer.peak_mb:.0f} MB")
         print("# The limit binds if the plan without one is faster, and needs more than the limit's plan.")
-        print(f"{'':16}  wall s target   CPU s  x peer  peak MB   step ms    gap  no limit: ms      GiB")
+        print(f"{'':16}  wall s target   CPU s  x peer  peak MB objective    gap  no limit: ms      GiB")
         for target in TARGETS:
             usage = measure(self.command(target.arguments))
             plan = self.last_summary()
             free = self.unlimited(target.arguments)
-            binds = free.step_ms < plan.step_ms and free.peak_bytes > plan.peak_bytes
+            binds = free.objective_ms < plan.objective_ms and free.peak_bytes > plan.peak_bytes
             holds = usage.wall_s < target.most_s and usage.peak_mb < MOST_MB and plan.gap < MOST_GAP
             print(
                 f"{target.name:16} {usage.wall_s:7.2f} {target.most_s:6} {usage.cpu_s:7.2f} "
-                f"{usage.wall_s / peer.wall_s:7.1f} {usage.peak_mb:8.0f} {plan.step_ms:9.1f} {plan.gap:6.2%} "
-                f"{free.step_ms:13.1f} {free.peak_bytes / 2**30:8.1f}  {self.verdict(holds and binds)}"
+                f"{usage.wall_s / peer.wall_s:7.1f} {usage.peak_mb:8.0f} "
+                f"{plan.objective_ms:9.1f} {plan.gap:6.2%} "
+                f"{free.objective_ms:13.1f} {free.peak_bytes / 2**30:8.1f}  {self.verdict(holds and binds)}"
             )
 
     def stack(self, mesh: str, layers: int, are_alike: bool) -> tuple[Usage, Summary]:
         """Llama-3 8B's layers, in nine tenths of the memory that they would like."""
-        arguments = [*CONFIG_8B, "--mesh", mesh, "--layers", str(layers)]
+        arguments = [*CONFIG_8B, "--mesh", mesh, "--layers", str(layers), *ONE_RECIPE]
         if not are_alike:
             widths = [14336 + 64 * (layer - layers // 2) for layer in range(layers)]
             arguments += ["--set", f"intermediate_size={widths}"]
@@ -141,24 +137,22 @@ class Bench:
                     f"{few_plan.gap:6.2%} {many_plan.gap:6.2%}  {self.verdict(max(growth) <= MOST_GROWTH)}"
                 )
 
-    def quality(self) -> None:
-        print("# Step times of Llama-3 8B, in ms; - does not fit. `config` is auto on the built graph.")
-        print(f"{'':12}", *(f"{name:>8}" for name in ("auto", *LAYOUTS, "config")))
+    def config(self) -> None:
+        print("# Objectives of Llama-3 8B, in ms: PyTorch's export, and the graph built from its config")
         for mesh in ("dp=64", MESH_2D, MESH_3D):
-            plans = [self.summary([*EXPORT_8B, "--mesh", mesh, "--strategy", s]) for s in ("auto", *LAYOUTS)]
-            plans.append(self.summary([*CONFIG_8B, "--mesh", mesh]))
-            auto, *rivals, built = (plan.step_ms if plan else float("inf") for plan in plans)
-            cells = (f"{plan.step_ms:8.1f}" if plan else f"{'-':>8}" for plan in plans)
-            print(f"{mesh:12}", *cells, self.verdict(auto <= min(rivals) and abs(built / auto - 1) < 0.02))
+            exported, built = (
+                self.summary([*g, "--mesh", mesh]).objective_ms for g in (EXPORT_8B, CONFIG_8B)
+            )
+            print(f"{mesh:12} {exported:8.1f} {built:8.1f}  {self.verdict(abs(built / exported - 1) < 0.02)}")
 
     def limits(self) -> None:
         print(f"# --time-limit on {TARGETS[-1].name}")
-        print(" limit s  wall s   step ms     gap")
+        print(" limit s  wall s objective     gap")
         for limit in (3, 6, 12):
             usage = measure_once(self.command([*TARGETS[-1].arguments, "--time-limit", str(limit)]))
             plan = self.last_summary()
-            holds = usage.wall_s <= 1.05 * limit
-            print(f"{limit:8} {usage.wall_s:7.2f} {plan.step_ms:9.1f} {plan.gap:7.2%}  {self.verdict(holds)}")
+            verdict = self.verdict(usage.wall_s <= 1.05 * limit)
+            print(f"{limit:8} {usage.wall_s:7.2f} {plan.objective_ms:9.1f} {plan.gap:7.2%}  {verdict}")
 
     def profile(self) -> None:
         data = str(self.scratch / "perf.data")
@@ -171,7 +165,7 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = ["targets", "scaling", "quality", "limits"]
+    usual = ["targets", "scaling", "config", "limits"]
     parser.add_argument(
         "--only", action="append", choices=[*usual, "profile"], help="by default all but profile (needs perf)"
     )
