@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Runs clang-tidy on the files named, several at a time as one source.
 
-Most of clang-tidy's time goes to the standard library's headers, which a batch reads once. The files that a batch
-finds fault with are checked again alone, so every message is one that the file gives itself.
+Most of clang-tidy's time goes to the standard library's headers, which a batch reads once. The files that
+a batch finds fault with are checked again alone, so every message is one that the file gives itself.
 """
 
 import json
