@@ -174,7 +174,7 @@ void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
     if (!prospect) break;
     const auto [level, parts, time] = *prospect;
     if (parts > counts_[0] && !steps_.can_split(parts)) {
-      counts_ = {1};
+      std::erase_if(counts_, [&](int other) { return other % prospect->microbatches == 0; });
       continue;
     }
     const std::optional<Trial> tried = attempt(steps_.recipe(level, parts), to_beat);

@@ -109,16 +109,15 @@ int64_t StepCatalog::divisible_batch() const {
 
 bool StepCatalog::can_split(int microbatches) {
   const std::scoped_lock lock(mutex_);
-  if (!mixes_samples_) {
+  return memoized(splits_, microbatches, [&] {
     try {
       one_microbatch(*source_, microbatches);
-      mixes_samples_ = false;
+      return true;
     } catch (const InputError& error) {
       spdlog::debug("{}", error.what());
-      mixes_samples_ = true;
+      return false;
     }
-  }
-  return !*mixes_samples_;
+  });
 }
 
 std::shared_ptr<const Model> StepCatalog::step(const Recipe& recipe) {

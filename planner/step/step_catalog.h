@@ -52,7 +52,7 @@ class StepCatalog {
   std::vector<Recompute> levels_;
   std::recursive_mutex mutex_;
   std::optional<int> blocks_;
-  std::optional<bool> mixes_samples_;
+  std::map<int, bool> splits_;
   std::map<int, StepSize> sizes_;
   std::vector<std::pair<Recipe, std::shared_ptr<const Model>>> steps_;
 };
