@@ -65,30 +65,43 @@ std::vector<int> RecipeSearch::microbatch_counts() const {
   return even.size() > 2 ? even : all;
 }
 
-/// The best of three textbook layouts, each taken at its most hopeful.
+/// The time of gathering so many bytes over the whole mesh, or of reducing them.
+double RecipeSearch::passing(double bytes) const {
+  const auto whole = static_cast<int64_t>(std::min(bytes, 1e17));
+  const Move gather{MoveKind::all_gather, axis_bit(mesh_.axis_count()) - 1};
+  return mesh_.rank_count() == 1
+             ? 0
+             : static_cast<double>(costs_.move_time(gather, whole / mesh_.rank_count(), whole));
+}
+
+double RecipeSearch::even_compute(int level) const {
+  return compute_share_.value_or(1.0 / mesh_.rank_count()) * steps_.size(level).compute;
+}
+
+double RecipeSearch::overlapped(double compute, double traffic) const {
+  constexpr double kUsableShare = 0.8;
+  const double slowdown = options_.cluster.gpu.overlap_slowdown;
+  return compute + slowdown * traffic + (1 - slowdown) * std::max(0.0, traffic - kUsableShare * compute);
+}
+
+/// Data parallelism with as many weights kept whole as fit and the rest as in FSDP, or else tensor
+/// parallelism; each at its most hopeful.
 double RecipeSearch::rough_time(int level, int microbatches) const {
-  constexpr double kUsableShare = 0.8, kTensorParallelCost = 1.12, kCrampedCost = 1.1, kBuffers = 4;
+  constexpr double kTensorParallelCost = 1.12, kSplitSampleCost = 1.04, kCrampedCost = 1.1, kBuffers = 4;
   const StepSize& size = steps_.size(level);
   const double ranks = mesh_.rank_count();
-  const Gpu& gpu = options_.cluster.gpu;
   const double compute =
-      compute_share_.value_or(1 / ranks) * size.compute + (microbatches - 1) * size.ops * 1e3 * gpu.launch_us;
-  const auto passing = [&](double bytes) {
-    const auto whole = static_cast<int64_t>(std::min(bytes, 1e17));
-    const Move gather{MoveKind::all_gather, axis_bit(mesh_.axis_count()) - 1};
-    return ranks == 1 ? 0 : static_cast<double>(costs_.move_time(gather, whole / mesh_.rank_count(), whole));
-  };
-  const auto overlapped = [&](double traffic) {
-    return compute + gpu.overlap_slowdown * traffic +
-           (1 - gpu.overlap_slowdown) * std::max(0.0, traffic - kUsableShare * compute);
-  };
+      even_compute(level) + (microbatches - 1) * size.ops * 1e3 * options_.cluster.gpu.launch_us;
   const double left = (all_memory() - size.least_bytes(microbatches, waste_)) / ranks;
-  const double whole_copy = size.weights + (microbatches > 1 ? size.gradients : 0);
-  const double once = overlapped(passing(size.weights + size.gradients));
-  if (whole_copy <= left) return once;
-  double time = overlapped(microbatches * passing(2 * size.weights + size.gradients));
-  if (mesh_.axis_count() > 1 && whole_copy / mesh_.size(mesh_.axis_count() - 1) <= left)
-    time = std::min(time, kTensorParallelCost * once);
+  const double whole_copy = std::max(1.0, size.weights + (microbatches > 1 ? size.gradients : 0));
+  const double once = passing(size.weights + size.gradients);
+  const double kept = std::clamp(left / whole_copy, 0.0, 1.0);
+  double time = overlapped(
+      compute, kept * once + (1 - kept) * microbatches * passing(2 * size.weights + size.gradients));
+  if (steps_.divisible_batch() < int64_t{microbatches} * mesh_.rank_count()) time *= kSplitSampleCost;
+  if (kept == 1) return time;
+  if (mesh_.axis_count() > 1 && kept * mesh_.size(mesh_.axis_count() - 1) >= 1)
+    time = std::min(time, kTensorParallelCost * overlapped(compute, once));
   return left < kBuffers * size.largest_weight ? kCrampedCost * time : time;
 }
 
@@ -114,11 +127,13 @@ std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<
   for (int level = 0; level < steps_.level_count(); ++level) {
     // Measuring a level means deriving its graph, so that waits until it could matter.
     if (level == levels_seen_) {
-      const double least = compute_share_.value_or(1.0 / mesh_.rank_count()) * steps_.size(level - 1).compute;
+      const StepSize& size = steps_.size(level - 1);
+      const double least =
+          overlapped(kLeastCostOfALevel * even_compute(level - 1), passing(size.weights + size.gradients));
       const bool has_ample = std::ranges::any_of(trials_, [&](const Trial& trial) {
         return !trial.is_short_of_memory && trial.recipe.microbatches == counts_[0];
       });
-      if (has_ample || kLeastCostOfALevel * least >= (best ? best->time : wanted)) break;
+      if (has_ample || least >= (best ? best->time : wanted)) break;
       ++levels_seen_;
     }
     for (const int parts : counts_) {
@@ -130,9 +145,7 @@ std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<
   return best;
 }
 
-Nanoseconds RecipeSearch::least_compute() const {
-  return std::llround(compute_share_.value_or(1.0 / mesh_.rank_count()) * steps_.size(0).compute);
-}
+Nanoseconds RecipeSearch::least_compute() const { return std::llround(even_compute(0)); }
 
 std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
                                                          std::optional<Nanoseconds> to_beat) {

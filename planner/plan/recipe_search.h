@@ -46,6 +46,9 @@ class RecipeSearch {
   bool is_out_of_time() const { return solve_options_ && solve_options_->effort.is_out_of_time(); }
   double all_memory() const;
   std::vector<int> microbatch_counts() const;
+  double passing(double bytes) const;
+  double even_compute(int level) const;
+  double overlapped(double compute, double traffic) const;
   double rough_time(int level, int microbatches) const;
   bool is_open(int level, int microbatches) const;
   std::optional<Prospect> next_prospect(std::optional<Nanoseconds> to_beat);
