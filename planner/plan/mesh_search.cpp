@@ -139,6 +139,10 @@ class MeshSearch {
         wave[index]->search.screen(to_beat);
       });
       for (std::unique_ptr<Entrant>& entrant : wave) enter(std::move(entrant));
+      // If the inputs alone are too large, one mesh says as much about the memory needed as all would.
+      if (steps_.size(0).resident / search_.gpus >
+          static_cast<double>(options_.memory_limit.value_or(INT64_MAX)))
+        return;
     }
   }
 
