@@ -73,7 +73,7 @@ class CaseMaker {
     for (const int ops = 3 + below(8); count(made_) < ops;) add_call(kCalls[below(count(kCalls))]);
     if (trains) {
       // Weighted, since the plain sum of a softmax has no gradient but rounding.
-      for (const char* call : {"mul self:x other:q", "sum self:x"}) add_call(call);
+      for (const char* call : {"mul self:x other:p", "mul self:x other:q", "sum self:x"}) add_call(call);
     }
     std::vector<TensorId> outputs = {made_.back()};
     if (!trains && below(2) == 0) outputs.push_back(made_[below(count(made_) - 1)]);
