@@ -19,6 +19,11 @@ foreach(suite IN LISTS suites)
   add_test(NAME ${name} COMMAND dtplan_tests "-#" "[#${name}]" --warn NoAssertions)
 endforeach()
 
+add_executable(random_plans hardening/random_plans.cpp)
+target_link_libraries(random_plans PRIVATE dtplan_runtime)
+target_compile_options(random_plans PRIVATE -O0)
+add_test(NAME random_plans COMMAND random_plans 0 300)
+
 add_subdirectory(gpu)
 add_subdirectory(symmetric)
 if(TARGET dtplan_cuda)

@@ -6,10 +6,10 @@
 namespace dtplan::io {
 namespace {
 
-std::optional<Recipe> recipe_from(const std::optional<Field>& field) {
+std::optional<OpList> recipe_from(const std::optional<Field>& field) {
   if (!field) return std::nullopt;
   field->allow_only({"ops", "outputs"});
-  Recipe recipe;
+  OpList recipe;
   for (const Field& entry : (*field)["ops"].items()) {
     entry.allow_only({"op", "inputs", "attrs", "outputs"});
     const auto slot_of = [&](const Field& name) {

@@ -28,8 +28,8 @@ void substitute(Attribute& attribute, const Call& call) {
   }
 }
 
-void run_recipe(const Recipe& recipe, const Registry& known, const Call& call, Scope& scope) {
-  for (Recipe::Op op : recipe.ops) {
+void run_recipe(const OpList& recipe, const Registry& known, const Call& call, Scope& scope) {
+  for (OpList::Op op : recipe.ops) {
     std::vector<Value> operands;
     for (Argument& argument : op.arguments) {
       for_each_slot(argument.value, [&](int& index) {

@@ -9,7 +9,7 @@
 namespace dtplan {
 
 /// A body over known operators.
-struct Recipe {
+struct OpList {
   struct Op {
     std::string op;
     std::vector<Argument> arguments;  ///< A Slot indexes `names`. The string "$c" stands for the attribute c.
@@ -33,10 +33,10 @@ struct CustomOperator {
   std::vector<std::vector<std::string>> linear;  ///< Sets of inputs in which it is linear together.
   double flops = 0;                              ///< For each combination of the letters' values.
 
-  std::optional<Recipe> forward;
+  std::optional<OpList> forward;
   /// Sees the inputs, the forward body's tensors, and "grad_NAME" for each result. Gives one gradient an
   /// input.
-  std::optional<Recipe> backward;
+  std::optional<OpList> backward;
   std::vector<Shape> example;
 };
 
