@@ -125,7 +125,7 @@ class CaseMaker {
       case 'q':
         return {Slot{input(shape, InputKind::input)}};
       case 'i':
-        return {Slot{input({size()}, InputKind::input, DType::int64)}};
+        return {Slot{input({element_count(shape) == 0 ? 0 : size()}, InputKind::input, DType::int64)}};
       case 'd':
         return {int64_t{below(count(shape) + 1) - 1}};
       case 'n':
