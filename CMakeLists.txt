@@ -14,7 +14,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 if(SKBUILD)  # pip puts a wheel's data under the environment's prefix, so the layout is the usual one.
   set(CMAKE_INSTALL_BINDIR ${SKBUILD_DATA_DIR}/bin)
-  set(CMAKE_INSTALL_LIBDIR ${SKBUILD_DATA_DIR}/lib)
+  set(CMAKE_INSTALL_LIBDIR ${SKBUILD_DATA_DIR}/libexec)  # `pip install --target` drops lib/.
   set(CMAKE_INSTALL_DATAROOTDIR ${SKBUILD_DATA_DIR}/share)
 endif()
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
