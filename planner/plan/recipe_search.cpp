@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "planner/plan/timeline.h"
 #include "planner/step/recipe_text.h"
 
 namespace dtplan {
@@ -84,32 +85,54 @@ double RecipeSearch::overlapped(double compute, double traffic) const {
   return compute + slowdown * traffic + (1 - slowdown) * std::max(0.0, traffic - kUsableShare * compute);
 }
 
-/// Data parallelism with as many weights kept whole as fit and the rest as in FSDP, or else tensor
-/// parallelism; each at its most hopeful.
-double RecipeSearch::rough_time(int level, int microbatches) const {
-  constexpr double kTensorParallelCost = 1.12, kSplitSampleCost = 1.04, kCrampedCost = 1.1, kBuffers = 4;
+/// Data parallelism with as many weights kept whole as fit and the rest as in FSDP, or else tensor parallelism;
+/// each at its most hopeful. What memory is left goes to weights or to sparing blocks, whichever gains more.
+RecipeSearch::Prospect RecipeSearch::prospect(int level, int microbatches) const {
+  constexpr double kTensorParallelCost = 1.12, kSplitSampleCost = 1.02, kCrampedCost = 1.1, kBuffers = 4;
   const StepSize& size = steps_.size(level);
   const double ranks = mesh_.rank_count();
-  const double compute =
-      even_compute(level) + (microbatches - 1) * size.ops * 1e3 * options_.cluster.gpu.launch_us;
+  const double launches = (microbatches - 1) * size.ops * 1e3 * options_.cluster.gpu.launch_us;
+  const double compute = even_compute(level) + launches;
   const double left = (all_memory() - size.least_bytes(microbatches, waste_)) / ranks;
   const double whole_copy = std::max(1.0, size.weights + (microbatches > 1 ? size.gradients : 0));
   const double once = passing(size.weights + size.gradients);
+  const double each_time = microbatches * passing(2 * size.weights + size.gradients);
   const double kept = std::clamp(left / whole_copy, 0.0, 1.0);
-  double time = overlapped(
-      compute, kept * once + (1 - kept) * microbatches * passing(2 * size.weights + size.gradients));
-  if (steps_.divisible_batch() < int64_t{microbatches} * mesh_.rank_count()) time *= kSplitSampleCost;
-  if (kept == 1) return time;
-  if (mesh_.axis_count() > 1 && kept * mesh_.size(mesh_.axis_count() - 1) >= 1)
-    time = std::min(time, kTensorParallelCost * overlapped(compute, once));
-  return left < kBuffers * size.largest_weight ? kCrampedCost * time : time;
+  const double splitting = steps_.divisible_batch() < int64_t{microbatches} * mesh_.rank_count() ? kSplitSampleCost : 1;
+  Prospect best{level, microbatches, 0, splitting * overlapped(compute, kept * once + (1 - kept) * each_time)};
+  const int inner = mesh_.size(mesh_.axis_count() - 1);
+  if (kept < 1 && kept * inner >= 1 && lane_of(axis_bit(mesh_.axis_count() - 1), mesh_, options_.cluster) == Lane::node)
+    best.time = std::min(best.time, kTensorParallelCost * overlapped(compute, once));
+
+  const double spare = left - kBuffers * size.largest_weight;
+  if (spare < 0 && kept < 1) best.time *= kCrampedCost;
+  if (level == 0 || spare <= 0 || bytes_to_spare_a_block(level, microbatches) <= 0) return best;
+  const double spared = std::floor(spare / bytes_to_spare_a_block(level, microbatches));
+  const double saving = (even_compute(level) - even_compute(level - 1)) * spared / steps_.blocks();
+  if (const double time = splitting * overlapped(compute - saving, each_time); spared < steps_.blocks() && time < best.time)
+    best = {level, microbatches, static_cast<int>(spared), time};
+  return best;
+}
+
+double RecipeSearch::bytes_to_spare_a_block(int level, int microbatches) const {
+  constexpr double kUnevenness = 1.1;
+  return kUnevenness * waste_ * (steps_.size(level - 1).activations - steps_.size(level).activations) /
+         std::max(steps_.blocks(), 1) / microbatches / mesh_.rank_count();
+}
+
+Recipe RecipeSearch::sparing(Recipe recipe, int blocks) const {
+  if (blocks == 0) return recipe;
+  recipe.recomputed_blocks -= blocks;
+  recipe.others = steps_.recipe(steps_.level_of(recipe) - 1, 1).recompute;
+  return recipe;
 }
 
 bool RecipeSearch::is_open(int level, int microbatches) const {
   const auto settles = [&](const Trial& trial) {
     const int own = steps_.level_of(trial.recipe);
     const int parts = trial.recipe.microbatches;
-    if (!trial.fits) return own >= level && parts >= microbatches;
+    if (!trial.fits && trial.recipe.recomputed_blocks == steps_.recipe(own, 1).recomputed_blocks)
+ return own >= level && parts >= microbatches;
     return trial.is_short_of_memory ? own == level && parts == microbatches
                                     : own <= level && parts <= microbatches;
   };
@@ -138,8 +161,7 @@ std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<
     }
     for (const int parts : counts_) {
       if (!is_open(level, parts)) continue;
-      if (const double time = rough_time(level, parts); time < (best ? best->time : wanted))
-        best = {level, parts, time};
+      if (const Prospect own = prospect(level, parts); own.time < (best ? best->time : wanted)) best = own;
     }
   }
   return best;
@@ -183,20 +205,22 @@ void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
   int plans = 0;
   const bool has_choice = counts_.size() > 1 || steps_.level_count() > 1;
   while (has_choice && plans < patience_.most_plans && !is_out_of_time()) {
-    const std::optional<Prospect> prospect = next_prospect(to_beat);
-    if (!prospect) break;
-    const auto [level, parts, time] = *prospect;
+    const std::optional<Prospect> next = next_prospect(to_beat);
+    if (!next) break;
+    const auto [level, parts, spared, time] = *next;
     if (parts > counts_[0] && !steps_.can_split(parts)) {
-      std::erase_if(counts_, [&](int other) { return other % prospect->microbatches == 0; });
+      std::erase_if(counts_, [&](int other) { return other % next->microbatches == 0; });
       continue;
     }
-    const std::optional<Trial> tried = attempt(steps_.recipe(level, parts), to_beat);
+    const std::optional<Trial> tried = attempt(sparing(steps_.recipe(level, parts), spared), to_beat);
     if (!tried) return;
     const Trial& trial = *tried;
     plans += trial.fits ? 1 : 0;
     if (trial.fits) continue;
+    if (is_out_of_time()) return;
     const StepSize& size = steps_.size(level);
-    const double needed = static_cast<double>(trial.least_memory) * mesh_.rank_count();
+    const double in_spared = spared == 0 ? 0 : spared * bytes_to_spare_a_block(level, parts);
+    const double needed = (static_cast<double>(trial.least_memory) - in_spared) * mesh_.rank_count();
     waste_ =
         std::max(waste_, (needed - size.least_bytes(parts, 0)) * parts / std::max(size.activations, 1.0));
     if (has_plan() || count(trials_) < kFailuresBeforeDoubt) continue;
@@ -209,12 +233,10 @@ void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
 /// Spends the memory that is left over on recomputing less in the last blocks.
 void RecipeSearch::spare_some_blocks() {
   constexpr int kMostTries = 2;
-  constexpr double kUnevenness = 1.1;
   const int level = steps_.level_of(best_->recipe());
   const StepSize& more = steps_.size(level);
   const StepSize& less = steps_.size(level - 1);
-  double per_block = kUnevenness * (less.activations - more.activations) / steps_.blocks() /
-                     best_->recipe().microbatches / mesh_.rank_count();
+  double per_block = bytes_to_spare_a_block(level, best_->recipe().microbatches);
   for (int tries = 0; tries < kMostTries && per_block > 0 && !is_out_of_time(); ++tries) {
     // Gathered weights that are kept only because there is room give way too.
     const Summary& summary = best_->summary();
@@ -225,8 +247,7 @@ void RecipeSearch::spare_some_blocks() {
         std::min<double>(static_cast<double>(left) / per_block, recipe.recomputed_blocks - 1));
     const double gain = (1 - less.compute / more.compute) * spared / steps_.blocks();
     if (spared < 1 || gain < patience_.least_gain / 2) return;
-    recipe.recomputed_blocks -= spared;
-    recipe.others = steps_.recipe(level - 1, 1).recompute;
+    recipe = sparing(recipe, spared);
     attempt(recipe);
     if (best_->recipe() != recipe) per_block *= 2;
   }

@@ -39,6 +39,7 @@ class RecipeSearch {
   };
   struct Prospect {
     int level, microbatches;
+    int spared;  ///< Blocks that are at the level below.
     double time;
   };
 
@@ -49,7 +50,9 @@ class RecipeSearch {
   double passing(double bytes) const;
   double even_compute(int level) const;
   double overlapped(double compute, double traffic) const;
-  double rough_time(int level, int microbatches) const;
+  Prospect prospect(int level, int microbatches) const;
+  double bytes_to_spare_a_block(int level, int microbatches) const;
+  Recipe sparing(Recipe recipe, int blocks) const;
   bool is_open(int level, int microbatches) const;
   std::optional<Prospect> next_prospect(std::optional<Nanoseconds> to_beat);
   /// Nothing if a bound shows that no recipe beats `to_beat`.

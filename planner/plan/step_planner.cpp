@@ -170,8 +170,12 @@ void StepPlanner::try_layouts(SolveOptions options) {
         (options.effort.is_out_of_time() && found_.solution.cost < (1 + kSensibleGap) * bound))
       return;
   }
-  const std::vector<Shortlists> layouts =
-      states_of_layouts(formulation_, best_ ? options.memory_limit : solver::kUnlimited);
+  const bool is_late = options.effort.is_out_of_time();
+  std::vector<Shortlists> layouts =
+      states_of_layouts(formulation_, best_ || is_late ? options.memory_limit : solver::kUnlimited);
+  // The last ones shard the most, and so are the likeliest to fit.
+  constexpr int kWhenLate = 2;
+  if (is_late && count(layouts) > kWhenLate) layouts.erase(layouts.begin(), layouts.end() - kWhenLate);
   std::vector<Solution> solutions(layouts.size());
   SolveOptions serial = options;
   serial.effort.threads = 1;
