@@ -85,8 +85,9 @@ double RecipeSearch::overlapped(double compute, double traffic) const {
   return compute + slowdown * traffic + (1 - slowdown) * std::max(0.0, traffic - kUsableShare * compute);
 }
 
-/// Data parallelism with as many weights kept whole as fit and the rest as in FSDP, or else tensor parallelism;
-/// each at its most hopeful. What memory is left goes to weights or to sparing blocks, whichever gains more.
+/// Data parallelism with as many weights kept whole as fit and the rest as in FSDP, or else tensor
+/// parallelism; each at its most hopeful. What memory is left goes to weights or to sparing blocks, whichever
+/// gains more.
 RecipeSearch::Prospect RecipeSearch::prospect(int level, int microbatches) const {
   constexpr double kTensorParallelCost = 1.12, kSplitSampleCost = 1.02, kCrampedCost = 1.1, kBuffers = 4;
   const StepSize& size = steps_.size(level);
@@ -98,10 +99,13 @@ RecipeSearch::Prospect RecipeSearch::prospect(int level, int microbatches) const
   const double once = passing(size.weights + size.gradients);
   const double each_time = microbatches * passing(2 * size.weights + size.gradients);
   const double kept = std::clamp(left / whole_copy, 0.0, 1.0);
-  const double splitting = steps_.divisible_batch() < int64_t{microbatches} * mesh_.rank_count() ? kSplitSampleCost : 1;
-  Prospect best{level, microbatches, 0, splitting * overlapped(compute, kept * once + (1 - kept) * each_time)};
+  const double splitting =
+      steps_.divisible_batch() < int64_t{microbatches} * mesh_.rank_count() ? kSplitSampleCost : 1;
+  Prospect best{level, microbatches, 0,
+                splitting * overlapped(compute, kept * once + (1 - kept) * each_time)};
   const int inner = mesh_.size(mesh_.axis_count() - 1);
-  if (kept < 1 && kept * inner >= 1 && lane_of(axis_bit(mesh_.axis_count() - 1), mesh_, options_.cluster) == Lane::node)
+  if (kept < 1 && kept * inner >= 1 &&
+      lane_of(axis_bit(mesh_.axis_count() - 1), mesh_, options_.cluster) == Lane::node)
     best.time = std::min(best.time, kTensorParallelCost * overlapped(compute, once));
 
   const double spare = left - kBuffers * size.largest_weight;
@@ -109,7 +113,8 @@ RecipeSearch::Prospect RecipeSearch::prospect(int level, int microbatches) const
   if (level == 0 || spare <= 0 || bytes_to_spare_a_block(level, microbatches) <= 0) return best;
   const double spared = std::floor(spare / bytes_to_spare_a_block(level, microbatches));
   const double saving = (even_compute(level) - even_compute(level - 1)) * spared / steps_.blocks();
-  if (const double time = splitting * overlapped(compute - saving, each_time); spared < steps_.blocks() && time < best.time)
+  if (const double time = splitting * overlapped(compute - saving, each_time);
+      spared < steps_.blocks() && time < best.time)
     best = {level, microbatches, static_cast<int>(spared), time};
   return best;
 }
@@ -132,7 +137,7 @@ bool RecipeSearch::is_open(int level, int microbatches) const {
     const int own = steps_.level_of(trial.recipe);
     const int parts = trial.recipe.microbatches;
     if (!trial.fits && trial.recipe.recomputed_blocks == steps_.recipe(own, 1).recomputed_blocks)
- return own >= level && parts >= microbatches;
+      return own >= level && parts >= microbatches;
     return trial.is_short_of_memory ? own == level && parts == microbatches
                                     : own <= level && parts <= microbatches;
   };
@@ -170,7 +175,7 @@ std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<
 Nanoseconds RecipeSearch::least_compute() const { return std::llround(even_compute(0)); }
 
 std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
-                                                         std::optional<Nanoseconds> to_beat) {
+                                                         std::optional<Nanoseconds> to_beat, bool refines) {
   const std::string doing = fmt::format("planning {} on {}", describe(recipe), to_string(mesh_));
   spdlog::debug("{}", doing);
   if (options_.on_progress) options_.on_progress(doing);
@@ -183,6 +188,7 @@ std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
   if (to_beat && trials_.empty() && recipe.microbatches == counts_[0] && least_compute() > *to_beat)
     return std::nullopt;
   planner->search(*solve_options_);
+  if (refines) planner->refine(*solve_options_);
   const Trial trial = trials_.emplace_back(
       Trial{recipe, planner->fits(), planner->is_short_of_memory(), planner->least_memory()});
   if (!best_ || (best_->fits() ? trial.fits && planner->summary().step_time < best_->summary().step_time
@@ -230,32 +236,52 @@ void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
   if (!has_plan()) try_last_resorts();
 }
 
+std::pair<int, double> RecipeSearch::room_beside(const Summary& summary, double per_block) const {
+  if (per_block <= 0) return {0, 0};
+  const int level = steps_.level_of(best_->recipe());
+  // Gathered weights that are kept only because there is room give way too.
+  const int64_t left = options_.memory_limit.value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
+                       summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2;
+  const auto spared = static_cast<int>(
+      std::min<double>(static_cast<double>(left) / per_block, best_->recipe().recomputed_blocks - 1));
+  if (spared < 1) return {0, 0};
+  return {spared,
+          (1 - steps_.size(level - 1).compute / steps_.size(level).compute) * spared / steps_.blocks()};
+}
+
 /// Spends the memory that is left over on recomputing less in the last blocks.
 void RecipeSearch::spare_some_blocks() {
   constexpr int kMostTries = 2;
-  const int level = steps_.level_of(best_->recipe());
-  const StepSize& more = steps_.size(level);
-  const StepSize& less = steps_.size(level - 1);
-  double per_block = bytes_to_spare_a_block(level, best_->recipe().microbatches);
-  for (int tries = 0; tries < kMostTries && per_block > 0 && !is_out_of_time(); ++tries) {
-    // Gathered weights that are kept only because there is room give way too.
-    const Summary& summary = best_->summary();
-    const int64_t left = best_->memory_limit().value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
-                         summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2;
-    Recipe recipe = best_->recipe();
-    const auto spared = static_cast<int>(
-        std::min<double>(static_cast<double>(left) / per_block, recipe.recomputed_blocks - 1));
-    const double gain = (1 - less.compute / more.compute) * spared / steps_.blocks();
-    if (spared < 1 || gain < patience_.least_gain / 2) return;
-    recipe = sparing(recipe, spared);
+  double per_block = bytes_to_spare_a_block(steps_.level_of(best_->recipe()), best_->recipe().microbatches);
+  for (int tries = 0; tries < kMostTries && !is_out_of_time(); ++tries) {
+    const auto [spared, gain] = room_beside(best_->summary(), per_block);
+    if (spared == 0 || gain < patience_.least_gain / 2) return;
+    const Recipe recipe = sparing(best_->recipe(), spared);
     attempt(recipe);
     if (best_->recipe() != recipe) per_block *= 2;
   }
 }
 
 void RecipeSearch::refine() {
-  if (has_plan() && steps_.level_of(best_->recipe()) > 0) spare_some_blocks();
+  const bool recomputes = has_plan() && steps_.level_of(best_->recipe()) > 0;
+  if (recomputes) spare_some_blocks();
   best_->refine(*solve_options_);
+  if (!recomputes || is_out_of_time()) return;
+  // The free search spends memory on weights. A layout that leaves some over may do better to spend it on
+  // blocks.
+  const double per_block =
+      bytes_to_spare_a_block(steps_.level_of(best_->recipe()), best_->recipe().microbatches);
+  double to_beat =
+      (1 - std::max(0.0, patience_.least_gain / 2)) * static_cast<double>(best_->summary().step_time);
+  int blocks = 0;
+  for (const Summary& rival : best_->rivals()) {
+    const auto [spared, gain] = room_beside(rival, per_block);
+    if (const double time = (1 - gain) * static_cast<double>(rival.step_time); time < to_beat) {
+      to_beat = time;
+      blocks = spared;
+    }
+  }
+  if (blocks > 0) attempt(sparing(best_->recipe(), blocks), std::nullopt, true);
 }
 
 }  // namespace dtplan

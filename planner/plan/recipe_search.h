@@ -56,8 +56,11 @@ class RecipeSearch {
   bool is_open(int level, int microbatches) const;
   std::optional<Prospect> next_prospect(std::optional<Nanoseconds> to_beat);
   /// Nothing if a bound shows that no recipe beats `to_beat`.
-  std::optional<Trial> attempt(const Recipe& recipe, std::optional<Nanoseconds> to_beat = {});
+  std::optional<Trial> attempt(const Recipe& recipe, std::optional<Nanoseconds> to_beat = {},
+                               bool refines = false);
   void try_last_resorts();
+  /// How many more of the best recipe's blocks fit beside a plan, and the share of its time that that saves.
+  std::pair<int, double> room_beside(const Summary& summary, double per_block) const;
   void spare_some_blocks();
 
   StepCatalog& steps_;

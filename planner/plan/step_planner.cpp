@@ -186,6 +186,7 @@ void StepPlanner::try_layouts(SolveOptions options) {
     Solution& solution = solutions[index];
     if (solution.fits && solution.cost < options.cutoff) {
       Candidate rival = with_room(realise(solution), solution, &layouts[index], options);
+      rivals_.push_back(rival.program.summary);
       const auto rank = [](const Candidate& one) {
         return std::pair(one.time(), one.program.summary.objective);
       };

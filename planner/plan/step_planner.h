@@ -34,6 +34,8 @@ class StepPlanner {
   const Recipe& recipe() const { return plan_.recipe; }
   /// Whether more memory might give a faster plan.
   bool is_short_of_memory() const { return is_short_of_memory_; }
+  /// Of the hand-written layouts that came near the best plan.
+  const std::vector<Summary>& rivals() const { return rivals_; }
   int64_t least_memory() const { return static_cast<int64_t>(found_.solution.peak); }
 
   /// Spends what is left of a time limit, and shows the problem to its observer. Throws if nothing fits.
@@ -74,6 +76,7 @@ class StepPlanner {
   Shortlists allowed_;       ///< By the strategy; empty for "auto".
   ShortlistSolution found_;  ///< Its bound is for all that the strategy allows.
   std::optional<Candidate> best_;
+  std::vector<Summary> rivals_;
   bool is_short_of_memory_ = true;
 };
 
