@@ -32,6 +32,21 @@ class CommandLine(unittest.TestCase):
         self.assertEqual(done.returncode, status, done.stderr)
         return done
 
+    def test_a_write_through_a_view_has_a_gradient(self):
+        graph = {
+            "inputs": [{"name": "w", "shape": [4, 6], "dtype": "float32", "kind": "parameter"}],
+            "ops": [
+                {"op": "sin", "inputs": {"self": "w"}, "outputs": ["h"]},
+                {"op": "slice", "inputs": {"self": "h"}, "attrs": {"dim": 1, "end": 2}, "outputs": ["part"]},
+                {"op": "mul_", "inputs": {"self": "part"}, "attrs": {"other": 3}, "outputs": ["tripled"]},
+                {"op": "sum", "inputs": {"self": "h"}, "outputs": ["loss"]},
+            ],
+            "outputs": ["loss"],
+        }
+        (self.folder / "graph.json").write_text(json.dumps(graph))
+        done = self.dtplan("run", "graph.json", "--mesh", "x=2", "--train", "--gradcheck", "--json")
+        self.assertEqual(json.loads(done.stdout)["checked_gradients"], 1)
+
     def test_plan_verify_and_run_share_plan_json(self):
         self.dtplan("plan", TINY, "--mesh", "dp=2,tp=2", "--strategy", "fsdp+tp")
         self.assertIn("ok", self.dtplan("verify", "plan.json").stdout)

@@ -117,9 +117,9 @@ Definition write_back_form(const DefinitionPtr& base) {
           }};
 }
 
-bool is_form_argument(std::string_view name) {
-  return name == "grad_outputs" || name == "results" || name == "of_inputs" || name == "forward_node" ||
-         name == "update" || name == "result";
+bool is_form_argument(std::string_view form, std::string_view name) {
+  if (form == "write_back") return name == "update" || name == "result";
+  return name == "grad_outputs" || name == "results" || name == "of_inputs" || name == "forward_node";
 }
 
 }  // namespace dtplan

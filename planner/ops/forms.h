@@ -21,7 +21,7 @@ Definition backward_form(const DefinitionPtr& base);
 Definition write_back_form(const DefinitionPtr& base);
 
 /// The arguments that those last two add.
-bool is_form_argument(std::string_view name);
+bool is_form_argument(std::string_view form, std::string_view name);
 
 /// PyTorch's names for in-place, out= and list forms, without "aten.". Other names of those kinds resolve as
 /// well.

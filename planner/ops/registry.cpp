@@ -73,7 +73,7 @@ OperatorName Registry::parse_name(std::string_view written) const {
 Resolution Registry::resolve_wrapped(std::string_view name, const std::vector<Argument>& arguments) const {
   const std::string_view form = name.substr(0, name.find('('));
   std::vector<Argument> own = arguments;
-  std::erase_if(own, [](const Argument& argument) { return is_form_argument(argument.name); });
+  std::erase_if(own, [&](const Argument& argument) { return is_form_argument(form, argument.name); });
   require(name.size() < 1024, "the operator's name is too long");
   const Resolution inner = resolve(name.substr(form.size() + 1, name.size() - form.size() - 2), own);
   if (!inner.definition) return {std::string(name), nullptr};
