@@ -20,7 +20,7 @@ Definition backward_form(const DefinitionPtr& base);
 /// `result`.
 Definition write_back_form(const DefinitionPtr& base);
 
-/// The arguments that those last two add.
+/// The arguments that `form`, one of those last two, adds.
 bool is_form_argument(std::string_view form, std::string_view name);
 
 /// PyTorch's names for in-place, out= and list forms, without "aten.". Other names of those kinds resolve as
