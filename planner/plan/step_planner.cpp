@@ -216,7 +216,24 @@ void StepPlanner::search(const SolveOptions& options) {
   best_ = realise(found_.solution);
 }
 
+/// The first search is kept short, since most recipes and meshes lose. The winner's gap is worth more work.
+void StepPlanner::narrow_gap(SolveOptions options) {
+  constexpr double kWideGap = 0.01;
+  constexpr solver::Goal kGoal{0.0075, 1e9};
+  Solution& found = found_.solution;
+  if (found.cost <= (1 + kWideGap) * found.lower_bound || options.effort.is_out_of_time()) return;
+  options.goal = kGoal;
+  Solution again = solve_within(formulation_, {}, options);
+  again.lower_bound = found.lower_bound = std::max(found.lower_bound, again.lower_bound);
+  if (!is_better(again, found)) return;
+  Candidate better = realise(again);
+  if (better.time() > best_->time()) return;
+  best_ = std::move(better);
+  found = std::move(again);
+}
+
 void StepPlanner::refine(const SolveOptions& options) {
+  if (best_ && is_free() && found_.shortlists.empty()) narrow_gap(options);
   if (best_ && is_searched())
     best_ = with_room(std::move(*best_), found_.solution, is_free() ? nullptr : &allowed_, options);
   if (is_free()) try_layouts(options);

@@ -62,6 +62,7 @@ class StepPlanner {
   Candidate realise(const solver::Solution& solution);
   Candidate with_room(Candidate best, const solver::Solution& first, const Shortlists* allowed,
                       solver::SolveOptions options);
+  void narrow_gap(solver::SolveOptions options);
   void try_layouts(solver::SolveOptions options);
   [[noreturn]] void reject() const;
   PlannedProgram take_best();
