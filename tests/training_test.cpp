@@ -66,7 +66,8 @@ TEST_CASE("any recipe under any strategy gives the plain step's values, in the m
                                              recipes, strategies[trial % 7], {}, trial);
     CHECK(verify(planned.plan).summary.step_time == planned.plan.summary.step_time);
     const RunReport report = run(planned);
-    CHECK(report.failures == std::vector<std::string>{});
+    CAPTURE(report.failures);
+    CHECK(report.ok());
     CHECK(report.peak_bytes == planned.plan.summary.peak_memory_bytes);
   }
 }
