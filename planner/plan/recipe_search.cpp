@@ -79,6 +79,17 @@ double RecipeSearch::even_compute(int level) const {
   return compute_share_.value_or(1.0 / mesh_.rank_count()) * steps_.size(level).compute;
 }
 
+/// The time to launch the kernels of all micro-batches but one.
+double RecipeSearch::launches(int level, int microbatches) const {
+  return 1e3 * options_.cluster.gpu.launch_us * (microbatches - 1) * steps_.size(level).ops;
+}
+
+/// What a step is slowed by where ranks must share samples.
+double RecipeSearch::splitting_cost(int microbatches) const {
+  constexpr double kSplitSampleCost = 1.02;
+  return steps_.divisible_batch() < int64_t{microbatches} * mesh_.rank_count() ? kSplitSampleCost : 1;
+}
+
 double RecipeSearch::overlapped(double compute, double traffic) const {
   constexpr double kUsableShare = 0.8;
   const double slowdown = options_.cluster.gpu.overlap_slowdown;
@@ -89,18 +100,16 @@ double RecipeSearch::overlapped(double compute, double traffic) const {
 /// parallelism; each at its most hopeful. What memory is left goes to weights or to sparing blocks, whichever
 /// gains more.
 RecipeSearch::Prospect RecipeSearch::prospect(int level, int microbatches) const {
-  constexpr double kTensorParallelCost = 1.12, kSplitSampleCost = 1.02, kCrampedCost = 1.1, kBuffers = 4;
+  constexpr double kTensorParallelCost = 1.12, kCrampedCost = 1.1, kBuffers = 4;
   const StepSize& size = steps_.size(level);
   const double ranks = mesh_.rank_count();
-  const double launches = (microbatches - 1) * size.ops * 1e3 * options_.cluster.gpu.launch_us;
-  const double compute = even_compute(level) + launches;
+  const double compute = even_compute(level) + launches(level, microbatches);
   const double left = (all_memory() - size.least_bytes(microbatches, waste_)) / ranks;
   const double whole_copy = std::max(1.0, size.weights + (microbatches > 1 ? size.gradients : 0));
   const double once = passing(size.weights + size.gradients);
   const double each_time = microbatches * passing(2 * size.weights + size.gradients);
   const double kept = std::clamp(left / whole_copy, 0.0, 1.0);
-  const double splitting =
-      steps_.divisible_batch() < int64_t{microbatches} * mesh_.rank_count() ? kSplitSampleCost : 1;
+  const double splitting = splitting_cost(microbatches);
   Prospect best{level, microbatches, 0,
                 splitting * overlapped(compute, kept * once + (1 - kept) * each_time)};
   const int inner = mesh_.size(mesh_.axis_count() - 1);
@@ -181,8 +190,11 @@ std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
   if (options_.on_progress) options_.on_progress(doing);
   auto planner = std::make_unique<StepPlanner>(steps_.blank(recipe, mesh_), options_);
   if (!solve_options_) solve_options_ = solve_options_for(options_, start_);
-  const double share =
-      static_cast<double>(planner->least_compute()) / steps_.size(steps_.level_of(recipe)).compute;
+  const int level = steps_.level_of(recipe);
+  const double in_one_part =
+      static_cast<double>(planner->least_compute()) / splitting_cost(recipe.microbatches) -
+      launches(level, recipe.microbatches);
+  const double share = std::max(in_one_part / steps_.size(level).compute, 1.0 / mesh_.rank_count());
   compute_share_ = std::min(share, compute_share_.value_or(share));
   // More micro-batches than needed would overstate it.
   if (to_beat && trials_.empty() && recipe.microbatches == counts_[0] && least_compute() > *to_beat)

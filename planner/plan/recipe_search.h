@@ -49,6 +49,8 @@ class RecipeSearch {
   std::vector<int> microbatch_counts() const;
   double passing(double bytes) const;
   double even_compute(int level) const;
+  double launches(int level, int microbatches) const;
+  double splitting_cost(int microbatches) const;
   double overlapped(double compute, double traffic) const;
   Prospect prospect(int level, int microbatches) const;
   double bytes_to_spare_a_block(int level, int microbatches) const;
