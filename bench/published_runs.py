@@ -2,7 +2,8 @@
 """Plans published training runs in their own layouts, and exits with 1 if the predictions miss a target.
 
 Runs with a pipeline or fp8 are left out. The constants below and in the presets were set on the runs with odd
-numbers; the verdict is on the others.
+numbers; the verdict is on the others. Memory is judged by the plans' own peaks, since the terms for what a
+framework adds were fitted.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -184,16 +186,18 @@ def row_of(result: Result) -> str:
 
 
 def meets_targets(name: str, results: list[Result]) -> bool:
-    times = [abs(result.time_error()) for result in results]
-    memories = [abs(error) for result in results if (error := result.memory_error(result.gib)) is not None]
-    for what, errors in (("step time", times), ("peak memory", memories)):
+    def sizes(errors: Iterable[float | None]) -> list[float]:
+        return [abs(error) for error in errors if error is not None]
+
+    times = sizes(result.time_error() for result in results)
+    with_framework = sizes(result.memory_error(result.gib) for result in results)
+    as_planned = sizes(result.memory_error(result.planned_gib) for result in results)
+    for what, errors in (("step time", times), ("peak memory", with_framework)):
         if errors:
             print(f"{name}: {what} of {len(errors)} runs, median error {statistics.median(errors):.1%}")
-    if raw := [
-        abs(error) for result in results if (error := result.memory_error(result.planned_gib)) is not None
-    ]:
-        print(f"{name}: the plans' own peaks, with nothing added, {statistics.median(raw):.1%}")
-    return all(statistics.median(errors) <= MOST_ERROR for errors in (times, memories) if errors)
+    if as_planned:
+        print(f"{name}: the plans' own peaks, with nothing added, {statistics.median(as_planned):.1%}")
+    return all(statistics.median(errors) <= MOST_ERROR for errors in (times, as_planned) if errors)
 
 
 def keeps_order(results: list[Result]) -> bool:
