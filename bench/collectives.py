@@ -5,7 +5,6 @@ The folder holds the logs, and a SOURCES.tsv with each one's file, collective, g
 Every figure is a median of |predicted / measured - 1| over rows that no fit has seen.
 """
 
-import argparse
 import csv
 import json
 import re
@@ -16,7 +15,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+from harness import SHARED_DATA, parser_for
+
 # The presets' network figures were fitted to these, so they do not count towards the presets' error.
 BEHIND_PRESETS = {
     *(f"h100_1x8_{name}" for name in ("all_reduce_full", "all_gather", "alltoall")),
@@ -52,11 +52,11 @@ def logs_in(folder: Path) -> list[Log]:
 
 
 class Bench:
-    def __init__(self, binary: Path, scratch: Path) -> None:
+    def __init__(self, binary: str, scratch: Path) -> None:
         self.binary, self.scratch = binary, scratch
 
     def calibrate(self, *arguments: str | Path) -> str:
-        command = [str(self.binary), "calibrate", "--json", *map(str, arguments)]
+        command = [self.binary, "calibrate", "--json", *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     def errors(self, log: Log, cluster: str | Path) -> list[float]:
@@ -94,9 +94,8 @@ def percent(errors: list[float]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=ROOT.parent / "shared/data/nccl")
-    parser.add_argument("--binary", type=Path, default=ROOT / "build/dtplan")
+    parser = parser_for(__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=SHARED_DATA / "nccl")
     options = parser.parse_args()
     if not (options.folder / "SOURCES.tsv").is_file():
         parser.error(f"{options.folder} has no SOURCES.tsv; name the folder of the logs")

@@ -6,7 +6,6 @@ bench/iopddl.py [FOLDER] [--seconds 10]... [--only NAME]...
 FOLDER holds the problems as NAME.json.gz, best_known.tsv, and score.py, which judges each answer.
 """
 
-import argparse
 import csv
 import json
 import os
@@ -16,9 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from plan import measure_once
-
-ROOT = Path(__file__).resolve().parent.parent
+from harness import SHARED_DATA, measure_once, parser_for
 
 
 def published(folder: Path) -> dict[str, dict[str, str]]:
@@ -71,11 +68,8 @@ def run_all(binary: str, folder: Path, problems: list[Path], seconds: float) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("folder", nargs="?", type=Path, default=ROOT.parent / "shared/data/iopddl")
-    parser.add_argument("--binary", default=str(ROOT / "build/dtplan"))
+    parser = parser_for(__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=SHARED_DATA / "iopddl")
     parser.add_argument("--seconds", type=float, action="append", help="by default 10 and 60")
     parser.add_argument("--only", action="append", metavar="NAME")
     args = parser.parse_args()

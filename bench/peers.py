@@ -8,7 +8,6 @@ peer then runs alone, until it matches that cost or has had --patience times as 
 the file, but not the writing of toulbar2's.
 """
 
-import argparse
 import json
 import os
 import re
@@ -22,9 +21,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from plan import measure_once
+from harness import ROOT, measure_once, parser_for
 
-ROOT = Path(__file__).resolve().parent.parent
 FORBIDDEN = 10**18
 CASES = (
     "examples/llama3-8b-train.json.gz --mesh dp=64",
@@ -156,11 +154,8 @@ def compare(binary: str, arguments: str, peers: list[str], patience: float, fold
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help="arguments for `dtplan plan`, in quotes")
-    parser.add_argument("--binary", default=str(ROOT / "build/dtplan"))
     parser.add_argument("--peer", action="append", choices=PEERS)
     parser.add_argument("--patience", type=float, default=200)
     args = parser.parse_args()

@@ -4,18 +4,17 @@
 The peer is Python doing no more than loading the Llama-3 8B graph.
 """
 
-import argparse
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+from harness import ROOT, Usage, measure_once, parser_for
+
 EXPORT_8B = [str(ROOT / "examples/llama3-8b-train.json.gz")]
 CONFIG_8B = [str(ROOT / "examples/llama3-8b.config.json"), "--batch", "64", "--seq", "8192"]
 CONFIG_405B = [str(ROOT / "examples/llama3-405b.config.json"), "--seq", "8192"]
@@ -23,12 +22,6 @@ MESH_2D, MESH_3D, MESH_4D = "dp=8,tp=8", "a=4,b=2,c=8", "a=8,b=16,c=16,d=8"
 ONE_RECIPE = ["--recompute", "none", "--microbatches", "1"]  # So that there is one problem to solve.
 LOAD_IN_PYTHON = "import gzip, json, sys; json.load(gzip.open(sys.argv[1]))"
 MOST_GAP, MOST_MB, MOST_GROWTH = 0.01, 2000, 12
-
-
-class Usage(NamedTuple):
-    wall_s: float
-    cpu_s: float
-    peak_mb: float
 
 
 class Summary(NamedTuple):
@@ -49,16 +42,6 @@ TARGETS = (
     Target("  one recipe", [*EXPORT_8B, "--mesh", MESH_3D, *ONE_RECIPE], 3),
     Target("405B, 4-D", [*CONFIG_405B, "--batch", "1024", "--mesh", MESH_4D], 30),
 )
-
-
-def measure_once(command: list[str]) -> Usage:
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    wall = time.perf_counter() - start
-    if status != 0:
-        sys.exit(f"failed: {' '.join(command)}")
-    return Usage(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
 
 
 def measure(command: list[str]) -> Usage:
@@ -164,12 +147,11 @@ class Bench:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     usual = ["targets", "scaling", "config", "limits"]
     parser.add_argument(
         "--only", action="append", choices=[*usual, "profile"], help="by default all but profile (needs perf)"
     )
-    parser.add_argument("--binary", default=str(ROOT / "build/dtplan"))
     args = parser.parse_args()
     print(f"# {os.cpu_count()} cores; whole processes, with reading the graph and writing the plan")
     with tempfile.TemporaryDirectory() as scratch:

@@ -6,7 +6,6 @@ numbers; the verdict is on the others. Memory is judged by the plans' own peaks,
 framework adds were fitted.
 """
 
-import argparse
 import csv
 import itertools
 import json
@@ -19,7 +18,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+from harness import SHARED_DATA, parser_for
+
 MOST_ERROR = 0.10
 CLEAR_DIFFERENCE = 1.15
 Run = dict[str, str]
@@ -221,11 +221,8 @@ def keeps_order(results: list[Result]) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "table", nargs="?", type=Path, default=ROOT.parent / "shared/data/hardware/published_runs.tsv"
-    )
-    parser.add_argument("--binary", type=Path, default=ROOT / "build/dtplan")
+    parser = parser_for(__doc__)
+    parser.add_argument("table", nargs="?", type=Path, default=SHARED_DATA / "hardware/published_runs.tsv")
     parser.add_argument("--only", default="", metavar="REGEX", help="of the ids to plan")
     options = parser.parse_args()
     if not options.table.is_file():
@@ -235,7 +232,7 @@ def main() -> int:
     with options.table.open() as table, tempfile.TemporaryDirectory() as scratch:
         for run in csv.DictReader(table, delimiter="\t"):
             if run["pp"] == "1" and run["precision"] != "fp8" and re.search(options.only, run["id"]):
-                results.append(predict(run, options.binary.resolve(), Path(scratch)))
+                results.append(predict(run, Path(options.binary).resolve(), Path(scratch)))
                 print(row_of(results[-1]), flush=True)
     meets_targets("fitted", [result for result in results if is_fitted(result.run)])
     is_near = meets_targets("held out", [result for result in results if not is_fitted(result.run)])

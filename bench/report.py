@@ -5,19 +5,17 @@ The peer is the same page with its script taken out: what the browser needs only
 It needs Chromium and Playwright, which scripts/test installs.
 """
 
-import argparse
 import importlib
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-EXPORT_405B = ROOT.parent / "shared/data/models/graphs/llama3-405b-train.json.gz"
+from harness import ROOT, SHARED_DATA, measure_once, parser_for
+
+EXPORT_405B = SHARED_DATA / "models/graphs/llama3-405b-train.json.gz"
 CONFIG_405B = [str(ROOT / "examples/llama3-405b.config.json"), "--batch", "2048", "--seq", "8192"]
 GRAPHS = {
     "Llama-3 8B": [str(ROOT / "examples/llama3-8b-train.json.gz"), "--mesh", "dp=8,tp=8"],
@@ -31,12 +29,6 @@ MOST_S = 2
 DRAWN = (
     "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(() => done(performance.now()))))"
 )
-
-
-def seconds_to_run(command: list[str]) -> float:
-    start = time.perf_counter()
-    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-    return time.perf_counter() - start
 
 
 def seconds_to_open(browser: Any, path: Path) -> tuple[float, float]:
@@ -54,8 +46,7 @@ def seconds_to_open(browser: Any, path: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", default=str(ROOT / "build/dtplan"))
+    parser = parser_for(__doc__)
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     sys.path.append(str(ROOT / "build/playwright"))
@@ -68,8 +59,8 @@ def main() -> None:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         plan, page, peer = (Path(folder) / name for name in ("plan.json", "plan.html", "peer.html"))
         for name, graph in GRAPHS.items():
-            seconds_to_run([arguments.binary, "plan", *graph, "-o", str(plan)])
-            writing = seconds_to_run([arguments.binary, "report", str(plan), "--no-compare", "-o", str(page)])
+            measure_once([arguments.binary, "plan", *graph, "-o", str(plan)])
+            writing = measure_once([arguments.binary, "report", str(plan), "--no-compare", "-o", str(page)])
             peer.write_text(page.read_text().replace("<script>", '<script type="text/plain">'))
             runs = [
                 (*seconds_to_open(browser, page), seconds_to_open(browser, peer)[0])
@@ -78,7 +69,7 @@ def main() -> None:
             opening, working, loading = (statistics.median(times) for times in zip(*runs, strict=True))
             slowest = max(slowest, opening)
             print(
-                f"| {name} | {writing:.1f} | {page.stat().st_size / 1e6:.1f} "
+                f"| {name} | {writing.wall_s:.1f} | {page.stat().st_size / 1e6:.1f} "
                 f"| {opening:.2f} | {working:.2f} | {loading:.2f} | {opening / loading:.1f} |"
             )
     if slowest > MOST_S:

@@ -4,7 +4,6 @@
 Prints a Markdown table of simulated step times, and exits 1 if a strategy beats `auto` anywhere.
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -12,7 +11,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+from harness import SHARED_DATA, parser_for
+
 STRATEGIES = ["ddp", "zero1", "fsdp", "hsdp", "tp", "fsdp+tp"]
 
 
@@ -43,14 +43,13 @@ def describe(row: dict[str, Any]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("graphs", nargs="*", type=Path, help="by default, the shared training graphs")
-    parser.add_argument("--binary", default=str(ROOT / "build/dtplan"))
     parser.add_argument("--gpus", type=int, nargs="+", default=[8, 64, 512])
     parser.add_argument("--strategies", nargs="+", default=STRATEGIES)
     parser.add_argument("--optimizer", default="adamw")
     options = parser.parse_args()
-    graphs = options.graphs or sorted((ROOT.parent / "shared/data/models/graphs").glob("*-train.json.gz"))
+    graphs = options.graphs or sorted((SHARED_DATA / "models/graphs").glob("*-train.json.gz"))
     if not graphs:
         sys.exit("no graph was named, and ../shared has none")
 
