@@ -1,28 +1,11 @@
 #include <algorithm>
-#include <map>
 #include <numeric>
 
+#include "runtime/batched_product.h"
 #include "runtime/gpu/primitives.h"
 
 namespace dtplan::runtime::gpu {
 namespace {
-
-using Labels = std::vector<int>;
-
-bool has(const Labels& labels, int label) { return std::ranges::count(labels, label) > 0; }
-
-Labels joined(Labels first, const Labels& second, const Labels& third) {
-  first.insert(first.end(), second.begin(), second.end());
-  first.insert(first.end(), third.begin(), third.end());
-  return first;
-}
-
-Lazy arranged(const Lazy& x, const Labels& held, const Labels& wanted) {
-  std::vector<int> order;
-  for (const int label : wanted)
-    order.push_back(static_cast<int>(std::ranges::find(held, label) - held.begin()));
-  return transpose(x, order);
-}
 
 /// How BLAS would read a stored [batch, rows, columns], if it can as it lies.
 std::optional<Gemm::Operand> as_operand(const Lazy& matrices) {
@@ -66,37 +49,14 @@ Lazy multiply(Recorder& recorder, Lazy a, Lazy b) {
 
 }  // namespace
 
-/// Any two-operand einsum is a batch of matrix products. Operands are copied only if strides cannot say so.
+/// Operands are copied only if strides cannot make matrices of them.
 Lazy contract(Recorder& recorder, const prim::Contract& labels, const Lazy& lhs, const Lazy& rhs) {
-  std::map<int, int64_t> sizes;
-  for (const auto& [held, operand] : {std::pair(labels.lhs, lhs), {labels.rhs, rhs}}) {
-    for (size_t dim = 0; dim < held.size(); ++dim) {
-      if (sizes.emplace(held[dim], operand->shape()[dim]).first->second != operand->shape()[dim])
-        throw Rejection("the shards of its operands do not line up");
-    }
-  }
-  const auto shape_of = [&](const Labels& some) {
-    Shape shape;
-    for (const int label : some) shape.push_back(sizes[label]);
-    return shape;
-  };
-  Labels batch, rows, columns, summed;
-  for (const int label : labels.result)
-    (!has(labels.rhs, label) ? rows : has(labels.lhs, label) ? batch : columns).push_back(label);
-  for (const int label : labels.lhs) {
-    if (!has(labels.result, label)) summed.push_back(label);
-  }
-  const auto as_matrices = [&](const Lazy& x, const Labels& held, const Labels& first, const Labels& second) {
-    return reshape(
-        arranged(x, held, joined(batch, first, second)),
-        {element_count(shape_of(batch)), element_count(shape_of(first)), element_count(shape_of(second))});
-  };
-  const Lazy a = as_matrices(lhs, labels.lhs, rows, summed);
-  const Lazy b = as_matrices(rhs, labels.rhs, summed, columns);
-  const Lazy product = deferred({{a->shape()[0], a->shape()[1], b->shape()[2]}, lhs->type.dtype},
-                                [&recorder, a, b] { return multiply(recorder, a, b); });
-  const Labels made = joined(batch, rows, columns);
-  return arranged(reshape(product, shape_of(made)), made, labels.result);
+  const BatchedProduct product = as_batched_product(labels, lhs->shape(), rhs->shape());
+  const Lazy a = reshape(transpose(lhs, product.lhs_order), {product.batches, product.m, product.k});
+  const Lazy b = reshape(transpose(rhs, product.rhs_order), {product.batches, product.k, product.n});
+  const Lazy matrices = deferred({{product.batches, product.m, product.n}, lhs->type.dtype},
+                                 [&recorder, a, b] { return multiply(recorder, a, b); });
+  return transpose(reshape(matrices, product.product_shape), product.result_order);
 }
 
 }  // namespace dtplan::runtime::gpu

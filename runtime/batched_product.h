@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/ir/primitive.h"
+
+namespace dtplan::runtime {
+
+/// Any two-operand einsum is [batches, m, k] by [batches, k, n], once its dims are in order.
+struct BatchedProduct {
+  int64_t batches, m, n, k;
+  std::vector<int> lhs_order, rhs_order;  ///< The transposes that put the operands so.
+  Shape product_shape;                    ///< [batches, m, n], with the dims of each apart again.
+  std::vector<int> result_order;          ///< The transpose from that to the result.
+};
+
+/// Throws if the shapes give one label two sizes.
+BatchedProduct as_batched_product(const prim::Contract& contract, const Shape& lhs, const Shape& rhs);
+
+}  // namespace dtplan::runtime
