@@ -6,11 +6,9 @@
 
 #include "planner/base/error.h"
 #include "planner/base/units.h"
+#include "runtime/group.h"
 
 namespace dtplan::runtime {
-
-/// World ranks, in the order that they have in a collective.
-using Group = std::vector<int>;
 
 constexpr Nanoseconds kDefaultTimeout = 600'000'000'000;
 

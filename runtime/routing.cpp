@@ -65,7 +65,7 @@ class RouteRun {
         fmt::format("{} over {}", combines_ ? "combine" : "dispatch",
                     join(launch_.result.mesh.names(axes), ", ")),
         group_,
-        static_cast<int>(std::ranges::find(group_, launch_.result.rank) - group_.begin()),
+        member_index(group_, launch_.result.rank),
         groups_ * most_bins_,
         capacity_,
         launch_.operands[1].elements(),

@@ -1,5 +1,6 @@
 #include "runtime/row_exchange.h"
 
+#include "planner/base/arithmetic.h"
 #include "runtime/symmetric/communicator.h"
 
 namespace dtplan::runtime {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/bootstrap.h"
+#include "runtime/group.h"
 
 namespace dtplan::runtime {
 
@@ -38,9 +38,6 @@ struct RowExchange {
   /// From the other members, by a copy of the table on the host.
   int64_t bytes_received(std::span<const int64_t> table) const;
 
-  struct Stretch {
-    int64_t offset, bytes;
-  };
   /// What one bin's rows take of the input and the output, by member.
   struct Round {
     std::vector<Stretch> sends, receives;

@@ -15,11 +15,6 @@ struct Meeting {
   Group group;
   int position;
   std::string name;  ///< For errors.
-
-  /// Where member `member`'s stretch of an all-reduce of `elements` begins.
-  int64_t start_of(int member, int64_t elements) const {
-    return elements * member / static_cast<int64_t>(group.size());
-  }
 };
 
 /// How CPU ranks move host arrays. Lists have an entry for each member.

@@ -45,7 +45,7 @@ const Reduction& reduction_of(const Move& move, const Region& from) {
 
 Meeting meeting_for(std::string_view collective, AxisSet axes, const Region& region) {
   Group group = region.mesh.group(region.rank, axes);
-  const auto position = static_cast<int>(std::ranges::find(group, region.rank) - group.begin());
+  const int position = member_index(group, region.rank);
   return {std::move(group), position,
           fmt::format("{} over {}", collective, join(region.mesh.names(axes), ", "))};
 }
@@ -114,11 +114,8 @@ Array CpuBackend::redistribute(const Array& shard, const Move& move, const Regio
   const Meeting meeting = meeting_for(to_string(move.kind), move.axes, from);
   if (move.kind == MoveKind::broadcast) return spread(meeting, shard, from, to);
   if (move.kind != MoveKind::all_reduce) return regroup(meeting, shard, move, from, to);
-  // Counted as a reduce-scatter and an all-gather, however it is done.
-  const int64_t elements = shard.elements();
-  const int64_t mine =
-      meeting.start_of(meeting.position + 1, elements) - meeting.start_of(meeting.position, elements);
-  bytes_received_ += ((count(meeting.group) - 2) * mine + elements) * size_of(shard.type.dtype);
+  bytes_received_ += elements_received_in_all_reduce(meeting.group, meeting.position, shard.elements()) *
+                     size_of(shard.type.dtype);
   return collectives_.all_reduce(meeting, shard, reduction_of(move, from));
 }
 

@@ -39,8 +39,8 @@ class MessageCollectives : public Collectives {
     std::vector<Array> stretches;
     std::vector<TensorType> types;
     for (int member = 0; member < count(meeting.group); ++member) {
-      const int64_t first = meeting.start_of(member, part.elements());
-      types.push_back({{meeting.start_of(member + 1, part.elements()) - first}, part.type.dtype});
+      const int64_t first = share_start(meeting.group, member, part.elements());
+      types.push_back({{share_start(meeting.group, member + 1, part.elements()) - first}, part.type.dtype});
       stretches.push_back({types.back(), {part.storage, part.data() + first * size_of(part.type.dtype)}});
     }
     const Array mine = reduce_scatter(meeting, stretches, reduction);

@@ -55,7 +55,7 @@ Trial trial_of(MoveKind kind, int64_t bytes, const Bootstrap& world) {
   const int64_t elements = std::max<int64_t>(1, bytes / kWidth / (has_pieces ? ranks : 1));
   const int64_t piece = elements * kWidth;
   const auto stretches = [&](int64_t step, int only = -1) {
-    std::vector<Collective::Stretch> all;
+    std::vector<Stretch> all;
     for (int member = 0; member < ranks; ++member)
       all.push_back({member * step, only < 0 || only == member ? piece : 0});
     return all;

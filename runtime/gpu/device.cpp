@@ -16,12 +16,9 @@ std::string Kernel::definition() const {
 }
 
 int64_t Collective::bytes_received() const {
-  const auto members = static_cast<int64_t>(group.size());
   if (kind == all_reduce) {
-    // As a reduce-scatter and an all-gather, which is how plans count it.
     const int64_t elements = receives[member].bytes / size_of(dtype);
-    const int64_t own = elements * (member + 1) / members - elements * member / members;
-    return (own * (members - 1) + elements - own) * size_of(dtype);
+    return elements_received_in_all_reduce(group, member, elements) * size_of(dtype);
   }
   int64_t total = -receives[member].bytes;
   for (const Stretch& stretch : receives) total += stretch.bytes;

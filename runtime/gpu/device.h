@@ -40,9 +40,6 @@ struct Collective {
   /// The first four are the regular cases, in which the pieces are equal and in order. The reductions are
   /// sums, of pieces that all land on one stretch. An all-reduce sends and receives its whole buffer.
   enum Kind : uint8_t { all_gather, reduce_scatter, all_reduce, broadcast, exchange };
-  struct Stretch {
-    int64_t offset = 0, bytes = 0;
-  };
   Kind kind;
   Group group;
   int member;  ///< This rank's place in the group.

@@ -6,7 +6,7 @@
 namespace dtplan::runtime::gpu {
 namespace {
 
-using Stretches = std::vector<Collective::Stretch>;
+using Stretches = std::vector<Stretch>;
 
 /// Parts of a shard, one a member, packed end to end.
 class Pieces {
@@ -24,7 +24,7 @@ class Pieces {
   const Stretches& stretches() const { return stretches_; }
   TensorType packed_type() const { return {{elements_}, dtype_}; }
   bool are_even() const {
-    return std::ranges::count(stretches_, stretches_[0].bytes, &Collective::Stretch::bytes) ==
+    return std::ranges::count(stretches_, stretches_[0].bytes, &Stretch::bytes) ==
            count(stretches_);
   }
 
@@ -111,7 +111,7 @@ class GroupMove {
         from_(from),
         to_(to),
         group_(from.mesh.group(from.rank, move.axes)),
-        member_(static_cast<int>(std::ranges::find(group_, from.rank) - group_.begin())),
+        member_(member_index(group_, from.rank)),
         reduction_(from.placement[std::countr_zero(move.axes)].reduction),
         result_{to.shape(), dtype} {}
 
@@ -145,7 +145,7 @@ class GroupMove {
     const Stretches whole = to_all(result_.bytes());
     if (is_plain_sum(reduction_, dtype_)) return run(Collective::all_reduce, input, whole, result_, whole);
     const auto start = [&](int member) {
-      return shard->elements() * member / count(group_) * size_of(dtype_);
+      return share_start(group_, member, shard->elements()) * size_of(dtype_);
     };
     Stretches shares;
     for (int member = 0; member < count(group_); ++member)

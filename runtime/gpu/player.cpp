@@ -11,7 +11,7 @@ namespace dtplan::runtime::gpu {
 
 void StandIn::start(std::span<const Message> bucket, Stream stream, const std::string& /*label*/) {
   for (const auto& [collective, input, output] : bucket) {
-    const Collective::Stretch own = std::ranges::max(collective.sends, {}, &Collective::Stretch::bytes);
+    const Stretch own = std::ranges::max(collective.sends, {}, &Stretch::bytes);
     for (const auto& [offset, bytes] : collective.receives) {
       if (const int64_t copied = std::min(bytes, own.bytes); copied > 0)
         device_.copy(output.from(offset), input.from(own.offset), copied, stream);
@@ -114,16 +114,14 @@ void Player::start_rows(int index, const RowExchange& exchange, Transport& trans
   // A transport knows a group by its ranks in ascending order.
   Group group = exchange.group;
   std::ranges::sort(group);
-  const auto place_of = [&](int rank) {
-    return static_cast<int>(std::ranges::find(group, rank) - group.begin());
-  };
-  const std::vector<Collective::Stretch> nothing(group.size());
+  const int own = member_index(group, watch_.rank);
+  const std::vector<Stretch> nothing(group.size());
   for (const RowExchange::Round& round : exchange.rounds(sizes)) {
-    Collective collective{Collective::exchange, group, place_of(watch_.rank), DType::uint8, nothing, nothing};
+    Collective collective{Collective::exchange, group, own, DType::uint8, nothing, nothing};
     for (int member = 0; member < count(group); ++member) {
-      const int place = place_of(exchange.group[member]);
-      collective.sends[place] = {round.sends[member].offset, round.sends[member].bytes};
-      collective.receives[place] = {round.receives[member].offset, round.receives[member].bytes};
+      const int place = member_index(group, exchange.group[member]);
+      collective.sends[place] = round.sends[member];
+      collective.receives[place] = round.receives[member];
     }
     transport.start(std::array{Message{collective, input, output}}, stream, labels_.at(index));
   }

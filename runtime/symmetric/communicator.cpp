@@ -83,7 +83,7 @@ kernel::Context Communicator::context_for(std::string_view operation, const Grou
     throw InputError("{} has {} ranks, and a symmetric-memory team at most {}; use another --transport", name,
                      group.size(), kernel::kMaxTeam);
   }
-  kernel::Team team{count(group), static_cast<int>(std::ranges::find(group, rank()) - group.begin()), {}};
+  kernel::Team team{count(group), member_index(group, rank()), {}};
   if (team.position == team.size)
     throw InputError("rank {} calls {} for a group that it is not in", rank(), name);
   for (int member = 0; member < team.size; ++member) {
