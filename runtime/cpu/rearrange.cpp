@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "runtime/cpu/copying.h"
 #include "runtime/cpu/primitives.h"
 
@@ -25,12 +23,9 @@ Array run(const prim::Broadcast& /*broadcast*/, const Launch& launch) {
 }
 
 Array run(const prim::Slice& slice, const Launch& launch) {
-  // A sharded dim is sliced only at whole periods, so the shard's own slice starts after the indices before
-  // it.
-  const Indices held = launch.regions[0].indices(slice.dim);
   Selection selection = everything_in(launch.operands[0].shape());
   selection[slice.dim] = index_range(launch.result.shape()[slice.dim],
-                                     std::ranges::lower_bound(held, slice.start) - held.begin(), slice.step);
+                                     launch.regions[0].slice_start(slice.dim, slice.start), slice.step);
   return take(launch.operands[0], selection);
 }
 

@@ -35,12 +35,6 @@ Lazy uniform(const Lazy& seed, const Lazy& stream, const Region& region) {
   return make({Uniform{}, type, {seed, stream, offsets}});
 }
 
-/// How many of the indices held along `dim` are below `bound`.
-int64_t count_below(const Region& region, int dim, int64_t bound) {
-  return shared_length(held_runs(region.whole, dim, region.placement, region.mesh, region.rank),
-                       {{0, bound}});
-}
-
 /// A Region that outlives the step that it was made for.
 struct OwnedRegion {
   Shape whole;
@@ -161,8 +155,7 @@ Lazy GpuBackend::lower(const Launch& launch, const std::vector<Lazy>& operands) 
           [&](const prim::Transpose& form) { return transpose(operands[0], form.order); },
           [&](const prim::Broadcast&) { return broadcast(operands[0], shape); },
           [&](const prim::Slice& form) {
-            // A sharded dim is sliced only at whole periods.
-            return slice(operands[0], form.dim, count_below(launch.regions[0], form.dim, form.start),
+            return slice(operands[0], form.dim, launch.regions[0].slice_start(form.dim, form.start),
                          shape[form.dim], form.step);
           },
           [&](const prim::Concat& form) { return concat(recorder_, operands, form.dim); },

@@ -5,10 +5,6 @@
 namespace dtplan::runtime::gpu {
 namespace {
 
-std::vector<Run> runs_of(const Region& region, int dim) {
-  return held_runs(region.whole, dim, region.placement, region.mesh, region.rank);
-}
-
 /// One lattice if the runs are regular, and otherwise one a run.
 std::vector<Lattice> lattices_of(const std::vector<Run>& runs) {
   if (runs.empty()) return {};
@@ -73,7 +69,7 @@ std::optional<Lattice> as_lattice(const std::vector<int64_t>& numbers) {
 }
 
 Lattice held_indices(const Region& region, int dim) {
-  std::vector<Run> runs = runs_of(region, dim);
+  std::vector<Run> runs = region.runs(dim);
   // Along one dim, each axis keeps a stretch of every period of its own, so the runs are regular.
   return runs.empty() ? Lattice{0, {0}, {1}} : lattices_of(runs).at(0);
 }
@@ -82,7 +78,7 @@ Overlap overlap_of(const Region& mine, const Shape& strides, const Region& other
   Overlap overlap{{}, {Patch{}}};
   std::vector<std::vector<Lattice>> along;
   for (int dim = 0; dim < count(strides); ++dim) {
-    along.push_back(lattices_of(shared_runs(runs_of(mine, dim), runs_of(other, dim))));
+    along.push_back(lattices_of(shared_runs(mine.runs(dim), other.runs(dim))));
     overlap.shape.push_back(0);
     for (const Lattice& lattice : along.back()) overlap.shape.back() += lattice.size();
   }
