@@ -7,8 +7,9 @@ set_source_files_properties(cpu/blas.cpp PROPERTIES COMPILE_DEFINITIONS
 # Recording a step is quick, and this halves the time to build it.
 file(GLOB recording gpu/*.cpp)
 set_source_files_properties(${recording} PROPERTIES COMPILE_OPTIONS -O1)
+
 file(RELATIVE_PATH modules_from_binary ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/dtplan)
-set_source_files_properties(gpu/device.cpp PROPERTIES COMPILE_DEFINITIONS DTPLAN_MODULE_DIR="${modules_from_binary}")
+set_source_files_properties(modules.cpp PROPERTIES COMPILE_DEFINITIONS DTPLAN_MODULE_DIR="${modules_from_binary}")
 
 add_subdirectory(cuda)
 add_subdirectory(mpi)

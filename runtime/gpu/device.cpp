@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "planner/base/hash.h"
+#include "runtime/modules.h"
 
 namespace dtplan::runtime::gpu {
 
@@ -37,18 +38,13 @@ std::string to_string(TransportKind kind) {
 
 Driver& cuda_driver() {
   static Driver* const driver = [] {
-    namespace fs = std::filesystem;
-    std::error_code ignored;
-    const fs::path folder = fs::read_symlink("/proc/self/exe", ignored).parent_path();
-    for (const fs::path& path :
-         {folder / "libdtplan_cuda.so", folder / DTPLAN_MODULE_DIR / "libdtplan_cuda.so"}) {
-      if (!fs::exists(path, ignored)) continue;
-      void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-      void* entry = library == nullptr ? nullptr : ::dlsym(library, "dtplan_cuda_driver");
-      if (entry == nullptr) throw MachineError("the CUDA backend cannot be loaded ({})", ::dlerror());
-      return reinterpret_cast<Driver* (*)()>(entry)();
-    }
-    throw MachineError("this build has no CUDA backend, which is built where nvcc is found");
+    const std::filesystem::path path = loadable_module("libdtplan_cuda.so");
+    if (std::error_code ignored; !std::filesystem::exists(path, ignored))
+      throw MachineError("this build has no CUDA backend, which is built where nvcc is found");
+    void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* entry = library == nullptr ? nullptr : ::dlsym(library, "dtplan_cuda_driver");
+    if (entry == nullptr) throw MachineError("the CUDA backend cannot be loaded ({})", ::dlerror());
+    return reinterpret_cast<Driver* (*)()>(entry)();
   }();
   return *driver;
 }

@@ -1,6 +1,4 @@
 target_sources(dtplan_runtime PRIVATE launch.cpp ranks.cpp world.cpp)
-set_source_files_properties(launch.cpp TARGET_DIRECTORY dtplan_runtime PROPERTIES
-  COMPILE_DEFINITIONS DTPLAN_MODULE_DIR="${modules_from_binary}")
 
 option(DTPLAN_MPI "Build the MPI module, if MPI is installed" ON)
 if(DTPLAN_MPI)

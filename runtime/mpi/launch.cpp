@@ -3,10 +3,10 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
-#include <filesystem>
 #include <thread>
 
 #include "planner/base/text.h"
+#include "runtime/modules.h"
 #include "runtime/mpi/mpi.h"
 
 namespace dtplan::runtime::mpi {
@@ -22,12 +22,8 @@ int64_t launched_processes() {
 }
 
 Library& start_library(int64_t processes) {
-  std::error_code ignored;
-  const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
-  std::filesystem::path path = folder / "libdtplan_mpi.so";
-  if (!std::filesystem::exists(path, ignored)) path = folder / DTPLAN_MODULE_DIR / path.filename();
   // MPI's own plugins look for its symbols.
-  void* module = ::dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  void* module = ::dlopen(loadable_module("libdtplan_mpi.so").c_str(), RTLD_NOW | RTLD_GLOBAL);
   void* start = module == nullptr ? nullptr : ::dlsym(module, "dtplan_start_mpi");
   if (start == nullptr) {
     throw MachineError(
