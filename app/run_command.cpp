@@ -18,6 +18,7 @@
 #include "runtime/gradient_check.h"
 #include "runtime/inputs.h"
 #include "runtime/proof.h"
+#include "runtime/runnable.h"
 
 namespace dtplan::app {
 namespace {

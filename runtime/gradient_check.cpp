@@ -7,7 +7,7 @@
 #include "planner/passes/backward.h"
 #include "runtime/cpu/elements.h"
 #include "runtime/cpu/ranks.h"
-#include "runtime/proof.h"
+#include "runtime/unsharded.h"
 
 namespace dtplan::runtime {
 

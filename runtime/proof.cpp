@@ -4,28 +4,15 @@
 #include <cmath>
 #include <utility>
 
-#include "planner/base/limits.h"
 #include "planner/base/text.h"
-#include "planner/passes/dead_code.h"
-#include "planner/step/step_model.h"
 #include "runtime/comparison.h"
 #include "runtime/cpu/ranks.h"
 #include "runtime/dealing.h"
 #include "runtime/host_memory.h"
+#include "runtime/unsharded.h"
 
 namespace dtplan::runtime {
 namespace {
-
-/// The step with no recomputation, no fusion and one micro-batch, so that the proof covers those passes too.
-/// Random ops draw anew in each micro-batch, so with those the micro-batches stay.
-Plan reference_plan(const Plan& plan) {
-  if (!plan.source) return unsharded_plan(plan);
-  const bool draws = std::ranges::any_of(
-      plan.graph().nodes, [](const Node& node) { return node.body().contains<prim::Random>(); });
-  const Recipe recipe{plan.recipe.optimizer, plan.recipe.is_mixed, false,
-                      draws ? plan.recipe.microbatches : 1};
-  return unsharded_plan(blank_plan(*plan.source, recipe, plan.mesh, plan.cluster));
-}
 
 class Proof {
  public:
@@ -153,8 +140,8 @@ class Proof {
   }
 
   void check_expected(const NamedArrays& expected) {
-    constexpr double kOtherLibraryShare =
-        1e-6;  // Another library's float64 special functions differ this much.
+    // Another library's float64 special functions differ this much.
+    constexpr double kOtherLibraryShare = 1e-6;
     bool has_failed = false;
     for (size_t output = 0; output < graph_.outputs.size(); ++output) {
       const std::string& name = single_.graph().outputs[output].name;
@@ -225,60 +212,6 @@ void check_expected_names(const Graph& graph, const NamedArrays& expected) {
 }
 
 }  // namespace
-
-Plan unsharded_plan(const Plan& plan) {
-  const Graph& graph = plan.graph();
-  const auto whole = [](size_t tensors) { return std::vector<Placement>(tensors, Placement(1)); };
-  Plan single{Model{graph}, Mesh({{"rank", 1}}), plan.cluster};
-  single.source = plan.source;
-  single.inputs = whole(graph.inputs.size());
-  single.outputs = whole(graph.outputs.size());
-  const std::vector<bool> live = live_nodes(graph);
-  for (int index = 0; index < count(graph.nodes); ++index) {
-    const Node& node = graph.nodes[index];
-    if (live[index])
-      single.instructions.push_back({Instruction::Op{
-          index, {whole(node.inputs.size()), whole(node.outputs.size())}, node.body().is_view()}});
-  }
-  for (int index = 0; index < count(graph.outputs); ++index)
-    single.instructions.push_back({Instruction::Output{index}});
-  return single;
-}
-
-void check_runnable(const Plan& plan, const Program& program) {
-  const Plan single = reference_plan(plan);
-  const Program single_program = lower(single);
-  double boundary_bytes = 0;
-  for (const GraphInput& input : plan.graph().inputs)
-    boundary_bytes += static_cast<double>(plan.graph().tensors[input.tensor].type.bytes());
-  for (const GraphOutput& output : plan.graph().outputs)
-    boundary_bytes += 2 * static_cast<double>(plan.graph().tensors[output.tensor].type.bytes());
-  const double needed =
-      boundary_bytes + std::max(host_bytes_to_run(plan, program), host_bytes_to_run(single, single_program));
-  if (const double available = available_host_bytes(); needed > available) {
-    throw MachineError(
-        "running this on CPU ranks needs about {} of memory, and this machine has {} free; "
-        "run a smaller model, batch or sequence, check the plan with 'dtplan verify', or only time it on "
-        "GPUs with --no-check",
-        format_bytes(std::llround(std::min(needed, 9e18))), format_bytes(std::llround(available)));
-  }
-  if (plan.mesh.rank_count() > limits::kCpuRanks) {
-    throw MachineError("the mesh has {} ranks, and at most {} run as threads; use a smaller one",
-                       plan.mesh.rank_count(), limits::kCpuRanks);
-  }
-  check_bodies(plan);
-}
-
-void check_bodies(const Plan& plan) {
-  for (const Instruction& instruction : plan.instructions) {
-    const auto* op = instruction.as<Instruction::Op>();
-    if (op == nullptr || plan.graph().nodes[op->node].body().can_run()) continue;
-    const Operation& operation = *plan.graph().nodes[op->node].operation;
-    throw InputError("{} can be planned but not run: {}; give it a forward body with --rules",
-                     plan.graph().describe(op->node),
-                     operation.is_fallback() ? operation.fallback_reason : "it has only a rule");
-  }
-}
 
 RunReport prove(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
                 const NamedArrays& expected, uint64_t seed, Launcher launcher) {

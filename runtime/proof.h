@@ -9,16 +9,6 @@
 
 namespace dtplan::runtime {
 
-/// The graph's ops in order on one rank. The search has no hand in it.
-Plan unsharded_plan(const Plan& plan);
-
-/// Throws, before anything is allocated, if the plan has an op that cannot be run or is too large for this
-/// host.
-void check_runnable(const Plan& plan, const Program& program);
-
-/// Throws if the plan has an op that cannot be run.
-void check_bodies(const Plan& plan);
-
 /// How the sharded program is run. By default, on a thread a rank.
 struct Launcher {
   /// Gives every rank's result.

@@ -8,6 +8,7 @@
 #include "runtime/cpu/elements.h"
 #include "runtime/inputs.h"
 #include "runtime/proof.h"
+#include "runtime/runnable.h"
 
 namespace dtplan::runtime {
 namespace {

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "planner/plan/plan.h"
+
+namespace dtplan::runtime {
+
+/// The graph's ops in order on one rank. The search has no hand in it.
+Plan unsharded_plan(const Plan& plan);
+
+/// The step with no recomputation, no fusion and one micro-batch, so that the proof covers those passes too.
+/// Random ops draw anew in each micro-batch, so with those the micro-batches stay.
+Plan reference_plan(const Plan& plan);
+
+}  // namespace dtplan::runtime
