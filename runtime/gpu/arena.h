@@ -1,10 +1,8 @@
 #pragma once
 
-#include <array>
-
 #include "runtime/gpu/tape.h"
 
-/// Where a tape's buffers lie, and what keeps its streams from racing over them.
+/// Where a tape's buffers lie.
 namespace dtplan::runtime::gpu {
 
 /// Each figure is a peak over the step, and includes the one before.
@@ -17,11 +15,5 @@ struct ArenaSize {
 /// Gives each buffer an offset, so that those which are live together do not meet. If `overlaps`, all that a
 /// collective touches stays live until compute needs its result, so that compute never waits for the bytes.
 ArenaSize lay_out(Tape& tape, bool overlaps);
-
-/// By stream: the call that one must wait for, or -1.
-using Waits = std::array<int, kStreams>;
-
-/// By call, for a tape that is laid out: in the last micro-batch, or in one before it.
-std::vector<Waits> waits_of(const Tape& tape, bool is_last);
 
 }  // namespace dtplan::runtime::gpu

@@ -2,6 +2,7 @@
 #include "runtime/gpu/bench.h"
 #include "runtime/gpu/player.h"
 #include "runtime/gpu/ranks.h"
+#include "runtime/gpu/stand_in.h"
 #include "runtime/unsharded.h"
 
 namespace dtplan::runtime::gpu {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "runtime/gpu/player.h"
+#include "runtime/gpu/stand_in.h"
 #include "runtime/thread_group.h"
 
 namespace dtplan::runtime::gpu {

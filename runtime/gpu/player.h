@@ -2,23 +2,9 @@
 
 #include "runtime/gpu/arena.h"
 #include "runtime/gpu/progress.h"
+#include "runtime/gpu/waits.h"
 
 namespace dtplan::runtime::gpu {
-
-/// In place of every collective, copies this rank's own data to where the others' would land. Values stay
-/// like real ones, and no other rank is needed.
-class StandIn : public Transport {
- public:
-  explicit StandIn(Device& device) : device_(device) {}
-  void start(std::span<const Message> bucket, Stream stream, const std::string& label) override;
-  bool start_rows(const RowExchange& exchange, Memory input, Memory table, Memory output, Stream stream,
-                  const std::string& label) override;
-  void check(bool /*is_idle*/) override {}
-  void abort() override {}
-
- private:
-  Device& device_;
-};
 
 /// Plays a tape on its device, in one arena. Micro-batches do not overlap one another.
 class Player {

@@ -8,6 +8,7 @@
 #include "planner/passes/dead_code.h"
 #include "runtime/gpu/gpu_backend.h"
 #include "runtime/gpu/player.h"
+#include "runtime/gpu/stand_in.h"
 
 namespace dtplan::runtime::gpu {
 namespace {

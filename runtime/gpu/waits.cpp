@@ -1,6 +1,7 @@
-#include <algorithm>
+#include "runtime/gpu/waits.h"
 
-#include "runtime/gpu/arena.h"
+#include <algorithm>
+#include <map>
 
 namespace dtplan::runtime::gpu {
 namespace {

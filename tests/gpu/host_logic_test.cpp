@@ -11,6 +11,7 @@
 #include "runtime/gpu/formulas.h"
 #include "runtime/gpu/fusion.h"
 #include "runtime/gpu/index.h"
+#include "runtime/gpu/waits.h"
 #include "runtime/inputs.h"
 #include "tests/gpu/double.h"
 #include "tests/gpu/support.h"
