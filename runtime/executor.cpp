@@ -164,16 +164,14 @@ class StepRun {
   std::vector<Array> run_op(int node, const Program::Command& command, std::vector<Array>& operands,
                             uint64_t seed) {
     const Operation& operation = *graph_.nodes[node].operation;
-    if (!operation.accumulates || !values_[command.writes[0]].storage)
-      return BodyRun(operation.body, *command.sharded, plan_.mesh, rank_, backend_)
-          .run(operands, seed, source_node(plan_, node));
+    std::vector<Array> results = BodyRun(operation.body, *command.sharded, plan_.mesh, rank_, backend_)
+                                     .run(operands, seed, source_node(plan_, node));
+    if (!operation.accumulates || !values_[command.writes[0]].storage) return results;
     const Array& sum = values_[command.writes[0]];
-    const Array part =
-        BodyRun(operation.body, *command.sharded, plan_.mesh, rank_, backend_).run(operands, seed, node)[0];
     operands.push_back(sum);
     const Region region = region_of(command.writes[0]);
     const Step addition{prim::Map{prim::Function::add}, {0, 1}, operation.body.result_type(0)};
-    return {backend_.compute({addition, {sum, part}, {region, region}, region, seed, node})};
+    return {backend_.compute({addition, {sum, results[0]}, {region, region}, region, seed, node})};
   }
 
   void run_command(int index, uint64_t seed) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "runtime/backend.h"
 #include "runtime/cpu/collectives.h"
 
@@ -26,8 +24,5 @@ class CpuBackend : public Backend {
   Collectives& collectives_;
   int64_t bytes_received_ = 0;
 };
-
-/// One primitive on host arrays.
-Array compute(const Launch& launch);
 
 }  // namespace dtplan::runtime::cpu

@@ -9,6 +9,9 @@ inline TensorType result_type(const Launch& launch) {
   return {launch.result.shape(), launch.step.type.dtype};
 }
 
+/// Runs whichever of those below the launch's step names.
+Array compute(const Launch& launch);
+
 // generate.cpp
 Array run(const prim::Constant& constant, const Launch& launch);
 Array run(const prim::Iota& iota, const Launch& launch);

@@ -117,8 +117,7 @@ Lazy GpuBackend::on_host(const Launch& launch, const std::vector<Lazy>& operands
                  seed, node};
     for (size_t i = 0; i + 1 < regions.size(); ++i)
       again.regions.push_back({regions[i].whole, regions[i].placement, mesh, rank});
-    const auto* routine = step.as<prim::Linalg>();
-    return routine != nullptr ? cpu::run(*routine, again) : cpu::run(*step.as<prim::Map>(), again);
+    return cpu::compute(again);
   };
   const TensorType type = cpu::result_type(launch);
   return deferred(type, [this, step, operands, type] {

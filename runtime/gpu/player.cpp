@@ -83,6 +83,13 @@ void Player::run_on_host(const Call& call, const HostStep& step) {
   device_.upload(memory_at(call.writes[0]), result.data(), result.type.bytes());
 }
 
+std::vector<int64_t> Player::download_table(const RowExchange& exchange, const Place& place) {
+  std::vector<int64_t> table(3 * exchange.chunks());
+  device_.download(reinterpret_cast<std::byte*>(table.data()), memory_at(place),
+                   std::ssize(table) * size_of(DType::int64));
+  return table;
+}
+
 void Player::start_rows(int index, const RowExchange& exchange, Transport& transport) {
   const Call& call = tape_.calls[index];
   const Memory input = memory_at(call.reads[0]), table = memory_at(call.reads[1]),
@@ -91,9 +98,7 @@ void Player::start_rows(int index, const RowExchange& exchange, Transport& trans
   if (exchange.bins == 0 || transport.start_rows(exchange, input, table, output, stream, labels_.at(index)))
     return;
   progress_.drain(transport);
-  std::vector<int64_t> sizes(3 * exchange.chunks());
-  device_.download(reinterpret_cast<std::byte*>(sizes.data()), table,
-                   std::ssize(sizes) * size_of(DType::int64));
+  const std::vector<int64_t> sizes = download_table(exchange, call.reads[1]);
   // A transport knows a group by its ranks in ascending order.
   Group group = exchange.group;
   std::ranges::sort(group);
@@ -155,12 +160,8 @@ void Player::play_microbatch(bool is_last, Transport& transport, Pass pass) {
 
 void Player::count_routed_bytes(bool is_last) {
   for (Tape::Routed& routed : tape_.routed) {
-    if (routed.origin.is_once && !is_last) continue;
-    std::vector<int64_t> table(3 * routed.exchange.chunks());
-    if (table.empty()) continue;
-    device_.download(reinterpret_cast<std::byte*>(table.data()), memory_at(routed.table),
-                     std::ssize(table) * size_of(DType::int64));
-    routed.bytes_received += routed.exchange.bytes_received(table);
+    if ((routed.origin.is_once && !is_last) || routed.exchange.chunks() == 0) continue;
+    routed.bytes_received += routed.exchange.bytes_received(download_table(routed.exchange, routed.table));
   }
 }
 

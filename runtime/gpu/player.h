@@ -39,6 +39,7 @@ class Player {
   void set_inputs_up();
   void play_microbatch(bool is_last, Transport& transport, Pass pass);
   void start(int index, Transport& transport, Pass pass);
+  std::vector<int64_t> download_table(const RowExchange& exchange, const Place& place);
   void start_rows(int index, const RowExchange& exchange, Transport& transport);
   void run_on_host(const Call& call, const HostStep& step);
   void count_routed_bytes(bool is_last);
