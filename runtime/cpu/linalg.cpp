@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "runtime/cpu/blas.h"
 #include "runtime/cpu/elements.h"

@@ -13,8 +13,8 @@ constexpr int kMostRowThreads = 1024;
 struct RowLayout {
   Lazy fold;  ///< Null if each thread has elements of its own.
   int64_t packs = 0;
-  int threads =
-      1;  ///< For each row. With fewer than the most, their packs are unrolled and stay in registers.
+  /// For each row. With fewer than the most, their packs are unrolled and stay in registers.
+  int threads = 1;
 };
 
 /// Writes the statements that compute an expression at a position, each of them once.

@@ -1,13 +1,16 @@
 #include "runtime/gpu/expression.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "runtime/cpu/combining.h"
 
 namespace dtplan::runtime::gpu {
+namespace {
 
 using prim::Function;
 
+/// The strides under which the same memory has the shape `to`, if there are any.
 std::optional<Shape> restrided(const Shape& from, const Shape& strides, const Shape& to) {
   Shape result(to.size(), 0);
   int source = count(from);
@@ -26,6 +29,8 @@ std::optional<Shape> restrided(const Shape& from, const Shape& strides, const Sh
   }
   return result;
 }
+
+}  // namespace
 
 bool Expression::is_dense() const {
   const auto* stored = as<Stored>();

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 #include <variant>
 #include <vector>
 
@@ -102,8 +101,5 @@ Lazy reduce(const Lazy& x, const Reduction& reduction, const std::vector<int>& d
 /// float32, float64 or int64.
 constexpr DType number_type(DType dtype) { return is_floating(dtype) ? compute_type(dtype) : DType::int64; }
 prim::Function function_of(Reduction::Kind kind);
-
-/// The strides under which the same memory has the shape `to`, if there are any.
-std::optional<Shape> restrided(const Shape& from, const Shape& strides, const Shape& to);
 
 }  // namespace dtplan::runtime::gpu

@@ -71,8 +71,8 @@ Lazy argsort(Recorder& recorder, const prim::Sort& how, const Lazy& x) {
     recorder.run(TripleSort{keys->elements()}, {}, {triples});
     return reshape(slice(triples, 1, 2, 1), keys->shape());
   });
-  return make(
-      {prim::Cast{}, {x->shape(), DType::int64}, {transpose(positions, order)}});  // Frees the triples.
+  // A copy, since a view would keep the triples alive.
+  return make({prim::Cast{}, {x->shape(), DType::int64}, {transpose(positions, order)}});
 }
 
 }  // namespace dtplan::runtime::gpu
