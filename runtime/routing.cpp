@@ -60,16 +60,15 @@ class RouteRun {
   Array across(AxisSet axes) {
     find_members(axes);
     const Array& data = launch_.operands[0];
-    const RowExchange exchange{
-        combines_,
-        fmt::format("{} over {}", combines_ ? "combine" : "dispatch",
-                    join(launch_.result.mesh.names(axes), ", ")),
-        group_,
-        member_index(group_, launch_.result.rank),
-        groups_ * most_bins_,
-        capacity_,
-        launch_.operands[1].elements(),
-        result_.back() * size_of(data.type.dtype)};
+    const RowExchange exchange{combines_,
+                               fmt::format("{} over {}", combines_ ? "combine" : "dispatch",
+                                           join(launch_.result.mesh.names(axes), ", ")),
+                               group_,
+                               member_index(group_, launch_.result.rank),
+                               groups_ * most_bins_,
+                               capacity_,
+                               launch_.operands[1].elements(),
+                               result_.back() * size_of(data.type.dtype)};
     const std::vector<Array> leaving =
         run({data, launch_.operands[1], launch_.operands[2], on_device(owners_), on_device(first_bins_)},
             [&](const std::vector<Value>& in) { return pack(in[0], in[1], in[2], in[3], in[4]); });

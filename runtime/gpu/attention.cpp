@@ -127,7 +127,8 @@ void set_gradients(Recorder& recorder, LocalOp& op, Attention work, std::vector<
   work.is_backward = true;
   reads.insert(reads.end(), {forward.output, aligned(recorder, op.operands[op.upstream_slot()]),
                              recorder.dense(forward.normalizers)});
-  const std::vector<Lazy> gradients = {new_heads(recorder, reads[0]->type), new_heads(recorder, reads[1]->type),
+  const std::vector<Lazy> gradients = {new_heads(recorder, reads[0]->type),
+                                       new_heads(recorder, reads[1]->type),
                                        new_heads(recorder, reads[2]->type)};
   if (!run_library(recorder, std::move(work), reads, gradients)) return;
   const int64_t all_keys = op.tensor("key")->shape()[kRows];

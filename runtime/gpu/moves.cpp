@@ -24,8 +24,7 @@ class Pieces {
   const Stretches& stretches() const { return stretches_; }
   TensorType packed_type() const { return {{elements_}, dtype_}; }
   bool are_even() const {
-    return std::ranges::count(stretches_, stretches_[0].bytes, &Stretch::bytes) ==
-           count(stretches_);
+    return std::ranges::count(stretches_, stretches_[0].bytes, &Stretch::bytes) == count(stretches_);
   }
 
   /// Whether the shard's memory begins with the packed pieces already.

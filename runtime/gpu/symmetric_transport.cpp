@@ -42,8 +42,7 @@ class SymmetricTransport : public Transport {
     }
   }
 
-  static std::vector<symmetric::Span> spans_of(const std::vector<Stretch>& stretches,
-                                               Memory memory) {
+  static std::vector<symmetric::Span> spans_of(const std::vector<Stretch>& stretches, Memory memory) {
     std::vector<symmetric::Span> spans;
     for (const auto& [offset, bytes] : stretches) spans.push_back({memory.from(offset).data, bytes});
     return spans;
