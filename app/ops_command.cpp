@@ -8,8 +8,8 @@
 #include "planner/io/results.h"
 #include "planner/io/text_table.h"
 #include "planner/ops/example_call.h"
-#include "planner/ops/list_forms.h"
 #include "planner/ops/operator_hint.h"
+#include "planner/ops/operator_names.h"
 #include "runtime/gpu/formulas.h"
 #include "runtime/strategy_proof.h"
 

@@ -4,7 +4,7 @@
 #include "planner/base/text.h"
 #include "planner/io/files.h"
 #include "planner/ops/example_call.h"
-#include "planner/ops/list_forms.h"
+#include "planner/ops/operator_names.h"
 #include "runtime/inputs.h"
 #include "runtime/proof.h"
 #include "runtime/strategy_proof.h"

@@ -1,7 +1,5 @@
-#include <map>
-
 #include "planner/base/text.h"
-#include "planner/ops/forms.h"
+#include "planner/ops/operator_names.h"
 
 namespace dtplan {
 namespace {
@@ -153,49 +151,6 @@ const std::vector<std::string>& known_form_names() {
     return all;
   }();
   return names;
-}
-
-std::vector<std::string> out_arguments(const std::string& name, const std::string& overload) {
-  static const std::map<std::string, std::vector<std::string>> several = {
-      {"aten._batch_norm_with_update.out", {"out", "save_mean", "save_invstd", "reserve"}},
-      {"aten._linalg_det.result", {"result", "LU", "pivots"}},
-      {"aten._linalg_slogdet.sign", {"sign", "logabsdet", "LU", "pivots"}},
-      {"aten._linalg_solve_ex.result", {"result", "LU", "pivots", "info"}},
-      {"aten._native_batch_norm_legit.no_stats_out", {"out", "save_mean", "save_invstd"}},
-      {"aten._native_batch_norm_legit.out", {"out", "save_mean", "save_invstd"}},
-      {"aten._native_batch_norm_legit_no_training.out", {"out0", "out1", "out2"}},
-      {"aten.convolution_backward.out", {"out0", "out1", "out2"}},
-      {"aten.frexp.Tensor_out", {"mantissa", "exponent"}},
-      {"aten.geqrf.a", {"a", "tau"}},
-      {"aten.grid_sampler_2d_backward.out", {"out0", "out1"}},
-      {"aten.grid_sampler_3d_backward.out", {"out0", "out1"}},
-      {"aten.kthvalue.values", {"values", "indices"}},
-      {"aten.linalg_cholesky_ex.L", {"L", "info"}},
-      {"aten.linalg_eig.out", {"eigenvalues", "eigenvectors"}},
-      {"aten.linalg_inv_ex.inverse", {"inverse", "info"}},
-      {"aten.linalg_ldl_factor_ex.out", {"LD", "pivots", "info"}},
-      {"aten.linalg_lu.out", {"P", "L", "U"}},
-      {"aten.linalg_lu_factor_ex.out", {"LU", "pivots", "info"}},
-      {"aten.lu_unpack.out", {"P", "L", "U"}},
-      {"aten.max.dim_max", {"max", "max_values"}},
-      {"aten.median.dim_values", {"values", "indices"}},
-      {"aten.min.dim_min", {"min", "min_indices"}},
-      {"aten.mode.values", {"values", "indices"}},
-      {"aten.nanmedian.dim_values", {"values", "indices"}},
-      {"aten.native_batch_norm.out", {"out", "save_mean", "save_invstd"}},
-      {"aten.native_batch_norm_backward.out", {"out0", "out1", "out2"}},
-      {"aten.native_dropout.out", {"out0", "out1"}},
-      {"aten.native_group_norm.out", {"out0", "out1", "out2"}},
-      {"aten.native_layer_norm.out", {"out0", "out1", "out2"}},
-      {"aten.native_layer_norm_backward.out", {"out0", "out1", "out2"}},
-      {"aten.triangular_solve.X", {"X", "M"}},
-      {"aten.var_mean.correction_out", {"out0", "out1"}},
-      {"aten.sort.values", {"values", "indices"}},
-      {"aten.topk.values", {"values", "indices"}},
-  };
-  const auto found = several.find(name + "." + overload);
-  if (found != several.end()) return found->second;
-  return {overload == "grad_input" ? "grad_input" : "out"};
 }
 
 }  // namespace dtplan

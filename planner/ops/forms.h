@@ -23,11 +23,4 @@ Definition write_back_form(const DefinitionPtr& base);
 /// The arguments that `form`, one of those last two, adds.
 bool is_form_argument(std::string_view form, std::string_view name);
 
-/// PyTorch's names for in-place, out= and list forms, without "aten.". Other names of those kinds resolve as
-/// well.
-const std::vector<std::string>& known_form_names();
-
-/// The arguments that an out= overload writes, in the order of its results.
-std::vector<std::string> out_arguments(const std::string& name, const std::string& overload);
-
 }  // namespace dtplan

@@ -4,9 +4,6 @@
 
 namespace dtplan {
 
-/// "aten.add_" for "aten._foreach_add_"; any other name is returned as it is.
-std::string element_operator(const std::string& base);
-
 /// If `spec` is a _foreach_ or fused optimizer op, adds one op for each element of its lists and returns
 /// true. Each element can then have a placement of its own.
 bool add_list_op(GraphBuilder& builder, const NodeSpec& spec);

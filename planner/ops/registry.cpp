@@ -5,18 +5,9 @@
 #include "planner/ops/aten/families.h"
 #include "planner/ops/exchanges/families.h"
 #include "planner/ops/forms.h"
-#include "planner/ops/list_forms.h"
+#include "planner/ops/operator_names.h"
 
 namespace dtplan {
-namespace {
-
-/// "aten.add" for "aten.add_", "aten.__and__" for "aten.__iand__", and "" for what is not an in-place name.
-std::string without_in_place(std::string base) {
-  if (const size_t marker = base.find(".__i"); marker != std::string::npos) return base.erase(marker + 3, 1);
-  return base.ends_with('_') && !base.ends_with("__") ? base.substr(0, base.size() - 1) : "";
-}
-
-}  // namespace
 
 const std::shared_ptr<const Registry>& Registry::built_in() {
   static const std::shared_ptr<const Registry> registry = [] {
@@ -45,9 +36,11 @@ const std::vector<DefinitionPtr>& Registry::definitions(const std::string& base)
 }
 
 std::vector<DefinitionPtr> Registry::sources_of(const std::string& base) const {
-  std::vector<DefinitionPtr> sources = definitions(base + "_functional");  // normal_ is normal_functional's.
-  const std::vector<DefinitionPtr>& plain = definitions(base);
-  sources.insert(base == "aten.normal" ? sources.end() : sources.begin(), plain.begin(), plain.end());
+  std::vector<DefinitionPtr> sources;
+  for (const std::string& name : source_names(base)) {
+    const std::vector<DefinitionPtr>& found = definitions(name);
+    sources.insert(sources.end(), found.begin(), found.end());
+  }
   return sources;
 }
 
@@ -55,17 +48,17 @@ std::vector<DefinitionPtr> Registry::definitions_behind(const std::string& base)
   return definitions(base).empty() ? sources_of(without_in_place(base)) : definitions(base);
 }
 
+bool Registry::lacks_namespace(const std::string& name) const {
+  const size_t dot = name.find('.');
+  if (dot == std::string::npos || name.starts_with('_')) return true;
+  if (name.starts_with("aten.")) return false;
+  const std::string in_aten = "aten." + name.substr(0, dot);
+  return !definitions(in_aten).empty() || !definitions(without_in_place(in_aten)).empty();
+}
+
 OperatorName Registry::parse_name(std::string_view written) const {
-  if (written == "redistribute") return {"dtplan.redistribute", ""};
-  if (written.starts_with("torch.ops.")) written.remove_prefix(10);
-  std::string name(written);
-  if (const size_t colons = name.find("::"); colons != std::string::npos) name.replace(colons, 2, ".");
-  const std::string in_aten = "aten." + name.substr(0, name.find('.'));
-  if (name.find('.') == std::string::npos ||
-      (!name.starts_with("aten.") && (name.starts_with('_') || !definitions(in_aten).empty() ||
-                                      !definitions(without_in_place(in_aten)).empty()))) {
-    name.insert(0, "aten.");
-  }
+  std::string name = dotted_name(written);
+  if (lacks_namespace(name)) name.insert(0, "aten.");
   const size_t end = name.find('.', name.find('.') + 1);
   return {name.substr(0, end), end == std::string::npos ? "" : name.substr(end + 1)};
 }

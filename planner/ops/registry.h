@@ -46,6 +46,8 @@ struct Definition {
   BackwardWriter write_backward{};
   std::vector<Shape> example{};
   bool can_run = true;
+  /// For one element of a list op: how many of its last results all elements share, and write in turn.
+  int shared_results = 0;
 
   /// The body over known ops, without any custom rule around it.
   const BodyWriter& plain_body() const { return write_inline ? write_inline : write; }
@@ -91,6 +93,8 @@ class Registry {
   std::vector<std::string> names() const;
 
  private:
+  /// Tells "add.Tensor", an operator and its overload, from "my.linear", a namespace and its operator.
+  bool lacks_namespace(const std::string& name) const;
   /// The definitions that an in-place or out= form of `base` may come from.
   std::vector<DefinitionPtr> sources_of(const std::string& base) const;
   Resolution resolve_wrapped(std::string_view name, const std::vector<Argument>& arguments) const;

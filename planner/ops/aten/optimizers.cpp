@@ -69,8 +69,12 @@ void define_optimizers(Registry& r) {
                return adam_step(c, name.starts_with("_fused_adamw"), name.ends_with('_'));
              });
   }
-  r.define("_amp_foreach_non_finite_check_and_unscale_(Tensor self, Tensor found_inf, Tensor inv_scale)",
-           check_and_unscale);
+  Definition unscaling{
+      Signature::parse(
+          "_amp_foreach_non_finite_check_and_unscale_(Tensor self, Tensor found_inf, Tensor inv_scale)"),
+      check_and_unscale};
+  unscaling.shared_results = 1;  // The found-inf flag.
+  r.define(std::move(unscaling));
 }
 
 }  // namespace dtplan::aten
