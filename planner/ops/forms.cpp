@@ -8,10 +8,13 @@
 namespace dtplan {
 namespace {
 
-Signature with_more(Signature signature, const std::string& parameters) {
-  const Signature extra = Signature::parse("extra(" + parameters + ")");
+Signature only_parameters(const std::string& parameters) {
+  return Signature::parse("extra(" + parameters + ")");
+}
+
+Signature with_more(Signature signature, const Signature& extra) {
   signature.parameters.insert(signature.parameters.end(), extra.parameters.begin(), extra.parameters.end());
-  signature.parameter_text += ", " + parameters;
+  signature.parameter_text += ", " + extra.parameter_text;
   return signature;
 }
 
@@ -45,6 +48,34 @@ Value put_back(Value view, Value update) {
                                                               : reshape(update, source.shape()));
 }
 
+Results backward(const Definition& base, const Call& call) {
+  if (call.has("forward_node")) Trace::replay_draws_of(call.integer("forward_node"));
+  const Call forward = call.as(base.signature);
+  const std::vector<std::optional<Value>> given = call.optional_values("grad_outputs");
+  std::vector<Value> inputs;
+  for (const int64_t slot : call.integers("of_inputs")) inputs.push_back(call.input(slot));
+  if (base.write_backward) return base.write_backward(forward, call.values("results"), given, inputs);
+
+  const std::vector<Value> results = base.plain_body()(forward).values;
+  require(given.size() == results.size(), "grad_outputs must have one entry for each of its {} results",
+          results.size());
+  std::vector<Value> outputs;
+  std::vector<Value> cotangents;
+  for (size_t index = 0; index < given.size(); ++index) {
+    if (!given[index]) continue;
+    outputs.push_back(results[index]);
+    cotangents.push_back(*given[index]);
+  }
+  return pull_back(outputs, cotangents, inputs);
+}
+
+Results write_back(const Definition& base, const Call& call) {
+  const Results views = base.write(call.as(base.signature));
+  const Value view = views.values[wrap_dim(call.integer("result"), count(views.values))];
+  require(view.type() == call["update"].type(), "the update must be {}", to_string(view.type()));
+  return put_back(view, call["update"]);
+}
+
 }  // namespace
 
 Definition in_place_form(const DefinitionPtr& base) {
@@ -67,7 +98,8 @@ Definition in_place_form(const DefinitionPtr& base) {
 
 Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& targets) {
   Signature signature = base->signature;
-  for (const std::string& target : targets) signature = with_more(std::move(signature), "Tensor " + target);
+  for (const std::string& target : targets)
+    signature = with_more(std::move(signature), only_parameters("Tensor " + target));
   return {std::move(signature), [base, targets](const Call& call) {
             Results results = base->write(call.as(base->signature));
             require(targets.size() <= results.values.size(), "it has only {} results to write",
@@ -82,44 +114,21 @@ Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& t
           }};
 }
 
-Definition backward_form(const DefinitionPtr& base) {
-  return {with_more(base->signature,
-                    "Tensor?[] grad_outputs, Tensor[] results=[], int[] of_inputs, int? forward_node"),
-          [base](const Call& call) -> Results {
-            if (call.has("forward_node")) Trace::replay_draws_of(call.integer("forward_node"));
-            const Call forward = call.as(base->signature);
-            const std::vector<std::optional<Value>> given = call.optional_values("grad_outputs");
-            std::vector<Value> inputs;
-            for (const int64_t slot : call.integers("of_inputs")) inputs.push_back(call.input(slot));
-            if (base->write_backward)
-              return base->write_backward(forward, call.values("results"), given, inputs);
-
-            const std::vector<Value> results = base->plain_body()(forward).values;
-            require(given.size() == results.size(),
-                    "grad_outputs must have one entry for each of its {} results", results.size());
-            std::vector<Value> outputs;
-            std::vector<Value> cotangents;
-            for (size_t index = 0; index < given.size(); ++index) {
-              if (!given[index]) continue;
-              outputs.push_back(results[index]);
-              cotangents.push_back(*given[index]);
-            }
-            return pull_back(outputs, cotangents, inputs);
-          }};
+Definition WrappingForm::of(const DefinitionPtr& base) const {
+  return {with_more(base->signature, added),
+          [base, body = write](const Call& call) { return body(*base, call); }};
 }
 
-Definition write_back_form(const DefinitionPtr& base) {
-  return {with_more(base->signature, "Tensor update, int result"), [base](const Call& call) {
-            const Results views = base->write(call.as(base->signature));
-            const Value view = views.values[wrap_dim(call.integer("result"), count(views.values))];
-            require(view.type() == call["update"].type(), "the update must be {}", to_string(view.type()));
-            return put_back(view, call["update"]);
-          }};
-}
-
-bool is_form_argument(std::string_view form, std::string_view name) {
-  if (form == "write_back") return name == "update" || name == "result";
-  return name == "grad_outputs" || name == "results" || name == "of_inputs" || name == "forward_node";
+const WrappingForm* wrapping_form(std::string_view op) {
+  static const std::vector<WrappingForm> forms = {
+      {"backward",
+       only_parameters("Tensor?[] grad_outputs, Tensor[] results=[], int[] of_inputs, int? forward_node"),
+       backward},
+      {"write_back", only_parameters("Tensor update, int result"), write_back},
+  };
+  if (!op.ends_with(')')) return nullptr;
+  const auto found = std::ranges::find(forms, op.substr(0, op.find('(')), &WrappingForm::name);
+  return found == forms.end() ? nullptr : &*found;
 }
 
 }  // namespace dtplan

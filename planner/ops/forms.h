@@ -11,16 +11,19 @@ Definition in_place_form(const DefinitionPtr& base);
 /// NAME.out: writes the results to the arguments named `targets`.
 Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& targets);
 
-/// backward(NAME): takes NAME's arguments and `grad_outputs`, and gives the gradients of the slots in
-/// `of_inputs`. `results` are NAME's own, for a backward body that reads them. `forward_node` lets random
-/// draws be repeated.
-Definition backward_form(const DefinitionPtr& base);
+/// A form that is written around an operator's name, and takes that operator's arguments and some more:
+/// - backward(NAME) gives the gradients of the slots in `of_inputs`, from `grad_outputs`. `results` are
+///   NAME's own, for a backward body that reads them. `forward_node` lets random draws be repeated.
+/// - write_back(VIEW) gives the viewed tensor, with `update` in place of the result with index `result`.
+struct WrappingForm {
+  std::string_view name;
+  Signature added;
+  Results (*write)(const Definition& base, const Call& call);
 
-/// write_back(VIEW): takes VIEW's arguments, and gives the viewed tensor with `update` in place of result
-/// `result`.
-Definition write_back_form(const DefinitionPtr& base);
+  Definition of(const DefinitionPtr& base) const;
+};
 
-/// The arguments that `form`, one of those last two, adds.
-bool is_form_argument(std::string_view form, std::string_view name);
+/// The form that `op` is written in, or null.
+const WrappingForm* wrapping_form(std::string_view op);
 
 }  // namespace dtplan

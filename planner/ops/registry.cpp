@@ -63,23 +63,22 @@ OperatorName Registry::parse_name(std::string_view written) const {
   return {name.substr(0, end), end == std::string::npos ? "" : name.substr(end + 1)};
 }
 
-Resolution Registry::resolve_wrapped(std::string_view name, const std::vector<Argument>& arguments) const {
-  const std::string_view form = name.substr(0, name.find('('));
+Resolution Registry::resolve_wrapped(const WrappingForm& form, std::string_view name,
+                                     const std::vector<Argument>& arguments) const {
+  require(name.size() < 1024, "the operator's name is too long");  // Forms nest, and this recurses.
   std::vector<Argument> own = arguments;
-  std::erase_if(own, [&](const Argument& argument) { return is_form_argument(form, argument.name); });
-  require(name.size() < 1024, "the operator's name is too long");
-  const Resolution inner = resolve(name.substr(form.size() + 1, name.size() - form.size() - 2), own);
+  std::erase_if(own, [&](const Argument& argument) { return form.added.find(argument.name) != nullptr; });
+  const size_t start = form.name.size() + 1;
+  const Resolution inner = resolve(name.substr(start, name.size() - start - 1), own);
   if (!inner.definition) return {std::string(name), nullptr};
-  const auto derived = std::make_shared<const Definition>(
-      form == "backward" ? backward_form(inner.definition) : write_back_form(inner.definition));
+  const auto derived = std::make_shared<const Definition>(form.of(inner.definition));
   const std::string mismatch = derived->signature.mismatch(arguments);
   require(mismatch.empty(), "{}", mismatch);
-  return {fmt::format("{}({})", form, inner.name), derived};
+  return {fmt::format("{}({})", form.name, inner.name), derived};
 }
 
 Resolution Registry::resolve(std::string_view name, const std::vector<Argument>& arguments) const {
-  if (name.ends_with(')') && (name.starts_with("backward(") || name.starts_with("write_back(")))
-    return resolve_wrapped(name, arguments);
+  if (const WrappingForm* form = wrapping_form(name)) return resolve_wrapped(*form, name, arguments);
   const OperatorName parsed = parse_name(name);
   const std::string& base = parsed.base;
   const std::string& overload = parsed.overload;

@@ -65,6 +65,8 @@ struct OperatorName {
   std::string base, overload;
 };
 
+struct WrappingForm;
+
 class Registry {
  public:
   /// What is defined here hides the operators of the same name in `parent`.
@@ -97,7 +99,8 @@ class Registry {
   bool lacks_namespace(const std::string& name) const;
   /// The definitions that an in-place or out= form of `base` may come from.
   std::vector<DefinitionPtr> sources_of(const std::string& base) const;
-  Resolution resolve_wrapped(std::string_view name, const std::vector<Argument>& arguments) const;
+  Resolution resolve_wrapped(const WrappingForm& form, std::string_view name,
+                             const std::vector<Argument>& arguments) const;
 
   std::shared_ptr<const Registry> parent_;
   std::map<std::string, std::vector<DefinitionPtr>, std::less<>> definitions_;
