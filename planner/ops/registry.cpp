@@ -13,8 +13,7 @@ const std::shared_ptr<const Registry>& Registry::built_in() {
   static const std::shared_ptr<const Registry> registry = [] {
     auto all = std::make_shared<Registry>();
     aten::define_all(*all);
-    define_experts(*all);
-    define_symmetric(*all);
+    define_exchanges(*all);
     return all;
   }();
   return registry;

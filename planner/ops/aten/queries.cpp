@@ -13,9 +13,6 @@ void define_queries(Registry& r) {
   });
   r.define("is_same_size(Tensor self, Tensor other)",
            [](const Call& c) { return cast(c["self"].shape() == c["other"].shape(), DType::boolean); });
-  // The graph's reader pins the result.
-  r.define("dtplan::redistribute(Tensor self, str[] placement)",
-           [](const Call& c) { return copy(c["self"]); });
 }
 
 }  // namespace dtplan::aten

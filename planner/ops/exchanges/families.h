@@ -4,8 +4,10 @@
 #include "planner/ops/reducing.h"
 #include "planner/ops/registry.h"
 
-/// dtplan's own operators, which exist to move data between ranks. docs/symmetric-memory.md defines them.
+/// dtplan's own operators, which exist to move data between ranks. See docs/symmetric-memory.md.
 namespace dtplan {
+
+void define_exchanges(Registry& registry);
 
 void define_experts(Registry& registry);
 void define_symmetric(Registry& registry);

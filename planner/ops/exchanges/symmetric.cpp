@@ -103,17 +103,8 @@ void define_between_two(Registry& r) {
 
 }  // namespace
 
-int64_t team_size(Value x) {
-  require(x.rank() >= 1 && x.size(0) >= 1,
-          "shape {} needs a first dim, with an entry for each member of the team", to_string(x.shape()));
-  return x.size(0);
-}
-
-Value checked_below(Value index, int64_t size) { return take_along(iota(size), 0, index); }
-
 void define_symmetric(Registry& r) {
   define_between_two(r);
-  define_variable_exchanges(r);
   r.define("symmetric::barrier(Tensor self)", [](const Call& c) {
     const Value x = c["self"];
     team_size(x);
