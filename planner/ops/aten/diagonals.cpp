@@ -1,3 +1,5 @@
+#include "planner/ops/aten/diagonals.h"
+
 #include <algorithm>
 
 #include "planner/ops/aten/families.h"

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "planner/ops/aten/diagonals.h"
 #include "planner/ops/aten/families.h"
 
 /// Batched linear algebra, in float64. Batch dims can be sharded, and so can the right-hand sides of a solve.
