@@ -33,8 +33,7 @@ struct Routing {
 };
 
 Routing route(Var tokens, Var gate, const DecoderConfig& config) {
-  const Var logits = cast(project(tokens, transpose(gate, 0, 1), {}),
-                          config.dtype == DType::float64 ? DType::float64 : DType::float32);
+  const Var logits = widened(project(tokens, transpose(gate, 0, 1), {}));
   const Var odds = derived("_softmax", {{"self", logits}, {"dim", int64_t{1}}}, {logits});
   const std::vector<Var> top = tokens.tape->call_with_derived_gradient(
       "topk", {{"self", odds}, {"k", config.experts_a_token}}, {odds}, 2);

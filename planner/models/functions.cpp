@@ -64,6 +64,8 @@ Var cast(Var x, DType dtype) {
                [x](Var gradient, Var) { return cast(gradient, x.dtype()); });
 }
 
+Var widened(Var x) { return cast(x, x.dtype() == DType::float64 ? DType::float64 : DType::float32); }
+
 Var with_copied_gradient(Var x) {
   if (!x.varies) return x;
   return unary("alias", x, {}, [x](Var gradient, Var) {

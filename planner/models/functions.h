@@ -13,6 +13,8 @@ Var transpose(Var x, int first, int second);
 Var slice(Var x, int64_t start, int64_t end);
 Var concat(Var left, Var right);
 Var cast(Var x, DType dtype);
+/// At least float32.
+Var widened(Var x);
 /// The same tensor, whose gradient is copied into a buffer of its own.
 Var with_copied_gradient(Var x);
 

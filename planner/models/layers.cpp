@@ -23,9 +23,6 @@ Var sum(Var x, const Shape& dims) {
   return x.tape->call("sum.dim_IntList", {{"self", x}, {"dim", dims}, {"keepdim", !dims.empty()}});
 }
 
-/// At least float32.
-Var widened(Var x) { return cast(x, x.dtype() == DType::float64 ? DType::float64 : DType::float32); }
-
 /// An exported joint graph holds it in pieces, and a forward graph whole.
 Var silu(Var x, bool is_whole) {
   Tape& tape = *x.tape;

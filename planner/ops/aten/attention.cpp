@@ -173,22 +173,20 @@ void define_cuda_variants(Registry& r) {
 
 void define_attention(Registry& registry) {
   registry.define(
-      "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float "
-      "dropout_p=0, "
-      "bool is_causal=False, float? scale, bool enable_gqa=False)",
+      "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
+      "float dropout_p=0, bool is_causal=False, float? scale, bool enable_gqa=False)",
       [](const Call& c) { return Attention(c).forward().first; });
   registry.define(
-      "_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, float "
-      "dropout_p=0, "
-      "bool is_causal=False, Tensor? attn_mask, float? scale)",
+      "_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, "
+      "float dropout_p=0, bool is_causal=False, Tensor? attn_mask, float? scale)",
       [](const Call& c) -> Results {
         const auto [output, normalizer] = Attention(c).forward();
         return {output, normalizer};
       });
   registry.define(
       "_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, Tensor key, "
-      "Tensor value, "
-      "Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, Tensor? attn_mask, float? scale)",
+      "Tensor value, Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, Tensor? attn_mask, "
+      "float? scale)",
       [](const Call& c) {
         require(c.real("dropout_p") == 0, "this kernel has no dropout, as in PyTorch");
         return without_mask(c);

@@ -21,9 +21,7 @@ Value gather_along(const Call& c) {
   const Value index = with_rank(c["index"], 1);
   const int dim = wrap_dim(c.integer("dim"), table.rank());
   if (index.elements() == 0) return full(index.shape(), 0, table.dtype());
-  return reshape(
-      gather(trimmed_to(table, index, dim), addressing_along(table.rank(), dim), {index}, index.shape()),
-      c["index"].shape());
+  return reshape(pick_along(trimmed_to(table, index, dim), dim, index), c["index"].shape());
 }
 
 /// Where a scatter or an indexing expression reads or writes, in the terms of prim::Gather.
@@ -56,8 +54,11 @@ Value updated(Value table, const Access& access, Value updates, std::string_view
   return cast(is_floating(table.dtype()) ? average : floor(average), table.dtype());
 }
 
-std::string_view reduce_of(const Call& c) {
-  return c.has("reduce") ? std::string_view(c.text("reduce")) : "";
+/// The call's `self`, updated as its `reduce` and `include_self` say. `table` is `self` with a dim or more.
+Value updated_self(const Call& c, Value table, const Access& access, Value updates) {
+  const std::string_view how = c.has("reduce") ? std::string_view(c.text("reduce")) : "";
+  const bool includes_self = !c.has("include_self") || c.flag("include_self");
+  return reshape(updated(table, access, updates, how, includes_self), c["self"].shape());
 }
 
 Value scatter_along(const Call& c) {
@@ -76,9 +77,7 @@ Value scatter_along(const Call& c) {
     access.addressing[other] = prim::kIndexed;
     access.indices.push_back(other == dim ? index : iota_along(index.shape(), other));
   }
-  return reshape(
-      updated(table, access, updates, reduce_of(c), !c.has("include_self") || c.flag("include_self")),
-      c["self"].shape());
+  return updated_self(c, table, access, updates);
 }
 
 /// Updates whole slices along `dim`, one for each entry of `index`.
@@ -91,9 +90,7 @@ Value update_slices(const Call& c) {
   if (c.has("alpha")) updates = updates * c["alpha"];
   const Access access{
       addressing_along(table.rank(), dim), {reshape(c["index"], iota_along(shape, dim).shape())}, shape};
-  return reshape(
-      updated(table, access, updates, reduce_of(c), !c.has("include_self") || c.flag("include_self")),
-      c["self"].shape());
+  return updated_self(c, table, access, updates);
 }
 
 /// NumPy's advanced indexing: the indices broadcast together, and their dims replace the dims that they

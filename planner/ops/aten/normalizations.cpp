@@ -105,13 +105,13 @@ Results batch_norm(const Call& c, RunningStats running, int workspaces) {
   const Dims dims = all_but_channels(x);
   const Standardized batch = standardize(x, dims, c["eps"]);
   const auto saved = [&](Value statistic) {
-    return training ? cast(squeeze(statistic, dims), dtype) : full({0}, 0, dtype);
+    return training ? cast(squeeze(statistic, dims), dtype) : absent(dtype);
   };
   const Value values =
       training ? batch.values
                : (x - per_channel(c["running_mean"], x)) / sqrt(per_channel(c["running_var"], x) + c["eps"]);
   Results results = {channel_affine(c, values), saved(batch.average), saved(batch.inverse_deviation)};
-  results.values.insert(results.values.end(), workspaces, full({0}, 0, DType::uint8));
+  results.values.insert(results.values.end(), workspaces, absent(DType::uint8));
 
   const auto samples = static_cast<double>(reduced_count(x, dims));
   for (const auto& [name, statistic] : {std::pair("running_mean", batch.average),
