@@ -33,6 +33,16 @@ struct Argument {
   Attribute value;
 };
 
+/// Calls `change` on the index in each Slot of `attribute`.
+template <class Change>
+void for_each_slot(Attribute& attribute, Change&& change) {
+  if (auto* slot = std::get_if<Slot>(&attribute.value)) {
+    change(slot->index);
+  } else if (auto* items = std::get_if<Attribute::List>(&attribute.value)) {
+    for (Attribute& item : *items) for_each_slot(item, change);
+  }
+}
+
 /// Different attributes give different text.
 std::string to_string(const Attribute& attribute);
 

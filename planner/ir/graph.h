@@ -45,6 +45,8 @@ struct Node {
   Phase phase = Phase::forward;
 
   const Body& body() const { return operation->body; }
+  /// For a view: the tensor that it looks at.
+  TensorId viewed() const { return inputs[body().first_read_slot()]; }
 };
 
 struct Tensor {

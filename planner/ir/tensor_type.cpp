@@ -18,6 +18,34 @@ Shape strides_of(const Shape& shape) {
   return strides;
 }
 
+bool is_contiguous(const Shape& shape, const Shape& strides) {
+  const Shape dense = strides_of(shape);
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] > 1 && strides[dim] != dense[dim]) return false;
+  }
+  return true;
+}
+
+std::optional<Shape> reshaped_strides(const Shape& shape, const Shape& strides, const Shape& target) {
+  Shape result(target.size(), 1);
+  if (element_count(shape) == 0) return result;
+  int source = count(shape);
+  int64_t left = 1;  // Of the run of adjacent source dims that is being dealt out.
+  int64_t stride = 1;
+  for (int dim = count(target) - 1; dim >= 0; --dim) {
+    while (left % target[dim] != 0) {
+      if (shape[--source] == 1) continue;
+      if (left == 1) stride = strides[source];
+      if (strides[source] != stride * left) return std::nullopt;
+      left *= shape[source];
+    }
+    result[dim] = stride;
+    stride *= target[dim];
+    left /= target[dim];
+  }
+  return result;
+}
+
 std::string to_string(const Shape& shape) {
   std::string text = "[";
   for (const int64_t size : shape) text += (text.size() > 1 ? ", " : "") + std::to_string(size);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,9 @@ using Shape = std::vector<int64_t>;
 int64_t element_count(const Shape& shape);
 /// Row-major strides, in elements.
 Shape strides_of(const Shape& shape);
+bool is_contiguous(const Shape& shape, const Shape& strides);
+/// The strides of a reshape that needs no copy; nothing if it would merge dims that are apart in storage.
+std::optional<Shape> reshaped_strides(const Shape& shape, const Shape& strides, const Shape& target);
 std::string to_string(const Shape& shape);
 /// The shape that NumPy broadcasting gives; throws if there is none.
 Shape broadcast_shapes(const Shape& a, const Shape& b);

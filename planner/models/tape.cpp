@@ -5,7 +5,7 @@
 namespace dtplan::models {
 namespace {
 
-Attribute slot_of(Var tensor) { return tensor.id == kNone ? Attribute{} : Attribute{Slot{tensor.id}}; }
+Attribute slot_of(Var tensor) { return tensor_argument(tensor.id); }
 
 template <class Item, class Convert>
 Attribute list_of(const std::vector<Item>& items, Convert&& convert) {

@@ -5,28 +5,6 @@
 namespace dtplan {
 namespace {
 
-/// The strides of a reshape that needs no copy; nothing if it would merge dims that are not adjacent in
-/// storage.
-std::optional<Shape> reshaped_strides(const Shape& shape, const Shape& strides, const Shape& target) {
-  Shape result(target.size(), 1);
-  if (element_count(shape) == 0) return result;
-  int source = count(shape);
-  int64_t left = 1;  // Of the run of adjacent source dims that is being dealt out.
-  int64_t stride = 1;
-  for (int dim = count(target) - 1; dim >= 0; --dim) {
-    while (left % target[dim] != 0) {
-      if (shape[--source] == 1) continue;
-      if (left == 1) stride = strides[source];
-      if (strides[source] != stride * left) return std::nullopt;
-      left *= shape[source];
-    }
-    result[dim] = stride;
-    stride *= target[dim];
-    left /= target[dim];
-  }
-  return result;
-}
-
 /// The strides of a view's value, given those of its input; nothing where PyTorch would copy.
 std::optional<Shape> strides_in(const Body& body, int value, const Shape& input_strides) {
   const Step& step = body.steps[value];
@@ -49,14 +27,6 @@ std::optional<Shape> strides_in(const Body& body, int value, const Shape& input_
   return strides;
 }
 
-bool is_contiguous(const Shape& shape, const Shape& strides) {
-  const Shape dense = strides_of(shape);
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    if (shape[dim] > 1 && strides[dim] != dense[dim]) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 void Aliases::grow() {
@@ -67,7 +37,7 @@ void Aliases::grow() {
 NodeSpec Aliases::view_again(TensorId object, TensorId source) const {
   const Node& view = graph_.nodes[graph_.tensors[object].producer];
   NodeSpec spec = spec_of(graph_, view);
-  const TensorId earlier = view.inputs[view.body().first_read_slot()];
+  const TensorId earlier = view.viewed();
   for (Argument& argument : spec.arguments)
     for_each_slot(argument.value, [&](int& tensor) { tensor = tensor == earlier ? source : tensor; });
   return spec;
@@ -118,6 +88,7 @@ void Aliases::record(int node, const std::vector<TensorId>& named) {
     const std::optional<Shape> strides = strides_in(
         body, body.results[result],
         source.strides.empty() ? strides_of(graph_.tensors[source.latest].type.shape) : source.strides);
+    // PyTorch copies in both these cases, so the result has storage of its own.
     if (!strides || (!source.strides.empty() && operation->name.starts_with("aten.contiguous."))) continue;
     entries_[outputs[result]] = {outputs[result],
                                  outputs[result],

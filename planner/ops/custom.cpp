@@ -4,7 +4,6 @@
 
 #include "planner/base/text.h"
 #include "planner/ops/elementwise.h"
-#include "planner/ops/node_spec.h"
 #include "planner/ops/subscripts.h"
 
 namespace dtplan {

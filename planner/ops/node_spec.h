@@ -25,15 +25,8 @@ struct NodeSpec {
   bool is_pure = false;
 };
 
-/// Calls `change` on the index in each Slot of `attribute`.
-template <class Change>
-void for_each_slot(Attribute& attribute, Change&& change) {
-  if (auto* slot = std::get_if<Slot>(&attribute.value)) {
-    change(slot->index);
-  } else if (auto* items = std::get_if<Attribute::List>(&attribute.value)) {
-    for (Attribute& item : *items) for_each_slot(item, change);
-  }
-}
+/// A tensor as a NodeSpec's argument; None for kNone.
+inline Attribute tensor_argument(TensorId id) { return id == kNone ? Attribute{} : Attribute{Slot{id}}; }
 
 /// The spec that would add `node` again.
 inline NodeSpec spec_of(const Graph& graph, const Node& node) {

@@ -8,8 +8,6 @@
 namespace dtplan {
 namespace {
 
-Attribute tensor(TensorId id) { return id == kNone ? Attribute{} : Attribute{Slot{id}}; }
-
 class BackwardPass {
  public:
   BackwardPass(Graph forward, const std::shared_ptr<const Registry>& registry)
@@ -34,7 +32,7 @@ class BackwardPass {
       throw InputError("the loss '{}' depends on no parameter, so there is nothing to train",
                        graph_.tensors[loss].name);
     const int last_forward = count(graph_.nodes) - 1;
-    gradients_[loss] = add({"aten.ones_like.default", {{"self", tensor(loss)}}, {}}, {loss})[0];
+    gradients_[loss] = add({"aten.ones_like.default", {{"self", tensor_argument(loss)}}, {}}, {loss})[0];
     for (int node = last_forward; node >= 0; --node)
       at_place([&] { return "--train: " + graph_.describe(node); }, [&] { differentiate(node); });
 
@@ -80,8 +78,8 @@ class BackwardPass {
     Attribute::List gradients;
     Attribute::List results;
     for (const TensorId output : node.outputs) {
-      gradients.push_back(tensor(gradients_[output]));
-      results.push_back(tensor(output));
+      gradients.push_back(tensor_argument(gradients_[output]));
+      results.push_back(tensor_argument(output));
     }
     spec.arguments.insert(spec.arguments.end(), {{"grad_outputs", {gradients}}, {"results", {results}}});
     if (node.body().contains<prim::Random>()) spec.arguments.push_back({"forward_node", {int64_t{index}}});
@@ -106,7 +104,7 @@ class BackwardPass {
         TensorId& total = gradients_[inputs[at]];
         total = total == kNone ? made[at]
                                : add({"aten.add.Tensor",
-                                      {{"self", tensor(total)}, {"other", tensor(made[at])}},
+                                      {{"self", tensor_argument(total)}, {"other", tensor_argument(made[at])}},
                                       {},
                                       node.module},
                                      {inputs[at]})[0];

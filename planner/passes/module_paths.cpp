@@ -23,7 +23,7 @@ void derive_module_paths(Graph& graph) {
       gradient_owner[node] = owner_of(graph.inputs[output.gradient_of]);
       const Node& producer = graph.nodes[node];
       if (!producer.body().is_view()) break;
-      node = graph.tensors[producer.inputs[producer.body().first_read_slot()]].producer;
+      node = graph.tensors[producer.viewed()].producer;
     }
   }
 
@@ -36,8 +36,7 @@ void derive_module_paths(Graph& graph) {
       latest = std::max(latest, graph.tensors[input].producer);
     }
     if (node.body().is_view()) {
-      for (const TensorId output : node.outputs)
-        owner[output] = owner[node.inputs[node.body().first_read_slot()]];
+      for (const TensorId output : node.outputs) owner[output] = owner[node.viewed()];
     }
     if (found.empty() && latest != kNone) found = graph.nodes[latest].module;
     if (node.module.empty()) node.module = std::move(found);
