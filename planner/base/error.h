@@ -34,7 +34,7 @@ using InputError = ErrorWithStatus<2>;
 /// The machine lacks something: memory, a library, disk space.
 using MachineError = ErrorWithStatus<3>;
 
-/// Runs `work`, and puts `place()` in front of the message of any Error that it throws.
+/// Runs `work`, and puts `place()` in front of the message of an InputError or Rejection from it.
 template <class Place, class Work>
 decltype(auto) at_place(Place&& place, Work&& work) {
   try {

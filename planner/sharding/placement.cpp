@@ -5,7 +5,11 @@
 namespace dtplan {
 namespace {
 
-bool same_shard(const AxisPlacement& a, const AxisPlacement& b) { return a.is_shard() && a == b; }
+/// Whether an earlier axis splits the very same sub-dim, so that `axis` splits that axis's chunks.
+bool is_nested(const Placement& placement, int axis) {
+  const auto own = placement.begin() + axis;
+  return own->is_shard() && std::find(placement.begin(), own, *own) != own;
+}
 
 /// What `rank` holds of the sub-dim of `outermost`, once every axis nested in it has had its turn.
 Run held_positions(const Placement& placement, int outermost, const Mesh& mesh, int rank) {
@@ -127,11 +131,6 @@ AxisSet axes_of_kind(const Placement& placement, AxisPlacement::Kind kind) {
     if (placement[axis].kind == kind) axes |= axis_bit(axis);
   }
   return axes;
-}
-
-bool is_nested(const Placement& placement, int axis) {
-  return std::any_of(placement.begin(), placement.begin() + axis,
-                     [&](const AxisPlacement& outer) { return same_shard(outer, placement[axis]); });
 }
 
 }  // namespace dtplan

@@ -84,7 +84,4 @@ bool takes_part(const Placement& placement, const Mesh& mesh, int rank);
 
 AxisSet axes_of_kind(const Placement& placement, AxisPlacement::Kind kind);
 
-/// Whether an earlier axis splits the very same sub-dim, so that `axis` splits that axis's chunks.
-bool is_nested(const Placement& placement, int axis);
-
 }  // namespace dtplan

@@ -7,7 +7,7 @@
 
 namespace dtplan {
 
-/// A placement as users write it, one entry an axis: R, S(d), P(op), DTensor's spellings of those,
+/// A placement as users write it, one entry an axis: R, S(d), P(op), DTensor's spellings of those, At(i),
 /// or S(d,period=P,unit=U) for a part of a dim. It means something only with a tensor and a mesh.
 using PlacementText = std::vector<std::string>;
 
