@@ -12,7 +12,7 @@
 #include "planner/io/pt2_archive.h"
 #include "planner/io/results.h"
 #include "planner/io/safetensors.h"
-#include "planner/passes/backward.h"
+#include "planner/passes/float64.h"
 #include "planner/plan/verify.h"
 #include "runtime/gpu/ranks.h"
 #include "runtime/gradient_check.h"

@@ -7,7 +7,7 @@
 #include "planner/ops/elementwise.h"
 #include "planner/ops/example_call.h"
 #include "planner/ops/reducing.h"
-#include "planner/passes/backward.h"
+#include "planner/passes/float64.h"
 #include "planner/plan/verify.h"
 #include "runtime/gradient_check.h"
 #include "runtime/inputs.h"

@@ -13,7 +13,4 @@ Graph with_backward_pass(Graph graph, const std::shared_ptr<const Registry>& reg
 /// The first output that is not a new version of an input. Throws unless it is a floating-point scalar.
 int loss_output(const Graph& graph);
 
-/// The same graph with every floating-point tensor in float64.
-Graph in_float64(const Graph& graph, const std::shared_ptr<const Registry>& registry);
-
 }  // namespace dtplan
