@@ -27,12 +27,12 @@ void substitute(Attribute& attribute, const Call& call) {
   }
 }
 
-void run_recipe(const OpList& recipe, const Registry& known, const Call& call, Scope& scope) {
-  for (OpList::Op op : recipe.ops) {
+void run_ops(const OpList& list, const Registry& known, const Call& call, Scope& scope) {
+  for (OpList::Op op : list.ops) {
     std::vector<Value> operands;
     for (Argument& argument : op.arguments) {
       for_each_slot(argument.value, [&](int& index) {
-        operands.push_back(look_up(scope, recipe.names[index]));
+        operands.push_back(look_up(scope, list.names[index]));
         index = count(operands) - 1;
       });
       substitute(argument.value, call);
@@ -53,7 +53,7 @@ Scope forward_scope(const CustomOperator& op, const Registry& known, const Call&
     if (parameter.type == Parameter::tensor && !parameter.is_list && call.has(parameter.name))
       scope.emplace(parameter.name, call[parameter.name]);
   }
-  if (op.forward) run_recipe(*op.forward, known, call, scope);
+  if (op.forward) run_ops(*op.forward, known, call, scope);
   return scope;
 }
 
@@ -149,6 +149,15 @@ Results apply_rule(const CustomOperator& op, const Signature& signature, const B
   return results;
 }
 
+BodyWriter forward_writer(const CustomOperator& op, const std::shared_ptr<const Registry>& known) {
+  return [op, known](const Call& call) {
+    const Scope scope = forward_scope(op, *known, call);
+    std::vector<Value> results;
+    for (const std::string& result : op.forward->results) results.push_back(look_up(scope, result));
+    return results;
+  };
+}
+
 BackwardWriter backward_writer(const CustomOperator& op, const std::shared_ptr<const Registry>& known) {
   return [op, known](const Call& call, const std::vector<Value>& results,
                      const std::vector<std::optional<Value>>& gradients, const std::vector<Value>& wanted) {
@@ -157,12 +166,12 @@ BackwardWriter backward_writer(const CustomOperator& op, const std::shared_ptr<c
       const std::string name = op.forward && index < op.forward->results.size()
                                    ? op.forward->results[index]
                                    : fmt::format("result{}", index);
-      scope.insert_or_assign(name,
-                             results[index]);  // Saved, where the body's other tensors are computed again.
+      // Results are saved, where the body's other tensors are computed again.
+      scope.insert_or_assign(name, results[index]);
       scope.insert_or_assign(
           "grad_" + name, gradients[index].value_or(full(results[index].shape(), 0, results[index].dtype())));
     }
-    run_recipe(*op.backward, *known, call, scope);
+    run_ops(*op.backward, *known, call, scope);
     std::vector<Value> made;
     for (const Value& input : wanted) {
       require(input.id() < count(op.backward->results),
@@ -182,6 +191,20 @@ Parameter attribute_parameter(const Argument& attribute) {
   const Attribute& sample = items != nullptr && !items->empty() ? items->front() : attribute.value;
   return {attribute.name, sample.as<std::string>() != nullptr ? Parameter::text : Parameter::number,
           items != nullptr, attribute.value.is_none(), attribute.value};
+}
+
+Signature declared_signature(const CustomOperator& op, const OperatorName& name) {
+  Signature signature{name.base,
+                      {name.overload.empty() ? "default" : name.overload},
+                      {},
+                      "Tensor " + join(op.inputs, ", Tensor ")};
+  for (const std::string& input : op.inputs)
+    signature.parameters.push_back({input, Parameter::tensor, false, false, std::nullopt});
+  for (const Argument& attribute : op.attributes) {
+    signature.parameters.push_back(attribute_parameter(attribute));
+    signature.parameter_text += fmt::format(", {}={}", attribute.name, to_string(attribute.value));
+  }
+  return signature;
 }
 
 /// Sizes that differ from letter to letter, and that two and three ranks do not all divide.
@@ -208,17 +231,7 @@ std::shared_ptr<const Registry> with_custom_operator(const std::shared_ptr<const
     for (const DefinitionPtr& overridden : known->definitions(name.base)) definitions.push_back(*overridden);
     require(!definitions.empty(), "{} is not a known operator, so it needs \"inputs\"", name.base);
   } else {
-    Signature signature{name.base,
-                        {name.overload.empty() ? "default" : name.overload},
-                        {},
-                        "Tensor " + join(op.inputs, ", Tensor ")};
-    for (const std::string& input : op.inputs)
-      signature.parameters.push_back({input, Parameter::tensor, false, false, std::nullopt});
-    for (const Argument& attribute : op.attributes) {
-      signature.parameters.push_back(attribute_parameter(attribute));
-      signature.parameter_text += fmt::format(", {}={}", attribute.name, to_string(attribute.value));
-    }
-    definitions.push_back({signature, nullptr});
+    definitions.push_back({declared_signature(op, name), nullptr});
   }
 
   auto registry = std::make_shared<Registry>(known);
@@ -228,15 +241,7 @@ std::shared_ptr<const Registry> with_custom_operator(const std::shared_ptr<const
       registry->define(std::move(definition));
       continue;
     }
-    BodyWriter body = definition.plain_body();
-    if (op.forward) {
-      body = [op, known](const Call& call) {
-        const Scope scope = forward_scope(op, *known, call);
-        std::vector<Value> results;
-        for (const std::string& result : op.forward->results) results.push_back(look_up(scope, result));
-        return results;
-      };
-    }
+    const BodyWriter body = op.forward ? forward_writer(op, known) : definition.plain_body();
     definition.write = definition.write_inline = body;
     if (!op.rule.empty())
       definition.write = [op, signature = definition.signature, body](const Call& call) {

@@ -8,6 +8,12 @@
 namespace dtplan {
 namespace {
 
+/// A product's gradients are products of their own, each best sharded in its own way.
+bool has_separate_gradients(const Body& body) {
+  const auto is_product = [](const Step& step) { return step.as<prim::Contract>() != nullptr; };
+  return std::ranges::count_if(body.steps, is_product) < 2 && !body.contains<prim::Reduce>();
+}
+
 class BackwardPass {
  public:
   BackwardPass(Graph forward, const std::shared_ptr<const Registry>& registry)
@@ -84,31 +90,33 @@ class BackwardPass {
     spec.arguments.insert(spec.arguments.end(), {{"grad_outputs", {gradients}}, {"results", {results}}});
     if (node.body().contains<prim::Random>()) spec.arguments.push_back({"forward_node", {int64_t{index}}});
 
-    // A product's gradients are products of their own, each best sharded in its own way.
-    const bool apart =
-        std::ranges::count_if(node.body().steps,
-                              [](const Step& step) { return step.as<prim::Contract>() != nullptr; }) < 2 &&
-        !node.body().contains<prim::Reduce>();
     const std::vector<int> slots = varying_slots(node);
-    for (size_t first = 0; first < slots.size(); first += apart ? 1 : slots.size()) {
-      NodeSpec part = spec;
-      Attribute::List wanted;
-      std::vector<TensorId> inputs;
-      for (size_t at = first; at < (apart ? first + 1 : slots.size()); ++at) {
-        wanted.push_back({int64_t{slots[at]}});
-        inputs.push_back(node.inputs[slots[at]]);
+    if (has_separate_gradients(node.body())) {
+      for (const int slot : slots) add_gradients(node, spec, {slot});
+    } else {
+      add_gradients(node, spec, slots);
+    }
+  }
+
+  /// Adds the backward op `spec` for these slots of `node`, and adds its results to their inputs' gradients.
+  void add_gradients(const Node& node, NodeSpec spec, const std::vector<int>& slots) {
+    Attribute::List wanted;
+    std::vector<TensorId> inputs;
+    for (const int slot : slots) {
+      wanted.push_back({int64_t{slot}});
+      inputs.push_back(node.inputs[slot]);
+    }
+    spec.arguments.push_back({"of_inputs", {wanted}});
+    const std::vector<TensorId> made = add(std::move(spec), inputs);
+    for (size_t at = 0; at < made.size(); ++at) {
+      TensorId& total = gradients_[inputs[at]];
+      if (total == kNone) {
+        total = made[at];
+        continue;
       }
-      part.arguments.push_back({"of_inputs", {wanted}});
-      const std::vector<TensorId> made = add(std::move(part), inputs);
-      for (size_t at = 0; at < made.size(); ++at) {
-        TensorId& total = gradients_[inputs[at]];
-        total = total == kNone ? made[at]
-                               : add({"aten.add.Tensor",
-                                      {{"self", tensor_argument(total)}, {"other", tensor_argument(made[at])}},
-                                      {},
-                                      node.module},
-                                     {inputs[at]})[0];
-      }
+      const std::vector<Argument> terms = {{"self", tensor_argument(total)},
+                                           {"other", tensor_argument(made[at])}};
+      total = add({"aten.add.Tensor", terms, {}, node.module}, {inputs[at]})[0];
     }
   }
 
@@ -132,10 +140,10 @@ int loss_output(const Graph& graph) {
 
 Graph with_backward_pass(Graph graph, const std::shared_ptr<const Registry>& registry) {
   std::map<int, std::string> names;
-  std::erase_if(graph.outputs, [&](const GraphOutput& output) {
-    return output.gradient_of != kNone &&
-           names.insert_or_assign(output.gradient_of, output.name).first != names.end();
-  });
+  for (const GraphOutput& output : graph.outputs) {
+    if (output.gradient_of != kNone) names[output.gradient_of] = output.name;
+  }
+  std::erase_if(graph.outputs, [](const GraphOutput& output) { return output.gradient_of != kNone; });
   if (graph.outputs.empty())
     throw InputError("the graph returns only gradients; make it return its loss first");
   return BackwardPass(std::move(graph), registry).run(names);
