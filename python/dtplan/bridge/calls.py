@@ -31,16 +31,16 @@ def _find(name: str, writes_in_place: bool) -> tuple[Any, list[Any]] | None:
     return (op, parameters) if is_in_place or not writes_in_place else None
 
 
-def _slots_in(value: Any) -> bool:
-    return (
-        any(map(_slots_in, value)) if isinstance(value, list) else isinstance(value, dict) and "slot" in value
-    )
+def _holds_slot(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_slot, value))
+    return isinstance(value, dict) and "slot" in value
 
 
 def _filled(value: Any, slots: Sequence[Any]) -> Any:
     if isinstance(value, list):
         return [_filled(item, slots) for item in value]
-    return slots[value["slot"]] if _slots_in(value) else read_number(value)
+    return slots[value["slot"]] if _holds_slot(value) else read_number(value)
 
 
 def _flattened(results: Any) -> list[Any]:
@@ -62,7 +62,7 @@ def plain_call(kernel: dict[str, Any], device: torch.device) -> Call | None:
         value = given.pop(parameter.name, None)
         if parameter.is_out:
             continue
-        if _slots_in(value):
+        if _holds_slot(value):
             tensors[parameter.name] = value
         elif parameter.name == "device":
             fixed["device"] = device

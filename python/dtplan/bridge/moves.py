@@ -146,9 +146,8 @@ class ReduceScatter(_Reducing):
 
 class AllReduce(_Reducing):
     def start(self, shards: Tensors) -> Finish:
-        totals = self._terms(
-            torch.cat([shard.reshape(-1) for shard in shards])
-        )  # A copy, to reduce in place.
+        # `cat` copies even one shard, which can then be reduced in place.
+        totals = self._terms(torch.cat([shard.reshape(-1) for shard in shards]))
         work = dist.all_reduce(_as_numbers(totals), self._op(), self._group.processes, async_op=True)
         return self._finish(work, lambda: self._results(totals, list(map(math.prod, self._shapes))))
 

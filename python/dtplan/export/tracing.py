@@ -150,14 +150,19 @@ def _line_in_model(error: Exception) -> str:
     return f"{frame.filename}:{frame.lineno}"
 
 
+def _as_arguments(inputs: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    if isinstance(inputs, Mapping):
+        return (), inputs
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+
+
 def trace(model: torch.nn.Module, example_inputs: Any, train: bool) -> Graph:
-    kwargs = example_inputs if isinstance(example_inputs, Mapping) else {}
-    args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
+    args, kwargs = _as_arguments(example_inputs)
     with contextlib.ExitStack() as cleanup:
         avoid_cpu_shortcuts(cleanup)
         tracing = _Trace(model, cleanup)
         try:
-            tracing.run(() if kwargs is example_inputs else args, kwargs, train)
+            tracing.run(args, kwargs, train)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise InputError(
                 f"{_line_in_model(error)}: {error.func} makes control flow or a shape depend on the data, "
