@@ -90,6 +90,17 @@ TEST_CASE("an in-place or out= result keeps its target's placement") {
       says("writes to an expanded tensor"));
 }
 
+TEST_CASE("weight norm counts a dim below -1 from the end") {
+  const auto normalized = [](int dim) {
+    const std::string op =
+        R"({"op": "_weight_norm", "inputs": {"v": "x"}, "outputs": ["y"], "attrs": {"g": 1, "dim": )" +
+        std::to_string(dim) + "}}";
+    return outputs_of(plan_on(graph_of("[2, 3]", "R", op, R"("y")"), "x=1"))["y"];
+  };
+  CHECK(normalized(-2) == normalized(0));
+  CHECK(normalized(-1) != normalized(1));
+}
+
 TEST_CASE("dims of size 1 may be pinned to shards") {
   const Model model = graph_of(
       "[1, 1, 2]", "S(0),S(1)",

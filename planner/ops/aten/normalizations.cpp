@@ -187,7 +187,8 @@ Results group_norm_backward(const Call& c) {
 
 Value weight_norm(const Call& c) {
   Dims dims = all_dims(c["v"].rank());
-  std::erase(dims, c.integer("dim"));
+  // To PyTorch, -1 is not the last dim but none.
+  if (c.integer("dim") != -1) std::erase(dims, wrap_dim(c.integer("dim"), c["v"].rank()));
   return c["v"] * (c["g"] / reduce(c["v"], {Reduction::norm, 2}, dims, KeepDims::yes));
 }
 
