@@ -101,6 +101,17 @@ TEST_CASE("weight norm counts a dim below -1 from the end") {
   CHECK(normalized(-1) != normalized(1));
 }
 
+TEST_CASE("a number in a tensor's place is neither written to nor viewed") {
+  const auto on_number = [](const std::string& op, const std::string& more = "") {
+    return graph_of("[1]", "R",
+                    R"({"outputs": ["y"], "op": ")" + op + R"(", "attrs": {"self": 0.5)" + more + "}}", R"("y")");
+  };
+  CHECK_THROWS_WITH(on_number("bernoulli_"), says("an argument that it writes to is a number"));
+  CHECK_THROWS_WITH(on_number("linalg_eigh"), says("none of its arguments is a tensor"));
+  const Model viewed = on_number("view.dtype", R"(, "dtype": "int64")");
+  CHECK_FALSE(viewed.graph.nodes[0].operation->aliases_input);
+}
+
 TEST_CASE("dims of size 1 may be pinned to shards") {
   const Model model = graph_of(
       "[1, 1, 2]", "S(0),S(1)",

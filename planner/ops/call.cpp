@@ -31,6 +31,11 @@ const Attribute& Call::attribute(std::string_view name) const {
   return *parameter->default_value;
 }
 
+Value Call::input(int64_t slot) const {
+  require(!inputs_.empty(), "none of its arguments is a tensor; give it one");
+  return inputs_[wrap_dim(slot, count(inputs_))];
+}
+
 Value Call::to_value(const Attribute& attribute) const {
   if (const auto* slot = attribute.as<Slot>()) return inputs_[slot->index];
   if (const auto* flag = attribute.as<bool>()) return *flag;

@@ -19,7 +19,7 @@ class Call {
   const Signature& signature() const { return signature_; }
   const std::vector<Argument>& arguments() const { return arguments_; }
   const std::vector<Value>& inputs() const { return inputs_; }
-  Value input(int64_t slot) const { return inputs_[wrap_dim(slot, count(inputs_))]; }
+  Value input(int64_t slot) const;
   /// The same call as a narrower signature sees it.
   Call as(const Signature& signature) const { return {signature, arguments_, inputs_}; }
   const Attribute& attribute(std::string_view name) const;

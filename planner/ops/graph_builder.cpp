@@ -1,7 +1,6 @@
 #include "planner/ops/graph_builder.h"
 
 #include <algorithm>
-#include <cstring>
 #include <unordered_set>
 
 #include "planner/base/limits.h"
@@ -102,8 +101,10 @@ Operation GraphBuilder::trace(const NodeSpec& spec, const Resolution& resolution
     const Definition& definition = *resolution.definition;
     Results made = definition.write(Call(definition.signature, operation.arguments, tracing.inputs()));
     operation.declares_results = conform(made, spec.results);
-    for (const Results::Write& write : made.writes)
+    for (const Results::Write& write : made.writes) {
+      require(!write.target.is_literal(), "an argument that it writes to is a number; give it a tensor");
       operation.writes.push_back({write.target.id(), write.result});
+    }
     operation.aliases_input = made.aliases_input;
     results = std::move(made.values);
   } else {
@@ -120,7 +121,8 @@ Operation GraphBuilder::trace(const NodeSpec& spec, const Resolution& resolution
     }
   }
   operation.body = tracing.finish(results);
-  operation.aliases_input = operation.aliases_input || operation.body.is_view();
+  const bool reads_tensor = operation.body.first_read_slot() >= 0;  // A number may stand in a tensor's place.
+  operation.aliases_input = (operation.aliases_input && reads_tensor) || operation.body.is_view();
   return operation;
 }
 
