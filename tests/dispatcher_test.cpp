@@ -104,7 +104,8 @@ TEST_CASE("weight norm counts a dim below -1 from the end") {
 TEST_CASE("a number in a tensor's place is neither written to nor viewed") {
   const auto on_number = [](const std::string& op, const std::string& more = "") {
     return graph_of("[1]", "R",
-                    R"({"outputs": ["y"], "op": ")" + op + R"(", "attrs": {"self": 0.5)" + more + "}}", R"("y")");
+                    R"({"outputs": ["y"], "op": ")" + op + R"(", "attrs": {"self": 0.5)" + more + "}}",
+                    R"("y")");
   };
   CHECK_THROWS_WITH(on_number("bernoulli_"), says("an argument that it writes to is a number"));
   CHECK_THROWS_WITH(on_number("linalg_eigh"), says("none of its arguments is a tensor"));

@@ -90,9 +90,8 @@ std::vector<std::string> out_arguments(const std::string& base, const std::strin
 }
 
 bool is_list_form(std::string_view written) {
-  return std::ranges::any_of(kListMarkers, [&](std::string_view marker) {
-    return written.find(marker) != std::string_view::npos;
-  });
+  return std::ranges::any_of(
+      kListMarkers, [&](std::string_view marker) { return written.find(marker) != std::string_view::npos; });
 }
 
 std::string element_operator(const std::string& base) {
