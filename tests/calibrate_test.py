@@ -2,16 +2,11 @@
 
 import csv
 import json
-import os
-import shutil
 import statistics
-import subprocess
-import tempfile
 import unittest
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
+from command_case import EXAMPLES, ROOT, CommandCase
+
 PUBLIC_LOGS = ROOT.parent / "shared/data/nccl"
 SIZES = [1 << power for power in range(10, 33, 2)]
 HEADER = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n"
@@ -42,23 +37,12 @@ def plain_times(latency_us=40, gb_per_s=100):
     return [latency_us + size / gb_per_s / 1e3 for size in SIZES]
 
 
-class Calibrate(unittest.TestCase):
-    def setUp(self):
-        self.folder = Path(tempfile.mkdtemp())
-        self.addCleanup(shutil.rmtree, self.folder)
-
-    def dtplan(self, *arguments, status=0):
-        command = [BINARY, *map(str, arguments)]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
-        self.assertEqual(done.returncode, status, done.stderr)
-        return done
-
+class Calibrate(CommandCase):
     def file(self, text, name="log.txt"):
-        (self.folder / name).write_text(text)
-        return name
+        return self.write(name, text).name
 
     def report(self, *arguments):
-        return json.loads(self.dtplan("calibrate", "--json", *arguments).stdout)
+        return self.answer("calibrate", *arguments)
 
     def rows(self, text, *flags):
         rows = self.report(self.file(text), "--no-fit", *flags)["rows"]
@@ -147,14 +131,14 @@ class Calibrate(unittest.TestCase):
 
         text = self.dtplan("calibrate", measured("all_reduce", 32, 4)).stdout
         self.assertRegex(text, r"all_reduce +32 +4 +12 +\d\d\.\d% +0\.\d%")
-        fitted = json.loads((self.folder / "cluster.json").read_text())
+        fitted = self.read("cluster.json")
         self.assertAlmostEqual(fitted["levels"][1]["gb_per_s"], 11, delta=0.3)
         self.assertEqual(
             fitted["gpu"]["half_tflops"], self.report("log.txt", "--no-fit")["cluster"]["gpu"]["half_tflops"]
         )
         unseen = self.report(measured("all_gather", 64, 8), "--no-fit", "--cluster", "cluster.json")
         self.assertLess(unseen["median_error"], 0.05)
-        self.dtplan("plan", ROOT / "examples/mlp.json", "--cluster", "cluster.json")
+        self.dtplan("plan", EXAMPLES / "mlp.json", "--cluster", "cluster.json")
 
     def test_a_quick_all_reduce_on_two_nodes_leaves_the_networks_rate_alone(self):
         for gb_per_s, fitted in ((255, 48.4), (80, 10.3)):

@@ -5,33 +5,18 @@ import json
 import os
 import pty
 import resource
-import shutil
 import signal
 import subprocess
-import tempfile
 import unittest
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
-MLP = ROOT / "examples/mlp.json"
-LLAMA = ROOT / "examples/llama3-8b-train.json.gz"
-TINY = ROOT / "examples/tiny/llama-train.pt2"
+from command_case import BINARY, EXAMPLES, CommandCase
+
+MLP = EXAMPLES / "mlp.json"
+LLAMA = EXAMPLES / "llama3-8b-train.json.gz"
+TINY = EXAMPLES / "tiny/llama-train.pt2"
 
 
-class CommandLine(unittest.TestCase):
-    def setUp(self):
-        self.folder = Path(tempfile.mkdtemp())
-        self.addCleanup(shutil.rmtree, self.folder)
-
-    def dtplan(self, *arguments, status=0, **options):
-        command = [BINARY, *map(str, arguments)]
-        done = subprocess.run(
-            command, cwd=self.folder, capture_output=True, text=True, check=False, **options
-        )
-        self.assertEqual(done.returncode, status, done.stderr)
-        return done
-
+class CommandLine(CommandCase):
     def test_a_write_through_a_view_has_a_gradient(self):
         graph = {
             "inputs": [{"name": "w", "shape": [4, 6], "dtype": "float32", "kind": "parameter"}],
@@ -43,7 +28,7 @@ class CommandLine(unittest.TestCase):
             ],
             "outputs": ["loss"],
         }
-        (self.folder / "graph.json").write_text(json.dumps(graph))
+        self.write("graph.json", graph)
         done = self.dtplan("run", "graph.json", "--mesh", "x=2", "--train", "--gradcheck", "--json")
         self.assertEqual(json.loads(done.stdout)["checked_gradients"], 1)
 
@@ -51,7 +36,7 @@ class CommandLine(unittest.TestCase):
         self.dtplan("plan", TINY, "--mesh", "dp=2,tp=2", "--strategy", "fsdp+tp")
         self.assertIn("ok", self.dtplan("verify", "plan.json").stdout)
         inputs, expected = (TINY.with_suffix(f".{kind}.safetensors") for kind in ("inputs", "expected"))
-        report = json.loads(self.dtplan("run", "--inputs", inputs, "--expect", expected, "--json").stdout)
+        report = self.answer("run", "--inputs", inputs, "--expect", expected)
         self.assertTrue(report["ok"])
         self.assertEqual(report["bytes_moved"], report["summary"]["comm_bytes"])
         self.assertIn("is a plan already", self.dtplan("run", "--mesh", "dp=2", status=2).stderr)
@@ -85,16 +70,16 @@ class CommandLine(unittest.TestCase):
         self.assertEqual([path.read_bytes() for path in self.folder.iterdir()], [before])
 
     def test_a_plan_with_a_collective_dropped_is_rejected(self):
-        plan = json.loads(self.dtplan("plan", MLP, "--strategy", "tp", "--json").stdout)
+        plan = self.answer("plan", MLP, "--strategy", "tp")
         plan["steps"] = [step for step in plan["steps"] if "move" not in step]
-        (self.folder / "edited.json").write_text(json.dumps(plan))
+        self.write("edited.json", plan)
         for command in ("verify", "run"):
             done = self.dtplan(command, "edited.json", "--json", status=1)
             self.assertFalse(json.loads(done.stdout)["ok"])
             self.assertIn("a step is missing", done.stderr)
 
     def test_custom_operators(self):
-        rules, graph = (ROOT / "examples/custom" / name for name in ("rules.json", "graph.json"))
+        rules, graph = (EXAMPLES / "custom" / name for name in ("rules.json", "graph.json"))
         self.assertIn(
             "x [S(2)], w [S(1)] -> result [P(sum)]", self.dtplan("ops", "my.linear", "--rules", rules).stdout
         )

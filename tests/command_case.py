@@ -18,9 +18,11 @@ class CommandCase(unittest.TestCase):
         self.folder = Path(tempfile.mkdtemp())
         self.addCleanup(shutil.rmtree, self.folder)
 
-    def dtplan(self, *arguments, status=0, stdin=b""):
+    def dtplan(self, *arguments, status=0, stdin=b"", **options):
         command = [BINARY, *map(str, arguments)]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, input=stdin, check=False)
+        done = subprocess.run(
+            command, cwd=self.folder, capture_output=True, input=stdin, check=False, **options
+        )
         done.stdout, done.stderr = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
         self.assertEqual(done.returncode, status, done.stdout[:4000] + done.stderr)
         return done

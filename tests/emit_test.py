@@ -5,7 +5,8 @@ import sys
 import unittest
 from unittest import mock
 
-from explain_cases import HOSTILE, LLAMA, MLP, ROOT, PlanCase, hostile_graph
+from command_case import EXAMPLES
+from explain_cases import HOSTILE, LLAMA, MLP, PlanCase, hostile_graph
 
 FSDP_TP = ("--mesh", "dp=2,tp=4", "--strategy", "fsdp+tp", "--memory", "none")
 
@@ -68,7 +69,7 @@ class Emit(PlanCase):
         )
 
     def test_what_parallelize_module_cannot_say_is_named(self):
-        self.plan(ROOT / "examples/tiny/gpt2-train.pt2", "--mesh", "tp=2", "--strategy", "tp")
+        self.plan(EXAMPLES / "tiny/gpt2-train.pt2", "--mesh", "tp=2", "--strategy", "tp")
         code, warnings = self.emit("torch-tp")
         self.assertEqual(code["TP_PLAN"], {})
         self.assertRegex(warnings, r"mlp\.c_fc\.weight: it is not the weight of a Linear")

@@ -4,7 +4,8 @@ import json
 import re
 import unittest
 
-from explain_cases import HOSTILE, LLAMA, MLP, MOE, ROOT, PlanCase, hostile_graph
+from command_case import EXAMPLES
+from explain_cases import HOSTILE, LLAMA, MLP, MOE, PlanCase, hostile_graph
 
 
 def one_op(op, shape, **attrs):
@@ -222,7 +223,7 @@ class Names(PlanCase):
 
     def test_every_tensor_of_real_exports_can_be_explained(self):
         for name, strategy in {"gpt2-train": "random", "bert-forward": "auto"}.items():
-            self.plan(ROOT / f"examples/tiny/{name}.pt2", "--mesh", "a=2,b=3", "--strategy", strategy)
+            self.plan(EXAMPLES / f"tiny/{name}.pt2", "--mesh", "a=2,b=3", "--strategy", strategy)
             for subject in self.explain("*", "--runners-up", 1)["subjects"]:
                 self.assertEqual("runners_up" in subject, subject["kind"] in ("input", "op"), subject["name"])
 

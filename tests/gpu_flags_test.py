@@ -5,21 +5,14 @@ import os
 import shlex
 import subprocess
 import unittest
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
-MLP = ROOT / "examples/mlp.json"
+from command_case import BINARY, EXAMPLES, CommandCase
+
+MLP = EXAMPLES / "mlp.json"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-class GpuFlags(unittest.TestCase):
-    def dtplan(self, *arguments, status=0):
-        hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-        command = [BINARY, *map(str, arguments)]
-        done = subprocess.run(command, env=hidden, capture_output=True, text=True, check=False)
-        self.assertEqual(done.returncode, status, done.stderr)
-        return done
-
+class GpuFlags(CommandCase):
     def test_the_command_that_is_offered_instead_runs(self):
         flags = ("--pin", "x=S(0),R", "--json", "--gpus", 8, "--transport", "nccl", "--steps", 2)
         message = self.dtplan("run", MLP, *flags, status=3).stderr
@@ -49,7 +42,7 @@ class GpuFlags(unittest.TestCase):
         self.assertNotRegex(libraries, r"lib(cu|nccl|nv)")
 
     def test_ops_says_which_leave_the_gpu(self):
-        ops = {op["name"]: op["cuda"] for op in json.loads(self.dtplan("ops", "--json").stdout)["ops"]}
+        ops = {op["name"]: op["cuda"] for op in self.answer("ops")["ops"]}
         self.assertTrue(ops["aten.mm.default"] and ops["aten.sort.default"])
         self.assertFalse(ops["aten.linalg_cholesky_ex.default"] or ops["aten.special_airy_ai.default"])
 

@@ -8,8 +8,9 @@ import tempfile
 import unittest
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BUILD = Path(os.environ.get("DTPLAN", ROOT / "build/dtplan")).parent
+from command_case import BINARY, ROOT
+
+BUILD = Path(BINARY).parent
 IS_SANITIZED = "-fsanitize" in (BUILD / "CMakeCache.txt").read_text()
 
 

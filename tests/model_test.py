@@ -3,18 +3,12 @@
 import array
 import json
 import math
-import os
-import shutil
 import struct
-import subprocess
-import tempfile
 import unittest
-from pathlib import Path
 
+from command_case import EXAMPLES, ROOT, CommandCase
 from model_cases import BATCH, CONFIGS, GPT2, LENGTH, digest, values
 
-ROOT = Path(__file__).resolve().parent.parent
-BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
 RESULTS = json.loads((ROOT / "tests/data/model_results.json").read_text())
 STEP = ("--batch", BATCH, "--seq", LENGTH)
 
@@ -39,23 +33,12 @@ def read_safetensors(path):
     return {name: array.array("f", raw[start:][slice(*at["data_offsets"])]) for name, at in header.items()}
 
 
-class Models(unittest.TestCase):
-    def setUp(self):
-        self.folder = Path(tempfile.mkdtemp())
-        self.addCleanup(shutil.rmtree, self.folder)
-
-    def dtplan(self, *arguments, status=0):
-        command = [BINARY, *map(str, arguments)]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
-        self.assertEqual(done.returncode, status, done.stdout + done.stderr)
-        return done
-
+class Models(CommandCase):
     def saved(self, config):
-        (self.folder / "config.json").write_text(json.dumps(config))
-        return "config.json"
+        return self.write("config.json", config).name
 
     def graph(self, config, *flags):
-        return json.loads(self.dtplan("model", self.saved(config), *STEP, *flags, "--json").stdout)
+        return self.answer("model", self.saved(config), *STEP, *flags)
 
     def sharded_results(self, config, *flags):
         write_safetensors(self.folder / "in.safetensors", self.graph(config, *flags)["inputs"])
@@ -84,9 +67,9 @@ class Models(unittest.TestCase):
 
     def test_tensor_parallelism_splits_the_vocabulary_in_micro_batches_too(self):
         for batch in (4, 8):
-            step = ("--batch", batch, "--seq", LENGTH, "--microbatches", 2, "--json")
+            step = ("--batch", batch, "--seq", LENGTH, "--microbatches", 2)
             layout = ("--mesh", "dp=2,tp=2", "--strategy", "tp")
-            plan = json.loads(self.dtplan("plan", self.saved(CONFIGS["llama"]), *step, *layout).stdout)
+            plan = self.answer("plan", self.saved(CONFIGS["llama"]), *step, *layout)
             stored = {tensor["name"]: tensor["placement"] for tensor in plan["inputs"]}
             self.assertEqual(stored["model.embed_tokens.weight"], ["R", "S(0)"])
 
@@ -98,13 +81,13 @@ class Models(unittest.TestCase):
 
     def test_llama3_costs_what_its_export_does(self):
         def cost(*source):
-            plan = json.loads(self.dtplan("plan", *source, "--mesh", "dp=8,tp=8", "--json").stdout)
+            plan = self.answer("plan", *source, "--mesh", "dp=8,tp=8")
             return plan["summary"]["objective_us"]
 
-        config = (ROOT / "examples/llama3-8b.config.json", "--batch", 64, "--seq", 8192)
+        config = (EXAMPLES / "llama3-8b.config.json", "--batch", 64, "--seq", 8192)
         self.assertIn("8030261248 parameters", self.dtplan("model", *config).stdout)
         self.assertEqual(cost("graph.json"), cost(*config))
-        self.assertAlmostEqual(cost(*config) / cost(ROOT / "examples/llama3-8b-train.json.gz"), 1, delta=0.02)
+        self.assertAlmostEqual(cost(*config) / cost(EXAMPLES / "llama3-8b-train.json.gz"), 1, delta=0.02)
 
     def test_flags_override_either_spelling(self):
         flags = ("--layers", 1, "--hidden", 8, "--dtype", "bfloat16", "--set", "intermediate_size=[5]")
@@ -131,7 +114,7 @@ class Models(unittest.TestCase):
                 self.assertIn(message, self.dtplan("model", self.saved(config), *flags, status=2).stderr)
         done = self.dtplan("model", self.saved(llama), *STEP, "-o", "config.json", status=2)
         self.assertIn("left alone", done.stderr)
-        self.assertIn("is not one", self.dtplan("plan", ROOT / "examples/mlp.json", *STEP, status=2).stderr)
+        self.assertIn("is not one", self.dtplan("plan", EXAMPLES / "mlp.json", *STEP, status=2).stderr)
 
 
 if __name__ == "__main__":

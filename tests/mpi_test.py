@@ -6,14 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import unittest
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BINARY = Path(os.environ.get("DTPLAN", ROOT / "build/dtplan"))
-TINY = ROOT / "examples/tiny/llama-train.pt2"
+from command_case import BINARY, EXAMPLES, CommandCase
+
+TINY = EXAMPLES / "tiny/llama-train.pt2"
 INPUTS, EXPECTED = (TINY.with_suffix(f".{kind}.safetensors") for kind in ("inputs", "expected"))
 RUN = [BINARY, "run", TINY, "--mesh", "dp=2,tp=2", "--strategy", "fsdp+tp"]
 # Open MPI's own defaults refuse root and more ranks than cores. Messages stay in shared memory.
@@ -34,11 +33,7 @@ def is_running(pid):
         return False
 
 
-class Launched(unittest.TestCase):
-    def setUp(self):
-        self.folder = Path(tempfile.mkdtemp())
-        self.addCleanup(shutil.rmtree, self.folder)
-
+class Launched(CommandCase):
     def launch(self, *arguments):
         job = subprocess.Popen(
             ["mpirun", *map(str, arguments)],
@@ -126,7 +121,7 @@ class Launched(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    if not shutil.which("mpirun") or not BINARY.with_name("libdtplan_mpi.so").exists():
+    if not shutil.which("mpirun") or not Path(BINARY).with_name("libdtplan_mpi.so").exists():
         print("skipped: MPI is not installed")
         sys.exit(77)
     unittest.main()

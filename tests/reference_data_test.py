@@ -5,10 +5,9 @@ import os
 import subprocess
 import sys
 import unittest
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
+from command_case import BINARY, ROOT
+
 SHARED = ROOT.parent / "shared"
 MODELS = SHARED / "data/models"
 ORACLE = SHARED / "data/oracle"

@@ -7,7 +7,8 @@ import sys
 import unittest
 from html.parser import HTMLParser
 
-from explain_cases import HOSTILE, LLAMA, MLP, ROOT, PlanCase, hostile_graph
+from command_case import EXAMPLES, ROOT
+from explain_cases import HOSTILE, LLAMA, MLP, PlanCase, hostile_graph
 
 sys.path.append(str(ROOT / "build/playwright"))
 try:
@@ -68,7 +69,7 @@ class TheFile(ReportCase):
                 self.assertEqual(rival["summary"], {key: planned[key] for key in rival["summary"]})
 
     def test_it_is_the_same_on_any_number_of_threads_and_replaces_only_a_report(self):
-        self.plan(ROOT / "examples/tiny/bert-forward.pt2", "--mesh", "dp=2,tp=2")
+        self.plan(EXAMPLES / "tiny/bert-forward.pt2", "--mesh", "dp=2,tp=2")
         self.assertEqual(self.report("--threads", 1), self.dtplan("report", "-o", "-", "--threads", 3).stdout)
         before = (self.folder / "plan.json").read_text()
         self.assertIn("is not a report", self.dtplan("report", "-o", "plan.json", status=2).stderr)

@@ -2,33 +2,18 @@
 
 import json
 import math
-import os
-import subprocess
-import tempfile
 import unittest
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
-TINY = ROOT / "examples/tiny/llama-train.pt2"
-SMALL = [ROOT / "examples/llama3-8b.config.json", "--layers", 2, "--batch", 16, "--seq", 4096]
+from command_case import EXAMPLES, CommandCase
+
+TINY = EXAMPLES / "tiny/llama-train.pt2"
+SMALL = [EXAMPLES / "llama3-8b.config.json", "--layers", 2, "--batch", 16, "--seq", 4096]
 
 
-class Search(unittest.TestCase):
-    def setUp(self):
-        folder = tempfile.TemporaryDirectory()
-        self.addCleanup(folder.cleanup)
-        self.folder = Path(folder.name)
-
-    def dtplan(self, *arguments, status=0):
-        command = [BINARY, *map(str, arguments)]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
-        self.assertEqual(done.returncode, status, done.stderr)
-        return done
-
+class Search(CommandCase):
     def search(self, *flags):
-        flags = [*SMALL, "--gpus", 16, "--optimizer", "adamw", "--memory", "12GiB", "--json", *flags]
-        return json.loads(self.dtplan("search", *flags).stdout)
+        flags = [*SMALL, "--gpus", 16, "--optimizer", "adamw", "--memory", "12GiB", *flags]
+        return self.answer("search", *flags)
 
     def test_meshes_are_ranked_and_the_best_is_a_plan(self):
         found = self.search("-o", "best.json", "--threads", 2)
@@ -38,7 +23,7 @@ class Search(unittest.TestCase):
         times = [row["summary"]["step_time_us"] for row in found["meshes"]]
         self.assertEqual(times, sorted(times))
         best = found["meshes"][0]["summary"]
-        self.assertEqual(json.loads(self.dtplan("verify", "best.json", "--json").stdout)["summary"], best)
+        self.assertEqual(self.answer("verify", "best.json")["summary"], best)
         self.assertEqual(sum(best["memory_bytes"].values()), best["peak_memory_bytes"])
         self.assertAlmostEqual(best["tokens_per_s_per_gpu"], 4096 / best["step_time_us"] * 1e6, delta=0.01)
         self.assertTrue(found["leaner"])
@@ -61,13 +46,13 @@ class Search(unittest.TestCase):
         recipe = ["--microbatches", 2, "--recompute", "full", "--fused"]
         self.dtplan("plan", TINY, "--mesh", "dp=2,tp=2", "--strategy", "fsdp+tp", *recipe)
         inputs, expected = (TINY.with_suffix(f".{kind}.safetensors") for kind in ("inputs", "expected"))
-        report = json.loads(self.dtplan("run", "--inputs", inputs, "--expect", expected, "--json").stdout)
+        report = self.answer("run", "--inputs", inputs, "--expect", expected)
         self.assertTrue(report["ok"])
         self.assertEqual(report["peak_memory_bytes"], report["summary"]["peak_memory_bytes"])
         self.assertIn("is a plan already", self.dtplan("run", "--microbatches", 4, status=2).stderr)
 
     def test_a_recipe_that_does_not_suit_the_graph_is_refused(self):
-        forward = ROOT / "examples/tiny/llama-forward.pt2"
+        forward = EXAMPLES / "tiny/llama-forward.pt2"
         for graph, flags, words in [
             (TINY, ["--microbatches", 3], "does not divide the batch of 4"),
             (TINY, ["--microbatches", "many"], "give auto, or a number"),
@@ -76,7 +61,7 @@ class Search(unittest.TestCase):
             self.assertIn(words, self.dtplan("plan", graph, "--mesh", "a=2", *flags, status=2).stderr)
 
     def test_outputs_for_each_sample_are_put_together_from_the_micro_batches(self):
-        forward = ROOT / "examples/tiny/bert-forward.pt2"
+        forward = EXAMPLES / "tiny/bert-forward.pt2"
         inputs, expected = (forward.with_suffix(f".{kind}.safetensors") for kind in ("inputs", "expected"))
         flags = ["--mesh", "a=2", "--microbatches", 2, "--inputs", inputs, "--expect", expected, "--json"]
         self.assertTrue(json.loads(self.dtplan("run", forward, *flags).stdout)["ok"])

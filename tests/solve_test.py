@@ -1,5 +1,6 @@
 """`dtplan solve` and `plan --export-problem` as scripts see them, and against HiGHS."""
 
+import functools
 import gzip
 import json
 import os
@@ -9,12 +10,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import unittest
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BINARY = os.environ.get("DTPLAN", str(ROOT / "build/dtplan"))
+from command_case import BINARY, EXAMPLES, ROOT, CommandCase
+
 CONTEST = ROOT.parent / "shared/data/iopddl"
 FORBIDDEN = 10**18
 
@@ -100,26 +99,11 @@ def optimum_by_highs(problem):
     return optimum(highs)
 
 
-class Solve(unittest.TestCase):
-    def setUp(self):
-        self.folder = Path(tempfile.mkdtemp())
-        self.addCleanup(shutil.rmtree, self.folder)
+class Solve(CommandCase):
+    dtplan = functools.partialmethod(CommandCase.dtplan, timeout=300)  # A search here may have no end.
 
-    def dtplan(self, *arguments, status=0):
-        command = [BINARY, *map(str, arguments)]
-        done = subprocess.run(
-            command, cwd=self.folder, capture_output=True, text=True, check=False, timeout=300
-        )
-        self.assertEqual(done.returncode, status, done.stderr)
-        return done
-
-    def answer(self, *arguments):
-        return json.loads(self.dtplan(*arguments, "--json").stdout)
-
-    def write(self, problem):
-        path = self.folder / "problem.json"
-        path.write_text(json.dumps({"problem": problem}))
-        return path
+    def saved(self, problem):
+        return self.write("problem.json", json.dumps({"problem": problem}))
 
     def check_answer(self, problem, answer):
         self.assertEqual(answer["cost"], str(cost(problem, answer["solution"])))
@@ -128,12 +112,12 @@ class Solve(unittest.TestCase):
 
     def test_files_and_streams(self):
         problem = random_problem(1, 20, 3)
-        path = self.write(problem)
+        path = self.saved(problem)
         answer = self.answer("solve", path)
         self.check_answer(problem, answer)
         self.assertEqual(os.listdir(self.folder), ["problem.json"])
         self.assertIn("optimal", self.dtplan("solve", path).stdout)
-        self.assertEqual(json.loads((self.folder / "solution.json").read_text()), answer)
+        self.assertEqual(self.read("solution.json"), answer)
         self.assertIn("left alone", self.dtplan("solve", path, "-o", path, status=2).stderr)
 
         text = path.read_text()
@@ -146,24 +130,24 @@ class Solve(unittest.TestCase):
     def test_nothing_fits(self):
         problem = {**random_problem(1, 20, 3), "usage_limit": 1}
         least = peak(problem, [row.index(min(row)) for row in problem["nodes"]["usages"]])
-        self.assertIn(f"is {least}", self.dtplan("solve", self.write(problem), status=1).stderr)
+        self.assertIn(f"is {least}", self.dtplan("solve", self.saved(problem), status=1).stderr)
 
     def test_a_gap_ends_the_search_early(self):
         answer = self.answer(
-            "solve", self.write(random_problem(2, 1500, 4)), "--gap", 5, "--time-limit", 1000
+            "solve", self.saved(random_problem(2, 1500, 4)), "--gap", 5, "--time-limit", 1000
         )
         self.assertTrue(0.95 * int(answer["cost"]) <= int(answer["lower_bound"]) < int(answer["cost"]))
 
     def test_a_time_limit_ends_a_search_that_would_not_end(self):
         problem = random_problem(2, 1500, 1500)
-        answer = self.answer("solve", self.write(problem), "--time-limit", 0.5)
+        answer = self.answer("solve", self.saved(problem), "--time-limit", 0.5)
         self.check_answer(problem, answer)
         self.assertLess(int(answer["lower_bound"]), int(answer["cost"]))
 
     def test_a_terminal_shows_progress_and_ctrl_c_writes_the_best_so_far(self):
         problem = random_problem(2, 1500, 1500)
         screen, terminal = pty.openpty()
-        command = [BINARY, "solve", self.write(problem), "--time-limit", "1000"]
+        command = [BINARY, "solve", self.saved(problem), "--time-limit", "1000"]
         process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL, stderr=terminal)
         self.addCleanup(process.kill)
         os.close(terminal)
@@ -174,11 +158,11 @@ class Solve(unittest.TestCase):
         process.send_signal(signal.SIGINT)
         self.assertEqual(process.wait(60), 0)
         os.close(screen)
-        self.check_answer(problem, json.loads((self.folder / "solution.json").read_text()))
+        self.check_answer(problem, self.read("solution.json"))
 
     def export(self, name):
         """A plan whose memory limit binds, and its problem."""
-        plan = ["plan", ROOT / "examples/mlp.json"]
+        plan = ["plan", EXAMPLES / "mlp.json"]
         free = self.answer(*plan, "--memory", "none")["summary"]
         limit = free["peak_memory_bytes"] * 99 // 100  # One byte less would be within HiGHS's tolerance.
         summary = self.answer(*plan, "--memory", limit, "--export-problem", name)["summary"]
@@ -191,7 +175,7 @@ class Solve(unittest.TestCase):
             self.assertEqual(int(self.answer("solve", name)["cost"]), planned)
 
     def test_an_export_replaces_only_an_export(self):
-        graph = shutil.copy(ROOT / "examples/mlp.json", self.folder)
+        graph = shutil.copy(EXAMPLES / "mlp.json", self.folder)
         self.assertIn("left alone", self.dtplan("plan", graph, "--export-problem", graph, status=2).stderr)
         self.assertIn(".mps", self.dtplan("plan", graph, "--export-problem", "a.lp", status=2).stderr)
 
@@ -208,10 +192,10 @@ class Solve(unittest.TestCase):
             with self.subTest(seed):
                 problem = random_problem(seed, 40, 3 + seed)
                 best = optimum_by_highs(problem)
-                answer = self.answer("solve", self.write(problem))
+                answer = self.answer("solve", self.saved(problem))
                 self.check_answer(problem, answer)
                 self.assertEqual((int(answer["cost"]), int(answer["lower_bound"])), (best, best))
-                hurried = self.answer("solve", self.write(problem), "--time-limit", 0.004)
+                hurried = self.answer("solve", self.saved(problem), "--time-limit", 0.004)
                 self.check_answer(problem, hurried)
                 self.assertLessEqual(int(hurried["lower_bound"]), best)
 
