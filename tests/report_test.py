@@ -74,6 +74,7 @@ class TheFile(ReportCase):
         before = (self.folder / "plan.json").read_text()
         self.assertIn("is not a report", self.dtplan("report", "-o", "plan.json", status=2).stderr)
         self.assertEqual((self.folder / "plan.json").read_text(), before)
+        self.assertIn("there is no folder", self.dtplan("report", "-o", "gone/plan.html", status=2).stderr)
 
 
 @unittest.skipUnless(

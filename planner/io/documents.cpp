@@ -14,29 +14,19 @@
 namespace dtplan::io {
 namespace {
 
-namespace fs = std::filesystem;
-
-/// `kind` is "plan" or "graph".
+/// `kind` is "plan", "graph" or "cluster".
 bool is_a(std::string_view kind, const Json& document) {
   const auto format = document.find("format");
   return format != document.end() && format->is_string() &&
          format->get_ref<const std::string&>().starts_with(fmt::format("dtplan.{}/", kind));
 }
 
-void check_destination(const Path& path, std::string_view kind) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) throw InputError("{} is a folder; name a file with -o", path.string());
-  if (path.has_parent_path() && !fs::is_directory(path.parent_path(), ignored))
-    throw InputError("there is no folder {}; make it, or name another file with -o",
-                     path.parent_path().string());
-  if (!fs::is_regular_file(path, ignored) || fs::file_size(path, ignored) == 0) return;
-  try {
+void check_document_destination(const Path& path, std::string_view kind) {
+  check_destination(path, kind, [&] {
     // A file that dtplan wrote says what it is at once, which saves parsing it.
     const std::string start = fmt::format("{{\n  \"format\": \"dtplan.{}/", kind);
-    if (read_file(path, start.size()) == start || is_a(kind, parse_json(read_text(path)))) return;
-  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): what cannot be read is neither kind.
-  }
-  throw InputError("{} is not a {}, so it was left alone; name another file with -o", path.string(), kind);
+    return read_file(path, start.size()) == start || is_a(kind, parse_json(read_text(path)));
+  });
 }
 
 /// A model's folder stands for its config.
@@ -131,9 +121,9 @@ Cluster open_cluster(const std::string& name_or_path) {
   return in_file(name_or_path, [&] { return cluster_from_json(Field(parse_json(read_text(name_or_path)))); });
 }
 
-void check_plan_destination(const Path& path) { check_destination(path, "plan"); }
-void check_graph_destination(const Path& path) { check_destination(path, "graph"); }
-void check_cluster_destination(const Path& path) { check_destination(path, "cluster"); }
+void check_plan_destination(const Path& path) { check_document_destination(path, "plan"); }
+void check_graph_destination(const Path& path) { check_document_destination(path, "graph"); }
+void check_cluster_destination(const Path& path) { check_document_destination(path, "cluster"); }
 
 std::string graph_text(const Model& model, int threads) { return model_to_json(model, 0, threads) + "\n"; }
 

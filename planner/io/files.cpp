@@ -171,10 +171,7 @@ std::string read_file(const Path& path, size_t most_bytes) {
 std::string read_text(const Path& path) {
   std::error_code failed;
   if (fs::file_size(rereadable(path, kTextLimit + 1), failed) > kTextLimit && !failed) fail_as_too_long();
-  return decode_text(read_file(path, kTextLimit));
-}
-
-std::string decode_text(std::string bytes) {
+  std::string bytes = read_file(path, kTextLimit);
   if (is_gzip(bytes)) {
     std::optional<std::string> unpacked = gunzip(bytes, kTextLimit);
     if (!unpacked) fail_as_too_long();
@@ -194,8 +191,8 @@ void write_atomically(const Path& path, std::string_view contents) {
   if (path == kStandardInput) throw InputError("cannot write to '-' here; name a file, or use --json");
   struct stat old {};
   const bool exists = ::stat(path.c_str(), &old) == 0;
-  if (exists &&
-      !S_ISREG(old.st_mode)) {  // A pipe or a device holds nothing to lose, and must not be replaced.
+  // A pipe or a device holds nothing to lose, and must not be replaced.
+  if (exists && !S_ISREG(old.st_mode)) {
     const Descriptor stream(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
     if (stream.number() < 0 || !stream.write_all(contents)) fail_to_write(path, errno);
     return;
@@ -212,6 +209,20 @@ void write_atomically(const Path& path, std::string_view contents) {
     ::unlink(scratch.c_str());
     fail_to_write(path, cause);
   }
+}
+
+void check_destination(const Path& path, std::string_view kind, const std::function<bool()>& holds_one) {
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) throw InputError("{} is a folder; name a file with -o", path.string());
+  if (path.has_parent_path() && !fs::is_directory(path.parent_path(), ignored))
+    throw InputError("there is no folder {}; make it, or name another file with -o",
+                     path.parent_path().string());
+  if (!fs::is_regular_file(path, ignored) || fs::file_size(path, ignored) == 0) return;
+  try {
+    if (holds_one()) return;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): what cannot be read is of no kind.
+  }
+  throw InputError("{} is not a {}, so it was left alone; name another file with -o", path.string(), kind);
 }
 
 }  // namespace dtplan::io

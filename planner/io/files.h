@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -27,13 +28,15 @@ std::string read_file(const Path& path, size_t most_bytes = std::string::npos);
 
 /// A JSON file's text as UTF-8, whether it is gzipped, UTF-16 or led by a byte-order mark.
 std::string read_text(const Path& path);
-/// The same for bytes in memory.
-std::string decode_text(std::string bytes);
 
 /// write_atomically(), gzipped if the name ends in .gz.
 void write_text(const Path& path, std::string_view text);
 /// The file ends up whole or as it was, whatever happens to the process or the disk.
 void write_atomically(const Path& path, std::string_view contents);
+
+/// Throws if `path`, as given with -o, is a folder or is in none, or if it names a file with something in it
+/// that `holds_one` does not take for a `kind`: "plan", "solution" and so on.
+void check_destination(const Path& path, std::string_view kind, const std::function<bool()>& holds_one);
 
 /// Runs `work`, and names the file in any error.
 template <class Work>

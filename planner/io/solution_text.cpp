@@ -19,17 +19,6 @@ std::string gap_text(Wide cost, Wide bound) {
   return fmt::format("{:.3g}%", 100 * static_cast<double>(cost - bound) / size);
 }
 
-bool holds_a_solution(const Path& path) {
-  constexpr uintmax_t kLargest = 64 << 20;
-  std::error_code ignored;
-  try {
-    return std::filesystem::file_size(path, ignored) < kLargest &&
-           parse_json(read_file(path)).contains("solution");
-  } catch (const InputError&) {
-    return false;
-  }
-}
-
 }  // namespace
 
 std::string solution_json(const solver::IntegerSolution& solution) {
@@ -58,14 +47,12 @@ std::string solve_progress(std::optional<Wide> cost, Wide bound) {
 }
 
 void check_solution_destination(const Path& path) {
-  namespace fs = std::filesystem;
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) throw InputError("{} is a folder; name a file with -o", path.string());
-  if (path.has_parent_path() && !fs::is_directory(path.parent_path(), ignored))
-    throw InputError("there is no folder {}; make it, or name another file with -o",
-                     path.parent_path().string());
-  if (fs::is_regular_file(path, ignored) && fs::file_size(path, ignored) > 0 && !holds_a_solution(path))
-    throw InputError("{} is not a solution, so it was left alone; name another file with -o", path.string());
+  check_destination(path, "solution", [&] {
+    constexpr uintmax_t kLargest = 64 << 20;
+    std::error_code ignored;
+    return std::filesystem::file_size(path, ignored) < kLargest &&
+           parse_json(read_file(path)).contains("solution");
+  });
 }
 
 }  // namespace dtplan::io

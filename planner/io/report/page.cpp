@@ -199,14 +199,10 @@ std::string report_page(const PlannedProgram& planned, const std::string& title,
 }
 
 void check_page_destination(const Path& path) {
-  std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored))
-    throw InputError("{} is a folder; name a file with -o", path.string());
-  if (!std::filesystem::is_regular_file(path, ignored)) return;
-  constexpr size_t kHead = 512;
-  const std::string head = read_file(path, kHead);
-  if (!head.empty() && head.find(R"(<meta name="generator" content="dtplan">)") == std::string::npos)
-    throw InputError("{} is not a report, so it was left alone; name another file with -o", path.string());
+  check_destination(path, "report", [&] {
+    constexpr size_t kHead = 512;
+    return read_file(path, kHead).find(R"(<meta name="generator" content="dtplan">)") != std::string::npos;
+  });
 }
 
 }  // namespace dtplan::io
