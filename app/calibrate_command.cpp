@@ -39,7 +39,7 @@ std::string run_calibration(CalibrateFlags flags) {
     if (!result.name.ends_with(", calibrated")) result.name += ", calibrated";
     calibration.fitted = result;
   }
-  if (!flags.output.empty()) io::write_atomically(flags.output, io::cluster_text(result));
+  if (!flags.output.empty()) io::write_text(flags.output, io::cluster_text(result));
   if (flags.json) return io::calibration_json(calibration);
   return io::calibration_text(calibration) +
          (flags.output.empty() ? "" : fmt::format("\nwrote {}; plan with it by --cluster\n", flags.output));

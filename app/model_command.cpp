@@ -33,7 +33,7 @@ std::string write_graph(const ModelFlags& flags) {
   if (!output.empty()) io::check_graph_destination(output);
   const Model model = io::open_model_config(flags.config, flags.step);
   std::string text = io::graph_text(model, available_threads());
-  if (!output.empty()) io::write_atomically(output, text);
+  if (!output.empty()) io::write_text(output, text);
   if (flags.json) return text;
   return fmt::format("{}\nwrote {}\n", describe(model.graph, flags.step), output.string());
 }

@@ -39,7 +39,7 @@ std::string solve_problem(const SolveFlags& flags) {
                     flags.problem, *problem.usage_limit, solution.peak);
   }
   std::string json = io::solution_json(solution);
-  if (!output.empty()) io::write_atomically(output, json);
+  if (!output.empty()) io::write_text(output, json);
   if (flags.json) return json;
   return fmt::format("{}\nwrote {}\n", io::solution_text(problem, solution), output.string());
 }

@@ -59,6 +59,20 @@ class CommandLine(CommandCase):
         self.assertIn("is not a plan", self.dtplan("plan", MLP, status=2).stderr)
         self.assertEqual(precious.read_text(), '{"holiday": "June"}')
 
+    def test_a_file_named_gz_is_gzipped_and_can_be_written_again(self):
+        log = self.write("log.txt", "4096 128 float sum -1 34.5 0.12 0.10 0 33.1 0.12 0.11 0\n")
+        for command, *arguments in [
+            ("plan", MLP),
+            ("model", EXAMPLES / "llama3-8b.config.json", "--layers", 1, "--batch", 1, "--seq", 8),
+            ("calibrate", log, "--no-fit"),
+            ("solve", EXAMPLES / "problem.json"),
+        ]:
+            with self.subTest(command):
+                output = self.folder / f"{command}.json.gz"
+                for _ in range(2):
+                    self.dtplan(command, *arguments, "-o", output)
+                    self.assertIsInstance(json.loads(gzip.decompress(output.read_bytes())), dict)
+
     def test_a_failed_write_leaves_the_old_plan_whole(self):
         def limit_file_size():
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

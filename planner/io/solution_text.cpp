@@ -51,7 +51,7 @@ void check_solution_destination(const Path& path) {
     constexpr uintmax_t kLargest = 64 << 20;
     std::error_code ignored;
     return std::filesystem::file_size(path, ignored) < kLargest &&
-           parse_json(read_file(path)).contains("solution");
+           parse_json(read_text(path)).contains("solution");
   });
 }
 
