@@ -1,27 +1,12 @@
 #include "planner/compare/plan_items.h"
 
 #include "planner/base/text.h"
+#include "planner/compare/plan_words.h"
 
 namespace dtplan {
 namespace {
 
 using Subject = Change::Subject;
-
-std::string text_of(const Plan& plan, TensorId tensor, const Placement& placement) {
-  return join(plan.text(tensor, placement), ",");
-}
-
-/// "S(0),R R,S(0) -> S(0),S(1)"
-std::string text_of(const Plan& plan, const Node& node, const Strategy& strategy) {
-  std::string text;
-  for (int slot = 0; slot < count(node.inputs); ++slot) {
-    if (node.body().reads[slot]) text += text_of(plan, node.inputs[slot], strategy.inputs[slot]) + " ";
-  }
-  text += "->";
-  for (int result = 0; result < count(node.outputs); ++result)
-    text += " " + text_of(plan, node.outputs[result], strategy.outputs[result]);
-  return text;
-}
 
 /// By tensor: an input's path, or else the name.
 std::vector<const std::string*> labels_of(const Graph& graph) {
@@ -53,7 +38,7 @@ PlanItems::PlanItems(const PlannedProgram& planned) {
   for (int index = 0; index < count(graph.inputs); ++index) {
     const GraphInput& input = graph.inputs[index];
     inputs.push_back(item(Subject::input, input.kind == InputKind::parameter ? "parameter" : "input",
-                          input.tensor, text_of(plan, input.tensor, plan.inputs[index])));
+                          input.tensor, placement_words(plan, input.tensor, plan.inputs[index])));
     inputs.back().memory_bytes = bytes(input.tensor, plan.inputs[index]);
   }
   for (const Node& node : graph.nodes) {
@@ -65,7 +50,7 @@ PlanItems::PlanItems(const PlannedProgram& planned) {
     // A gradient follows its parameter, whose line says it all.
     const bool is_own = output.placed_like() == kNone;
     outputs.push_back(item(Subject::output, "output", output.tensor,
-                           is_own ? text_of(plan, output.tensor, plan.outputs[index]) : ""));
+                           is_own ? placement_words(plan, output.tensor, plan.outputs[index]) : ""));
     outputs.back().name = output.name;
   }
 
@@ -75,11 +60,9 @@ PlanItems::PlanItems(const PlannedProgram& planned) {
     if (const auto* op = instruction.as<Instruction::Op>(); op != nullptr && !op->is_view) {
       const Node& node = graph.nodes[op->node];
       priced = &nodes[op->node];
-      priced->placements = text_of(plan, node, op->strategy);
-      for (const Program::Collective& inner : planned.program.commands[index].collectives) {
-        priced->placements += fmt::format(" with {} over {}", to_string(inner.move.kind),
-                                          join(plan.mesh.names(inner.move.axes), ","));
-      }
+      priced->placements = strategy_words(plan, node, op->strategy);
+      for (const Program::Collective& inner : planned.program.commands[index].collectives)
+        priced->placements += " with " + move_words(plan, inner.move);
       for (int result = 0; result < count(node.outputs); ++result)
         priced->memory_bytes += bytes(node.outputs[result], op->strategy.outputs[result]);
     } else if (const auto* step = instruction.as<Instruction::Redistribution>()) {
@@ -89,7 +72,7 @@ PlanItems::PlanItems(const PlannedProgram& planned) {
           fmt::format("{} over {}", step->move.is_collective() ? to_string(step->move.kind) : "local move",
                       join(plan.mesh.names(step->move.axes), ",")),
           step->tensor,
-          text_of(plan, step->tensor, step->from) + " -> " + text_of(plan, step->tensor, step->to)));
+          placement_words(plan, step->tensor, step->from) + " -> " + placement_words(plan, step->tensor, step->to)));
       priced->memory_bytes = bytes(step->tensor, step->to);
     } else {
       continue;

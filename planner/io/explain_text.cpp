@@ -4,6 +4,7 @@
 #include <span>
 
 #include "planner/base/text.h"
+#include "planner/compare/plan_words.h"
 #include "planner/explain/rank_grid.h"
 #include "planner/io/text_table.h"
 
@@ -27,10 +28,6 @@ std::string short_table(std::string_view alignment, Rows rows, std::string_view 
   const int hidden = count(rows) - 1 - kMostRows;
   if (hidden > 0) rows.resize(kMostRows + 1);
   return format_table(alignment, rows) + (hidden > 0 ? fmt::format("and {} {}\n", hidden, others) : "");
-}
-
-std::string placed(const Plan& plan, TensorId tensor, const Placement& placement) {
-  return join(plan.text(tensor, placement), ",");
 }
 
 std::string spaced(std::string_view name) {
@@ -97,17 +94,15 @@ std::string choice_text(const PlanIndex& index, const Explanation& explanation) 
   Rows rows = {{"", "tensor", "type", "placement", "on rank 0"}};
   for (const auto& [name, tensor, placement, is_result] : explanation.operands) {
     const Tensor& own = index.graph().tensors[tensor];
-    rows.push_back({name, own.name, to_string(own.type), placed(plan, tensor, placement),
+    rows.push_back({name, own.name, to_string(own.type), placement_words(plan, tensor, placement),
                     to_string(local_shape(own.type.shape, placement, plan.mesh))});
   }
   std::string heading = "choice (" + roles_text(plan.mesh, explanation.roles) + ")";
   if (explanation.kind == Explanation::Kind::op) {
     const Program::Command& command = index.program().commands[index.command_of(explanation.subject())];
     heading += ": compute " + format_time(command.compute);
-    for (const Program::Collective& inside : command.collectives) {
-      heading += fmt::format(" + {} over {} {}", to_string(inside.move.kind),
-                             join(plan.mesh.names(inside.move.axes), ","), format_time(inside.time));
-    }
+    for (const Program::Collective& inside : command.collectives)
+      heading += fmt::format(" + {} {}", move_words(plan, inside.move), format_time(inside.time));
   }
   return section(heading, format_table("<<<<<", rows));
 }
@@ -121,8 +116,8 @@ std::string moves_text(const PlanIndex& index, const Explanation& explanation) {
       const Program::Command& own = index.program().commands[command];
       rows.push_back({commands == &explanation.moves_before ? "before" : "after",
                       std::string(to_string(move.kind)), join(plan.mesh.names(move.axes), ","),
-                      index.graph().tensors[tensor].name, placed(plan, tensor, from),
-                      placed(plan, tensor, to), format_time(own.time()),
+                      index.graph().tensors[tensor].name, placement_words(plan, tensor, from),
+                      placement_words(plan, tensor, to), format_time(own.time()),
                       format_time(index.exposed(command) / own.runs(index.graph()))});
     }
   }
@@ -141,7 +136,7 @@ std::string readers_text(const PlanIndex& index, const Explanation& explanation)
     const std::string view =
         tensor == explanation.subject() ? "" : fmt::format(" of its view '{}'", index.label(tensor));
     rows.push_back({index.label(node.outputs[0]), short_op_name(node.operation->name),
-                    index.module(node.outputs[0]), placed(index.plan(), tensor, placement) + view});
+                    index.module(node.outputs[0]), placement_words(index.plan(), tensor, placement) + view});
   }
   return rows.size() == 1 ? "" : section("read by", short_table("<<<<", rows, "more"));
 }
@@ -152,17 +147,8 @@ std::string signed_text(int64_t amount, std::string (*format)(int64_t)) {
 
 std::string strategy_text(const PlanIndex& index, TensorId subject, const Strategy& strategy) {
   const int producer = index.graph().tensors[subject].producer;
-  if (producer == kNone) return placed(index.plan(), subject, strategy.outputs[0]);
-  const Node& node = index.graph().nodes[producer];
-  std::vector<std::string> parts;
-  for (int slot = 0; slot < count(node.inputs); ++slot) {
-    if (node.body().reads[slot])
-      parts.push_back(placed(index.plan(), node.inputs[slot], strategy.inputs[slot]));
-  }
-  parts.emplace_back("->");
-  for (int result = 0; result < count(node.outputs); ++result)
-    parts.push_back(placed(index.plan(), node.outputs[result], strategy.outputs[result]));
-  return join(parts, " ");
+  if (producer == kNone) return placement_words(index.plan(), subject, strategy.outputs[0]);
+  return strategy_words(index.plan(), index.graph().nodes[producer], strategy);
 }
 
 std::string runners_up_text(const PlanIndex& index, const Explanation& explanation) {
@@ -256,7 +242,7 @@ std::string subjects_text(const PlanIndex& index, const std::vector<Explanation>
     rows.push_back(
         {index.label(one.subject()), std::to_string(one.alike.size()), subject_title(index, one.subject()),
          one.kind == Explanation::Kind::unused ? "unused"
-                                               : placed(index.plan(), one.subject(), one.placement()),
+                                               : placement_words(index.plan(), one.subject(), one.placement()),
          roles_text(index.plan().mesh, one.roles), format_time(time.compute), format_time(time.comm)});
   }
   return format_table("<><<<>>", rows);

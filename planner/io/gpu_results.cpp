@@ -4,6 +4,7 @@
 #include <map>
 
 #include "planner/base/text.h"
+#include "planner/compare/plan_words.h"
 #include "planner/io/text_table.h"
 #include "planner/plan/timeline.h"
 
@@ -23,10 +24,7 @@ struct Part {
 };
 
 std::string name_of(const Plan& plan, const Program& program, int command, int collective) {
-  if (collective >= 0) {
-    const Move& move = program.commands[command].collectives[collective].move;
-    return fmt::format("{} over {}", to_string(move.kind), join(plan.mesh.names(move.axes), ","));
-  }
+  if (collective >= 0) return move_words(plan, program.commands[command].collectives[collective].move);
   const auto* op = plan.instructions[command].as<Instruction::Op>();
   return op != nullptr ? plan.graph().nodes[op->node].operation->name : "local move";
 }

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "planner/base/text.h"
+#include "planner/compare/plan_words.h"
 #include "planner/explain/layer_names.h"
 #include "planner/io/text_table.h"
 #include "planner/step/recipe_text.h"
@@ -126,7 +127,7 @@ std::vector<WeightGroup> weight_groups(const Plan& plan, const Program& program,
                              : groups.emplace_back(WeightGroup{name, graph.label(input), type, 0, {}, {}});
     ++group.members;
     ++group.stored[join(plan.input_text(index), ",")];
-    ++group.used[join(plan.text(input.tensor, *first_use[input.tensor]), ",")];
+    ++group.used[placement_words(plan, input.tensor, *first_use[input.tensor])];
   }
   return groups;
 }

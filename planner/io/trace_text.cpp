@@ -1,6 +1,7 @@
 #include "planner/io/trace_text.h"
 
 #include "planner/base/text.h"
+#include "planner/compare/plan_words.h"
 #include "planner/io/text_table.h"
 
 namespace dtplan::io {
@@ -17,19 +18,16 @@ std::string trace_text(const Plan& plan, const Program& program) {
     }
     return join(parts, ", ");
   };
-  const auto moved = [&](const Move& move) {
-    return fmt::format("{} over {}", to_string(move.kind), join(plan.mesh.names(move.axes), ","));
-  };
   std::string text;
   for (size_t index = 0; index < program.commands.size(); ++index) {
     const Program::Command& command = program.commands[index];
     std::string line = "output " + shown(command.reads);
     if (const auto* step = plan.instructions[index].as<Instruction::Redistribution>()) {
-      line = fmt::format("    {}: {} -> {}", moved(step->move), shown(command.reads), shown(command.writes));
+      line = fmt::format("    {}: {} -> {}", move_words(plan, step->move), shown(command.reads), shown(command.writes));
     } else if (const auto* op = plan.instructions[index].as<Instruction::Op>()) {
       line = fmt::format("{}({}) -> {}", plan.graph().nodes[op->node].operation->name, shown(command.reads),
                          shown(command.writes));
-      for (const Program::Collective& inside : command.collectives) line += ", with " + moved(inside.move);
+      for (const Program::Collective& inside : command.collectives) line += ", with " + move_words(plan, inside.move);
     }
     text += printable(line) + (command.time() > 0 ? "  " + format_time(command.time()) : "") + "\n";
   }
