@@ -99,13 +99,6 @@ complete -F _dtplan dtplan
 )sh";
 }
 
-/// In single quotes, for zsh.
-std::string in_quotes(std::string_view text) {
-  std::string result = "'";
-  for (const char letter : text) result += letter == '\'' ? R"('\'')" : std::string(1, letter);
-  return result + "'";
-}
-
 std::string zsh_arguments(const CLI::App& command) {
   std::string text;
   std::string positional;
@@ -113,10 +106,10 @@ std::string zsh_arguments(const CLI::App& command) {
     std::string action = own.words.empty() ? " " : "(" + own.words + ")";
     if (own.takes_file) action = own.words.empty() ? "_files" : "{compadd " + own.words + "; _files}";
     if (own.names.empty() && positional.empty())
-      positional = " \\\n      " + in_quotes("*:argument:" + action);
+      positional = " \\\n      " + shell_quoted("*:argument:" + action);
     for (const std::string& name : own.names) {
       text += " \\\n      " +
-              in_quotes(fmt::format("*{}{}[{}]{}", name, own.takes_value && name.size() > 2 ? "=" : "",
+              shell_quoted(fmt::format("*{}{}[{}]{}", name, own.takes_value && name.size() > 2 ? "=" : "",
                                     escaped(own.help, "[]:\\"), own.takes_value ? ":value:" + action : ""));
     }
   }
@@ -127,7 +120,7 @@ std::string zsh_script(const CLI::App& app) {
   std::string names;
   std::string cases;
   for (const CLI::App* command : subcommands_of(app)) {
-    names += "\n    " + in_quotes(command->get_name() + ":" + command->get_description());
+    names += "\n    " + shell_quoted(command->get_name() + ":" + command->get_description());
     cases += fmt::format("    {}) _arguments{} ;;\n", command->get_name(), zsh_arguments(*command));
   }
   return fmt::format(R"(#compdef dtplan

@@ -9,13 +9,11 @@ namespace dtplan::app {
 namespace {
 
 void lower_file(const std::string& path) {
-  const io::Document document = io::open_document(path);
-  const Plan* plan = std::get_if<Plan>(&document.contents);
-  if (plan == nullptr) throw InputError("{} is a graph, not a plan; make one with 'dtplan plan'", path);
+  const Plan plan = std::get<Plan>(io::open_plan(path).contents);
   print(io::in_file(path, [&] {
-    const Program program = verify(*plan);
-    check_pytorch_can_run(*plan, program);
-    return io::program_to_json(*plan, program);
+    const Program program = verify(plan);
+    check_pytorch_can_run(plan, program);
+    return io::program_to_json(plan, program);
   }));
 }
 

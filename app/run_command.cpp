@@ -73,10 +73,7 @@ std::string cpu_command(const CLI::App& command) {
     const auto is_plain = [](unsigned char c) {
       return std::isalnum(c) != 0 || std::strchr("_./=,+:@-", c) != nullptr;
     };
-    if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
-    std::string text = "'";
-    for (const char c : word) text += c == '\'' ? R"('\'')" : std::string(1, c);
-    return text + "'";
+    return !word.empty() && std::ranges::all_of(word, is_plain) ? word : shell_quoted(word);
   };
   const std::set<std::string> left_out = {"--gpus",     "--transport", "--replay-rank",
                                           "--timeline", "--steps",     "--no-check"};
@@ -141,7 +138,7 @@ class Run {
       io::write_text(flags_.output,
                      io::plan_text(plan, document.weights, io::Path(flags_.output).parent_path(),
                                    flags_.planning.threads(),
-                                   document.contents.index() == 0 ? origin_ : document.origin));
+                                   std::holds_alternative<Model>(document.contents) ? origin_ : document.origin));
     }
     progress.show(fmt::format("running on {} {} ranks", flags_.replayed_rank ? 1 : plan.mesh.rank_count(),
                               driver_ != nullptr ? "GPU" : "CPU"));

@@ -62,6 +62,12 @@ bool stdout_has_colour() { return has_colour(STDOUT_FILENO); }
 
 void print(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stdout); }
 
+std::string shell_quoted(std::string_view text) {
+  std::string result = "'";
+  for (const char letter : text) result += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return result + "'";
+}
+
 const std::atomic<bool>& stop_on_interrupt() {
   static std::atomic<bool> is_interrupted = false;
   struct sigaction action {};

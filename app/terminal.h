@@ -17,6 +17,9 @@ bool stdout_has_colour();
 
 void print(std::string_view text);
 
+/// In single quotes, as one word for sh or zsh.
+std::string shell_quoted(std::string_view text);
+
 /// From now on, a first Ctrl-C or SIGTERM only sets this flag. A second ends the process.
 const std::atomic<bool>& stop_on_interrupt();
 

@@ -66,9 +66,7 @@ Document open_old_plan(const Path& path) {
       Json json = parse_json(read_text(path));
       const Field document(json);
       if (document.find("summary") && json["summary"].is_object()) {
-        for (const char* derived :
-             {"exposed_comm_us", "tokens_per_s_per_gpu", "samples_per_s_per_gpu", "mfu"})
-          json["summary"].erase(derived);
+        for (const char* derived : kDerivedSummaryKeys) json["summary"].erase(derived);
       }
       return {plan_from_json(document), {}, open_origin(path)};
     });
@@ -79,7 +77,7 @@ Origin open_origin(const Path& plan) {
   return in_file(plan, [&] {
     const Json json = parse_json(read_text(plan));
     const Field document(json);
-    document["format"];
+    document["format"];  // Throws if it is left out, which expect_format() allows.
     document.expect_format("dtplan.plan/1");
     const std::optional<Field> origin = document.find("origin");
     return origin ? origin_from_json(*origin, plan.parent_path()) : Origin{};

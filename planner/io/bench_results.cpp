@@ -22,7 +22,7 @@ std::string commented(const std::string& text) {
 }
 
 std::string kernel_table(const BenchReport& report, bool of_products) {
-  std::vector<std::vector<std::string>> rows = {{of_products ? "product" : "copy-bound op", "time",
+  Rows rows = {{of_products ? "product" : "copy-bound op", "time",
                                                  of_products ? "TFLOP/s" : "GB/s",
                                                  of_products ? "cuBLAS" : "copy", "share", "target"}};
   const double unit = of_products ? 1e3 : 1;

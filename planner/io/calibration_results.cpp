@@ -11,8 +11,6 @@
 namespace dtplan::io {
 namespace {
 
-using Rows = std::vector<std::vector<std::string>>;
-
 /// Each is a prediction's distance from its measurement, as a share of the measurement.
 class Errors {
  public:

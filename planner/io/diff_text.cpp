@@ -3,8 +3,8 @@
 #include <map>
 
 #include "planner/base/text.h"
+#include "planner/explain/layer_names.h"
 #include "planner/io/hardware_json.h"
-#include "planner/io/text_table.h"
 #include "planner/step/recipe_text.h"
 
 namespace dtplan::io {
@@ -79,13 +79,6 @@ std::string option_edits(const PlanDiff::Side& before, const PlanDiff::Side& aft
   return join(parts, ", ");
 }
 
-/// "layers.12.mlp" becomes "layers.*.mlp".
-std::string without_layer(const std::string& path) {
-  std::vector<std::string> parts;
-  for (const std::string_view part : split(path, '.')) parts.emplace_back(parse_integer(part) ? "*" : part);
-  return join(parts, ".");
-}
-
 /// The same change in several layers. Whatever only has a new price goes with all others of its kind.
 struct Fold {
   Change sum;
@@ -99,7 +92,7 @@ std::vector<Fold> folded(const std::vector<Change>& changes) {
   for (const Change& change : changes) {
     const bool is_repriced = change.kind == Change::Kind::repriced;
     const std::string where =
-        is_repriced ? "" : without_layer(change.module.empty() ? change.name : change.module);
+        is_repriced ? "" : fold_numbers(change.module.empty() ? change.name : change.module, '.');
     const auto [place, is_new] =
         places.try_emplace(is_repriced ? std::vector{change.what}
                                        : std::vector{change.what, where, change.before, change.after,
@@ -210,7 +203,7 @@ DiffTable changes_table(const PlanDiff& diff, int most_rows) {
 
 std::string diff_text(const PlanDiff& diff, int most_rows) {
   const DiffTable totals = totals_table(diff);
-  std::vector<std::vector<std::string>> causes;
+  Rows causes;
   for (const Cause& cause : causes_of(diff))
     causes.push_back({cause.what, cause.how.empty() ? "same" : "moved: " + cause.how});
   std::string text = format_table(totals.alignment, totals.rows) + "\n" + format_table("<<", causes);

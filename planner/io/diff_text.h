@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "planner/compare/plan_diff.h"
+#include "planner/io/text_table.h"
 
 namespace dtplan::io {
 
@@ -13,7 +14,7 @@ std::string diff_text(const PlanDiff& diff, int most_rows = 25);
 /// The tables of that text, for other forms to lay out. The first row of each is its heading.
 struct DiffTable {
   std::string alignment;  ///< As for format_table().
-  std::vector<std::vector<std::string>> rows;
+  Rows rows;
   int hidden = 0;  ///< Rows that were left off.
 };
 DiffTable totals_table(const PlanDiff& diff);

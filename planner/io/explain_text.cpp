@@ -11,7 +11,6 @@
 namespace dtplan::io {
 namespace {
 
-using Rows = std::vector<std::vector<std::string>>;
 constexpr int kMostRows = 8;
 
 std::string section(const std::string& heading, const std::string& lines) {

@@ -11,8 +11,6 @@
 namespace dtplan::io {
 namespace {
 
-using Rows = std::vector<std::vector<std::string>>;
-
 /// One run of a command's compute, or of one of its collectives with any that join its bucket.
 struct Part {
   int command, collective;

@@ -246,7 +246,7 @@ Plan plan_from_json(const Field& document) {
   plan.is_narrowed = document.find("narrowed") && document["narrowed"].flag();
   plan.summary = summary_from(document["summary"]);
   const Json derived = summary_json(plan);
-  for (const char* key : {"exposed_comm_us", "tokens_per_s_per_gpu", "samples_per_s_per_gpu", "mfu"}) {
+  for (const char* key : kDerivedSummaryKeys) {
     const std::optional<Field> claim = document["summary"].find(key);
     if (claim && claim->json() != derived.value(key, Json()))
       throw Rejection(

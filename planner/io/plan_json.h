@@ -1,11 +1,17 @@
 #pragma once
 
+#include <array>
+
 #include "planner/io/json.h"
 #include "planner/plan/plan.h"
 #include "planner/step/throughput.h"
 
 /// The format dtplan.plan/1.
 namespace dtplan::io {
+
+/// The keys of a "summary" that follow from its others and from the graph.
+constexpr std::array<const char*, 4> kDerivedSummaryKeys = {"exposed_comm_us", "tokens_per_s_per_gpu",
+                                                            "samples_per_s_per_gpu", "mfu"};
 
 /// Throws an InputError if the document is malformed, and a Rejection if a placement does not suit its
 /// tensor. What the plan claims is not checked here; see verify().

@@ -11,7 +11,7 @@ namespace {
 
 std::string table(const char* heading, const std::vector<RankedMesh>& plans, const RankedMesh& best,
                   bool by_limit) {
-  std::vector<std::vector<std::string>> rows = {{heading, "step time", "slower", "exposed", "peak memory",
+  Rows rows = {{heading, "step time", "slower", "exposed", "peak memory",
                                                  best.rates.counts_tokens ? "tokens/s/GPU" : "samples/s/GPU",
                                                  "MFU", "micro-batches", "recompute"}};
   for (const RankedMesh& plan : plans) {

@@ -30,7 +30,7 @@ std::string run_text(const Plan& plan, const Program& program, const RunReport& 
                             : fmt::format(", {} with the expected values", report.expected_outputs);
   if (report.checked_gradients > 0)
     against += fmt::format(", {} gradients with finite differences", report.checked_gradients);
-  std::vector<std::vector<std::string>> rows = {
+  Rows rows = {
       {"compared", fmt::format("{} outputs with the unsharded run{}", report.outputs.size(), against)},
       {"largest error",
        fmt::format("{:.2g} absolute, {:.2g} relative", report.max_abs_error, report.max_rel_error)},

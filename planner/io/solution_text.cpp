@@ -29,7 +29,7 @@ std::string solution_json(const solver::IntegerSolution& solution) {
 
 std::string solution_text(const solver::IntegerProblem& problem, const solver::IntegerSolution& solution) {
   const bool is_optimal = solution.cost == solution.lower_bound;
-  const std::vector<std::vector<std::string>> rows = {
+  const Rows rows = {
       {"cost", fmt::format("{}", solution.cost),
        solution.cost >= solver::IntegerProblem::kForbidden ? "this includes a forbidden choice" : ""},
       {"lower bound", fmt::format("{}", solution.lower_bound),

@@ -15,8 +15,6 @@
 namespace dtplan::io {
 namespace {
 
-using Rows = std::vector<std::vector<std::string>>;
-
 std::string memory_parts(const Summary& summary) {
   std::vector<std::string> parts;
   for (size_t kind = 0; kind < summary.memory.size(); ++kind) {

@@ -18,7 +18,7 @@ std::string printable(std::string_view text) {
   return result;
 }
 
-std::string format_table(std::string_view alignment, const std::vector<std::vector<std::string>>& rows) {
+std::string format_table(std::string_view alignment, const Rows& rows) {
   std::vector<size_t> widths(alignment.size());
   for (const std::vector<std::string>& row : rows) {
     for (size_t column = 0; column < row.size(); ++column)

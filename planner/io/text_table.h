@@ -6,8 +6,10 @@
 
 namespace dtplan::io {
 
+using Rows = std::vector<std::vector<std::string>>;
+
 /// Aligns columns. `alignment` has a '<' or a '>' for each.
-std::string format_table(std::string_view alignment, const std::vector<std::vector<std::string>>& rows);
+std::string format_table(std::string_view alignment, const Rows& rows);
 
 /// Replaces control characters, so that a name from a file cannot steer a terminal.
 std::string printable(std::string_view text);

@@ -6,6 +6,7 @@
 #include "planner/explain/layer_names.h"
 #include "planner/explain/subjects.h"
 #include "planner/io/explain_json.h"
+#include "planner/io/hardware_json.h"
 #include "planner/io/plan_json.h"
 #include "planner/step/recipe_text.h"
 #include "planner/step/throughput.h"
@@ -148,9 +149,7 @@ Json memory_json(const PlanIndex& index) {
 
 Json setting_json(const Plan& plan) {
   const Throughput rates = throughput(plan);
-  Json axes = Json::array();
-  for (const MeshAxis& axis : plan.mesh.axes()) axes.push_back({{"name", axis.name}, {"size", axis.size}});
-  return {{"axes", axes},
+  return {{"axes", to_json(plan.mesh).at("axes")},
           {"ranks", plan.mesh.rank_count()},
           {"gpu", plan.cluster.gpu.name},
           {"strategy", plan.strategy},
