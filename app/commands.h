@@ -7,12 +7,12 @@ namespace dtplan::app {
 
 void add_bench_command(CLI::App& app);
 void add_calibrate_command(CLI::App& app);
-void add_lower_command(CLI::App& app);
 void add_check_command(CLI::App& app);
 void add_completion_command(CLI::App& app);
 void add_diff_command(CLI::App& app);
 void add_emit_command(CLI::App& app);
 void add_explain_command(CLI::App& app);
+void add_lower_command(CLI::App& app);
 void add_model_command(CLI::App& app);
 void add_ops_command(CLI::App& app);
 void add_plan_command(CLI::App& app);

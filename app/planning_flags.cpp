@@ -1,6 +1,7 @@
 #include "app/planning_flags.h"
 
 #include "app/model_flags.h"
+#include "app/threads_flag.h"
 #include "planner/base/parallel.h"
 #include "planner/base/text.h"
 #include "planner/io/trace_text.h"
@@ -42,8 +43,7 @@ void PlanningFlags::add_to(CLI::App& command) {
   add("--dim", dims_, "NAME=SIZE", "Gives a symbolic size of an export its value; may be repeated");
   add("--seed", seed_, "N", "For --strategy random, seeded inputs and random ops")
       ->check(CLI::NonNegativeNumber.description(""));
-  add("--threads", threads_, "N", "Threads for planning; the plan does not depend on it")
-      ->check(CLI::Range(1, 1024).description(""));
+  add_threads_flag(command, threads_, "Threads for planning; the plan does not depend on it");
   add_model_flags(command, step_);
   command.get_option("--train")->excludes("--forward");
 }

@@ -2,6 +2,7 @@
 
 #include "app/commands.h"
 #include "app/terminal.h"
+#include "app/threads_flag.h"
 #include "planner/base/parallel.h"
 #include "planner/io/iopddl_reader.h"
 #include "planner/io/solution_text.h"
@@ -60,9 +61,7 @@ void add_solve_command(CLI::App& app) {
       .add_option("--gap", flags->gap_percent, "Stops once the bound is this close to the cost; by default 0")
       ->type_name("PERCENT")
       ->check(CLI::Range(0.0, 100.0).description(""));
-  command.add_option("--threads", flags->threads, "By default, one a core")
-      ->type_name("N")
-      ->check(CLI::Range(1, 1024).description(""));
+  add_threads_flag(command, flags->threads, "By default, one a core");
   command.add_option("-o,--output", flags->output, "Where to write the solution; by default solution.json")
       ->type_name("FILE");
   command.add_flag("--json", flags->json,
