@@ -10,7 +10,7 @@
 #include "planner/base/text.h"
 #include "planner/io/gpu_results.h"
 #include "planner/io/pt2_archive.h"
-#include "planner/io/results.h"
+#include "planner/io/run_results.h"
 #include "planner/io/safetensors.h"
 #include "planner/passes/float64.h"
 #include "planner/plan/verify.h"

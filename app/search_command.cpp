@@ -1,7 +1,7 @@
 #include "app/commands.h"
 #include "app/recorded_flags.h"
 #include "planner/base/limits.h"
-#include "planner/io/ranking_text.h"
+#include "planner/io/search_results.h"
 
 namespace dtplan::app {
 namespace {

@@ -5,7 +5,7 @@
 #include "app/threads_flag.h"
 #include "planner/base/parallel.h"
 #include "planner/io/iopddl_reader.h"
-#include "planner/io/solution_text.h"
+#include "planner/io/solve_results.h"
 
 namespace dtplan::app {
 namespace {

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "planner/base/text.h"
+#include "planner/io/diff_json.h"
 #include "planner/io/diff_text.h"
+#include "planner/io/json.h"
 #include "planner/io/markup.h"
 #include "planner/io/text_table.h"
 
@@ -127,6 +129,27 @@ std::string check_text(const CheckResults& results, bool has_colour) {
     if (deserves_details(verdict)) text += "\n" + diff_text(*verdict.diff) + "\n";
   }
   return text + results.tally() + "\n";
+}
+
+std::string check_json(const CheckResults& results) {
+  LineWriter out;
+  out.add("ok", results.number_of(Verdict::Status::failed) + results.number_of(Verdict::Status::broken) == 0);
+  Json tolerances = Json::object();
+  for (const Metric metric : kMetrics)
+    tolerances[std::string(kMetricNames[static_cast<int>(metric)])] = results.tolerances.percent(metric);
+  out.add("tolerance_percent", tolerances);
+  std::string list;
+  for (const Verdict& verdict : results.verdicts) {
+    LineWriter entry(2);
+    entry.add("baseline", verdict.baseline);
+    entry.add("status", to_string(verdict.status));
+    entry.add("failures", results.failures(verdict));
+    if (!verdict.note.empty()) entry.add("note", verdict.note);
+    if (verdict.diff) add_diff(entry, *verdict.diff);
+    list += (list.empty() ? "\n    " : ",\n    ") + entry.finish();
+  }
+  out.add_text("baselines", "[" + list + "\n  ]");
+  return out.finish() + "\n";
 }
 
 std::string check_junit(const CheckResults& results) {

@@ -22,6 +22,7 @@ struct CheckResults {
 std::string_view to_string(Verdict::Status status);
 
 std::string check_text(const CheckResults& results, bool has_colour);
+std::string check_json(const CheckResults& results);
 std::string check_junit(const CheckResults& results);
 /// For a pull request's comment or a job's summary.
 std::string check_markdown(const CheckResults& results);

@@ -21,6 +21,8 @@ Json change_to_json(const Change& change) {
           {"new_fallback", change.is_new_fallback}};
 }
 
+}  // namespace
+
 void add_diff(LineWriter& out, const PlanDiff& diff) {
   out.add("before", to_json(diff.before.summary));
   out.add("after", to_json(diff.after.summary));
@@ -34,32 +36,9 @@ void add_diff(LineWriter& out, const PlanDiff& diff) {
                [&](int index) { return change_to_json(diff.changes[index]); });
 }
 
-}  // namespace
-
 std::string diff_json(const PlanDiff& diff) {
   LineWriter out;
   add_diff(out, diff);
-  return out.finish() + "\n";
-}
-
-std::string check_json(const CheckResults& results) {
-  LineWriter out;
-  out.add("ok", results.number_of(Verdict::Status::failed) + results.number_of(Verdict::Status::broken) == 0);
-  Json tolerances = Json::object();
-  for (const Metric metric : kMetrics)
-    tolerances[std::string(kMetricNames[static_cast<int>(metric)])] = results.tolerances.percent(metric);
-  out.add("tolerance_percent", tolerances);
-  std::string list;
-  for (const Verdict& verdict : results.verdicts) {
-    LineWriter entry(2);
-    entry.add("baseline", verdict.baseline);
-    entry.add("status", to_string(verdict.status));
-    entry.add("failures", results.failures(verdict));
-    if (!verdict.note.empty()) entry.add("note", verdict.note);
-    if (verdict.diff) add_diff(entry, *verdict.diff);
-    list += (list.empty() ? "\n    " : ",\n    ") + entry.finish();
-  }
-  out.add_text("baselines", "[" + list + "\n  ]");
   return out.finish() + "\n";
 }
 

@@ -2,12 +2,15 @@
 
 #include <string>
 
-#include "planner/io/check_reports.h"
+#include "planner/compare/plan_diff.h"
 
 namespace dtplan::io {
 
-/// What `diff --json` and `check --json` print, with every change and none folded.
+class LineWriter;
+
+/// What `diff --json` prints, with every change and none folded.
 std::string diff_json(const PlanDiff& diff);
-std::string check_json(const CheckResults& results);
+/// The same members, for an object that has others too.
+void add_diff(LineWriter& out, const PlanDiff& diff);
 
 }  // namespace dtplan::io

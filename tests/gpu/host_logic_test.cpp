@@ -5,7 +5,7 @@
 #include "planner/base/text.h"
 #include "planner/io/bench_results.h"
 #include "planner/io/gpu_results.h"
-#include "planner/io/results.h"
+#include "planner/io/run_results.h"
 #include "runtime/gpu/arena.h"
 #include "runtime/gpu/bench.h"
 #include "runtime/gpu/formulas.h"

@@ -16,7 +16,7 @@ if(DTPLAN_FUZZ)
   list(APPEND sources ${root}/planner/solver/integer_lists.cpp)
   set(searching dense_problem formulation layouts placement_options planner prefetch search_space searches solving
     [a-z]*_search step_planner step_catalog eager read_back access split_catalog weight_roles calibration)
-  set(writing [a-z_]*_results [a-z_]*_writer [a-z_]*_reports [a-z_]*_html summary_text ranking_text diff_[a-z]*)
+  set(writing [a-z_]*_results [a-z_]*_writer [a-z_]*_reports [a-z_]*_html summary_text diff_[a-z]*)
   foreach(name IN LISTS searching writing)
     list(FILTER sources EXCLUDE REGEX "/${name}\\.cpp$")
   endforeach()

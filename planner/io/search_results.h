@@ -4,6 +4,7 @@
 
 #include "planner/plan/mesh_search.h"
 
+/// What `search` prints.
 namespace dtplan::io {
 
 std::string ranking_text(const MeshRanking& ranking);

@@ -1,4 +1,4 @@
-#include "planner/io/results.h"
+#include "planner/io/run_results.h"
 
 #include "planner/io/gpu_results.h"
 #include "planner/io/plan_json.h"
@@ -70,28 +70,6 @@ std::string verified_text(const Plan& plan) {
 
 std::string verified_json(const Plan& plan) {
   return compact({{"ok", true}, {"failures", Json::array()}, {"summary", summary_json(plan)}}) + "\n";
-}
-
-std::string operators_text(const std::vector<OperatorEntry>& operators) {
-  std::string text;
-  for (const OperatorEntry& entry : operators)
-    text += printable(entry.name) + (entry.runs_on_cpu ? "\n" : "  (has no body, so it cannot be run)\n");
-  return text;
-}
-
-std::string operators_json(const std::vector<OperatorEntry>& operators) {
-  LineWriter out;
-  out.add_list("ops", count(operators), 1, [&](int index) {
-    return Json{{"name", operators[index].name},
-                {"rule", true},
-                {"cpu", operators[index].runs_on_cpu},
-                {"cuda", operators[index].runs_on_gpu}};
-  });
-  return out.finish() + "\n";
-}
-
-std::string proved_json(int strategies) {
-  return compact({{"ok", true}, {"failures", Json::array()}, {"strategies", strategies}}) + "\n";
 }
 
 std::string rejection_json(const Rejection& rejection) {

@@ -1,4 +1,4 @@
-#include "planner/io/ranking_text.h"
+#include "planner/io/search_results.h"
 
 #include "planner/io/hardware_json.h"
 #include "planner/io/plan_json.h"

@@ -1,4 +1,4 @@
-#include "planner/io/solution_text.h"
+#include "planner/io/solve_results.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
