@@ -2,7 +2,6 @@
 
 #include <optional>
 
-#include "planner/compare/graph_match.h"
 #include "planner/plan/plan.h"
 
 namespace dtplan {

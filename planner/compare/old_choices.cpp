@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "planner/compare/carrier.h"
+#include "planner/compare/graph_match.h"
 
 namespace dtplan {
 namespace {

@@ -4,6 +4,7 @@
 
 #include "planner/base/overloaded.h"
 #include "planner/compare/carrier.h"
+#include "planner/compare/graph_match.h"
 #include "planner/plan/verify.h"
 
 namespace dtplan {

@@ -1,7 +1,7 @@
 #include "planner/explain/explanation.h"
 
 #include <algorithm>
-#include <map>
+#include <unordered_map>
 
 namespace dtplan {
 namespace {

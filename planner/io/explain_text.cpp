@@ -1,7 +1,6 @@
 #include "planner/io/explain_text.h"
 
 #include <algorithm>
-#include <span>
 
 #include "planner/base/text.h"
 #include "planner/compare/plan_words.h"

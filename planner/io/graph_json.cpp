@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cmath>
-#include <limits>
 
 #include "planner/base/overloaded.h"
 #include "planner/base/text.h"

@@ -41,7 +41,7 @@ class JsonStream {
 
  private:
   /// The next character that means something, or 0 at the end.
-  char peek() { return next_<safe_end_&& * next_> ' ' && *next_ != '/' ? *next_ : skip_blanks(); }
+  char peek() { return (next_ < safe_end_) && *next_ > ' ' && *next_ != '/' ? *next_ : skip_blanks(); }
   bool take(char wanted) {
     if (peek() != wanted) return false;
     ++next_;

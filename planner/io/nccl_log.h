@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -39,7 +38,7 @@ struct NcclTable {
 /// Passes over launchers' prefixes and NCCL's debug lines, even those that cut a row in two.
 std::vector<NcclTable> nccl_tables(std::string_view log);
 
-/// The line's words, without terminal colours.
+/// The line's words, without terminal colours. A '#' counts as a blank.
 std::vector<std::string> words_of(std::string_view line);
 std::vector<std::string_view> lines_of(std::string_view text);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "planner/base/text.h"
 #include "planner/explain/layer_names.h"
 #include "planner/explain/subjects.h"
 #include "planner/io/explain_json.h"
