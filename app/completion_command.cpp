@@ -108,9 +108,9 @@ std::string zsh_arguments(const CLI::App& command) {
     if (own.names.empty() && positional.empty())
       positional = " \\\n      " + shell_quoted("*:argument:" + action);
     for (const std::string& name : own.names) {
-      text += " \\\n      " +
-              shell_quoted(fmt::format("*{}{}[{}]{}", name, own.takes_value && name.size() > 2 ? "=" : "",
-                                    escaped(own.help, "[]:\\"), own.takes_value ? ":value:" + action : ""));
+      text += " \\\n      " + shell_quoted(fmt::format(
+                                  "*{}{}[{}]{}", name, own.takes_value && name.size() > 2 ? "=" : "",
+                                  escaped(own.help, "[]:\\"), own.takes_value ? ":value:" + action : ""));
     }
   }
   return text + positional;

@@ -135,10 +135,11 @@ class Run {
     if (leads()) flags_.planning.trace(planned, flags_.json);
     check_fits(planned);
     if (!flags_.output.empty() && leads()) {
-      io::write_text(flags_.output,
-                     io::plan_text(plan, document.weights, io::Path(flags_.output).parent_path(),
-                                   flags_.planning.threads(),
-                                   std::holds_alternative<Model>(document.contents) ? origin_ : document.origin));
+      io::write_text(
+          flags_.output,
+          io::plan_text(plan, document.weights, io::Path(flags_.output).parent_path(),
+                        flags_.planning.threads(),
+                        std::holds_alternative<Model>(document.contents) ? origin_ : document.origin));
     }
     progress.show(fmt::format("running on {} {} ranks", flags_.replayed_rank ? 1 : plan.mesh.rank_count(),
                               driver_ != nullptr ? "GPU" : "CPU"));

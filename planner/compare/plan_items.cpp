@@ -72,7 +72,8 @@ PlanItems::PlanItems(const PlannedProgram& planned) {
           fmt::format("{} over {}", step->move.is_collective() ? to_string(step->move.kind) : "local move",
                       join(plan.mesh.names(step->move.axes), ",")),
           step->tensor,
-          placement_words(plan, step->tensor, step->from) + " -> " + placement_words(plan, step->tensor, step->to)));
+          placement_words(plan, step->tensor, step->from) + " -> " +
+              placement_words(plan, step->tensor, step->to)));
       priced->memory_bytes = bytes(step->tensor, step->to);
     } else {
       continue;

@@ -13,7 +13,8 @@ std::string placement_words(const Plan& plan, TensorId tensor, const Placement& 
 std::string strategy_words(const Plan& plan, const Node& node, const Strategy& strategy) {
   std::string text;
   for (int slot = 0; slot < count(node.inputs); ++slot) {
-    if (node.body().reads[slot]) text += placement_words(plan, node.inputs[slot], strategy.inputs[slot]) + " ";
+    if (node.body().reads[slot])
+      text += placement_words(plan, node.inputs[slot], strategy.inputs[slot]) + " ";
   }
   text += "->";
   for (int result = 0; result < count(node.outputs); ++result)

@@ -22,9 +22,8 @@ std::string commented(const std::string& text) {
 }
 
 std::string kernel_table(const BenchReport& report, bool of_products) {
-  Rows rows = {{of_products ? "product" : "copy-bound op", "time",
-                                                 of_products ? "TFLOP/s" : "GB/s",
-                                                 of_products ? "cuBLAS" : "copy", "share", "target"}};
+  Rows rows = {{of_products ? "product" : "copy-bound op", "time", of_products ? "TFLOP/s" : "GB/s",
+                of_products ? "cuBLAS" : "copy", "share", "target"}};
   const double unit = of_products ? 1e3 : 1;
   for (const KernelTiming& kernel : report.kernels) {
     if (kernel.is_product != of_products) continue;

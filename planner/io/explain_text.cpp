@@ -239,8 +239,9 @@ std::string subjects_text(const PlanIndex& index, const std::vector<Explanation>
     const SubjectTime time = time_of(index, one.subject());
     rows.push_back(
         {index.label(one.subject()), std::to_string(one.alike.size()), subject_title(index, one.subject()),
-         one.kind == Explanation::Kind::unused ? "unused"
-                                               : placement_words(index.plan(), one.subject(), one.placement()),
+         one.kind == Explanation::Kind::unused
+             ? "unused"
+             : placement_words(index.plan(), one.subject(), one.placement()),
          roles_text(index.plan().mesh, one.roles), format_time(time.compute), format_time(time.comm)});
   }
   return format_table("<><<<>>", rows);

@@ -12,8 +12,8 @@ namespace {
 std::string table(const char* heading, const std::vector<RankedMesh>& plans, const RankedMesh& best,
                   bool by_limit) {
   Rows rows = {{heading, "step time", "slower", "exposed", "peak memory",
-                                                 best.rates.counts_tokens ? "tokens/s/GPU" : "samples/s/GPU",
-                                                 "MFU", "micro-batches", "recompute"}};
+                best.rates.counts_tokens ? "tokens/s/GPU" : "samples/s/GPU", "MFU", "micro-batches",
+                "recompute"}};
   for (const RankedMesh& plan : plans) {
     const Summary& summary = plan.summary;
     const double slower = static_cast<double>(summary.step_time - best.summary.step_time) /

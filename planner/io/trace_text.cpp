@@ -23,11 +23,13 @@ std::string trace_text(const Plan& plan, const Program& program) {
     const Program::Command& command = program.commands[index];
     std::string line = "output " + shown(command.reads);
     if (const auto* step = plan.instructions[index].as<Instruction::Redistribution>()) {
-      line = fmt::format("    {}: {} -> {}", move_words(plan, step->move), shown(command.reads), shown(command.writes));
+      line = fmt::format("    {}: {} -> {}", move_words(plan, step->move), shown(command.reads),
+                         shown(command.writes));
     } else if (const auto* op = plan.instructions[index].as<Instruction::Op>()) {
       line = fmt::format("{}({}) -> {}", plan.graph().nodes[op->node].operation->name, shown(command.reads),
                          shown(command.writes));
-      for (const Program::Collective& inside : command.collectives) line += ", with " + move_words(plan, inside.move);
+      for (const Program::Collective& inside : command.collectives)
+        line += ", with " + move_words(plan, inside.move);
     }
     text += printable(line) + (command.time() > 0 ? "  " + format_time(command.time()) : "") + "\n";
   }
