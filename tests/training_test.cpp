@@ -186,3 +186,25 @@ TEST_CASE("less memory makes the search recompute or accumulate, and the least t
   CHECK(run(lean).ok());
   CHECK_THROWS_AS(plan_with(model, "a=2", {Optimizer::adamw}, "auto", least), Rejection);
 }
+
+TEST_CASE("a step with nothing to recompute is planned once, however tight its memory") {
+  Model model = model_from(R"({"inputs": [{"name": "x", "shape": [512, 64], "dtype": "float32"},
+      {"name": "w", "shape": [64, 64], "dtype": "float32", "kind": "parameter"}],
+    "ops": [{"op": "mm", "inputs": {"self": "x", "mat2": "w"}, "outputs": ["h"]},
+            {"op": "tanh", "inputs": {"self": "h"}, "outputs": ["t"]},
+            {"op": "sum", "inputs": {"self": "t"}, "outputs": ["loss"]}], "outputs": ["loss"]})");
+  model.add_backward_pass();
+  const RecipeOptions any_level{Optimizer::adamw, true, false, 1, std::nullopt};
+  std::string message;
+  try {
+    plan_with(model, "a=2", any_level, "auto", 1000);
+  } catch (const Rejection& rejection) {
+    message = rejection.what();
+  }
+  PlanOptions options{cluster_presets().front(), std::stoll(message.substr(message.rfind('(') + 1))};
+  options.recipes = any_level;
+  int plans = 0;
+  options.on_progress = [&](const std::string& doing) { plans += doing.starts_with("planning ") ? 1 : 0; };
+  CHECK(make_plan(model, Mesh::parse("a=2"), options).plan.recipe == Recipe{Optimizer::adamw});
+  CHECK(plans == 1);
+}

@@ -171,6 +171,8 @@ std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<
         return !trial.is_short_of_memory && trial.recipe.microbatches == counts_[0];
       });
       if (has_ample || least >= (best ? best->time : wanted)) break;
+      // With no blocks every level gives the same recipe, whose trials would settle only the first level.
+      if (steps_.blocks() == 0) break;
       ++levels_seen_;
     }
     for (const int parts : counts_) {
