@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "planner/solver/peak_tree.h"
+
 namespace dtplan::solver {
 
 /// A choice, with its memory profile kept up to date.
@@ -18,7 +20,8 @@ class LocalSearch::Walk {
 
   double cost_around(int node) const {
     double total = 0;
-    for (const int term : search_.costs_of_[node]) total += problem_.value(problem_.costs[term], choice);
+    for (const int term : search_.incidence_.costs(node))
+      total += problem_.value(problem_.costs[term], choice);
     return total;
   }
 
@@ -26,7 +29,7 @@ class LocalSearch::Walk {
   double set(int node, int state) {
     const double cost_before = cost_around(node);
     const int previous = choice[node];
-    for (const int index : search_.usages_of_[node]) {
+    for (const int index : search_.incidence_.usages(node)) {
       const Usage& usage = problem_.usages[index];
       choice[node] = previous;
       const double before = problem_.value(usage.bytes, choice);
@@ -52,17 +55,6 @@ class LocalSearch::Walk {
   PeakTree memory_;
 };
 
-LocalSearch::LocalSearch(const Problem& problem, double limit)
-    : problem_(problem), limit_(limit), costs_of_(problem.node_count()), usages_of_(problem.node_count()) {
-  const auto file = [](std::vector<std::vector<int>>& lists, const Term& term, int index) {
-    lists[term.column_node].push_back(index);
-    if (!term.is_unary() && term.row_node != term.column_node) lists[term.row_node].push_back(index);
-  };
-  for (int index = 0; index < count(problem.costs); ++index) file(costs_of_, problem.costs[index], index);
-  for (int index = 0; index < count(problem.usages); ++index)
-    file(usages_of_, problem.usages[index].bytes, index);
-}
-
 std::vector<std::vector<int>> LocalSearch::differences(const Choice& a, const Choice& b) const {
   std::vector<std::vector<int>> groups;
   std::vector<bool> seen(a.size());
@@ -76,7 +68,7 @@ std::vector<std::vector<int>> LocalSearch::differences(const Choice& a, const Ch
     };
     join(start);
     for (size_t next = 0; next < group.size(); ++next) {  // NOLINT(modernize-loop-convert): it grows.
-      for (const int term : costs_of_[group[next]]) {
+      for (const int term : incidence_.costs(group[next])) {
         join(problem_.costs[term].row_node);
         join(problem_.costs[term].column_node);
       }

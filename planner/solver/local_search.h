@@ -2,8 +2,7 @@
 
 #include <vector>
 
-#include "planner/solver/peak_tree.h"
-#include "planner/solver/problem.h"
+#include "planner/solver/incidence.h"
 
 namespace dtplan::solver {
 
@@ -12,7 +11,7 @@ namespace dtplan::solver {
 class LocalSearch {
  public:
   /// `problem` must outlive this.
-  LocalSearch(const Problem& problem, double limit);
+  LocalSearch(const Problem& problem, double limit) : problem_(problem), limit_(limit), incidence_(problem) {}
 
   /// Starts from `base`, which fits, and takes over the independent parts of `donor` that save the most cost
   /// a byte, while they fit.
@@ -31,7 +30,7 @@ class LocalSearch {
 
   const Problem& problem_;
   double limit_;
-  std::vector<std::vector<int>> costs_of_, usages_of_;  ///< By node.
+  Incidence incidence_;
 };
 
 }  // namespace dtplan::solver
