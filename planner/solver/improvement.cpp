@@ -120,7 +120,7 @@ class Improver {
 
   void offer(const Choice& choice) {
     const double cost = problem_.cost(choice);
-    if (cost >= best_.cost || std::ranges::max(problem_.profile(choice)) > limit_) return;
+    if (cost >= best_.cost || problem_.peak(choice) > limit_) return;
     // Crumbs do not count, or they would starve the tree.
     if (best_.cost - cost > 1e-3 * (best_.cost - best_.bound)) local_work_at_gain_ = local_work_;
     best_.choice = choice;

@@ -126,7 +126,7 @@ class Narrowing {
         problem.usages.push_back({{Term::kUnary, index, table}, moment(node.begin), moment(node.end)});
     }
     if (exact_.peak(largest) <= usage_limit) return;
-    if (std::ranges::max(problem.profile(largest)) >= kLargestExact)
+    if (problem.peak(largest) >= kLargestExact)
       throw InputError("the usages can add up to more than 2^53, the limit; give them in a larger unit");
     limit = static_cast<double>(usage_limit);
   }

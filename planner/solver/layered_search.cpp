@@ -51,9 +51,7 @@ class Search {
       best_ = {choice, cost, peak, best_.lower_bound, true, best_.prices};
     if (options_.on_progress) options_.on_progress(best_);
   }
-  void consider(const Choice& choice) {
-    consider(choice, problem_.cost(choice), std::ranges::max(problem_.profile(choice)));
-  }
+  void consider(const Choice& choice) { consider(choice, problem_.cost(choice), problem_.peak(choice)); }
 
   void try_prices(const Prices& prices, Depth depth) {
     PricedSolver::Answer answer = solver_.solve(prices.of_usages(problem_), depth);

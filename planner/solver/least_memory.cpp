@@ -9,10 +9,6 @@
 namespace dtplan::solver {
 namespace {
 
-double peak_of(const Problem& problem, const Choice& choice) {
-  return std::ranges::max(problem.profile(choice));
-}
-
 /// The prices on `moments`, adding up to `total`, at which the lightest of the profiles is heaviest.
 Prices hardest_prices(const std::vector<std::vector<double>>& profiles, const std::vector<int>& moments,
                       double total) {
@@ -36,7 +32,7 @@ Choice lightest_by_prices(const Problem& problem, const Effort& effort) {
   constexpr int kRounds = 8;
   // Memory is priced so far above time that time only breaks ties.
   Choice best(problem.node_count());
-  const double price = 1e6 * std::max(problem.cost(best), 1.0) / std::max(peak_of(problem, best), 1.0);
+  const double price = 1e6 * std::max(problem.cost(best), 1.0) / std::max(problem.peak(best), 1.0);
   PricedSolver solver(problem, effort);
   Prices prices;
   std::vector<std::vector<double>> profiles;
@@ -67,14 +63,14 @@ Choice lighten_exactly(Problem problem, Choice best, const Effort& effort) {
   problem.costs.clear();
   problem.constant = 0;
   double work = 0;
-  for (double too_low = -1, peak = peak_of(problem, best); peak - too_low > 1 && work < kBudget;) {
+  for (double too_low = -1, peak = problem.peak(best); peak - too_low > 1 && work < kBudget;) {
     // The first question often settles it.
     const double limit = work == 0 ? peak - 1 : std::floor((too_low + peak) / 2);
     Finding finding = search_part(problem, problem.all_states(), {}, kBudget - work, {limit, 1, 0, effort});
     work += 1 + finding.work;
     if (!finding.choice && !finding.is_complete) break;
     if (finding.choice) best = std::move(*finding.choice);
-    (finding.choice ? peak : too_low) = finding.choice ? peak_of(problem, best) : limit;
+    (finding.choice ? peak : too_low) = finding.choice ? problem.peak(best) : limit;
   }
   return best;
 }

@@ -57,6 +57,7 @@ struct Problem {
   double cost(const Choice& choice) const;
   /// The memory in use at each moment.
   std::vector<double> profile(const Choice& choice) const;
+  double peak(const Choice& choice) const { return std::ranges::max(profile(choice)); }
 
   /// The problem in which each node has only the states listed for it, renumbered; an empty list keeps all.
   Problem restricted(const std::vector<std::vector<int>>& allowed) const;

@@ -14,7 +14,7 @@ namespace {
 
 Solution solution_of(const Problem& problem, Choice choice, double limit, double bound, Prices prices) {
   const double cost = problem.cost(choice);
-  const double peak = std::ranges::max(problem.profile(choice));
+  const double peak = problem.peak(choice);
   return {std::move(choice), cost, peak, std::min(bound, cost), peak <= limit, std::move(prices)};
 }
 
