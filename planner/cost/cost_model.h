@@ -35,7 +35,6 @@ class CostModel {
   CostModel(Mesh mesh, Cluster cluster);
 
   const Mesh& mesh() const { return mesh_; }
-  const Cluster& cluster() const { return cluster_; }
 
   /// A roofline for the body as one fused kernel: the longer of its arithmetic and its memory traffic.
   OpCost op_cost(const Body& body, const ShardedBody& sharded) const;

@@ -1,5 +1,7 @@
 #include "planner/solver/block_moves.h"
 
+#include <utility>
+
 #include "planner/solver/lanes.h"
 #include "planner/solver/min_plus.h"
 

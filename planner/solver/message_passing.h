@@ -42,7 +42,7 @@ class MessagePassing {
                                         message_start_[edge + 1] - message_start_[edge]);
   }
   Cells& all_messages() { return messages_; }
-  /// The effort of a sweep, in the units of Effort::work.
+  /// The effort of a sweep, in the units of Goal::work.
   double sweep_work() const { return sweep_work_; }
 
  private:

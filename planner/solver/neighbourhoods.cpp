@@ -1,6 +1,7 @@
 #include "planner/solver/neighbourhoods.h"
 
 #include <numeric>
+#include <utility>
 
 namespace dtplan::solver {
 namespace {

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <utility>
-#include <vector>
+#include <cstdint>
 
-#include "planner/base/arithmetic.h"
 #include "planner/base/hash.h"
 
 namespace dtplan::solver {
@@ -15,12 +13,6 @@ class Random {
 
   uint64_t next() { return mix(seed_, ++drawn_); }
   int below(int bound) { return static_cast<int>((next() >> 32) * static_cast<uint64_t>(bound) >> 32); }
-  /// In [0, 1).
-  double fraction() { return static_cast<double>(next() >> 11) * 0x1p-53; }
-  template <class T>
-  void shuffle(std::vector<T>& items) {
-    for (int last = count(items) - 1; last > 0; --last) std::swap(items[last], items[below(last + 1)]);
-  }
 
  private:
   uint64_t seed_;
