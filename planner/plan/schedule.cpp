@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "planner/passes/dead_code.h"
+#include "planner/step/structure.h"
 
 namespace dtplan {
 namespace {
@@ -42,9 +43,7 @@ Schedule::Schedule(const Graph& graph, const Pins& pins)
       continue;
     }
     ops.push_back(index);
-    for (int slot = 0; slot < count(node.inputs); ++slot) {
-      if (node.body().reads[slot]) ops_until_done[root_[node.inputs[slot]]] = count(ops);
-    }
+    for_each_read(node, [&](TensorId input) { ops_until_done[root_[input]] = count(ops); });
     for (const TensorId output : node.outputs) ops_until_done[output] = count(ops);
   }
 

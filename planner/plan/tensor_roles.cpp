@@ -12,9 +12,7 @@ std::vector<TensorRole> tensor_roles(const Graph& graph) {
   std::vector<bool> feeds_compute(graph.tensors.size());
   for (const Node& node : graph.nodes) {
     if (node.operation->accumulates || node.phase == Phase::update || node.body().is_view()) continue;
-    for (int slot = 0; slot < count(node.inputs); ++slot) {
-      if (node.body().reads[slot]) feeds_compute[root[node.inputs[slot]]] = true;
-    }
+    for_each_read(node, [&](TensorId input) { feeds_compute[root[input]] = true; });
   }
   const auto mark_gradient = [&](TensorId tensor) {
     if (!feeds_compute[root[tensor]]) roles[root[tensor]] = TensorRole::gradient;
@@ -53,9 +51,8 @@ std::vector<bool> background_tensors(const Graph& graph, const std::vector<Tenso
   }
   for (int index = 0; index < count(graph.nodes) && index <= first_heavy; ++index) {
     const Node& node = graph.nodes[index];
-    for (int slot = 0; slot < count(node.inputs) && !node.body().is_view(); ++slot) {
-      if (node.body().reads[slot]) is_background[root[node.inputs[slot]]] = false;
-    }
+    if (node.body().is_view()) continue;
+    for_each_read(node, [&](TensorId input) { is_background[root[input]] = false; });
   }
   for (TensorId tensor = 0; tensor < count(roles); ++tensor)
     is_background[tensor] = is_background[root[tensor]];

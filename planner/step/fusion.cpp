@@ -49,11 +49,8 @@ class Chains {
 
  private:
   std::vector<TensorId> operand_roots(int index) const {
-    const Node& node = graph_.nodes[index];
     std::vector<TensorId> roots;
-    for (int slot = 0; slot < count(node.inputs); ++slot) {
-      if (node.body().reads[slot]) roots.push_back(roots_[node.inputs[slot]]);
-    }
+    for_each_read(graph_.nodes[index], [&](TensorId input) { roots.push_back(roots_[input]); });
     return roots;
   }
 

@@ -53,9 +53,7 @@ void widen_gradients(Graph& graph, const std::vector<int>& outputs) {
   const std::vector<bool> live = live_nodes(graph);
   std::vector<int> readers(graph.tensors.size());
   for (int index = 0; index < count(graph.nodes); ++index) {
-    const Node& node = graph.nodes[index];
-    for (int slot = 0; live[index] && slot < count(node.inputs); ++slot)
-      readers[node.inputs[slot]] += node.body().reads[slot] ? 1 : 0;
+    if (live[index]) for_each_read(graph.nodes[index], [&](TensorId input) { ++readers[input]; });
   }
   for (const GraphOutput& output : graph.outputs) ++readers[output.tensor];
 

@@ -24,10 +24,10 @@ class Keeping {
       const Node& node = graph_.nodes[index];
       const bool keeps = keeps_results(index);
       for (const TensorId output : node.outputs) is_kept_[output] = keeps;
-      for (int slot = 0; slot < count(node.inputs) && !node.body().is_view(); ++slot) {
-        if (node.body().reads[slot] && keeps_operand(index, roots_[node.inputs[slot]]))
-          is_kept_[roots_[node.inputs[slot]]] = true;
-      }
+      if (node.body().is_view()) continue;
+      for_each_read(node, [&](TensorId input) {
+        if (keeps_operand(index, roots_[input])) is_kept_[roots_[input]] = true;
+      });
     }
     for (const auto& [tensor, pin] : model.tensor_pins) is_kept_[roots_[tensor]] = true;
     for (const GraphOutput& output : graph_.outputs) is_kept_[roots_[output.tensor]] = true;

@@ -31,9 +31,7 @@ StepSize measure(const Graph& graph, const Cluster& cluster) {
       const ShardedBody whole{std::vector<ShardedBody::Entry>(node.body().steps.size(), {Placement(1)})};
       return costs.op_cost(node.body(), whole).compute;
     }));
-    for (int slot = 0; slot < count(node.inputs); ++slot) {
-      if (node.body().reads[slot]) last_use[roots[node.inputs[slot]]] = index;
-    }
+    for_each_read(node, [&](TensorId input) { last_use[roots[input]] = index; });
     for (const TensorId output : node.outputs) last_use[output] = index;
   }
   std::vector<double> change(graph.nodes.size() + 1);

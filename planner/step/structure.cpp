@@ -9,13 +9,6 @@
 namespace dtplan {
 namespace {
 
-template <class Visit>
-void for_each_read(const Node& node, Visit&& visit) {
-  for (int slot = 0; slot < count(node.inputs); ++slot) {
-    if (node.body().reads[slot]) visit(node.inputs[slot]);
-  }
-}
-
 /// Some consecutive nodes of the forward pass, with at least one layer: a contraction that reads a weight.
 struct Stretch {
   int begin;
