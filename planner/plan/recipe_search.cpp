@@ -91,9 +91,8 @@ double RecipeSearch::splitting_cost(int microbatches) const {
 }
 
 double RecipeSearch::overlapped(double compute, double traffic) const {
-  constexpr double kUsableShare = 0.8;
   const double slowdown = options_.cluster.gpu.overlap_slowdown;
-  return compute + slowdown * traffic + (1 - slowdown) * std::max(0.0, traffic - kUsableShare * compute);
+  return compute + slowdown * traffic + (1 - slowdown) * std::max(0.0, traffic - kHidingShare * compute);
 }
 
 /// Data parallelism with as many weights kept whole as fit and the rest as in FSDP, or else tensor

@@ -13,6 +13,7 @@
 #include "planner/plan/pytorch_limits.h"
 #include "planner/plan/read_back.h"
 #include "planner/plan/searches.h"
+#include "planner/plan/timeline.h"
 
 namespace dtplan {
 namespace {
@@ -90,7 +91,6 @@ StepPlanner::StepPlanner(Plan blank, const PlanOptions& options)
 /// It depends on the problem alone, so that every strategy's objective is on one scale. A move that is hidden
 /// costs only the compute that it slows, and those that find no compute to hide behind cost all their time.
 double StepPlanner::background_weight() const {
-  constexpr double kUsableShare = 0.8;
   constexpr double kPassesOverWeights = 1.5;  // Two gathers and a reduction, against an all-reduce.
   const Graph& graph = plan_.graph();
   int64_t bytes = 0;
@@ -101,7 +101,7 @@ double StepPlanner::background_weight() const {
   if (plan_.is_explicit || plan_.mesh.rank_count() == 1) return 1;
   const Move reduction{MoveKind::all_reduce, axis_bit(plan_.mesh.axis_count()) - 1};
   const double traffic = kPassesOverWeights * static_cast<double>(costs_.move_time(reduction, bytes, bytes));
-  const double room = kUsableShare * static_cast<double>(least_compute_) / graph.microbatches;
+  const double room = kHidingShare * static_cast<double>(least_compute_) / graph.microbatches;
   return rounded_weight(1 - (1 - plan_.cluster.gpu.overlap_slowdown) * std::min(1.0, room / traffic));
 }
 
@@ -243,7 +243,7 @@ void StepPlanner::reject() const {
   throw Rejection(
       "no {}plan fits in {} a rank on {}. The least memory that one needs is {} ({} bytes): "
       "give --memory {}, more GPUs, or a smaller batch",
-      plan_.strategy == "auto" ? "" : plan_.strategy + " ", format_bytes(options_.memory_limit.value_or(0)),
+      is_free() ? "" : plan_.strategy + " ", format_bytes(options_.memory_limit.value_or(0)),
       to_string(plan_.mesh), format_bytes(least_memory()), least_memory(),
       format_bytes_as_flag(least_memory()));
 }
@@ -252,7 +252,7 @@ PlannedProgram StepPlanner::finish(const SolveOptions& options) {
   warn_of_fallbacks(plan_.graph(), space_.schedule());
   if (options_.time_limit_s && best_) {
     const double before = found_.solution.cost;
-    improve_until_deadline(formulation_, plan_.strategy == "auto", options, found_);
+    improve_until_deadline(formulation_, is_free(), options, found_);
     if (found_.solution.cost < before) {
       if (Candidate better = realise(found_.solution); better.time() <= best_->time())
         best_ = std::move(better);

@@ -14,6 +14,9 @@ enum class Lane : uint8_t {
 };
 constexpr int kLanes = 3;
 
+/// The share of compute that an estimate, made before any simulation, lets collectives hide behind.
+constexpr double kHidingShare = 0.8;
+
 Lane lane_of(AxisSet axes, const Mesh& mesh, const Cluster& cluster);
 
 /// When each command runs. A collective is issued when compute reaches its place in the program, and compute

@@ -118,7 +118,7 @@ class Closing {
     for (int index = 0; index < count(graph_.outputs); ++index) {
       if (is_applied_[index]) continue;
       GraphOutput output = graph_.outputs[index];
-      output.tensor = sums_[index] != kNone ? sums_[index] : out_.use(output.tensor, last_phase());
+      output.tensor = sums_[index] != kNone ? sums_[index] : out_.use(output.tensor, out_.last_phase());
       out_.add_output(std::move(output), model_.output_pin(index));
     }
     // The inputs and outputs are in one order under any recipe. The updates follow the gradients.
@@ -146,9 +146,6 @@ class Closing {
   };
 
   bool is_adam() const { return recipe_.optimizer == Optimizer::adamw; }
-  Phase last_phase() const {
-    return out_.graph().nodes.empty() ? Phase::forward : out_.graph().nodes.back().phase;
-  }
   DType state_dtype(DType parameter) const { return recipe_.is_mixed ? compute_type(parameter) : parameter; }
 
   std::string module_of(const GraphOutput& output) const {
@@ -175,7 +172,7 @@ class Closing {
     });
     const std::string& name =
         is_applied_[index] ? graph_.tensors[graph_.inputs[output.gradient_of].tensor].name : output.name;
-    const Phase phase = last_phase();
+    const Phase phase = out_.last_phase();
     sums_[index] =
         out_.add(operation, {out_.use(output.tensor, phase)},
                  {{name + (is_applied_[index] ? "@gradient" : "@sum")}}, module_of(output), phase)[0];

@@ -28,10 +28,10 @@ struct Recipe {
   int recomputed_blocks = 0;
   Recompute others = Recompute::none;
 
+  bool recomputes() const { return recomputed_blocks > 0 || others != Recompute::none; }
   /// Whether the step is the graph itself.
   bool is_plain() const {
-    return optimizer == Optimizer::none && !is_fused && microbatches == 1 && recomputed_blocks == 0 &&
-           others == Recompute::none;
+    return optimizer == Optimizer::none && !is_fused && microbatches == 1 && !recomputes();
   }
   bool operator==(const Recipe&) const = default;
 };

@@ -24,8 +24,7 @@ std::string describe(const Recipe& recipe) {
                     (recipe.is_mixed ? " in mixed precision" : " in pure precision"));
   if (recipe.is_fused) parts.emplace_back("fused");
   if (recipe.microbatches > 1) parts.push_back(fmt::format("{} micro-batches", recipe.microbatches));
-  if (recipe.recomputed_blocks > 0 || recipe.others != Recompute::none)
-    parts.push_back("recompute " + describe_recomputation(recipe));
+  if (recipe.recomputes()) parts.push_back("recompute " + describe_recomputation(recipe));
   return join(parts, ", ");
 }
 

@@ -36,7 +36,7 @@ TensorId Rewriter::add_tensor(const Result& result, TensorType type, int produce
 }
 
 TensorId Rewriter::use(TensorId old, Phase phase) {
-  if (has(old)) return new_ids_[old];
+  if (new_ids_[old] != kNone) return new_ids_[old];
   Node view = source_.graph.nodes[source_.graph.tensors[old].producer];
   if (!view.body().is_view()) throw std::logic_error("a pass read a tensor before it made it");
   view.phase = phase;
@@ -78,7 +78,7 @@ void Rewriter::add_output(GraphOutput output, const PlacementText* pin) {
 }
 
 void Rewriter::copy_outputs() {
-  const Phase last = graph().nodes.empty() ? Phase::forward : graph().nodes.back().phase;
+  const Phase last = last_phase();
   for (int index = 0; index < count(source_.graph.outputs); ++index) {
     GraphOutput output = source_.graph.outputs[index];
     output.tensor = use(output.tensor, last);

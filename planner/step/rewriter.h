@@ -21,7 +21,7 @@ class Rewriter {
   explicit Rewriter(const Model& source);
 
   const Graph& graph() const { return model_.graph; }
-  bool has(TensorId old) const { return new_ids_[old] != kNone; }
+  Phase last_phase() const { return graph().nodes.empty() ? Phase::forward : graph().nodes.back().phase; }
   void bind(TensorId old, TensorId made) { new_ids_[old] = made; }
   /// The counterpart of an old tensor. Views are copied when they are first used.
   TensorId use(TensorId old, Phase phase);
