@@ -45,8 +45,8 @@ class DenseBuilder {
     for (const Formulation::Holding& holding : formulation_.holdings())
       problem_.usages.push_back({holding_term(holding), holding.begin, holding.end});
 
-    std::vector<Table> tables(recipes_.size());
-    parallel_for(count(tables), threads, [&](int index) { tables[index] = recipes_[index](); });
+    std::vector<Table> tables(fillers_.size());
+    parallel_for(count(tables), threads, [&](int index) { tables[index] = fillers_[index](); });
     std::vector<int> ids;
     ids.reserve(tables.size());
     for (Table& table : tables) ids.push_back(problem_.add_table(std::move(table)));
@@ -71,12 +71,12 @@ class DenseBuilder {
                             columns.list,
                             list_of_node_[columns.node],
                             memoized(weight_ids_, weight, [&] { return count(weight_ids_); })};
-    return {is_unary ? Term::kUnary : rows.node, columns.node, memoized(recipe_ids_, key, [&] {
-              recipes_.emplace_back([=, this] {
+    return {is_unary ? Term::kUnary : rows.node, columns.node, memoized(filler_ids_, key, [&] {
+              fillers_.emplace_back([=, this] {
                 return Table::filled(is_unary ? 1 : count(listed(rows.node)), count(listed(columns.node)),
                                      cell);
               });
-              return count(recipes_) - 1;
+              return count(fillers_) - 1;
             })};
   }
 
@@ -121,8 +121,8 @@ class DenseBuilder {
   std::vector<std::vector<int>> lists_;
   std::vector<int> list_of_node_;
   HashMap<double, int> weight_ids_;
-  HashMap<std::array<int, 7>, int> recipe_ids_;
-  std::vector<std::function<Table()>> recipes_;
+  HashMap<std::array<int, 7>, int> filler_ids_;
+  std::vector<std::function<Table()>> fillers_;
   solver::Problem problem_;
 };
 
