@@ -4,8 +4,8 @@
 #include <numeric>
 #include <tuple>
 
-#include "planner/plan/memory_profile.h"
 #include "planner/plan/program_totals.h"
+#include "planner/plan/slack.h"
 #include "planner/plan/transit.h"
 
 namespace dtplan {
@@ -13,52 +13,6 @@ namespace {
 
 /// Durations are stretched by this much, since a transit that ends early costs only memory.
 constexpr double kMargin = 1.2;
-
-/// The memory that is left at each command for transits to be held longer in.
-class Slack {
- public:
-  Slack(const Plan& plan, const Program& program, const std::vector<Transit>& transits) {
-    for (const MemoryParts& parts : memory_profile(plan, program).in_use)
-      free_.push_back(plan.memory_limit.value_or(INT64_MAX / 2) - total(parts));
-    free_.push_back(free_.back());
-    // Two of the largest in flight keep a lane busy. More would only raise the peak.
-    constexpr int64_t kShareOfPeak = 50;
-    std::array<int64_t, 2> most{};
-    for (const Transit& transit : transits) {
-      int64_t& own = most[transit.kind == Transit::of_weight ? 0 : 1];
-      own = std::max({own, 2 * (transit.source_bytes + transit.made_bytes),
-                      program.summary.peak_memory_bytes / kShareOfPeak});
-    }
-    for (const int use : {0, 1}) allowed_[use].assign(free_.size(), most[use]);
-  }
-
-  /// How far from `from` towards `wanted` there is room for `bytes` more.
-  int reach(int from, int wanted, int64_t bytes, Transit::Kind kind) const {
-    const int step = wanted < from ? -1 : 1;
-    const auto has_room = [&](int at) {
-      return free_[at] >= bytes && (!is_capped(kind, step) || allowed_[use(kind)][at] >= bytes);
-    };
-    while (from != wanted && has_room(from + step)) from += step;
-    return from;
-  }
-
-  void take(int from, int to, int64_t bytes, Transit::Kind kind) {
-    const int step = to < from ? -1 : 1;
-    while (from != to) {
-      from += step;
-      free_[from] -= bytes;
-      if (is_capped(kind, step)) allowed_[use(kind)][from] -= bytes;
-    }
-  }
-
- private:
-  static int use(Transit::Kind kind) { return kind == Transit::of_weight ? 0 : 1; }
-  /// Reduced sums all wait for the optimizer anyway.
-  static bool is_capped(Transit::Kind kind, int step) { return kind != Transit::of_sum || step > 0; }
-
-  std::vector<int64_t> free_;
-  std::array<std::vector<int64_t>, 2> allowed_;
-};
 
 /// Gives each command a place: the op of the old order before which it now runs.
 class Placer {
@@ -278,8 +232,8 @@ class Placer {
     std::vector<int> by_key(keys_.size());
     std::iota(by_key.begin(), by_key.end(), 0);
     std::ranges::sort(by_key, {}, [&](int index) { return keys_[index]; });
-    std::vector<int> pending(program_.values.size(),
-                             kNone);  // The command that makes it, until that has run.
+    // By value: the command that makes it, until that has run.
+    std::vector<int> pending(program_.values.size(), kNone);
     for (const int index : by_key) {
       for (const int value : program_.commands[index].writes) pending[value] = index;
     }
@@ -309,6 +263,7 @@ class Placer {
   Slack slack_;
   std::vector<int> gaps_;           ///< The ops that stay where they are, and the end.
   std::vector<Nanoseconds> clock_;  ///< When each command would start if transits took no time.
+  /// By command: its place, its turn there, and its order within that turn.
   std::vector<std::tuple<int, Turn, int>> keys_;
   int issued_ = 0;
 };
