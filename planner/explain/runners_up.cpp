@@ -8,7 +8,7 @@
 #include "planner/base/parallel.h"
 #include "planner/compare/old_choices.h"
 #include "planner/explain/window.h"
-#include "planner/plan/layouts.h"
+#include "planner/plan/layout_states.h"
 #include "planner/plan/pytorch_limits.h"
 #include "planner/plan/solving.h"
 

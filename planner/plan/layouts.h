@@ -1,11 +1,11 @@
 #pragma once
 
-#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "planner/plan/formulation.h"
-#include "planner/plan/weight_roles.h"
+#include "planner/ir/graph.h"
+#include "planner/sharding/mesh.h"
 
 namespace dtplan {
 
@@ -33,15 +33,5 @@ int axes_needed(std::string_view name);
 
 /// Says so if a strategy cannot mean on this graph or mesh what its name promises.
 void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh);
-
-/// The states of each node that agree with a layout. The search still chooses what
-/// the layout leaves open, such as sequence parallelism. Pins win over the layout.
-Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const Layout& layout);
-
-/// The least that a rank holds of the inputs.
-double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const Layout& layout);
-
-/// One state for each node, drawn from `seed`.
-solver::Choice random_choice(const Formulation& formulation, uint64_t seed);
 
 }  // namespace dtplan

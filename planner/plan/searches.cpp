@@ -5,7 +5,7 @@
 
 #include "planner/lazy/shortlist_search.h"
 #include "planner/plan/eager.h"
-#include "planner/plan/layouts.h"
+#include "planner/plan/layout_states.h"
 
 namespace dtplan {
 namespace {
@@ -24,6 +24,13 @@ bool can_afford_tables(const Formulation& formulation) {
     work += std::pow(node.states, 3);
   }
   return most <= kFewStates || work <= kLittleWork;
+}
+
+solver::Choice random_choice(const Formulation& formulation, uint64_t seed) {
+  solver::Choice choice;
+  for (const Formulation::ChoiceNode& node : formulation.nodes())
+    choice.push_back(static_cast<int>(mix(mix(0, seed), choice.size()) % node.states));
+  return choice;
 }
 
 }  // namespace

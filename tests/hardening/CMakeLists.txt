@@ -14,7 +14,7 @@ if(DTPLAN_FUZZ)
   set(program fuzz_readers)
   list(FILTER sources EXCLUDE REGEX "/planner/(compare|explain|report|lazy|solver)/")
   list(APPEND sources ${root}/planner/solver/integer_lists.cpp)
-  set(searching dense_problem formulation layouts placement_options planner prefetch search_space searches solving
+  set(searching dense_problem formulation layouts layout_states placement_options planner prefetch search_space searches solving
     [a-z]*_search step_planner step_catalog eager read_back access split_catalog weight_roles calibration)
   set(writing [a-z_]*_results [a-z_]*_writer [a-z_]*_reports [a-z_]*_html summary_text diff_[a-z]*)
   foreach(name IN LISTS searching writing)
