@@ -4,7 +4,7 @@
 
 #include "planner/base/parallel.h"
 #include "planner/plan/layouts.h"
-#include "planner/plan/pytorch_limits.h"
+#include "planner/plan/outside_step.h"
 #include "planner/plan/recipe_search.h"
 
 namespace dtplan {

@@ -3,7 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "planner/plan/layouts.h"
-#include "planner/plan/pytorch_limits.h"
+#include "planner/plan/outside_step.h"
 #include "planner/plan/recipe_search.h"
 
 namespace dtplan {

@@ -9,6 +9,7 @@
 #include "planner/base/parallel.h"
 #include "planner/plan/eager.h"
 #include "planner/plan/explicit_moves.h"
+#include "planner/plan/outside_step.h"
 #include "planner/plan/prefetch.h"
 #include "planner/plan/pytorch_limits.h"
 #include "planner/plan/read_back.h"
