@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "planner/base/error.h"
 #include "planner/base/text.h"
 #include "planner/step/recipe_text.h"
-#include "planner/step/step_catalog.h"
 
 namespace dtplan::app {
 

@@ -5,7 +5,6 @@
 
 #include "planner/plan/tensor_roles.h"
 #include "planner/sharding/linearity.h"
-#include "planner/step/step_model.h"
 #include "runtime/cpu/elements.h"
 #include "runtime/memory_meter.h"
 #include "runtime/routing.h"

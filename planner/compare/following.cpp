@@ -10,7 +10,6 @@
 #include "planner/compare/reordering.h"
 #include "planner/compare/transplant.h"
 #include "planner/plan/step_planner.h"
-#include "planner/step/step_model.h"
 
 namespace dtplan {
 namespace {

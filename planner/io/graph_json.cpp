@@ -10,7 +10,7 @@
 #include "planner/io/op_order.h"
 #include "planner/io/rules_json.h"
 #include "planner/ops/graph_builder.h"
-#include "planner/plan/explicit_moves.h"
+#include "planner/step/structure.h"
 
 namespace dtplan::io {
 namespace {

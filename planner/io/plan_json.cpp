@@ -7,7 +7,6 @@
 #include "planner/io/graph_json.h"
 #include "planner/io/hardware_json.h"
 #include "planner/io/recipe_json.h"
-#include "planner/step/step_model.h"
 
 namespace dtplan::io {
 namespace {

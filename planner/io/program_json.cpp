@@ -6,7 +6,6 @@
 #include "planner/base/overloaded.h"
 #include "planner/io/json.h"
 #include "planner/plan/pytorch_limits.h"
-#include "planner/step/step_model.h"
 
 namespace dtplan::io {
 namespace {

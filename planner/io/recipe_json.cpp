@@ -4,7 +4,6 @@
 
 #include "planner/base/text.h"
 #include "planner/step/recipe_text.h"
-#include "planner/step/step_catalog.h"
 
 namespace dtplan::io {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "planner/base/text.h"
+#include "planner/step/structure.h"
 
 namespace dtplan {
 namespace {
@@ -13,8 +14,6 @@ bool ends_stage(const Instruction& instruction) {
 }
 
 }  // namespace
-
-bool is_redistribute(const Node& node) { return node.operation->name == "dtplan.redistribute.default"; }
 
 void check_only_explicit_moves(const Plan& plan, const Program& program) {
   const Graph& graph = plan.graph();

@@ -4,9 +4,6 @@
 
 namespace dtplan {
 
-/// The op with which a graph asks for a move itself.
-bool is_redistribute(const Node& node);
-
 /// Throws a Rejection that names the first op which needs a collective that the graph did not ask for.
 void check_only_explicit_moves(const Plan& plan, const Program& program);
 

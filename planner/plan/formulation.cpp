@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "planner/base/parallel.h"
-#include "planner/plan/explicit_moves.h"
+#include "planner/step/structure.h"
 
 namespace dtplan {
 namespace {

@@ -95,4 +95,11 @@ struct Plan {
   PlacementText output_text(int output) const;
 };
 
+/// A plan with no choices yet, whose step is `source` with `recipe` applied. Throws if the recipe does not
+/// suit the graph.
+Plan blank_plan(Model source, const Recipe& recipe, const Mesh& mesh, const Cluster& cluster);
+
+/// The node of the source graph that one of the step is or repeats. A random op draws as that one does.
+int source_node(const Plan& plan, int node);
+
 }  // namespace dtplan

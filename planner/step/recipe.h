@@ -5,6 +5,8 @@
 
 namespace dtplan {
 
+constexpr int kMostMicrobatches = 4096;
+
 enum class Optimizer : uint8_t { none, sgd, adamw };
 
 /// How much of a block's forward pass runs again in the backward pass. Each level keeps less than the last.

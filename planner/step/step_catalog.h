@@ -7,8 +7,6 @@
 
 namespace dtplan {
 
-constexpr int kMostMicrobatches = 4096;
-
 /// What a step takes on one GPU with no end of memory, in one micro-batch.
 struct StepSize {
   double compute = 0;  ///< In nanoseconds.

@@ -18,29 +18,4 @@ Model apply_recipe(const Model& source, const Recipe& recipe) {
   return with_sums_and_updates(std::move(step), recipe);
 }
 
-Plan blank_plan(Model source, const Recipe& recipe, const Mesh& mesh, const Cluster& cluster) {
-  mark_phases(source.graph);
-  if (recipe.is_plain()) return {std::move(source), mesh, cluster};
-  Plan plan{apply_recipe(source, recipe), mesh, cluster};
-  plan.recipe = recipe;
-  plan.source = std::make_shared<const Model>(std::move(source));
-  return plan;
-}
-
-TensorId source_tensor(const Graph& source, std::string name) {
-  while (!source.by_name.contains(name)) {
-    if (name.find('@') == std::string::npos) return kNone;
-    name.resize(name.rfind('@'));
-  }
-  return source.by_name.at(name);
-}
-
-int source_node(const Plan& plan, int node) {
-  if (!plan.source) return node;
-  const Graph& source = plan.source->graph;
-  const TensorId tensor =
-      source_tensor(source, plan.graph().tensors[plan.graph().nodes[node].outputs[0]].name);
-  return tensor == kNone ? node : source.tensors[tensor].producer;
-}
-
 }  // namespace dtplan

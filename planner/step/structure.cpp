@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "planner/base/hash.h"
-#include "planner/plan/explicit_moves.h"
 
 namespace dtplan {
 namespace {
@@ -129,6 +128,8 @@ void mark_phases(Graph& graph) {
   for (int index = last_forward + 1; index < count(graph.nodes); ++index)
     graph.nodes[index].phase = Phase::backward;
 }
+
+bool is_redistribute(const Node& node) { return node.operation->name == "dtplan.redistribute.default"; }
 
 bool is_heavy(const Body& body) {
   return body.contains<prim::Contract>() || body.contains<prim::Route>() || body.contains<prim::Custom>() ||
