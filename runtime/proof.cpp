@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "planner/base/text.h"
-#include "planner/passes/dead_code.h"
 #include "runtime/comparison.h"
 #include "runtime/cpu/ranks.h"
 #include "runtime/dealing.h"
