@@ -4,8 +4,8 @@
 #include "app/rank_flags.h"
 #include "app/terminal.h"
 #include "planner/base/limits.h"
-#include "planner/io/bench_results.h"
-#include "planner/io/files.h"
+#include "planner/io/results/bench_results.h"
+#include "planner/io/text/files.h"
 #include "runtime/gpu/bench.h"
 
 namespace dtplan::app {

@@ -4,9 +4,9 @@
 #include "app/terminal.h"
 #include "planner/base/limits.h"
 #include "planner/cost/calibration.h"
-#include "planner/io/calibration_results.h"
 #include "planner/io/documents.h"
-#include "planner/io/measurement_files.h"
+#include "planner/io/hardware/measurement_files.h"
+#include "planner/io/results/calibration_results.h"
 
 namespace dtplan::app {
 namespace {

@@ -2,7 +2,7 @@
 #include "app/recorded_flags.h"
 #include "planner/compare/following.h"
 #include "planner/io/baselines.h"
-#include "planner/io/check_reports.h"
+#include "planner/io/results/check_reports.h"
 
 namespace dtplan::app {
 namespace {

@@ -1,9 +1,9 @@
 #include "app/commands.h"
 #include "app/terminal.h"
 #include "planner/io/baselines.h"
-#include "planner/io/diff_json.h"
-#include "planner/io/diff_text.h"
 #include "planner/io/documents.h"
+#include "planner/io/results/diff_json.h"
+#include "planner/io/results/diff_text.h"
 
 namespace dtplan::app {
 namespace {

@@ -1,6 +1,6 @@
 #include "app/commands.h"
 #include "app/priced_plan.h"
-#include "planner/io/layout_code.h"
+#include "planner/io/results/layout_code.h"
 
 namespace dtplan::app {
 namespace {

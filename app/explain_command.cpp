@@ -4,9 +4,9 @@
 #include "planner/base/parallel.h"
 #include "planner/explain/replanning.h"
 #include "planner/explain/subjects.h"
-#include "planner/io/diff_text.h"
-#include "planner/io/explain_json.h"
-#include "planner/io/explain_text.h"
+#include "planner/io/results/diff_text.h"
+#include "planner/io/results/explain_json.h"
+#include "planner/io/results/explain_text.h"
 
 namespace dtplan::app {
 namespace {

@@ -1,7 +1,7 @@
 #include "app/commands.h"
 #include "app/terminal.h"
 #include "planner/io/documents.h"
-#include "planner/io/program_json.h"
+#include "planner/io/plans/program_json.h"
 #include "planner/plan/pytorch_limits.h"
 #include "planner/plan/verify.h"
 

@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "planner/io/model_step.h"
+#include "planner/io/graphs/model_step.h"
 
 namespace dtplan::app {
 

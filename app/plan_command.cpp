@@ -1,10 +1,10 @@
 #include "app/commands.h"
 #include "app/recorded_flags.h"
 #include "planner/io/baselines.h"
-#include "planner/io/diff_text.h"
-#include "planner/io/problem_export.h"
-#include "planner/io/summary_text.h"
-#include "planner/io/text_table.h"
+#include "planner/io/problems/problem_export.h"
+#include "planner/io/results/diff_text.h"
+#include "planner/io/results/summary_text.h"
+#include "planner/io/text/text_table.h"
 
 namespace dtplan::app {
 namespace {

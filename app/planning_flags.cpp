@@ -4,7 +4,7 @@
 #include "app/threads_flag.h"
 #include "planner/base/parallel.h"
 #include "planner/base/text.h"
-#include "planner/io/trace_text.h"
+#include "planner/io/results/trace_text.h"
 #include "planner/plan/layouts.h"
 
 namespace dtplan::app {

@@ -1,7 +1,7 @@
 #include "app/commands.h"
 #include "app/recorded_flags.h"
 #include "planner/base/limits.h"
-#include "planner/io/search_results.h"
+#include "planner/io/results/search_results.h"
 
 namespace dtplan::app {
 namespace {

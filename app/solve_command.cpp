@@ -4,8 +4,8 @@
 #include "app/terminal.h"
 #include "app/threads_flag.h"
 #include "planner/base/parallel.h"
-#include "planner/io/iopddl_reader.h"
-#include "planner/io/solve_results.h"
+#include "planner/io/problems/iopddl_reader.h"
+#include "planner/io/results/solve_results.h"
 
 namespace dtplan::app {
 namespace {

@@ -1,7 +1,7 @@
 #include "app/commands.h"
 #include "app/terminal.h"
 #include "planner/io/documents.h"
-#include "planner/io/run_results.h"
+#include "planner/io/results/run_results.h"
 #include "planner/plan/verify.h"
 
 namespace dtplan::app {

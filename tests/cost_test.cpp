@@ -2,7 +2,7 @@
 #include "planner/cost/collectives.h"
 #include "planner/cost/cost_model.h"
 #include "planner/cost/kernel_time.h"
-#include "planner/io/hardware_json.h"
+#include "planner/io/hardware/hardware_json.h"
 #include "tests/support/catch.h"
 #include "tests/support/fixtures.h"
 

@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "planner/base/text.h"
-#include "planner/io/plan_json.h"
-#include "planner/io/trace_text.h"
+#include "planner/io/plans/plan_json.h"
+#include "planner/io/results/trace_text.h"
 #include "planner/plan/verify.h"
 #include "runtime/cpu/elements.h"
 #include "runtime/inputs.h"

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "planner/io/iopddl_reader.h"
-#include "planner/io/problem_export.h"
+#include "planner/io/problems/iopddl_reader.h"
+#include "planner/io/problems/problem_export.h"
 #include "planner/solver/solve.h"
 #include "tests/support/catch.h"
 #include "tests/support/problems.h"

@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "planner/io/model_config.h"
+#include "planner/io/graphs/model_config.h"
 #include "planner/lazy/dual_bound.h"
 #include "planner/lazy/shortlist_search.h"
 #include "planner/models/decoder.h"

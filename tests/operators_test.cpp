@@ -2,7 +2,7 @@
 #include <sstream>
 
 #include "planner/base/text.h"
-#include "planner/io/files.h"
+#include "planner/io/text/files.h"
 #include "planner/ops/example_call.h"
 #include "planner/ops/operator_names.h"
 #include "runtime/inputs.h"

@@ -1,7 +1,7 @@
 
 
-#include "planner/io/pt2_archive.h"
-#include "planner/io/safetensors.h"
+#include "planner/io/graphs/pt2_archive.h"
+#include "planner/io/graphs/safetensors.h"
 #include "planner/plan/verify.h"
 #include "runtime/cpu/elements.h"
 #include "runtime/cpu/ranks.h"

@@ -5,7 +5,7 @@
 
 #include "planner/base/text.h"
 #include "planner/io/documents.h"
-#include "planner/io/hardware_json.h"
+#include "planner/io/hardware/hardware_json.h"
 #include "tests/support/catch.h"
 #include "tests/support/fixtures.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "planner/base/text.h"
-#include "planner/io/origin_json.h"
-#include "planner/io/plan_json.h"
+#include "planner/io/plans/origin_json.h"
+#include "planner/io/plans/plan_json.h"
 
 namespace dtplan::io {
 namespace {

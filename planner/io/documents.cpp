@@ -1,14 +1,14 @@
 #include "planner/io/documents.h"
 
 #include "planner/base/text.h"
-#include "planner/io/graph_json.h"
-#include "planner/io/hardware_json.h"
-#include "planner/io/model_config.h"
-#include "planner/io/origin_json.h"
-#include "planner/io/plan_json.h"
-#include "planner/io/pt2_archive.h"
-#include "planner/io/rules_json.h"
-#include "planner/io/torch_export.h"
+#include "planner/io/graphs/graph_json.h"
+#include "planner/io/graphs/model_config.h"
+#include "planner/io/graphs/pt2_archive.h"
+#include "planner/io/graphs/rules_json.h"
+#include "planner/io/graphs/torch_export.h"
+#include "planner/io/hardware/hardware_json.h"
+#include "planner/io/plans/origin_json.h"
+#include "planner/io/plans/plan_json.h"
 #include "planner/models/decoder.h"
 
 namespace dtplan::io {

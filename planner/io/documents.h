@@ -3,10 +3,10 @@
 #include <string>
 #include <variant>
 
-#include "planner/io/files.h"
-#include "planner/io/model_step.h"
-#include "planner/io/origin.h"
-#include "planner/io/symbolic_size.h"
+#include "planner/io/graphs/model_step.h"
+#include "planner/io/graphs/symbolic_size.h"
+#include "planner/io/plans/origin.h"
+#include "planner/io/text/files.h"
 #include "planner/plan/plan.h"
 
 /// Opening and saving dtplan's files. Formats are told apart by content, never by name.

@@ -3,9 +3,9 @@
 #include <sstream>
 
 #include "planner/base/text.h"
-#include "planner/io/bench_results.h"
-#include "planner/io/gpu_results.h"
-#include "planner/io/run_results.h"
+#include "planner/io/results/bench_results.h"
+#include "planner/io/results/gpu_results.h"
+#include "planner/io/results/run_results.h"
 #include "runtime/gpu/arena.h"
 #include "runtime/gpu/bench.h"
 #include "runtime/gpu/formulas.h"

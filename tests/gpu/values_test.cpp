@@ -2,9 +2,9 @@
 #include <sstream>
 
 #include "planner/base/text.h"
-#include "planner/io/files.h"
-#include "planner/io/pt2_archive.h"
-#include "planner/io/safetensors.h"
+#include "planner/io/graphs/pt2_archive.h"
+#include "planner/io/graphs/safetensors.h"
+#include "planner/io/text/files.h"
 #include "runtime/cpu/elements.h"
 #include "runtime/inputs.h"
 #include "tests/gpu/support.h"

@@ -9,10 +9,10 @@
 
 #include "planner/base/text.h"
 #include "planner/io/documents.h"
-#include "planner/io/iopddl_reader.h"
-#include "planner/io/measurement_files.h"
-#include "planner/io/pt2_archive.h"
-#include "planner/io/safetensors.h"
+#include "planner/io/graphs/pt2_archive.h"
+#include "planner/io/graphs/safetensors.h"
+#include "planner/io/hardware/measurement_files.h"
+#include "planner/io/problems/iopddl_reader.h"
 #include "planner/plan/verify.h"
 
 namespace {

@@ -1,6 +1,6 @@
 #include "tests/support/cases.h"
 
-#include "planner/io/graph_json.h"
+#include "planner/io/graphs/graph_json.h"
 #include "runtime/cpu/elements.h"
 
 namespace dtplan::test {

@@ -4,7 +4,7 @@
 
 #include "planner/base/text.h"
 #include "planner/io/documents.h"
-#include "planner/io/graph_json.h"
+#include "planner/io/graphs/graph_json.h"
 #include "planner/ops/graph_builder.h"
 #include "runtime/inputs.h"
 #include "runtime/proof.h"

@@ -4,9 +4,9 @@
 
 #include "planner/explain/layer_names.h"
 #include "planner/explain/subjects.h"
-#include "planner/io/explain_json.h"
-#include "planner/io/hardware_json.h"
-#include "planner/io/plan_json.h"
+#include "planner/io/hardware/hardware_json.h"
+#include "planner/io/plans/plan_json.h"
+#include "planner/io/results/explain_json.h"
 #include "planner/step/recipe_text.h"
 #include "planner/step/throughput.h"
 

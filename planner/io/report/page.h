@@ -5,7 +5,7 @@
 
 #include "planner/explain/replanning.h"
 #include "planner/explain/runners_up.h"
-#include "planner/io/files.h"
+#include "planner/io/text/files.h"
 
 namespace dtplan::io {
 

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <set>
+
+#include "planner/io/graphs/model_step.h"
+#include "planner/io/text/json.h"
+
+namespace dtplan::io {
+
+/// A Hugging Face config under its overrides. A key is asked for by its newest name, and found under any.
+class ConfigKeys {
+ public:
+  ConfigKeys(Json document, const ModelStep& step);
+  ConfigKeys(const ConfigKeys&) = delete;
+  ConfigKeys& operator=(const ConfigKeys&) = delete;
+
+  /// Nothing if it is left out or null.
+  std::optional<Field> find(const std::string& key);
+  Field operator[](const std::string& key);
+  bool is_null(const std::string& key) const { return document_.contains(key) && document_[key].is_null(); }
+
+  int64_t size(const std::string& key) { return size_in((*this)[key]); }
+  int64_t size_or(const std::string& key, int64_t otherwise);
+  /// One size for all layers, or a list that has one for each. It must be there if `otherwise` is 0.
+  int64_t size_of_layer(const std::string& key, int layer, int64_t otherwise = 0);
+  bool flag_or(const std::string& key, bool otherwise);
+  double positive_or(const std::string& key, double otherwise);
+  double rate_or(const std::string& key, double otherwise);
+
+  /// Throws if an override names a key that nothing asked for, and so would change nothing.
+  void check_overrides_were_read() const;
+
+  static int64_t size_in(const Field& field);
+  static double positive_in(const Field& field);
+
+ private:
+  Json document_;
+  std::vector<std::string> overridden_;
+  std::set<std::string> asked_;
+};
+
+}  // namespace dtplan::io

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <array>
+
+#include "planner/io/text/json.h"
+#include "planner/plan/plan.h"
+#include "planner/step/throughput.h"
+
+/// The format dtplan.plan/1.
+namespace dtplan::io {
+
+/// The keys of a "summary" that follow from its others and from the graph.
+constexpr std::array<const char*, 4> kDerivedSummaryKeys = {"exposed_comm_us", "tokens_per_s_per_gpu",
+                                                            "samples_per_s_per_gpu", "mfu"};
+
+/// Throws an InputError if the document is malformed, and a Rejection if a placement does not suit its
+/// tensor. What the plan claims is not checked here; see verify().
+Plan plan_from_json(const Field& document);
+
+/// `weights` is the path of the .pt2 that holds the graph's weights, or empty. `origin` may be null.
+std::string plan_to_json(const Plan& plan, const std::string& weights, int threads, const Json& origin = {});
+
+Json to_json(const Summary& summary);
+/// With the throughput too.
+Json summary_json(const Plan& plan);
+Json summary_json(const Summary& summary, const Throughput& rates);
+
+}  // namespace dtplan::io

@@ -1,0 +1,214 @@
+#include "planner/io/plans/program_json.h"
+
+#include <array>
+#include <cmath>
+
+#include "planner/base/overloaded.h"
+#include "planner/io/text/json.h"
+#include "planner/plan/pytorch_limits.h"
+
+namespace dtplan::io {
+namespace {
+
+// clang-format off
+constexpr std::array kFunctionNames = {
+    "neg", "abs", "bitwise_not", "floor", "ceil", "round", "trunc",
+    "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh",
+    "asinh", "acosh", "atanh", "erf", "erfc", "erfcx", "ndtri", "lgamma", "digamma", "airy_ai",
+    "bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1", "i0e", "i1e",
+    "scaled_modified_bessel_k0", "scaled_modified_bessel_k1",
+    "add", "sub", "mul", "div", "fmod", "pow", "maximum", "minimum",
+    "atan2", "copysign", "igamma", "igammac", "zeta",
+    "chebyshev_polynomial_t", "chebyshev_polynomial_u", "chebyshev_polynomial_v", "chebyshev_polynomial_w",
+    "hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p", "nextafter",
+    "bitwise_and", "gcd", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift",
+    "eq", "lt", "le", "where"};
+// clang-format on
+static_assert(kFunctionNames.size() == static_cast<size_t>(prim::Function::where) + 1,
+              "each prim::Function needs its name in torch or torch.special");
+
+/// JSON has no infinities, and a string could be an argument's own value.
+Json number(double real) {
+  return std::isfinite(real) ? Json(real) : Json{{"real", fmt::format("{}", real)}};
+}
+
+Json attribute_json(const Attribute& attribute) {
+  return std::visit(Overloaded{
+                        [](std::monostate) { return Json(); },
+                        [](double real) { return number(real); },
+                        [](Slot slot) {
+                          return Json{{"slot", slot.index}};
+                        },
+                        [](const Attribute::List& items) {
+                          Json list = Json::array();
+                          for (const Attribute& item : items) list.push_back(attribute_json(item));
+                          return list;
+                        },
+                        [](const auto& plain) { return Json(plain); },
+                    },
+                    attribute.value);
+}
+
+/// Its name, then its parameters.
+Json primitive_json(const Step& step) {
+  const auto named = [](const char* name, const auto&... parameters) {
+    return Json::array({Json(name), Json(parameters)...});
+  };
+  return std::visit(
+      Overloaded{
+          [&](const prim::Input&) { return named("input"); },
+          [&](const prim::Constant& p) {
+            return named("constant", is_floating(step.type.dtype) ? number(p.real) : Json(p.integer));
+          },
+          [&](const prim::Iota&) { return named("iota"); },
+          [&](const prim::Random& p) { return named("random", p.draw); },
+          [&](const prim::Map& p) { return named("map", kFunctionNames[static_cast<size_t>(p.function)]); },
+          [&](const prim::Cast&) { return named("cast"); },
+          [&](const prim::Bitcast&) { return named("bitcast"); },
+          [&](const prim::Reduce& p) { return named("reduce", to_string(p.reduction), p.dims); },
+          [&](const prim::Scan& p) { return named("scan", to_string(p.reduction), p.dim); },
+          [&](const prim::Sort& p) { return named("sort", p.dim, p.descending); },
+          [&](const prim::Contract& p) { return named("contract", p.lhs, p.rhs, p.result); },
+          [&](const prim::Reshape&) { return named("reshape"); },
+          [&](const prim::Transpose& p) { return named("transpose", p.order); },
+          [&](const prim::Broadcast&) { return named("broadcast"); },
+          [&](const prim::Slice& p) { return named("slice", p.dim, p.start, p.step); },
+          [&](const prim::Concat& p) { return named("concat", p.dim); },
+          [&](const prim::Gather& p) { return named("gather", p.addressing); },
+          [&](const prim::Scatter& p) {
+            return named("scatter", p.addressing, p.combine ? Json(to_string(*p.combine)) : Json());
+          },
+          [&](const auto&) { return named("opaque"); },
+      },
+      step.primitive);
+}
+
+Json axes_json(AxisSet axes) {
+  Json list = Json::array();
+  for (int axis = 0; axes >> axis != 0; ++axis) {
+    if (has_axis(axes, axis)) list.push_back(axis);
+  }
+  return list;
+}
+
+Json index_or_null(int index) { return index == kNone ? Json() : Json(index); }
+
+class ProgramWriter {
+ public:
+  ProgramWriter(const Plan& plan, const Program& program)
+      : plan_(plan), graph_(plan.graph()), program_(program) {}
+
+  std::string write() {
+    LineWriter out;
+    out.add("format", "dtplan.program/1");
+    out.add_list("mesh", plan_.mesh.axis_count(), 1, [&](int axis) {
+      return Json{{"name", plan_.mesh.axes()[axis].name}, {"size", plan_.mesh.size(axis)}};
+    });
+    out.add("microbatches", graph_.microbatches);
+    out.add_list("inputs", count(graph_.inputs), 1, [&](int index) { return input(index); });
+    out.add_list("outputs", count(graph_.outputs), 1, [&](int index) {
+      const GraphOutput& output = graph_.outputs[index];
+      return Json{{"name", output.name},
+                  {"gradient_of", index_or_null(output.gradient_of)},
+                  {"updates", index_or_null(output.updates)}};
+    });
+    out.add_list("values", count(program_.values), 1, [&](int index) {
+      const Program::Value& value = program_.values[index];
+      return Json(layout(graph_.tensors[value.tensor].type, value.placement));
+    });
+    out.add_list("commands", count(program_.commands), 1, [&](int index) { return command(index); });
+    out.add_list("kernels", count(kernels_), 1, [&](int index) { return kernels_[index]; });
+    out.add_list("layouts", count(layouts_), 1, [&](int index) { return layouts_[index]; });
+    return out.finish() + "\n";
+  }
+
+ private:
+  Json input(int index) const {
+    const GraphInput& input = graph_.inputs[index];
+    const char* const held = input.kind == InputKind::microbatch_index ? "microbatch" : "state";
+    return {{"name", graph_.label(input)}, {"kind", input.kind == InputKind::input ? "argument" : held}};
+  }
+
+  int layout(const TensorType& type, const Placement& placement) {
+    Json entries = Json::array();
+    for (const AxisPlacement& entry : placement) {
+      const SubDim& cut = entry.sub_dim;
+      const Json shard = entry.is_shard() ? Json::array({cut.dim, cut.period, cut.unit}) : Json();
+      entries.push_back(entry.is_partial() ? Json(to_string(entry.reduction)) : shard);
+    }
+    const Json described = {{"shape", type.shape}, {"dtype", to_string(type.dtype)}, {"placement", entries}};
+    return memoized(layout_ids_, compact(described), [&] {
+      layouts_.push_back(described);
+      return count(layouts_) - 1;
+    });
+  }
+
+  Json kernel(const Node& node, const ShardedBody& sharded) {
+    const Operation& operation = *node.operation;
+    Json steps = Json::array();
+    for (int index = 0; index < count(operation.body.steps); ++index) {
+      const Step& step = operation.body.steps[index];
+      const ShardedBody::Entry& entry = sharded.values[index];
+      steps.push_back({{"primitive", primitive_json(step)},
+                       {"operands", step.operands},
+                       {"layout", layout(step.type, entry.made)},
+                       {"filled_axes", axes_json(entry.filled_axes)},
+                       {"reduced_axes", axes_json(entry.reduced_axes)}});
+    }
+    Json arguments = Json::object();
+    for (const Argument& argument : operation.arguments)
+      arguments[argument.name] = attribute_json(argument.value);
+    return {{"op", operation.name},
+            {"arguments", arguments},
+            {"is_view", operation.body.is_view()},
+            {"accumulates", operation.accumulates},
+            {"writes_in_place", !operation.writes.empty()},
+            {"is_plain_call", is_plain_call(plan_.model, node, sharded)},
+            {"steps", steps},
+            {"results", operation.body.results}};
+  }
+
+  Json command(int index) {
+    const Program::Command& command = program_.commands[index];
+    const Instruction& instruction = plan_.instructions[index];
+    Json result = new_object();
+    if (const auto* op = instruction.as<Instruction::Op>()) {
+      const Node& node = graph_.nodes[op->node];
+      result["kernel"] = memoized(kernel_ids_, command.sharded.get(), [&] {
+        kernels_.push_back(kernel(node, *command.sharded));
+        return count(kernels_) - 1;
+      });
+      result["stream"] = source_node(plan_, op->node);
+      result["name"] = graph_.tensors[node.outputs[0]].name;
+    } else if (const auto* step = instruction.as<Instruction::Redistribution>()) {
+      result["move"] = to_string(step->move.kind);
+      result["axes"] = axes_json(step->move.axes);
+      result["joins_bucket"] = command.joins_bucket;
+      result["name"] = graph_.tensors[step->tensor].name;
+    } else {
+      const int output = instruction.as<Instruction::Output>()->index;
+      result["output"] = output;
+      result["name"] = graph_.outputs[output].name;
+    }
+    result["is_once"] = command.is_once;
+    result["reads"] = Json::array();
+    for (const int value : command.reads) result["reads"].push_back(index_or_null(value));
+    result["writes"] = command.writes;
+    return result;
+  }
+
+  const Plan& plan_;
+  const Graph& graph_;
+  const Program& program_;
+  std::vector<Json> layouts_, kernels_;
+  std::unordered_map<std::string, int> layout_ids_;
+  std::unordered_map<const ShardedBody*, int> kernel_ids_;
+};
+
+}  // namespace
+
+std::string program_to_json(const Plan& plan, const Program& program) {
+  return ProgramWriter(plan, program).write();
+}
+
+}  // namespace dtplan::io

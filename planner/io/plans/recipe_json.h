@@ -1,0 +1,11 @@
+#pragma once
+
+#include "planner/io/text/json.h"
+#include "planner/step/recipe.h"
+
+namespace dtplan::io {
+
+Json to_json(const Recipe& recipe);
+Recipe recipe_from_json(const Field& field);
+
+}  // namespace dtplan::io
