@@ -5,7 +5,7 @@
 #include "planner/base/parallel.h"
 #include "planner/base/text.h"
 #include "planner/io/results/trace_text.h"
-#include "planner/plan/layouts.h"
+#include "planner/strategies/layouts.h"
 
 namespace dtplan::app {
 

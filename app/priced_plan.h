@@ -3,7 +3,7 @@
 #include <string>
 
 #include "app/terminal.h"
-#include "planner/plan/planner.h"
+#include "planner/search/planner.h"
 
 namespace dtplan::app {
 

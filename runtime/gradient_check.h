@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/plan/plan.h"
-#include "planner/plan/run_report.h"
+#include "planner/runs/run_report.h"
 
 namespace dtplan::runtime {
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "planner/plan/program.h"
-#include "planner/plan/run_report.h"
+#include "planner/runs/run_report.h"
 #include "runtime/cpu/ranks.h"
 
 namespace dtplan::runtime {

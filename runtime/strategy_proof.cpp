@@ -4,7 +4,7 @@
 
 #include "planner/base/combinations.h"
 #include "planner/base/text.h"
-#include "planner/plan/split_catalog.h"
+#include "planner/problem/split_catalog.h"
 #include "runtime/cpu/elements.h"
 #include "runtime/inputs.h"
 #include "runtime/proof.h"

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "planner/ir/array.h"
-#include "planner/plan/model.h"
 #include "planner/sharding/sharded_body.h"
+#include "planner/step/model.h"
 
 namespace dtplan::runtime {
 

@@ -4,7 +4,7 @@
 #include "planner/lazy/dual_bound.h"
 #include "planner/lazy/shortlist_search.h"
 #include "planner/models/decoder.h"
-#include "planner/plan/solving.h"
+#include "planner/problem/solving.h"
 #include "tests/support/catch.h"
 #include "tests/support/fixtures.h"
 

@@ -1,8 +1,8 @@
 #include <regex>
 
 #include "planner/base/text.h"
-#include "planner/plan/layouts.h"
 #include "planner/plan/verify.h"
+#include "planner/strategies/layouts.h"
 #include "tests/support/catch.h"
 #include "tests/support/fixtures.h"
 

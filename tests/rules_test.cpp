@@ -1,5 +1,5 @@
 #include "planner/base/text.h"
-#include "planner/plan/split_catalog.h"
+#include "planner/problem/split_catalog.h"
 #include "tests/support/catch.h"
 #include "tests/support/fixtures.h"
 

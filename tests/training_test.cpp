@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "planner/plan/memory_profile.h"
-#include "planner/plan/planner.h"
 #include "planner/plan/timeline.h"
 #include "planner/plan/verify.h"
+#include "planner/search/planner.h"
 #include "planner/step/step_model.h"
 #include "planner/step/structure.h"
 #include "runtime/cpu/elements.h"

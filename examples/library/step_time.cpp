@@ -4,7 +4,7 @@
 
 #include "planner/base/error.h"
 #include "planner/io/documents.h"
-#include "planner/plan/planner.h"
+#include "planner/search/planner.h"
 
 int main(int argc, char** argv) {
   try {

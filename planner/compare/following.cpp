@@ -9,7 +9,7 @@
 #include "planner/compare/old_choices.h"
 #include "planner/compare/reordering.h"
 #include "planner/compare/transplant.h"
-#include "planner/plan/step_planner.h"
+#include "planner/search/step_planner.h"
 
 namespace dtplan {
 namespace {

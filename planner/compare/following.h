@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/plan/planner.h"
+#include "planner/search/planner.h"
 
 namespace dtplan {
 

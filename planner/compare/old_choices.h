@@ -1,7 +1,7 @@
 #pragma once
 
-#include "planner/plan/formulation.h"
-#include "planner/plan/planner.h"
+#include "planner/problem/formulation.h"
+#include "planner/search/planner.h"
 
 namespace dtplan {
 

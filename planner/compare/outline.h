@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "planner/plan/model.h"
+#include "planner/step/model.h"
 
 namespace dtplan {
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/plan/planner.h"
+#include "planner/search/planner.h"
 
 namespace dtplan {
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "planner/plan/planner.h"
+#include "planner/search/planner.h"
 
 namespace dtplan {
 

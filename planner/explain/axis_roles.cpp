@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "planner/plan/cut_propagation.h"
+#include "planner/problem/cut_propagation.h"
 
 namespace dtplan {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "planner/base/overloaded.h"
 #include "planner/base/text.h"
-#include "planner/plan/split_catalog.h"
+#include "planner/problem/split_catalog.h"
 
 namespace dtplan {
 namespace {

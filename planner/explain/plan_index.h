@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "planner/plan/memory_profile.h"
-#include "planner/plan/planner.h"
 #include "planner/plan/timeline.h"
+#include "planner/search/planner.h"
 
 namespace dtplan {
 

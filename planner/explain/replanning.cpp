@@ -4,7 +4,7 @@
 
 #include "planner/base/parallel.h"
 #include "planner/compare/following.h"
-#include "planner/plan/layouts.h"
+#include "planner/strategies/layouts.h"
 
 namespace dtplan {
 namespace {

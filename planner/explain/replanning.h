@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/plan/planner.h"
+#include "planner/search/planner.h"
 
 /// Planning a finished plan's graph again, with one thing changed. `options` are those that it was made with.
 namespace dtplan {

@@ -8,9 +8,9 @@
 #include "planner/base/parallel.h"
 #include "planner/compare/old_choices.h"
 #include "planner/explain/window.h"
-#include "planner/plan/layout_states.h"
 #include "planner/plan/pytorch_limits.h"
-#include "planner/plan/solving.h"
+#include "planner/problem/solving.h"
+#include "planner/strategies/layout_states.h"
 
 namespace dtplan {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "planner/plan/formulation.h"
+#include "planner/problem/formulation.h"
 #include "planner/solver/prices.h"
 
 /// The search for meshes whose tables would be too large to fill.

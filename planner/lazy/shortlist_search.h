@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/plan/solving.h"
+#include "planner/problem/solving.h"
 
 namespace dtplan::lazy {
 

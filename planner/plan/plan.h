@@ -9,9 +9,9 @@
 
 #include "planner/base/units.h"
 #include "planner/cost/cluster.h"
-#include "planner/plan/model.h"
 #include "planner/sharding/move.h"
 #include "planner/sharding/sharded_body.h"
+#include "planner/step/model.h"
 #include "planner/step/recipe.h"
 
 namespace dtplan {

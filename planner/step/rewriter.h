@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/plan/model.h"
+#include "planner/step/model.h"
 
 namespace dtplan {
 

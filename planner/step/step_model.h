@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/plan/model.h"
+#include "planner/step/model.h"
 #include "planner/step/recipe.h"
 
 namespace dtplan {

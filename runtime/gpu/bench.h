@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/plan/bench_report.h"
+#include "planner/runs/bench_report.h"
 #include "runtime/gpu/crew.h"
 
 namespace dtplan::runtime::gpu {

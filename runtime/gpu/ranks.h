@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "planner/plan/run_report.h"
+#include "planner/runs/run_report.h"
 #include "runtime/cpu/ranks.h"
 #include "runtime/gpu/crew.h"
 #include "runtime/gpu/tape.h"

@@ -12,10 +12,9 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-san
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/planner/*.cpp)
 if(DTPLAN_FUZZ)
   set(program fuzz_readers)
-  list(FILTER sources EXCLUDE REGEX "/planner/(compare|explain|io/report|io/results|lazy|solver)/")
+  list(FILTER sources EXCLUDE REGEX "/planner/(compare|explain|io/report|io/results|lazy|solver|problem|strategies|search)/")
   list(APPEND sources ${root}/planner/solver/integer_lists.cpp)
-  set(searching dense_problem formulation layouts layout_states placement_options planner prefetch search_space searches solving
-    [a-z]*_search step_planner step_catalog eager read_back access split_catalog weight_roles calibration)
+  set(searching prefetch slack calibration)
   set(writing [a-z]*_writer problem_export program_json)
   foreach(name IN LISTS searching writing)
     list(FILTER sources EXCLUDE REGEX "/${name}\\.cpp$")
@@ -28,7 +27,7 @@ else()
   list(FILTER sources EXCLUDE REGEX "/planner/(compare|explain|models|io)/")
   file(GLOB runtime CONFIGURE_DEPENDS ${root}/runtime/*.cpp ${root}/runtime/cpu/*.cpp ${root}/runtime/symmetric/*.cpp)
   list(APPEND sources ${runtime})
-  set(common_headers ${root}/planner/ops/aten/families.h ${root}/planner/plan/planner.h ${root}/planner/plan/solving.h)
+  set(common_headers ${root}/planner/ops/aten/families.h ${root}/planner/search/planner.h ${root}/planner/problem/solving.h)
 endif()
 
 # Most of the time to build goes on the standard library's templates. With these flags it is spent once.

@@ -5,8 +5,8 @@
 
 #include "planner/base/text.h"
 #include "planner/ops/graph_builder.h"
-#include "planner/plan/planner.h"
 #include "planner/plan/verify.h"
+#include "planner/search/planner.h"
 #include "runtime/inputs.h"
 #include "runtime/proof.h"
 

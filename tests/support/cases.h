@@ -3,7 +3,7 @@
 #include <string>
 
 #include "planner/ir/array.h"
-#include "planner/plan/model.h"
+#include "planner/step/model.h"
 
 namespace dtplan::test {
 

@@ -4,8 +4,8 @@
 #include <random>
 #include <string>
 
-#include "planner/plan/planner.h"
-#include "planner/plan/run_report.h"
+#include "planner/runs/run_report.h"
+#include "planner/search/planner.h"
 
 namespace dtplan::test {
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "planner/io/graphs/symbolic_size.h"
-#include "planner/plan/model.h"
+#include "planner/step/model.h"
 
 namespace dtplan::io {
 

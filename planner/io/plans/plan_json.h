@@ -4,7 +4,7 @@
 
 #include "planner/io/text/json.h"
 #include "planner/plan/plan.h"
-#include "planner/step/throughput.h"
+#include "planner/plan/throughput.h"
 
 /// The format dtplan.plan/1.
 namespace dtplan::io {

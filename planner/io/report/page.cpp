@@ -7,8 +7,8 @@
 #include "planner/io/hardware/hardware_json.h"
 #include "planner/io/plans/plan_json.h"
 #include "planner/io/results/explain_json.h"
+#include "planner/plan/throughput.h"
 #include "planner/step/recipe_text.h"
-#include "planner/step/throughput.h"
 
 namespace dtplan::io {
 namespace {

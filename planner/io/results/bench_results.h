@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "planner/plan/bench_report.h"
+#include "planner/runs/bench_report.h"
 
 /// What `bench` prints.
 namespace dtplan::io {

@@ -4,7 +4,7 @@
 
 #include "planner/io/text/json.h"
 #include "planner/plan/program.h"
-#include "planner/plan/run_report.h"
+#include "planner/runs/run_report.h"
 
 /// What a run on GPUs measured, beside what its plan predicted.
 namespace dtplan::io {

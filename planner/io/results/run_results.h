@@ -3,7 +3,7 @@
 #include <string>
 
 #include "planner/plan/program.h"
-#include "planner/plan/run_report.h"
+#include "planner/runs/run_report.h"
 
 /// What `run` and `verify` print. Each ends in a newline.
 namespace dtplan::io {

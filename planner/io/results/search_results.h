@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "planner/plan/mesh_search.h"
+#include "planner/search/mesh_search.h"
 
 /// What `search` prints.
 namespace dtplan::io {

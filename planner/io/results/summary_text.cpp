@@ -9,8 +9,8 @@
 #include "planner/compare/plan_words.h"
 #include "planner/explain/layer_names.h"
 #include "planner/io/text/text_table.h"
+#include "planner/plan/throughput.h"
 #include "planner/step/recipe_text.h"
-#include "planner/step/throughput.h"
 
 namespace dtplan::io {
 namespace {

@@ -1,0 +1,53 @@
+#include "planner/plan/throughput.h"
+
+#include <algorithm>
+
+#include "planner/passes/dead_code.h"
+#include "planner/step/microbatches.h"
+
+namespace dtplan {
+namespace {
+
+double contraction_flops(const Body& body) {
+  double total = 0;
+  for (const Step& step : body.steps) {
+    const auto* contract = step.as<prim::Contract>();
+    if (contract == nullptr) continue;
+    const Shape& rhs = body.steps[step.operands[1]].type.shape;
+    double flops = 2 * static_cast<double>(element_count(body.steps[step.operands[0]].type.shape));
+    for (int dim = 0; dim < count(rhs); ++dim) {
+      if (std::ranges::count(contract->lhs, contract->rhs[dim]) == 0) flops *= static_cast<double>(rhs[dim]);
+    }
+    total += flops;
+  }
+  return total * body.dense_share / (body.causal_rows ? 2 : 1);
+}
+
+}  // namespace
+
+Throughput throughput(const Graph& source, Nanoseconds step_time, const Mesh& mesh, const Cluster& cluster) {
+  Throughput result;
+  if (step_time == 0) return result;
+  auto items = static_cast<double>(batch_size(source));
+  if (const auto batch = std::ranges::find(source.inputs, InputKind::input, &GraphInput::kind);
+      batch != source.inputs.end()) {
+    const TensorType& type = source.tensors[batch->tensor].type;
+    result.counts_tokens = type.rank() == 2 && !is_floating(type.dtype);
+    if (result.counts_tokens) items = static_cast<double>(element_count(type.shape));
+  }
+  const std::vector<bool> live = live_nodes(source);
+  std::unordered_map<const Operation*, double> known;
+  double flops = 0;
+  for (int index = 0; index < count(source.nodes); ++index) {
+    const Node& node = source.nodes[index];
+    if (live[index])
+      flops += memoized(known, node.operation.get(), [&] { return contraction_flops(node.body()); });
+  }
+  const double gpu_seconds = 1e-9 * static_cast<double>(step_time) * mesh.rank_count();
+  result.per_second_per_gpu = items / gpu_seconds;
+  if (cluster.gpu.peak_half_tflops > 0)
+    result.mfu = flops / (gpu_seconds * 1e12 * cluster.gpu.peak_half_tflops);
+  return result;
+}
+
+}  // namespace dtplan

@@ -1,0 +1,280 @@
+#include "planner/problem/formulation.h"
+
+#include <numeric>
+
+#include "planner/base/parallel.h"
+#include "planner/step/structure.h"
+
+namespace dtplan {
+namespace {
+
+template <class Keeps>
+std::vector<int> states_where(const RouteTable& routes, Keeps&& keeps) {
+  std::vector<int> states;
+  for (int state = 0; state < routes.size(); ++state) {
+    if (keeps(routes.placement(state))) states.push_back(state);
+  }
+  return states;
+}
+
+/// Where the uses fall into an early and a late group, as in a forward and a backward pass; 0 if they don't.
+size_t first_late_use(std::span<const Schedule::Use> uses) {
+  constexpr int kLeastGap = 8;
+  for (size_t use = 1; use < uses.size(); ++use) {
+    const int gap = uses[use].stage - uses[use - 1].stage;
+    if (gap >= kLeastGap && 2 * gap > uses.back().stage - uses.front().stage) return use;
+  }
+  return 0;
+}
+
+}  // namespace
+
+Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
+    : space_(space),
+      is_explicit_(is_explicit),
+      is_background_(background_tensors(space.graph(), space.roles())),
+      access_of_tensor_(space.graph().tensors.size(), kNone),
+      input_ports_(space.graph().inputs.size()),
+      input_holders_(input_ports_.size()),
+      output_ports_(space.graph().outputs.size()),
+      stage_nodes_(space.schedule().stages().size(), kNone) {
+  const Graph& graph = space.graph();
+  const std::vector<Schedule::Stage>& stages = space.schedule().stages();
+  std::vector<std::vector<TensorId>> gradients(graph.inputs.size());
+  for (const GraphOutput& output : graph.outputs) {
+    if (output.placed_like() != kNone) gradients[output.placed_like()].push_back(output.tensor);
+  }
+  for (int input = 0; input < count(graph.inputs); ++input) add_input_node(input, gradients[input]);
+  for (int stage = 0; stage < count(stages); ++stage) add_stage_node(stage);
+  for (int input = 0; input < count(graph.inputs); ++input) connect_input(input);
+  for (int stage = 0; stage < count(stages); ++stage) {
+    if (stages[stage].node == kNone) continue;
+    const Node& node = graph.nodes[stages[stage].node];
+    for (int result = 0; result < count(node.outputs); ++result) {
+      connect_result(node.outputs[result], stage, operand_port(stage, count(node.inputs) + result));
+    }
+  }
+  std::ranges::stable_sort(transfers_, {}, &Transfer::stage);
+  accesses_.resize(accessed_.size());
+  parallel_for(count(accessed_), threads,
+               [&](int id) { accesses_[id] = std::make_unique<Access>(space, accessed_[id]); });
+}
+
+std::span<const Formulation::Transfer> Formulation::transfers(int stage) const {
+  return {std::ranges::lower_bound(transfers_, stage, {}, &Transfer::stage),
+          std::ranges::upper_bound(transfers_, stage, {}, &Transfer::stage)};
+}
+
+int Formulation::runs(int op) const {
+  return op == kNone || space_.graph().nodes[op].phase == Phase::update ? 1 : space_.graph().microbatches;
+}
+
+bool Formulation::outlives_microbatch(TensorId root) const {
+  const Graph& graph = space_.graph();
+  const int producer = graph.tensors[root].producer;
+  return graph.microbatches > 1 && producer != kNone && graph.nodes[producer].operation->accumulates;
+}
+
+double Formulation::op_cost(int op, int strategy) const {
+  const StrategySet& strategies = space_.strategies(op);
+  return static_cast<double>(strategies.times[strategy]) * runs(op) +
+         (is_explicit_ && strategies.communicates[strategy] ? 2 * kUnaskedCollective : 0);
+}
+
+int Formulation::kind_id(int subject, int list) {
+  return memoized(kind_ids_, {subject, list}, [&] { return count(kind_ids_); });
+}
+
+Formulation::Port Formulation::port(int node, const std::vector<int>& states) {
+  return {node, memoized(list_ids_, states, [&] {
+            lists_.push_back(states);
+            return count(lists_) - 1;
+          })};
+}
+
+Formulation::Port Formulation::new_port(TensorId tensor, const std::vector<int>& states, int stage) {
+  const Port added = port(count(nodes_), states);
+  nodes_.push_back({count(states), kind_id(space_.routes_id(tensor), added.list), stage});
+  return added;
+}
+
+Formulation::Port Formulation::operand_port(int stage, int operand) {
+  const int op = space_.schedule().stages()[stage].node;
+  return {stage_nodes_[stage], memoized(known_lists_, {space_.strategies_id(op), operand}, [&] {
+            return port(kNone, space_.strategies(op).placements[operand]).list;
+          })};
+}
+
+Formulation::Port Formulation::new_holder(TensorId root, int stage) {
+  const int states = space_.routes(root).size();
+  const int list = memoized(known_lists_, {kNone, states}, [&] {
+    std::vector<int> all(states);
+    std::iota(all.begin(), all.end(), 0);
+    return port(kNone, all).list;
+  });
+  nodes_.push_back({states, kind_id(space_.routes_id(root), list), stage, kNone, root});
+  return {count(nodes_) - 1, list};
+}
+
+void Formulation::add_input_node(int input, const std::vector<TensorId>& gradients) {
+  const GraphInput& given = space_.graph().inputs[input];
+  const RouteTable& routes = space_.routes(given.tensor);
+  const Uses uses = space_.schedule().uses(given.tensor);
+  const int stage = uses.empty() ? 0 : uses.front().stage;
+  if (const auto pin = space_.pins().tensors.find(given.tensor); pin != space_.pins().tensors.end()) {
+    input_ports_[input] = new_port(given.tensor, {routes.find(pin->second)}, stage);
+    return;
+  }
+  std::vector<int> key = {space_.routes_id(given.tensor), static_cast<int>(given.kind)};
+  for (const TensorId gradient : gradients) key.push_back(space_.routes_id(gradient));
+  const auto suits = [&](const Placement& placement) {
+    return may_arrive_in(placement, given.kind, space_.graph().tensors[given.tensor].type.shape,
+                         space_.mesh()) &&
+           std::ranges::all_of(
+               gradients, [&](TensorId gradient) { return space_.routes(gradient).find(placement) >= 0; });
+  };
+  input_ports_[input] = new_port(
+      given.tensor, memoized(arrival_states_, key, [&] { return states_where(routes, suits); }), stage);
+}
+
+void Formulation::add_output_node(int output, int stage) {
+  const Graph& graph = space_.graph();
+  const TensorId tensor = graph.outputs[output].tensor;
+  const int like = graph.outputs[output].placed_like();
+  const RouteTable& routes = space_.routes(tensor);
+  if (const auto pin = space_.pins().outputs.find(output); pin != space_.pins().outputs.end()) {
+    output_ports_[output] = new_port(tensor, {routes.find(pin->second)}, stage);
+  } else if (like != kNone) {
+    // The parameter's own node chooses for its gradient too.
+    const RouteTable& parameter = space_.routes(graph.inputs[like].tensor);
+    std::vector<int> same = states(input_ports_[like]);
+    for (int& state : same) state = routes.find(parameter.placement(state));
+    output_ports_[output] = port(input_ports_[like].node, same);
+  } else {
+    const Shape& shape = graph.tensors[tensor].type.shape;
+    const auto suits = [&](const Placement& placement) {
+      return is_explicit_ || may_end_in(placement, shape, space_.mesh());
+    };
+    output_ports_[output] = new_port(tensor, states_where(routes, suits), stage);
+  }
+}
+
+void Formulation::add_stage_node(int stage) {
+  const auto [node, output] = space_.schedule().stages()[stage];
+  if (node == kNone) {
+    add_output_node(output, stage);
+    const GraphOutput& given = space_.graph().outputs[output];
+    if (!replaces_input(space_.graph(), given) && !outlives_microbatch(given.tensor))
+      add_holding(output_ports_[output], given.tensor, stage + 1, moments());
+    return;
+  }
+  stage_nodes_[stage] = count(nodes_);
+  nodes_.push_back({space_.strategies(node).size(), kind_id(space_.strategies_id(node), kNone), stage, node});
+}
+
+void Formulation::connect_input(int input) {
+  const TensorId root = space_.graph().inputs[input].tensor;
+  Uses uses = space_.schedule().uses(root);
+  // An input that nothing reads takes no memory: an export lists a tied weight once for each of its names.
+  if (uses.empty()) return;
+  add_holding(input_ports_[input], root, 0, moments());
+  // The optimizer reads an input as it is stored.
+  const auto is_update = [&](const Schedule::Use& use) {
+    const int node = space_.schedule().stages()[use.stage].node;
+    return node != kNone && space_.graph().nodes[node].phase == Phase::update;
+  };
+  const size_t in_passes = std::ranges::find_if(uses, is_update) - uses.begin();
+  serve(input_ports_[input], uses.subspan(in_passes));
+  uses = uses.first(in_passes);
+  if (uses.size() <= 1) {
+    serve(input_ports_[input], uses);
+    return;
+  }
+  const Port holder = input_holders_[input] = add_side_holder(input_ports_[input], root, uses);
+  // A weight that is gathered anew for the backward pass serves all of that pass's ops.
+  const size_t late = space_.roles()[root] == TensorRole::parameter ? first_late_use(uses) : 0;
+  if (late == 0) {
+    serve(holder, uses);
+  } else {
+    serve_together(holder, root, uses.first(late));
+    serve_together(holder, root, uses.subspan(late));
+  }
+}
+
+void Formulation::serve_together(Port source, TensorId root, Uses uses) {
+  serve(uses.size() > 1 ? add_side_holder(source, root, uses) : source, uses);
+}
+
+void Formulation::connect_result(TensorId root, int stage, Port origin) {
+  Uses uses = space_.schedule().uses(root);
+  Port owner = origin;
+  int owned_since = stage;
+  // A sum over micro-batches is there before the last of them starts, and stays when it has been moved.
+  const bool is_sum = outlives_microbatch(root);
+  if (is_sum) add_holding(origin, root, 0, moments());
+  // Moves the tensor into `next`'s placement for the first of the remaining uses, and frees the old buffer.
+  const auto hand_over = [&](Port next) {
+    add_transfer(owner, next, root, uses.front().stage);
+    if (!is_sum || owner.node != origin.node) add_holding(owner, root, owned_since, uses.front().stage + 1);
+    owner = next;
+    owned_since = uses.front().stage + 1;
+  };
+  const auto pin = space_.pins().tensors.find(root);
+  if (pin != space_.pins().tensors.end() && !uses.empty()) {
+    hand_over(new_port(root, {space_.routes(root).find(pin->second)}, uses.front().stage));
+  } else if (uses.size() > 1) {
+    hand_over(new_holder(root, uses.front().stage));
+  }
+  // Early and late readers each get a holder, so that a tensor can be gathered for both yet kept small
+  // between.
+  if (const size_t late = first_late_use(uses); late > 0) {
+    serve_together(owner, root, uses.first(late));
+    uses = uses.subspan(late);
+    if (uses.size() > 1) hand_over(new_holder(root, uses.front().stage));
+  }
+  serve(owner, uses);
+  if (is_sum && !uses.empty() && uses.back().slot == kNone) transfers_.back().copy_end = moments();
+  if (!is_sum || owner.node != origin.node)
+    add_holding(owner, root, owned_since, (uses.empty() ? stage : uses.back().stage) + 1);
+}
+
+Formulation::Port Formulation::add_side_holder(Port source, TensorId root, Uses uses) {
+  const Port holder = new_holder(root, uses.front().stage);
+  add_transfer(source, holder, root, uses.front().stage);
+  transfers_.back().copy_end = uses.back().stage + 1;
+  return holder;
+}
+
+void Formulation::serve(Port holder, Uses uses) {
+  for (const Schedule::Use& use : uses) {
+    const Port target = use.slot == kNone ? output_ports_[space_.schedule().stages()[use.stage].output]
+                                          : operand_port(use.stage, use.slot);
+    add_transfer(holder, target, use.tensor, use.stage);
+  }
+}
+
+void Formulation::add_transfer(Port source, Port target, TensorId tensor, int stage) {
+  const int reader = nodes_[target.node].op;
+  const bool must_be_local =
+      is_explicit_ && (reader == kNone || !is_redistribute(space_.graph().nodes[reader]));
+  transfers_.push_back({source, target, tensor, access_id(tensor), stage, must_be_local, 0,
+                        runs(space_.schedule().stages()[stage].node), is_background_[tensor]});
+}
+
+void Formulation::add_holding(Port port, TensorId tensor, int begin, int end) {
+  if (begin < end) holdings_.push_back({port, tensor, begin, end});
+}
+
+int Formulation::access_id(TensorId tensor) {
+  if (access_of_tensor_[tensor] != kNone) return access_of_tensor_[tensor];
+  std::vector<int> key = {space_.routes_id(space_.schedule().root(tensor)), space_.routes_id(tensor)};
+  for (const Schedule::ViewStep& view : space_.schedule().views(tensor)) {
+    key.insert(key.end(), {space_.catalog().operation_id(view.node), view.result});
+  }
+  return access_of_tensor_[tensor] = memoized(access_ids_, key, [&] {
+           accessed_.push_back(tensor);
+           return count(accessed_) - 1;
+         });
+}
+
+}  // namespace dtplan

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "planner/problem/access.h"
+#include "planner/solver/problem.h"
+
+namespace dtplan {
+
+/// For each node, some of its states, ascending. An empty list stands for all, and so does having no lists.
+using Shortlists = std::vector<std::vector<int>>;
+
+/// The search space as a graph of choices. It holds no tables: problem() makes those, for the states asked
+/// for.
+///
+/// There is a node for each input, op and output. A tensor with several readers also gets holders: nodes that
+/// pick a placement to keep it in, so that a move which serves several readers is made and charged once.
+/// A moment is a stage. A buffer lives to the end of the last stage that reads it; inputs live throughout.
+class Formulation {
+ public:
+  static constexpr double kUnaskedCollective = 1e13;
+
+  struct ChoiceNode {
+    int states;
+    int kind;               ///< Nodes of one kind have the same states.
+    int stage;              ///< Where it first matters.
+    int op = kNone;         ///< The graph's node, if it picks a strategy.
+    TensorId held = kNone;  ///< The root, if it is a holder.
+  };
+  /// A node, seen as a choice of one tensor's placement.
+  struct Port {
+    int node = kNone;
+    int list = kNone;  ///< Which list maps the node's states to indices in the tensor's route table.
+  };
+  /// The bringing of `tensor` into `target`'s placement, from its root in `source`'s.
+  struct Transfer {
+    Port source, target;
+    TensorId tensor;
+    int access;
+    int stage;
+    bool must_be_local;
+    /// If the placements differ, the result lives beside its source from after the stage until this moment.
+    int copy_end = 0;
+    int runs = 1;  ///< In one step.
+    bool is_background = false;
+  };
+  /// A buffer in `port`'s placement, during moments [begin, end).
+  struct Holding {
+    Port port;
+    TensorId tensor;
+    int begin, end;
+  };
+
+  /// `space` must outlive this. If `is_explicit`, a collective that the graph does not ask for costs more
+  /// than any plan without one, and outputs may be left partial.
+  explicit Formulation(SearchSpace& space, bool is_explicit = false, int threads = 1);
+
+  SearchSpace& space() const { return space_; }
+  int moments() const { return count(stage_nodes_) + 1; }  // The last is after the step.
+  const std::vector<ChoiceNode>& nodes() const { return nodes_; }
+  /// By stage, and within one in the order in which they are made.
+  const std::vector<Transfer>& transfers() const { return transfers_; }
+  std::span<const Transfer> transfers(int stage) const;
+  const std::vector<Holding>& holdings() const { return holdings_; }
+  const Access& access(const Transfer& transfer) const { return *accesses_[transfer.access]; }
+  /// How often the graph's node `op` runs in one step; an output's stage, which has kNone, runs once.
+  int runs(int op) const;
+  /// What a transfer's time is multiplied by in the objective.
+  double weight(const Transfer& transfer) const {
+    return transfer.runs * (transfer.is_background ? background_weight_ : 1);
+  }
+  /// See Plan::background_weight. It starts as 1.
+  void set_background_weight(double weight) { background_weight_ = weight; }
+  /// Keeps room for one more tensor of an input's type and placement, throughout.
+  void reserve_like(int input) {
+    add_holding(input_ports_[input], space_.graph().inputs[input].tensor, 0, moments());
+  }
+  /// What all runs of the graph's node `op` cost under one of its strategies.
+  double op_cost(int op, int strategy) const;
+
+  const std::vector<int>& states(const Port& port) const { return lists_[port.list]; }
+  int state(const Port& port, const solver::Choice& choice) const { return states(port)[choice[port.node]]; }
+  const Port& input_port(int input) const { return input_ports_[input]; }
+  /// The holder of an input that has several readers; its node is kNone for any other.
+  const Port& input_holder(int input) const { return input_holders_[input]; }
+  const Port& output_port(int output) const { return output_ports_[output]; }
+  int op_node(int stage) const { return stage_nodes_[stage]; }
+
+  /// The dense problem over the states listed, which it numbers from 0.
+  solver::Problem problem(const Shortlists& shortlists = {}, int threads = 1) const;
+
+ private:
+  using Uses = std::span<const Schedule::Use>;
+
+  Port port(int node, const std::vector<int>& states);
+  Port new_port(TensorId tensor, const std::vector<int>& states, int stage);
+  Port operand_port(int stage, int operand);
+  Port new_holder(TensorId root, int stage);
+  void add_input_node(int input, const std::vector<TensorId>& gradients);
+  void add_output_node(int output, int stage);
+  void add_stage_node(int stage);
+  void connect_input(int input);
+  void connect_result(TensorId root, int stage, Port origin);
+  void serve(Port holder, Uses uses);
+  void serve_together(Port source, TensorId root, Uses uses);
+  bool outlives_microbatch(TensorId root) const;
+  /// A holder that lives beside its source while `uses` last.
+  Port add_side_holder(Port source, TensorId root, Uses uses);
+  void add_transfer(Port source, Port target, TensorId tensor, int stage);
+  void add_holding(Port port, TensorId tensor, int begin, int end);
+  int access_id(TensorId tensor);
+  int kind_id(int subject, int list);
+
+  SearchSpace& space_;
+  bool is_explicit_;
+  double background_weight_ = 1;
+  std::vector<bool> is_background_;
+  std::vector<ChoiceNode> nodes_;
+  std::vector<Transfer> transfers_;
+  std::vector<Holding> holdings_;
+  std::deque<std::vector<int>> lists_;
+  HashMap<std::vector<int>, int> list_ids_, access_ids_;
+  HashMap<std::vector<int>, std::vector<int>> arrival_states_;
+  HashMap<std::array<int, 2>, int> kind_ids_, known_lists_;
+  std::vector<int> access_of_tensor_;
+  std::vector<TensorId> accessed_;
+  std::vector<std::unique_ptr<Access>> accesses_;
+  std::vector<Port> input_ports_, input_holders_, output_ports_;
+  std::vector<int> stage_nodes_;
+};
+
+}  // namespace dtplan

@@ -1,0 +1,95 @@
+#include "planner/problem/read_back.h"
+
+#include <algorithm>
+
+namespace dtplan {
+namespace {
+
+class InstructionWriter {
+ public:
+  InstructionWriter(const Formulation& formulation, const solver::Choice& choice,
+                    std::vector<Instruction>& out)
+      : formulation_(formulation),
+        space_(formulation.space()),
+        choice_(choice),
+        out_(out),
+        made_(space_.graph().tensors.size()) {}
+
+  void write_stage(int stage) {
+    for (const Formulation::Transfer& transfer : formulation_.transfers(stage)) write_transfer(transfer);
+    const auto [node, output] = space_.schedule().stages()[stage];
+    if (node == kNone) {
+      out_.push_back({Instruction::Output{output}});
+    } else {
+      out_.push_back({Instruction::Op{node, space_.strategy(node, choice_[formulation_.op_node(stage)])}});
+    }
+  }
+
+ private:
+  /// The instruction that made the buffer behind a tensor in a placement; 0 for a root as it was produced.
+  size_t& buffer(TensorId tensor, const Placement& placement, size_t otherwise) {
+    auto& made = made_[tensor];
+    const auto found = std::ranges::find(made, placement, &std::pair<Placement, size_t>::first);
+    return (found != made.end() ? *found : made.emplace_back(placement, otherwise)).second;
+  }
+
+  void write_route(TensorId tensor, const std::vector<int>& stops) {
+    const RouteTable& routes = space_.routes(tensor);
+    for (size_t next = 1; next < stops.size(); ++next) {
+      const Placement& before = routes.placement(stops[next - 1]);
+      const Placement& after = routes.placement(stops[next]);
+      out_.push_back({Instruction::Redistribution{tensor, before, after, find_move(before, after).value()}});
+      buffer(tensor, after, 0) = out_.size();
+    }
+  }
+
+  void write_transfer(const Formulation::Transfer& transfer) {
+    const TensorId root = space_.schedule().root(transfer.tensor);
+    const Access::Routes routes = formulation_.access(transfer).routes(
+        formulation_.state(transfer.source, choice_), formulation_.state(transfer.target, choice_));
+    write_route(root, routes.of_root);
+
+    const Placement* placement = &space_.routes(root).placement(routes.of_root.back());
+    const size_t storage = buffer(root, *placement, 0);
+    for (const Schedule::ViewStep& view : space_.schedule().views(transfer.tensor)) {
+      const Strategy& strategy =
+          space_.catalog().of(view.node).through_view(*placement, space_.mesh()).value();
+      const std::vector<TensorId>& results = space_.graph().nodes[view.node].outputs;
+      placement = &strategy.outputs[view.result];
+      // A view is written again only if it would look at another buffer than last time.
+      if (buffer(results[view.result], *placement, storage + 1) == storage) continue;
+      out_.push_back({Instruction::Op{view.node, strategy, true}});
+      for (size_t result = 0; result < results.size(); ++result)
+        buffer(results[result], strategy.outputs[result], 0) = storage;
+    }
+    write_route(transfer.tensor, routes.of_view);
+  }
+
+  const Formulation& formulation_;
+  SearchSpace& space_;
+  const solver::Choice& choice_;
+  std::vector<Instruction>& out_;
+  std::vector<std::vector<std::pair<Placement, size_t>>> made_;
+};
+
+}  // namespace
+
+void read_back(const Formulation& formulation, const solver::Choice& choice, Plan& plan) {
+  const SearchSpace& space = formulation.space();
+  const Graph& graph = space.graph();
+  plan.inputs.clear();
+  plan.outputs.clear();
+  plan.instructions.clear();
+  for (int input = 0; input < count(graph.inputs); ++input) {
+    plan.inputs.push_back(space.routes(graph.inputs[input].tensor)
+                              .placement(formulation.state(formulation.input_port(input), choice)));
+  }
+  for (int output = 0; output < count(graph.outputs); ++output) {
+    plan.outputs.push_back(space.routes(graph.outputs[output].tensor)
+                               .placement(formulation.state(formulation.output_port(output), choice)));
+  }
+  InstructionWriter writer(formulation, choice, plan.instructions);
+  for (int stage = 0; stage < count(space.schedule().stages()); ++stage) writer.write_stage(stage);
+}
+
+}  // namespace dtplan

@@ -1,0 +1,129 @@
+#include "planner/problem/search_space.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "planner/base/combinations.h"
+#include "planner/base/parallel.h"
+
+namespace dtplan {
+
+SearchSpace::SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads,
+                         SplitFilter allows)
+    : graph_(graph),
+      pins_(pins),
+      costs_(costs),
+      bucketed_costs_(costs.in_buckets_of(typical_bucket(graph))),
+      roles_(tensor_roles(graph)),
+      schedule_(graph, pins),
+      catalog_(graph, allows),
+      options_(graph, pins, costs.mesh(), schedule_, catalog_),
+      routes_ids_(graph.tensors.size(), kNone),
+      strategies_ids_(graph.nodes.size(), kNone) {
+  build_route_tables(threads);
+  build_strategy_sets(threads);
+}
+
+void SearchSpace::build_route_tables(int threads) {
+  std::vector<TensorId> examples;
+  HashMap<std::vector<double>, int> ids;
+  std::vector<double> key;
+  const auto is_bucketed = [&](TensorId tensor) { return roles_[tensor] != TensorRole::activation; };
+  const auto need = [&](TensorId tensor) {
+    if (routes_ids_[tensor] != kNone) return;
+    const TensorType& type = graph_.tensors[tensor].type;
+    key = {static_cast<double>(size_of(type.dtype)), static_cast<double>(type.rank()),
+           is_bucketed(tensor) ? 1.0 : 0.0};
+    key.insert(key.end(), type.shape.begin(), type.shape.end());
+    options_.append_key(tensor, key);
+    routes_ids_[tensor] = memoized(ids, key, [&] {
+      examples.push_back(tensor);
+      return count(examples) - 1;
+    });
+  };
+  for (const GraphInput& input : graph_.inputs) need(input.tensor);
+  for (const GraphOutput& output : graph_.outputs) need(output.tensor);
+  for (const Schedule::Stage& stage : schedule_.stages()) {
+    if (stage.node != kNone)
+      for_each_operand(graph_.nodes[stage.node], [&](TensorId tensor, int) { need(tensor); });
+  }
+  routes_.resize(examples.size());
+  parallel_for(count(examples), threads, [&](int id) {
+    const TensorType& type = graph_.tensors[examples[id]].type;
+    routes_[id] = std::make_unique<RouteTable>(type, options_.placements(examples[id]),
+                                               is_bucketed(examples[id]) ? bucketed_costs_ : costs_);
+  });
+}
+
+StrategySet SearchSpace::strategies_of(int node) const {
+  const Node& op = graph_.nodes[node];
+  const Body& body = op.body();
+  std::vector<std::vector<const Split*>> per_axis(mesh().axis_count());
+  for (int axis = 0; axis < mesh().axis_count(); ++axis) {
+    for (const int id : splits(node)) {
+      const Split& split = catalog_.of(node)[id];
+      bool suits = true;
+      for_each_operand(op, [&](TensorId tensor, int value) {
+        suits = suits && options_.offers(tensor, axis, split.values[value].made);
+      });
+      if (suits) per_axis[axis].push_back(&split);
+    }
+  }
+
+  StrategySet set{{}, {}, std::vector<std::vector<int>>(op.inputs.size() + op.outputs.size())};
+  std::unordered_set<std::vector<int>, Hash> seen;
+  std::vector<int> states;
+  for_each_combination(per_axis, [&](const std::vector<const Split*>& splits) {
+    const std::optional<ShardedBody> sharded = combine_splits(splits, mesh());
+    if (!sharded) return;
+    states.clear();
+    for_each_operand(op, [&](TensorId tensor, int value) {
+      states.push_back(routes(tensor).find(sharded->values[value].held()));
+    });
+    if (std::ranges::count(states, -1) > 0 || !seen.insert(states).second) return;
+    if (!follows_from_operands(catalog_.of(node).splitter(), *sharded, mesh())) return;
+    const OpCost cost = costs_.op_cost(body, *sharded);
+    set.times.push_back(cost.total());
+    set.communicates.push_back(!cost.exchanges.empty());
+    auto state = states.begin();
+    for (int operand = 0; operand < count(set.placements); ++operand) {
+      if (operand >= body.input_count() || body.reads[operand]) set.placements[operand].push_back(*state++);
+    }
+  });
+  return set;
+}
+
+void SearchSpace::build_strategy_sets(int threads) {
+  std::vector<int> examples;
+  HashMap<std::vector<int>, int> ids;
+  std::vector<int> key;
+  for (const Schedule::Stage& stage : schedule_.stages()) {
+    if (stage.node == kNone) continue;
+    key = splits(stage.node);
+    for_each_operand(graph_.nodes[stage.node],
+                     [&](TensorId tensor, int) { key.push_back(routes_ids_[tensor]); });
+    key.push_back(catalog_.operation_id(stage.node));
+    strategies_ids_[stage.node] = memoized(ids, key, [&] {
+      examples.push_back(stage.node);
+      return count(examples) - 1;
+    });
+  }
+  strategies_.resize(examples.size());
+  parallel_for(count(examples), threads, [&](int id) { strategies_[id] = strategies_of(examples[id]); });
+}
+
+Strategy SearchSpace::strategy(int node, int index) const {
+  const Node& op = graph_.nodes[node];
+  const auto placement = [&](TensorId tensor, size_t operand) {
+    const std::vector<int>& states = strategies(node).placements[operand];
+    return states.empty() ? Placement(mesh().axis_count()) : routes(tensor).placement(states[index]);
+  };
+  Strategy result;
+  for (size_t slot = 0; slot < op.inputs.size(); ++slot)
+    result.inputs.push_back(placement(op.inputs[slot], slot));
+  for (size_t i = 0; i < op.outputs.size(); ++i)
+    result.outputs.push_back(placement(op.outputs[i], op.inputs.size() + i));
+  return result;
+}
+
+}  // namespace dtplan

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "planner/cost/route_table.h"
+#include "planner/plan/tensor_roles.h"
+#include "planner/problem/placement_options.h"
+
+namespace dtplan {
+
+/// The strategies of one op. Placements are indices into the operands' route tables.
+struct StrategySet {
+  std::vector<Nanoseconds> times;
+  std::vector<bool> communicates;
+  /// For each slot, then each result: its placement under each strategy. Empty for a slot that is not read.
+  std::vector<std::vector<int>> placements;
+
+  int size() const { return count(times); }
+};
+
+/// Everything that a plan may choose from: the placements of each tensor and the strategies of each op.
+/// Tensors and ops that are alike share theirs.
+class SearchSpace {
+ public:
+  /// The arguments must outlive this.
+  SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads,
+              SplitFilter allows = nullptr);
+
+  const Graph& graph() const { return graph_; }
+  const Pins& pins() const { return pins_; }
+  const Mesh& mesh() const { return costs_.mesh(); }
+  const std::vector<TensorRole>& roles() const { return roles_; }
+  const Schedule& schedule() const { return schedule_; }
+  SplitCatalog& catalog() { return catalog_; }
+  const SplitCatalog& catalog() const { return catalog_; }
+  /// The node's splits along one axis, as ids in its OperationSplits.
+  const std::vector<int>& splits(int node) const { return options_.splits(node); }
+  bool is_narrowed() const { return options_.is_narrowed(); }
+
+  /// These two are for inputs, outputs, and the operands of stages; not for the views in between.
+  int routes_id(TensorId tensor) const { return routes_ids_[tensor]; }
+  const RouteTable& routes(TensorId tensor) const { return *routes_[routes_ids_[tensor]]; }
+
+  /// These are for the nodes of stages.
+  int strategies_id(int node) const { return strategies_ids_[node]; }
+  const StrategySet& strategies(int node) const { return strategies_[strategies_ids_[node]]; }
+  Strategy strategy(int node, int index) const;
+
+ private:
+  void build_route_tables(int threads);
+  void build_strategy_sets(int threads);
+
+  StrategySet strategies_of(int node) const;
+
+  const Graph& graph_;
+  const Pins& pins_;
+  const CostModel& costs_;
+  CostModel bucketed_costs_;
+  std::vector<TensorRole> roles_;
+  Schedule schedule_;
+  SplitCatalog catalog_;
+  PlacementOptions options_;
+  std::vector<int> routes_ids_, strategies_ids_;
+  std::vector<std::unique_ptr<RouteTable>> routes_;
+  std::vector<StrategySet> strategies_;
+};
+
+}  // namespace dtplan

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "planner/problem/formulation.h"
+#include "planner/solver/solve.h"
+
+namespace dtplan {
+
+struct ShortlistSolution {
+  solver::Solution solution;  ///< Its choice is numbered among all of each node's states.
+  Shortlists shortlists;      ///< Those within which it was found.
+};
+
+/// Solves the dense problem over `shortlists`. The choice is numbered among all of each node's states, but
+/// the bound holds only for those listed.
+solver::Solution solve_within(const Formulation& formulation, const Shortlists& shortlists,
+                              const solver::SolveOptions& options);
+
+struct Appraisal {
+  double cost, peak;
+  int peak_moment;
+};
+Appraisal appraise(const Formulation& formulation, const solver::Choice& choice, int threads);
+
+/// The shortlists that leave only `choice`.
+Shortlists only(const solver::Choice& choice);
+
+/// One that fits beats one that does not. Of two that fit the cheaper wins, and of two that don't the
+/// smaller.
+bool is_better(const solver::Solution& a, const solver::Solution& b);
+
+}  // namespace dtplan

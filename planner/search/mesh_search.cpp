@@ -1,0 +1,222 @@
+#include "planner/search/mesh_search.h"
+
+#include <algorithm>
+
+#include "planner/base/parallel.h"
+#include "planner/search/outside_step.h"
+#include "planner/search/recipe_search.h"
+#include "planner/strategies/layouts.h"
+
+namespace dtplan {
+namespace {
+
+/// Meshes are planned so many at a time, whatever the threads, so that each is pruned by the same best time.
+constexpr int kWave = 2;
+/// Over all the meshes that are refined, so a smaller graph has more of them.
+constexpr int kOpsToRefine = 30'000;
+constexpr RecipeSearch::Patience kFirst{0.005, 4}, kLater{0.005, 3}, kOnce{0, 1};
+
+Mesh mesh_of(const std::vector<int>& sizes) {
+  if (sizes.size() == 1) return Mesh({{"all", sizes[0]}});
+  if (sizes.size() == 2) return Mesh({{"outer", sizes[0]}, {"inner", sizes[1]}});
+  return Mesh({{"outer", sizes[0]}, {"middle", sizes[1]}, {"inner", sizes[2]}});
+}
+
+std::vector<int> proper_divisors(int number) {
+  std::vector<int> divisors;
+  for (int divisor = 2; divisor < number; ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors;
+}
+
+RankedMesh ranked(const Plan& plan, const Summary& summary) {
+  return {plan.mesh, plan.recipe, summary,
+          throughput(plan.source_model().graph, summary.step_time, plan.mesh, plan.cluster),
+          plan.memory_limit};
+}
+
+class MeshSearch {
+ public:
+  MeshSearch(Model model, const PlanOptions& options, const MeshSearchOptions& search)
+      : options_(options),
+        serial_(options),
+        search_(search),
+        most_leaders_(std::max(2, kOpsToRefine / (1 + count(model.graph.nodes)))),
+        steps_(std::move(model), recipes_in_step(options), options.cluster) {
+    serial_.threads = 1;
+    serial_.on_progress = nullptr;
+    const int domain = options.cluster.levels.front().gpus;
+    domain_ = domain == 0 ? search.gpus : domain;
+    const std::string& strategy = options.strategy;
+    const bool is_layout = std::ranges::count(layout_names(), strategy) > 0;
+    wanted_axes_ = is_layout ? axes_needed(strategy) : kNone;
+  }
+
+  MeshRanking run() {
+    if (wanted_axes_ != 3) screen(coarse_meshes());
+    if (search_.most_axes >= 3 && (wanted_axes_ == kNone || wanted_axes_ == 3)) screen(fine_meshes());
+    if (leaders_.empty()) screen({mesh_of({search_.gpus})});
+    if (options_.on_progress) options_.on_progress("refining the best plan");
+    refine_leaders();
+    MeshRanking ranking{best().search.finish(), std::move(meshes_), {}, std::move(dismissed_)};
+    const Plan& plan = ranking.best.plan;
+    *std::ranges::find(ranking.meshes, plan.mesh, &RankedMesh::mesh) = ranked(plan, plan.summary);
+    std::ranges::stable_sort(ranking.meshes, {}, [&](const RankedMesh& one) {
+      return std::pair(one.summary.step_time, one.mesh != plan.mesh);
+    });
+    if (search_.traces_memory) ranking.leaner = leaner_plans(plan);
+    return ranking;
+  }
+
+ private:
+  /// A search refers to its mesh, so they are kept together.
+  struct Entrant {
+    Entrant(Mesh own, StepCatalog& steps, const PlanOptions& options, RecipeSearch::Patience patience)
+        : mesh(std::move(own)), search(steps, mesh, options, patience) {}
+    bool fits() const { return search.best().fits(); }
+    /// Those that fit come first.
+    std::pair<bool, int64_t> rank() const {
+      return {!fits(), fits() ? search.best().summary().step_time : search.best().least_memory()};
+    }
+    Mesh mesh;
+    RecipeSearch search;
+  };
+
+  /// Those whose inner axis is nearest to a node come first, as the likeliest to win.
+  std::vector<Mesh> coarse_meshes() const {
+    std::vector<int> inners =
+        search_.most_axes > 1 && wanted_axes_ != 1 ? proper_divisors(search_.gpus) : std::vector<int>{};
+    std::ranges::stable_sort(inners, {},
+                             [&](int inner) { return std::max(inner, domain_) / std::min(inner, domain_); });
+    std::vector<Mesh> meshes;
+    for (const int inner : inners) meshes.push_back(mesh_of({search_.gpus / inner, inner}));
+    if (wanted_axes_ != 2 || options_.strategy == "tp" || meshes.empty())
+      meshes.insert(meshes.begin() + std::min(1, count(meshes)), mesh_of({search_.gpus}));
+    return meshes;
+  }
+
+  /// A free plan can treat two axes as one, so a finer mesh is worth its longer search only if it divides the
+  /// best so far, and that one leaves much communication exposed.
+  std::vector<Mesh> fine_meshes() const {
+    constexpr double kLittleExposed = 0.05;
+    std::vector<Mesh> meshes;
+    if (wanted_axes_ == 3) {
+      for (const int inner : proper_divisors(search_.gpus)) {
+        for (const int middle : inner <= domain_ ? proper_divisors(search_.gpus / inner) : std::vector<int>{})
+          meshes.push_back(mesh_of({search_.gpus / inner / middle, middle, inner}));
+      }
+      return meshes;
+    }
+    if (!best().fits() || best().mesh.axis_count() != 2) return meshes;
+    const Summary& summary = best().search.best().summary();
+    if (static_cast<double>(summary.exposed_comm()) < kLittleExposed * static_cast<double>(summary.step_time))
+      return meshes;
+    const int outer = best().mesh.size(0);
+    const int inner = best().mesh.size(1);
+    if (const std::vector<int> parts = proper_divisors(outer); !parts.empty())
+      meshes.push_back(mesh_of({outer / parts[parts.size() / 2], parts[parts.size() / 2], inner}));
+    if (const std::vector<int> parts = proper_divisors(inner); !parts.empty()) {
+      const int part = inner > domain_ && inner % domain_ == 0 ? domain_ : parts[0];
+      meshes.push_back(mesh_of({outer, inner / part, part}));
+    }
+    return meshes;
+  }
+
+  void screen(const std::vector<Mesh>& meshes) {
+    for (int first = 0; first < count(meshes); first += kWave) {
+      if (options_.on_progress) options_.on_progress("planning on " + to_string(meshes[first]));
+      std::optional<Nanoseconds> to_beat;
+      if (!leaders_.empty() && best().fits()) to_beat = best().rank().second;
+      std::vector<std::unique_ptr<Entrant>> wave(std::min(kWave, count(meshes) - first));
+      parallel_for(count(wave), options_.threads, [&](int index) {
+        const Mesh& mesh = meshes[first + index];
+        const bool is_dear = mesh.axis_count() > 2 && wanted_axes_ == kNone;
+        wave[index] = std::make_unique<Entrant>(mesh, steps_, serial_,
+                                                is_dear   ? kOnce
+                                                : to_beat ? kLater
+                                                          : kFirst);
+        wave[index]->search.screen(to_beat);
+      });
+      for (std::unique_ptr<Entrant>& entrant : wave) enter(std::move(entrant));
+      // If the inputs alone are too large, one mesh says as much about the memory needed as all would.
+      if (steps_.size(0).resident / search_.gpus >
+          static_cast<double>(options_.memory_limit.value_or(INT64_MAX)))
+        return;
+    }
+  }
+
+  void enter(std::unique_ptr<Entrant> entrant) {
+    if (entrant->search.is_pruned()) {
+      dismissed_.push_back(
+          {entrant->mesh, "computes for at least " + format_time(entrant->search.least_compute())});
+      return;
+    }
+    const StepPlanner& planner = entrant->search.best();
+    if (entrant->fits()) {
+      meshes_.push_back(ranked(planner.plan(), planner.summary()));
+    } else {
+      dismissed_.push_back({entrant->mesh, "needs " + format_bytes(planner.least_memory()) + " a rank"});
+    }
+    leaders_.push_back(std::move(entrant));
+    sort_leaders();
+    if (count(leaders_) > most_leaders_ || (leaders_.size() > 1 && !leaders_.back()->fits()))
+      leaders_.pop_back();
+  }
+
+  Entrant& best() const { return *leaders_.front(); }
+  void sort_leaders() { std::ranges::stable_sort(leaders_, {}, &Entrant::rank); }
+
+  void refine_leaders() {
+    parallel_for(count(leaders_), options_.threads, [&](int index) { leaders_[index]->search.refine(); });
+    sort_leaders();
+    for (const std::unique_ptr<Entrant>& leader : leaders_) {
+      if (!leader->fits()) continue;
+      std::erase_if(dismissed_, [&](const MeshRanking::Dismissed& one) { return one.mesh == leader->mesh; });
+      std::erase_if(meshes_, [&](const RankedMesh& one) { return one.mesh == leader->mesh; });
+      meshes_.push_back(ranked(leader->search.best().plan(), leader->search.best().summary()));
+    }
+    leaders_.resize(1);
+  }
+
+  std::vector<RankedMesh> leaner_plans(const Plan& best) {
+    constexpr std::array kShares = {0.7, 0.4};
+    if (options_.on_progress) options_.on_progress("planning in less memory");
+    std::array<std::optional<RankedMesh>, kShares.size()> plans;
+    parallel_for(count(plans), options_.threads, [&](int index) {
+      PlanOptions options = serial_;
+      options.memory_limit =
+          static_cast<int64_t>(kShares[index] * static_cast<double>(best.summary.peak_memory_bytes));
+      RecipeSearch search(steps_, best.mesh, options, kOnce);
+      search.screen();
+      if (search.best().fits()) plans[index] = ranked(search.best().plan(), search.best().summary());
+    });
+    std::vector<RankedMesh> found;
+    for (const std::optional<RankedMesh>& plan : plans) {
+      if (plan) found.push_back(*plan);
+    }
+    return found;
+  }
+
+  const PlanOptions& options_;
+  PlanOptions serial_;
+  MeshSearchOptions search_;
+  int most_leaders_;
+  StepCatalog steps_;
+  int domain_;
+  int wanted_axes_;                                ///< By a hand-written strategy; kNone for any other.
+  std::vector<std::unique_ptr<Entrant>> leaders_;  ///< The best so far, which are refined at the end.
+  std::vector<RankedMesh> meshes_;
+  std::vector<MeshRanking::Dismissed> dismissed_;
+};
+
+}  // namespace
+
+MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSearchOptions& search) {
+  if (!model.tensor_pins.empty() || !model.output_pins.empty())
+    throw InputError("a pinned placement holds for one mesh only; take the pins out, or use 'dtplan plan'");
+  model.mesh.reset();
+  return MeshSearch(std::move(model), options, search).run();
+}
+
+}  // namespace dtplan

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/plan/throughput.h"
+#include "planner/search/planner.h"
+
+namespace dtplan {
+
+struct MeshSearchOptions {
+  int gpus = 1;
+  int most_axes = 3;
+  bool traces_memory = true;  ///< Whether to plan the best mesh again in less memory.
+};
+
+struct RankedMesh {
+  Mesh mesh;
+  Recipe recipe;
+  Summary summary;
+  Throughput rates;
+  std::optional<int64_t> memory_limit;
+};
+
+struct MeshRanking {
+  struct Dismissed {
+    Mesh mesh;
+    std::string reason;
+  };
+  PlannedProgram best;
+  std::vector<RankedMesh> meshes;  ///< The fastest first.
+  std::vector<RankedMesh> leaner;  ///< The best mesh, under smaller limits.
+  std::vector<Dismissed> dismissed;
+};
+
+/// Plans the model on each ordered way to write the number of GPUs as a product of one or two axes, and on
+/// the finer meshes that could still beat the best of those. Throws a Rejection if it fits on none.
+MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSearchOptions& search);
+
+}  // namespace dtplan

@@ -1,0 +1,300 @@
+#include "planner/search/recipe_search.h"
+
+#include <spdlog/spdlog.h>
+
+#include <cmath>
+
+#include "planner/plan/timeline.h"
+#include "planner/step/recipe_text.h"
+
+namespace dtplan {
+namespace {
+
+solver::SolveOptions solve_options_for(const PlanOptions& options,
+                                       std::chrono::steady_clock::time_point start) {
+  solver::SolveOptions result;
+  if (options.memory_limit) result.memory_limit = static_cast<double>(*options.memory_limit);
+  result.effort.threads = options.threads;
+  result.effort.stop = options.stop;
+  if (options.time_limit_s) {
+    // What follows the search takes about as long as what came before it. Half as much again is kept in hand.
+    constexpr double kLongest = 1e9;
+    const std::chrono::duration<double> limit(std::min(*options.time_limit_s, kLongest));
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+    result.effort.deadline =
+        start + std::chrono::duration_cast<std::chrono::nanoseconds>(limit - 1.5 * spent);
+  }
+  if (options.on_progress) {
+    result.on_progress = [&options](const solver::Solution& best) {
+      options.on_progress(best.fits ? fmt::format("searching: best {}, bound {}",
+                                                  format_time(std::llround(best.cost)),
+                                                  format_time(std::llround(best.lower_bound)))
+                                    : "searching for a plan that fits");
+    };
+  }
+  return result;
+}
+
+}  // namespace
+
+RecipeSearch::RecipeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options,
+                           Patience patience)
+    : steps_(steps),
+      mesh_(mesh),
+      options_(options),
+      patience_(patience),
+      start_(options.start.value_or(std::chrono::steady_clock::now())),
+      costs_(mesh, options.cluster),
+      counts_(microbatch_counts()) {}
+
+double RecipeSearch::all_memory() const {
+  return static_cast<double>(options_.memory_limit.value_or(INT64_MAX)) * mesh_.rank_count();
+}
+
+/// Ascending. Where it can, it keeps to those that leave each rank whole samples or each sample whole ranks.
+std::vector<int> RecipeSearch::microbatch_counts() const {
+  if (options_.recipes.microbatches) return {*options_.recipes.microbatches};
+  const int64_t batch = steps_.divisible_batch();
+  std::vector<int> all = {1};
+  std::vector<int> even = {1};
+  for (int parts = 2; parts <= std::min<int64_t>(batch, kMostMicrobatches); ++parts) {
+    if (batch % parts != 0) continue;
+    all.push_back(parts);
+    const int64_t samples = batch / parts;
+    if (samples % mesh_.rank_count() == 0 || mesh_.rank_count() % samples == 0) even.push_back(parts);
+  }
+  return even.size() > 2 ? even : all;
+}
+
+/// The time of gathering so many bytes over the whole mesh, or of reducing them.
+double RecipeSearch::passing(double bytes) const {
+  const auto whole = static_cast<int64_t>(std::min(bytes, 1e17));
+  const Move gather{MoveKind::all_gather, axis_bit(mesh_.axis_count()) - 1};
+  return mesh_.rank_count() == 1
+             ? 0
+             : static_cast<double>(costs_.move_time(gather, whole / mesh_.rank_count(), whole));
+}
+
+double RecipeSearch::even_compute(int level) const {
+  return compute_share_.value_or(1.0 / mesh_.rank_count()) * steps_.size(level).compute;
+}
+
+/// The time to launch the kernels of all micro-batches but one.
+double RecipeSearch::launches(int level, int microbatches) const {
+  return 1e3 * options_.cluster.gpu.launch_us * (microbatches - 1) * steps_.size(level).ops;
+}
+
+/// What a step is slowed by where ranks must share samples.
+double RecipeSearch::splitting_cost(int microbatches) const {
+  constexpr double kSplitSampleCost = 1.02;
+  return steps_.divisible_batch() < int64_t{microbatches} * mesh_.rank_count() ? kSplitSampleCost : 1;
+}
+
+double RecipeSearch::overlapped(double compute, double traffic) const {
+  const double slowdown = options_.cluster.gpu.overlap_slowdown;
+  return compute + slowdown * traffic + (1 - slowdown) * std::max(0.0, traffic - kHidingShare * compute);
+}
+
+/// Data parallelism with as many weights kept whole as fit and the rest as in FSDP, or else tensor
+/// parallelism; each at its most hopeful. What memory is left goes to weights or to sparing blocks, whichever
+/// gains more.
+RecipeSearch::Prospect RecipeSearch::prospect(int level, int microbatches) const {
+  constexpr double kTensorParallelCost = 1.12, kCrampedCost = 1.1, kBuffers = 4;
+  const StepSize& size = steps_.size(level);
+  const double ranks = mesh_.rank_count();
+  const double compute = even_compute(level) + launches(level, microbatches);
+  const double left = (all_memory() - size.least_bytes(microbatches, waste_)) / ranks;
+  const double whole_copy = std::max(1.0, size.weights + (microbatches > 1 ? size.gradients : 0));
+  const double once = passing(size.weights + size.gradients);
+  const double each_time = microbatches * passing(2 * size.weights + size.gradients);
+  const double kept = std::clamp(left / whole_copy, 0.0, 1.0);
+  const double splitting = splitting_cost(microbatches);
+  Prospect best{level, microbatches, 0,
+                splitting * overlapped(compute, kept * once + (1 - kept) * each_time)};
+  const int inner = mesh_.size(mesh_.axis_count() - 1);
+  if (kept < 1 && kept * inner >= 1 &&
+      lane_of(axis_bit(mesh_.axis_count() - 1), mesh_, options_.cluster) == Lane::node)
+    best.time = std::min(best.time, kTensorParallelCost * overlapped(compute, once));
+
+  const double spare = left - kBuffers * size.largest_weight;
+  if (spare < 0 && kept < 1) best.time *= kCrampedCost;
+  if (level == 0 || spare <= 0 || bytes_to_spare_a_block(level, microbatches) <= 0) return best;
+  const double spared = std::floor(spare / bytes_to_spare_a_block(level, microbatches));
+  const double saving = (even_compute(level) - even_compute(level - 1)) * spared / steps_.blocks();
+  if (const double time = splitting * overlapped(compute - saving, each_time);
+      spared < steps_.blocks() && time < best.time)
+    best = {level, microbatches, static_cast<int>(spared), time};
+  return best;
+}
+
+double RecipeSearch::bytes_to_spare_a_block(int level, int microbatches) const {
+  constexpr double kUnevenness = 1.1;
+  return kUnevenness * waste_ * (steps_.size(level - 1).activations - steps_.size(level).activations) /
+         std::max(steps_.blocks(), 1) / microbatches / mesh_.rank_count();
+}
+
+Recipe RecipeSearch::sparing(Recipe recipe, int blocks) const {
+  if (blocks == 0) return recipe;
+  recipe.recomputed_blocks -= blocks;
+  recipe.others = steps_.recipe(steps_.level_of(recipe) - 1, 1).recompute;
+  return recipe;
+}
+
+bool RecipeSearch::is_open(int level, int microbatches) const {
+  const auto settles = [&](const Trial& trial) {
+    const int own = steps_.level_of(trial.recipe);
+    const int parts = trial.recipe.microbatches;
+    if (!trial.fits && trial.recipe.recomputed_blocks == steps_.recipe(own, 1).recomputed_blocks)
+      return own >= level && parts >= microbatches;
+    return trial.is_short_of_memory ? own == level && parts == microbatches
+                                    : own <= level && parts <= microbatches;
+  };
+  return std::ranges::none_of(trials_, settles) &&
+         steps_.size(level).least_bytes(microbatches, waste_) <= all_memory();
+}
+
+std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<Nanoseconds> to_beat) {
+  constexpr double kLeastCostOfALevel = 1.02;
+  double wanted = solver::kUnlimited;
+  if (has_plan())
+    wanted = static_cast<double>(std::min(best_->summary().step_time, to_beat.value_or(INT64_MAX))) /
+             (1 + patience_.least_gain);
+  std::optional<Prospect> best;
+  for (int level = 0; level < steps_.level_count(); ++level) {
+    // Measuring a level means deriving its graph, so that waits until it could matter.
+    if (level == levels_seen_) {
+      const StepSize& size = steps_.size(level - 1);
+      const double least =
+          overlapped(kLeastCostOfALevel * even_compute(level - 1), passing(size.weights + size.gradients));
+      const bool has_ample = std::ranges::any_of(trials_, [&](const Trial& trial) {
+        return !trial.is_short_of_memory && trial.recipe.microbatches == counts_[0];
+      });
+      if (has_ample || least >= (best ? best->time : wanted)) break;
+      // With no blocks every level gives the same recipe, whose trials would settle only the first level.
+      if (steps_.blocks() == 0) break;
+      ++levels_seen_;
+    }
+    for (const int parts : counts_) {
+      if (!is_open(level, parts)) continue;
+      if (const Prospect own = prospect(level, parts); own.time < (best ? best->time : wanted)) best = own;
+    }
+  }
+  return best;
+}
+
+Nanoseconds RecipeSearch::least_compute() const { return std::llround(even_compute(0)); }
+
+std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
+                                                         std::optional<Nanoseconds> to_beat, bool refines) {
+  const std::string doing = fmt::format("planning {} on {}", describe(recipe), to_string(mesh_));
+  spdlog::debug("{}", doing);
+  if (options_.on_progress) options_.on_progress(doing);
+  auto planner = std::make_unique<StepPlanner>(steps_.blank(recipe, mesh_), options_);
+  if (!solve_options_) solve_options_ = solve_options_for(options_, start_);
+  const int level = steps_.level_of(recipe);
+  const double in_one_part =
+      static_cast<double>(planner->least_compute()) / splitting_cost(recipe.microbatches) -
+      launches(level, recipe.microbatches);
+  const double share = std::max(in_one_part / steps_.size(level).compute, 1.0 / mesh_.rank_count());
+  compute_share_ = std::min(share, compute_share_.value_or(share));
+  // More micro-batches than needed would overstate it.
+  if (to_beat && trials_.empty() && recipe.microbatches == counts_[0] && least_compute() > *to_beat)
+    return std::nullopt;
+  planner->search(*solve_options_);
+  if (refines) planner->refine(*solve_options_);
+  const Trial trial = trials_.emplace_back(
+      Trial{recipe, planner->fits(), planner->is_short_of_memory(), planner->least_memory()});
+  if (!best_ || (best_->fits() ? trial.fits && planner->summary().step_time < best_->summary().step_time
+                               : trial.fits || trial.least_memory < best_->least_memory())) {
+    best_ = std::move(planner);
+  }
+  return trial;
+}
+
+/// These are tried whatever the limit, so the least memory that a failure names is enough when it is given.
+void RecipeSearch::try_last_resorts() {
+  best_.reset();
+  const bool can_split = counts_.size() > 1 && steps_.can_split(counts_.back());
+  if (can_split && attempt(steps_.recipe(steps_.level_count() - 1, counts_.back()))->fits) return;
+  attempt(steps_.recipe(steps_.level_count() - 1, counts_.front()));
+}
+
+void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
+  constexpr int kFailuresBeforeDoubt = 2;
+  int plans = 0;
+  const bool has_choice = counts_.size() > 1 || steps_.level_count() > 1;
+  while (has_choice && plans < patience_.most_plans && !is_out_of_time()) {
+    const std::optional<Prospect> next = next_prospect(to_beat);
+    if (!next) break;
+    const auto [level, parts, spared, time] = *next;
+    if (parts > counts_[0] && !steps_.can_split(parts)) {
+      std::erase_if(counts_, [&](int other) { return other % next->microbatches == 0; });
+      continue;
+    }
+    const std::optional<Trial> tried = attempt(sparing(steps_.recipe(level, parts), spared), to_beat);
+    if (!tried) return;
+    const Trial& trial = *tried;
+    plans += trial.fits ? 1 : 0;
+    if (trial.fits) continue;
+    if (is_out_of_time()) return;
+    const StepSize& size = steps_.size(level);
+    const double in_spared = spared == 0 ? 0 : spared * bytes_to_spare_a_block(level, parts);
+    const double needed = (static_cast<double>(trial.least_memory) - in_spared) * mesh_.rank_count();
+    waste_ =
+        std::max(waste_, (needed - size.least_bytes(parts, 0)) * parts / std::max(size.activations, 1.0));
+    if (has_plan() || count(trials_) < kFailuresBeforeDoubt) continue;
+    try_last_resorts();
+    if (!has_plan()) return;
+  }
+  if (!has_plan()) try_last_resorts();
+}
+
+std::pair<int, double> RecipeSearch::room_beside(const Summary& summary, double per_block) const {
+  if (per_block <= 0) return {0, 0};
+  const int level = steps_.level_of(best_->recipe());
+  // Gathered weights that are kept only because there is room give way too.
+  const int64_t left = options_.memory_limit.value_or(INT64_MAX / 2) - summary.peak_memory_bytes +
+                       summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2;
+  const auto spared = static_cast<int>(
+      std::min<double>(static_cast<double>(left) / per_block, best_->recipe().recomputed_blocks - 1));
+  if (spared < 1) return {0, 0};
+  return {spared,
+          (1 - steps_.size(level - 1).compute / steps_.size(level).compute) * spared / steps_.blocks()};
+}
+
+/// Spends the memory that is left over on recomputing less in the last blocks.
+void RecipeSearch::spare_some_blocks() {
+  constexpr int kMostTries = 2;
+  double per_block = bytes_to_spare_a_block(steps_.level_of(best_->recipe()), best_->recipe().microbatches);
+  for (int tries = 0; tries < kMostTries && !is_out_of_time(); ++tries) {
+    const auto [spared, gain] = room_beside(best_->summary(), per_block);
+    if (spared == 0 || gain < patience_.least_gain / 2) return;
+    const Recipe recipe = sparing(best_->recipe(), spared);
+    attempt(recipe);
+    if (best_->recipe() != recipe) per_block *= 2;
+  }
+}
+
+void RecipeSearch::refine() {
+  const bool recomputes = has_plan() && steps_.level_of(best_->recipe()) > 0;
+  if (recomputes) spare_some_blocks();
+  best_->refine(*solve_options_);
+  if (!recomputes || is_out_of_time()) return;
+  // The free search spends memory on weights. A layout that leaves some over may do better to spend it on
+  // blocks.
+  const double per_block =
+      bytes_to_spare_a_block(steps_.level_of(best_->recipe()), best_->recipe().microbatches);
+  double to_beat =
+      (1 - std::max(0.0, patience_.least_gain / 2)) * static_cast<double>(best_->summary().step_time);
+  int blocks = 0;
+  for (const Summary& rival : best_->rivals()) {
+    const auto [spared, gain] = room_beside(rival, per_block);
+    if (const double time = (1 - gain) * static_cast<double>(rival.step_time); time < to_beat) {
+      to_beat = time;
+      blocks = spared;
+    }
+  }
+  if (blocks > 0) attempt(sparing(best_->recipe(), blocks), std::nullopt, true);
+}
+
+}  // namespace dtplan

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include "planner/problem/solving.h"
+
+namespace dtplan {
+
+/// Searches all states. Its bound holds for every plan.
+ShortlistSolution solve_freely(const Formulation& formulation, const solver::SolveOptions& options);
+
+/// The states that a strategy other than "auto" leaves: for "eager" and "random", one a node.
+Shortlists states_for(const Formulation& formulation, const std::string& strategy, uint64_t seed);
+/// Those of each hand-written layout that differs from the others on this mesh, and whose inputs alone fit.
+std::vector<Shortlists> states_of_layouts(const Formulation& formulation, double memory_limit);
+
+/// Spends the time that a time limit has left on the problem that gave the plan.
+void improve_until_deadline(const Formulation& formulation, bool is_free, solver::SolveOptions options,
+                            ShortlistSolution& found);
+
+}  // namespace dtplan

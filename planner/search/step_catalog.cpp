@@ -1,0 +1,142 @@
+#include "planner/search/step_catalog.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "planner/cost/cost_model.h"
+#include "planner/passes/dead_code.h"
+#include "planner/plan/tensor_roles.h"
+#include "planner/step/microbatches.h"
+#include "planner/step/step_model.h"
+#include "planner/step/structure.h"
+
+namespace dtplan {
+namespace {
+
+StepSize measure(const Graph& graph, const Cluster& cluster) {
+  const CostModel costs(Mesh({{"rank", 1}}), cluster);
+  const std::vector<bool> live = live_nodes(graph);
+  const std::vector<TensorId> roots = storage_roots(graph);
+  const std::vector<TensorRole> roles = tensor_roles(graph);
+  StepSize size;
+  std::unordered_map<const Operation*, Nanoseconds> times;
+  std::vector<int> last_use(graph.tensors.size(), kNone);
+  for (int index = 0; index < count(graph.nodes); ++index) {
+    const Node& node = graph.nodes[index];
+    if (!live[index] || node.body().is_view()) continue;
+    ++size.ops;
+    size.compute += static_cast<double>(memoized(times, node.operation.get(), [&] {
+      const ShardedBody whole{std::vector<ShardedBody::Entry>(node.body().steps.size(), {Placement(1)})};
+      return costs.op_cost(node.body(), whole).compute;
+    }));
+    for_each_read(node, [&](TensorId input) { last_use[roots[input]] = index; });
+    for (const TensorId output : node.outputs) last_use[output] = index;
+  }
+  std::vector<double> change(graph.nodes.size() + 1);
+  for (TensorId tensor = 0; tensor < count(graph.tensors); ++tensor) {
+    if (last_use[tensor] == kNone) continue;
+    const auto bytes = static_cast<double>(graph.tensors[tensor].type.bytes());
+    const int producer = graph.tensors[tensor].producer;
+    if (producer == kNone) {
+      size.resident += bytes;
+      if (roles[tensor] != TensorRole::parameter) continue;
+      size.weights += bytes;
+      size.largest_weight = std::max(size.largest_weight, bytes);
+    } else if (roles[tensor] == TensorRole::activation) {
+      change[producer] += bytes;
+      change[last_use[tensor] + 1] -= bytes;
+    } else if (roles[tensor] == TensorRole::gradient && !graph.nodes[producer].operation->accumulates) {
+      size.gradients += bytes;
+    }
+  }
+  std::partial_sum(change.begin(), change.end(), change.begin());
+  size.activations = std::ranges::max(change);
+  size.compute = std::max(size.compute, 1.0);
+  return size;
+}
+
+std::shared_ptr<const Model> with_phases(Model model) {
+  mark_phases(model.graph);
+  return std::make_shared<const Model>(std::move(model));
+}
+
+}  // namespace
+
+StepCatalog::StepCatalog(Model source, const RecipeOptions& options, Cluster cluster)
+    : source_(with_phases(std::move(source))),
+      options_(options),
+      cluster_(std::move(cluster)),
+      levels_{options.recompute.value_or(Recompute::none)} {
+  if (!options.recompute && has_gradients(source_->graph))
+    levels_ = {Recompute::none, Recompute::pointwise, Recompute::selective, Recompute::full};
+  if (levels_[0] != Recompute::none && blocks() == 0)
+    spdlog::warn("nothing is recomputed: that takes a backward pass, and two or more layers");
+}
+
+int StepCatalog::level_of(const Recipe& recipe) const {
+  const auto found = std::ranges::find(levels_, recipe.recompute);
+  return found == levels_.end() ? 0 : static_cast<int>(found - levels_.begin());
+}
+
+int StepCatalog::blocks() {
+  const std::scoped_lock lock(mutex_);
+  if (!blocks_) blocks_ = has_gradients(source_->graph) ? find_blocks(source_->graph).count : 0;
+  return *blocks_;
+}
+
+Recipe StepCatalog::recipe(int level, int microbatches) {
+  Recipe recipe{options_.optimizer, options_.is_mixed || options_.optimizer == Optimizer::none,
+                options_.is_fused, microbatches};
+  if (levels_[level] != Recompute::none && blocks() > 0) {
+    recipe.recompute = levels_[level];
+    recipe.recomputed_blocks = blocks();
+  }
+  return recipe;
+}
+
+const StepSize& StepCatalog::size(int level) {
+  const std::scoped_lock lock(mutex_);
+  return memoized(sizes_, level, [&] { return measure(step(recipe(level, 1))->graph, cluster_); });
+}
+
+int64_t StepCatalog::divisible_batch() const {
+  return has_gradients(source_->graph) ? batch_size(source_->graph) : 1;
+}
+
+bool StepCatalog::can_split(int microbatches) {
+  const std::scoped_lock lock(mutex_);
+  return memoized(splits_, microbatches, [&] {
+    try {
+      one_microbatch(*source_, microbatches);
+      return true;
+    } catch (const InputError& error) {
+      spdlog::debug("{}", error.what());
+      return false;
+    }
+  });
+}
+
+std::shared_ptr<const Model> StepCatalog::step(const Recipe& recipe) {
+  constexpr size_t kMostKept = 8;
+  if (recipe.is_plain()) return source_;
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto known = std::ranges::find(steps_, recipe, &decltype(steps_)::value_type::first);
+    if (known != steps_.end()) return known->second;
+  }
+  auto made = std::make_shared<const Model>(apply_recipe(*source_, recipe));
+  const std::scoped_lock lock(mutex_);
+  if (steps_.size() == kMostKept) steps_.erase(steps_.begin());
+  return steps_.emplace_back(recipe, std::move(made)).second;
+}
+
+Plan StepCatalog::blank(const Recipe& recipe, const Mesh& mesh) {
+  Plan plan{*step(recipe), mesh, cluster_};
+  plan.recipe = recipe;
+  if (!recipe.is_plain()) plan.source = source_;
+  return plan;
+}
+
+}  // namespace dtplan

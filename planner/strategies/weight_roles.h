@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+
+#include "planner/problem/search_space.h"
+
+namespace dtplan {
+
+/// What a graph's structure says about how people shard it by hand. No name is looked at.
+class WeightRoles {
+ public:
+  /// `space` must outlive this.
+  explicit WeightRoles(SearchSpace& space);
+
+  /// The split of `node` that follows the batch dim of the graph's inputs; null if it has none.
+  const Split* batch_split(int node) const;
+
+  /// The dim along which tensor parallelism splits a parameter, as Megatron-LM does: a projection by columns,
+  /// the next one, which reads those columns, by rows, and an embedding by vocabulary. kNone if it stays
+  /// whole.
+  int parallel_dim(TensorId parameter) const;
+  /// The same dim in a view of the parameter; kNone if there is none.
+  int parallel_dim_in_view(TensorId tensor) const;
+  /// The parameter that a tensor is, or is the summed gradient, the state or the new value of; else kNone.
+  TensorId parameter_of(TensorId tensor) const { return parameter_of_[tensor]; }
+
+ private:
+  bool is_parameter(TensorId tensor) const { return is_parameter_[space_.schedule().root(tensor)]; }
+  int dim_in_view(TensorId tensor, int root_dim) const;
+  const Split* choose_weight_split(int node) const;
+  void assign(int node, const Split& split);
+  void follow_columns(int node);
+
+  SearchSpace& space_;
+  CutPropagation batch_;
+  std::vector<bool> is_parameter_;
+  std::vector<TensorId> parameter_of_;
+  std::map<TensorId, int> parallel_dims_;
+  std::vector<uint32_t>
+      column_dims_;  ///< By tensor: a bit for each dim that a column-parallel weight splits.
+};
+
+}  // namespace dtplan
