@@ -34,8 +34,7 @@ PricedPlan open_priced(const std::string& path, int threads, ProgressLine& progr
   const Recipe& recipe = plan.recipe;
   options.recipes = {recipe.optimizer, recipe.is_mixed, recipe.is_fused, {}, {}};
   if (was_fixed("--microbatches")) options.recipes.microbatches = recipe.microbatches;
-  if (was_fixed("--recompute"))
-    options.recipes.recompute = recipe.recomputed_blocks > 0 ? recipe.recompute : recipe.others;
+  if (was_fixed("--recompute")) options.recipes.recompute = recipe.most_recompute();
   return {{std::move(plan), std::move(program)}, std::move(options)};
 }
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
+#include "planner/base/disjoint_sets.h"
 #include "planner/compare/graph_match.h"
 #include "planner/compare/old_choices.h"
 #include "planner/compare/reordering.h"
@@ -39,25 +39,18 @@ void undo_idle_changes(const Formulation& formulation, const solver::Choice& old
     news.push_back(own > old[node] ? 1 : 0);
   }
   const solver::Problem problem = formulation.problem(both);
-  std::vector<int> leaders(old.size());
-  std::iota(leaders.begin(), leaders.end(), 0);
-  const auto part_of = [&](int node) {
-    while (leaders[node] != node) node = leaders[node] = leaders[leaders[node]];
-    return node;
-  };
+  DisjointSets parts(old.size());
   const auto differs = [&](int node) { return node != solver::Term::kUnary && olds[node] != news[node]; };
   for (const solver::Term& term : problem.costs) {
-    if (!differs(term.row_node) || !differs(term.column_node)) continue;
-    const int leader = part_of(term.column_node);
-    leaders[part_of(term.row_node)] = leader;
+    if (differs(term.row_node) && differs(term.column_node)) parts.merge(term.row_node, term.column_node);
   }
   std::vector<double> savings(old.size());
   for (const solver::Term& term : problem.costs) {
-    savings[part_of(differs(term.row_node) ? term.row_node : term.column_node)] +=
+    savings[parts.leader(differs(term.row_node) ? term.row_node : term.column_node)] +=
         problem.value(term, olds) - problem.value(term, news);
   }
   for (int node = 0; node < count(old); ++node) {
-    if (std::abs(savings[part_of(node)]) < 1) news[node] = olds[node];
+    if (std::abs(savings[parts.leader(node)]) < 1) news[node] = olds[node];
   }
   const double peak = std::ranges::max(problem.profile(news));
   if (peak > limit) return;
@@ -149,8 +142,7 @@ PlannedProgram keep_all(const PlannedProgram& old, const Model& model, const Mes
   const RecipeOptions given = options.recipes;
   const Recipe& was = old.plan.recipe;
   options.recipes.microbatches = given.microbatches.value_or(was.microbatches);
-  options.recipes.recompute =
-      given.recompute.value_or(was.recomputed_blocks > 0 ? was.recompute : was.others);
+  options.recipes.recompute = given.recompute.value_or(was.most_recompute());
   const ProblemObserver on_problem = std::exchange(options.on_problem, {});
   const Plan fresh = make_plan(model, mesh, options).plan;  // For its bound.
   const bool has_same_blocks = match_graphs(old.plan.source_model(), fresh.source_model()).has_same_form;

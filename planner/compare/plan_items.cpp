@@ -62,7 +62,7 @@ PlanItems::PlanItems(const PlannedProgram& planned) {
       priced = &nodes[op->node];
       priced->placements = strategy_words(plan, node, op->strategy);
       for (const Program::Collective& inner : planned.program.commands[index].collectives)
-        priced->placements += " with " + move_words(plan, inner.move);
+        priced->placements += " with " + to_string(inner.move, plan.mesh);
       for (int result = 0; result < count(node.outputs); ++result)
         priced->memory_bytes += bytes(node.outputs[result], op->strategy.outputs[result]);
     } else if (const auto* step = instruction.as<Instruction::Redistribution>()) {

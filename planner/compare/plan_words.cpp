@@ -22,8 +22,4 @@ std::string strategy_words(const Plan& plan, const Node& node, const Strategy& s
   return text;
 }
 
-std::string move_words(const Plan& plan, const Move& move) {
-  return fmt::format("{} over {}", to_string(move.kind), join(plan.mesh.names(move.axes), ","));
-}
-
 }  // namespace dtplan

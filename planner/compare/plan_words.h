@@ -11,7 +11,5 @@ namespace dtplan {
 std::string placement_words(const Plan& plan, TensorId tensor, const Placement& placement);
 /// "S(0),R R,S(0) -> S(0),S(1)", over the operands that are read.
 std::string strategy_words(const Plan& plan, const Node& node, const Strategy& strategy);
-/// "all_gather over dp,tp"
-std::string move_words(const Plan& plan, const Move& move);
 
 }  // namespace dtplan

@@ -12,22 +12,6 @@ double flops_per_ns(const Gpu& gpu, int width) {
   return 1e3 * (width == 1 ? gpu.float8_tflops : gpu.half_tflops);
 }
 
-Product product_of(const prim::Contract& contract, const Shape& lhs, const Shape& rhs) {
-  const auto has = [](const std::vector<int>& labels, int label) {
-    return std::ranges::count(labels, label) > 0;
-  };
-  Product product;
-  for (int dim = 0; dim < count(lhs); ++dim) {
-    const int label = contract.lhs[dim];
-    double& shared = has(contract.result, label) ? product.batch : product.depth;
-    (has(contract.rhs, label) ? shared : product.rows) *= static_cast<double>(lhs[dim]);
-  }
-  for (int dim = 0; dim < count(rhs); ++dim) {
-    if (!has(contract.lhs, contract.rhs[dim])) product.columns *= static_cast<double>(rhs[dim]);
-  }
-  return product;
-}
-
 /// The bytes of precision in each element of a value. Bodies widen their operands before they multiply, which
 /// tensor cores do for free, so this looks through to what was widened. 0 for constants.
 std::vector<int> significant_widths(const Body& body) {
@@ -151,6 +135,22 @@ double traffic(const Body& body, const std::vector<Shape>& local) {
 }
 
 }  // namespace
+
+Product product_of(const prim::Contract& contract, const Shape& lhs, const Shape& rhs) {
+  const auto has = [](const std::vector<int>& labels, int label) {
+    return std::ranges::count(labels, label) > 0;
+  };
+  Product product;
+  for (int dim = 0; dim < count(lhs); ++dim) {
+    const int label = contract.lhs[dim];
+    double& shared = has(contract.result, label) ? product.batch : product.depth;
+    (has(contract.rhs, label) ? shared : product.rows) *= static_cast<double>(lhs[dim]);
+  }
+  for (int dim = 0; dim < count(rhs); ++dim) {
+    if (!has(contract.lhs, contract.rhs[dim])) product.columns *= static_cast<double>(rhs[dim]);
+  }
+  return product;
+}
 
 double product_ns(const Gpu& gpu, const Product& product, int width) {
   struct Tile {

@@ -14,6 +14,8 @@ struct Product {
   double flops() const { return 2 * batch * rows * columns * depth; }
 };
 
+Product product_of(const prim::Contract& contract, const Shape& lhs, const Shape& rhs);
+
 /// The arithmetic alone, in whole waves of the tiles that suit it best. `width` is an operand's, in bytes.
 double product_ns(const Gpu& gpu, const Product& product, int width);
 

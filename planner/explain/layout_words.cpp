@@ -185,7 +185,7 @@ class LayoutReader {
   }
 
   void say_recipe() {
-    if (plan_.recipe.recomputed_blocks > 0 || plan_.recipe.others != Recompute::none)
+    if (plan_.recipe.recomputes())
       phrases_.push_back({"recomputation: " + describe_recomputation(plan_.recipe)});
     if (graph_.microbatches > 1) phrases_.push_back({fmt::format("{} micro-batches", graph_.microbatches)});
   }

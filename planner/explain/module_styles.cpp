@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
+
+#include "planner/base/disjoint_sets.h"
 
 namespace dtplan {
 namespace {
@@ -64,10 +65,9 @@ class Stretches {
   Stretches(const AxisRoles& roles, const ModuleStyles& styles)
       : index_(roles.index()),
         axis_(styles.axis),
-        leaders_(index_.program().values.size()),
-        is_broken_(leaders_.size()),
-        is_learned_(leaders_.size()) {
-    std::iota(leaders_.begin(), leaders_.end(), 0);
+        stretches_(index_.program().values.size()),
+        is_broken_(index_.program().values.size()),
+        is_learned_(is_broken_.size()) {
     for (int input = 0; input < count(index_.graph().inputs); ++input) {
       is_broken_[input] = true;
       is_learned_[input] = index_.graph().inputs[input].kind == InputKind::parameter;
@@ -84,16 +84,11 @@ class Stretches {
     }
   }
 
-  bool is_sound(int value) { return is_split(value) && !is_broken_[leader(value)]; }
+  bool is_sound(int value) { return is_split(value) && !is_broken_[stretches_.leader(value)]; }
 
  private:
   bool is_split(int value) const {
     return value != kNone && index_.program().values[value].placement[axis_].is_shard();
-  }
-
-  int leader(int value) {
-    while (leaders_[value] != value) value = leaders_[value] = leaders_[leaders_[value]];
-    return value;
   }
 
   void follow(int id, ModuleStyle::Kind kind) {
@@ -117,9 +112,9 @@ class Stretches {
         // The gradient of a whole operand would be only this rank's part of it.
         breaks = breaks || (is_learned(value) && !is_split(value));
         if (!is_split(value)) continue;
-        breaks = breaks || is_broken_[leader(value)];
-        if (first == kNone) first = leader(value);
-        leaders_[leader(value)] = first;
+        breaks = breaks || is_broken_[stretches_.leader(value)];
+        if (first == kNone) first = stretches_.leader(value);
+        stretches_.merge(value, first);
       }
     }
     if (first != kNone) is_broken_[first] = breaks;
@@ -127,7 +122,7 @@ class Stretches {
 
   const PlanIndex& index_;
   int axis_;
-  std::vector<int> leaders_;  ///< By value, as are the other two.
+  DisjointSets stretches_;  ///< By value, as are the other two.
   std::vector<bool> is_broken_, is_learned_;
 };
 

@@ -90,7 +90,7 @@ void PlanIndex::index_commands() {
     const Node& node = graph().nodes[op->node];
     for (const TensorId output : node.outputs) {
       if (tensors_[output].command == kNone) tensors_[output].command = index;
-      if (op->is_view) tensors_[output].root = root(node.inputs[node.body().first_read_slot()]);
+      if (op->is_view) tensors_[output].root = root(node.viewed());
     }
     for (const int value : command.reads) {
       if (value == kNone || op->is_view) continue;

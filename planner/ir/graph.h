@@ -49,6 +49,14 @@ struct Node {
   TensorId viewed() const { return inputs[body().first_read_slot()]; }
 };
 
+/// Calls `visit` with each input whose values the node reads.
+template <class Visit>
+void for_each_read(const Node& node, Visit&& visit) {
+  for (int slot = 0; slot < count(node.inputs); ++slot) {
+    if (node.body().reads[slot]) visit(node.inputs[slot]);
+  }
+}
+
 struct Tensor {
   std::string name;
   TensorType type;

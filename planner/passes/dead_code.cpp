@@ -15,10 +15,7 @@ std::vector<bool> needed_tensors(const Graph& graph) {
   std::vector<bool> needed(graph.tensors.size());
   for (const GraphOutput& output : graph.outputs) needed[output.tensor] = true;
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (!has_needed_result(*node, needed)) continue;
-    for (int slot = 0; slot < count(node->inputs); ++slot) {
-      if (node->body().reads[slot]) needed[node->inputs[slot]] = true;
-    }
+    if (has_needed_result(*node, needed)) for_each_read(*node, [&](TensorId input) { needed[input] = true; });
   }
   return needed;
 }

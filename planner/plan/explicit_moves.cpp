@@ -38,10 +38,10 @@ void check_only_explicit_moves(const Plan& plan, const Program& program) {
       if (moved != nullptr && moved->tensor == start.tensor && moved->from == needed) needed = moved->to;
     }
     throw Rejection(
-        "{} needs '{}' in {}, but it is in {}. That takes {} over {}, which --explicit forbids; add a "
+        "{} needs '{}' in {}, but it is in {}. That takes {}, which --explicit forbids; add a "
         "redistribute op",
         who, graph.tensors[start.tensor].name, to_string(plan.text(start.tensor, needed)), has,
-        to_string(move.kind), join(plan.mesh.names(move.axes), ","));
+        to_string(move, plan.mesh));
   }
 }
 

@@ -131,10 +131,8 @@ class Lowering {
 
   Program::Command command_for(const Instruction::Redistribution& step) {
     if (const std::optional<Move> move = find_move(step.from, step.to); move != step.move) {
-      throw Rejection(
-          "going from {} to {} is {}", text(step.tensor, step.from), text(step.tensor, step.to),
-          move ? fmt::format("{} over {}", to_string(move->kind), join(plan_.mesh.names(move->axes), ","))
-               : "not a single step");
+      throw Rejection("going from {} to {} is {}", text(step.tensor, step.from), text(step.tensor, step.to),
+                      move ? to_string(*move, plan_.mesh) : "not a single step");
     }
     Program::Command command;
     command.reads = {read(step.tensor, step.from)};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "planner/cost/kernel_time.h"
 #include "planner/passes/dead_code.h"
 #include "planner/step/microbatches.h"
 
@@ -11,14 +12,11 @@ namespace {
 double contraction_flops(const Body& body) {
   double total = 0;
   for (const Step& step : body.steps) {
-    const auto* contract = step.as<prim::Contract>();
-    if (contract == nullptr) continue;
-    const Shape& rhs = body.steps[step.operands[1]].type.shape;
-    double flops = 2 * static_cast<double>(element_count(body.steps[step.operands[0]].type.shape));
-    for (int dim = 0; dim < count(rhs); ++dim) {
-      if (std::ranges::count(contract->lhs, contract->rhs[dim]) == 0) flops *= static_cast<double>(rhs[dim]);
-    }
-    total += flops;
+    const auto shape = [&](int operand) -> const Shape& {
+      return body.steps[step.operands[operand]].type.shape;
+    };
+    if (const auto* contract = step.as<prim::Contract>())
+      total += product_of(*contract, shape(0), shape(1)).flops();
   }
   return total * body.dense_share / (body.causal_rows ? 2 : 1);
 }

@@ -9,8 +9,6 @@
 namespace dtplan {
 namespace {
 
-TensorId viewed_tensor(const Node& view) { return view.inputs[view.body().first_read_slot()]; }
-
 /// By node: whether it is a slice that an output looks through. As a view it would keep all that it was cut
 /// from alive.
 std::vector<bool> slices_of_outputs(const Graph& graph) {
@@ -19,7 +17,7 @@ std::vector<bool> slices_of_outputs(const Graph& graph) {
     int node = graph.tensors[output.tensor].producer;
     while (node != kNone && graph.nodes[node].body().is_view() && !is_slice[node]) {
       is_slice[node] = graph.nodes[node].body().contains<prim::Slice>();
-      if (!is_slice[node]) node = graph.tensors[viewed_tensor(graph.nodes[node])].producer;
+      if (!is_slice[node]) node = graph.tensors[graph.nodes[node].viewed()].producer;
     }
   }
   return is_slice;
@@ -39,7 +37,7 @@ Schedule::Schedule(const Graph& graph, const Pins& pins)
     // A pinned view has one placement for all its readers, so it is a tensor in its own right.
     if (node.body().is_view() && !is_copied[index] &&
         std::ranges::none_of(node.outputs, [&](TensorId id) { return pins.tensors.contains(id); })) {
-      for (const TensorId output : node.outputs) root_[output] = root_[viewed_tensor(node)];
+      for (const TensorId output : node.outputs) root_[output] = root_[node.viewed()];
       continue;
     }
     ops.push_back(index);
@@ -75,7 +73,7 @@ std::vector<Schedule::ViewStep> Schedule::views(TensorId tensor) const {
     const Node& view = graph_.nodes[producer];
     steps.push_back(
         {producer, static_cast<int>(std::ranges::find(view.outputs, tensor) - view.outputs.begin())});
-    tensor = viewed_tensor(view);
+    tensor = view.viewed();
   }
   std::ranges::reverse(steps);
   return steps;

@@ -4,6 +4,8 @@
 #include <array>
 #include <map>
 
+#include "planner/base/text.h"
+
 namespace dtplan {
 namespace {
 
@@ -82,6 +84,10 @@ std::string_view to_string(MoveKind kind) {
   constexpr std::array<std::string_view, 7> kNames = {
       "local", "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "permute"};
   return kNames[static_cast<int>(kind)];
+}
+
+std::string to_string(const Move& move, const Mesh& mesh) {
+  return fmt::format("{} over {}", to_string(move.kind), join(mesh.names(move.axes), ","));
 }
 
 std::optional<Move> find_move(const Placement& from, const Placement& to) {

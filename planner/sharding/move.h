@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "planner/sharding/placement.h"
@@ -29,6 +30,9 @@ struct Move {
   bool is_collective() const { return kind != MoveKind::local; }
   bool operator==(const Move&) const = default;
 };
+
+/// "all_gather over dp,tp"
+std::string to_string(const Move& move, const Mesh& mesh);
 
 /// The single step that turns `from` into `to`, if there is one.
 std::optional<Move> find_move(const Placement& from, const Placement& to);

@@ -28,7 +28,7 @@ void widen_gradients(Graph& graph, const std::vector<int>& outputs) {
       chain.push_back(tensor);
       has_owner = !node.body().is_view();
       if (!has_owner && node.outputs.size() > 1) break;
-      if (!has_owner) tensor = node.inputs[node.body().first_read_slot()];
+      if (!has_owner) tensor = node.viewed();
     }
     if (!has_owner || !is_half(graph.tensors[chain[0]].type.dtype)) continue;
     for (const TensorId tensor : chain) {

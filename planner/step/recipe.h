@@ -31,6 +31,8 @@ struct Recipe {
   Recompute others = Recompute::none;
 
   bool recomputes() const { return recomputed_blocks > 0 || others != Recompute::none; }
+  /// The highest level that any block is at.
+  Recompute most_recompute() const { return recomputed_blocks > 0 ? recompute : others; }
   /// Whether the step is the graph itself.
   bool is_plain() const {
     return optimizer == Optimizer::none && !is_fused && microbatches == 1 && !recomputes();

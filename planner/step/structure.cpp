@@ -107,8 +107,7 @@ std::vector<TensorId> storage_roots(const Graph& graph) {
   std::iota(roots.begin(), roots.end(), 0);
   for (const Node& node : graph.nodes) {
     if (!node.body().is_view()) continue;
-    for (const TensorId output : node.outputs)
-      roots[output] = roots[node.inputs[node.body().first_read_slot()]];
+    for (const TensorId output : node.outputs) roots[output] = roots[node.viewed()];
   }
   return roots;
 }

@@ -8,14 +8,6 @@
 /// What the passes need to know of a training step. No name is looked at.
 namespace dtplan {
 
-/// Calls `visit` with each input whose values the node reads.
-template <class Visit>
-void for_each_read(const Node& node, Visit&& visit) {
-  for (int slot = 0; slot < count(node.inputs); ++slot) {
-    if (node.body().reads[slot]) visit(node.inputs[slot]);
-  }
-}
-
 /// Which kinds of input a value depends on. In a graph with no parameters, every input is of both.
 using Sources = uint8_t;
 constexpr Sources kFromBatch = 1;

@@ -10,35 +10,11 @@ namespace {
 
 using prim::Function;
 
-/// The strides under which the same memory has the shape `to`, if there are any.
-std::optional<Shape> restrided(const Shape& from, const Shape& strides, const Shape& to) {
-  Shape result(to.size(), 0);
-  int source = count(from);
-  int64_t left = 1;  // Of the stretch of evenly spaced elements that is being dealt out to dims.
-  int64_t stride = 1;
-  for (int dim = count(to) - 1; dim >= 0; --dim) {
-    while (left % to[dim] != 0) {
-      if (from[--source] == 1) continue;
-      if (left == 1) stride = strides[source];
-      if (strides[source] != stride * left) return std::nullopt;
-      left *= from[source];
-    }
-    result[dim] = stride;
-    stride *= to[dim];
-    left /= to[dim];
-  }
-  return result;
-}
-
 }  // namespace
 
 bool Expression::is_dense() const {
   const auto* stored = as<Stored>();
-  const Shape dense = strides_of(shape());
-  for (int dim = 0; stored != nullptr && dim < type.rank(); ++dim) {
-    if (shape()[dim] > 1 && stored->strides[dim] != dense[dim]) return false;
-  }
-  return stored != nullptr;
+  return stored != nullptr && is_contiguous(shape(), stored->strides);
 }
 
 void Expression::become_view_if_possible() {
@@ -55,7 +31,7 @@ void Expression::become_view_if_possible() {
     for (int dim = 0; dim < count(from); ++dim) view.strides[dim] *= from[dim] == 1 ? 0 : 1;
     view.strides.insert(view.strides.begin(), type.rank() - count(from), 0);
   } else if (as<prim::Reshape>() != nullptr) {
-    const std::optional<Shape> strides = restrided(from, source.strides, shape());
+    const std::optional<Shape> strides = reshaped_strides(from, source.strides, shape());
     if (!strides) return;
     view.strides = *strides;
   } else if (as<prim::Bitcast>() == nullptr) {

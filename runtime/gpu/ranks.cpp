@@ -18,8 +18,7 @@ std::string describe(const Plan& plan, const Program& program, const Origin& ori
   std::string step = describe_instruction(plan, origin.command);
   if (origin.collective < 0) return step;
   const Move& move = program.commands[origin.command].collectives.at(origin.collective).move;
-  return fmt::format("the {} over {} of {}", to_string(move.kind), join(plan.mesh.names(move.axes), ","),
-                     step);
+  return fmt::format("the {} of {}", to_string(move, plan.mesh), step);
 }
 
 /// By the axes that they run along, which puts them in one order on all ranks.

@@ -100,7 +100,7 @@ std::string choice_text(const PlanIndex& index, const Explanation& explanation) 
     const Program::Command& command = index.program().commands[index.command_of(explanation.subject())];
     heading += ": compute " + format_time(command.compute);
     for (const Program::Collective& inside : command.collectives)
-      heading += fmt::format(" + {} {}", move_words(plan, inside.move), format_time(inside.time));
+      heading += fmt::format(" + {} {}", to_string(inside.move, plan.mesh), format_time(inside.time));
   }
   return section(heading, format_table("<<<<<", rows));
 }

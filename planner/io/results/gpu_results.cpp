@@ -4,7 +4,6 @@
 #include <map>
 
 #include "planner/base/text.h"
-#include "planner/compare/plan_words.h"
 #include "planner/io/text/text_table.h"
 #include "planner/plan/timeline.h"
 
@@ -22,7 +21,7 @@ struct Part {
 };
 
 std::string name_of(const Plan& plan, const Program& program, int command, int collective) {
-  if (collective >= 0) return move_words(plan, program.commands[command].collectives[collective].move);
+  if (collective >= 0) return to_string(program.commands[command].collectives[collective].move, plan.mesh);
   const auto* op = plan.instructions[command].as<Instruction::Op>();
   return op != nullptr ? plan.graph().nodes[op->node].operation->name : "local move";
 }

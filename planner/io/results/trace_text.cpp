@@ -1,7 +1,6 @@
 #include "planner/io/results/trace_text.h"
 
 #include "planner/base/text.h"
-#include "planner/compare/plan_words.h"
 #include "planner/io/text/text_table.h"
 
 namespace dtplan::io {
@@ -23,13 +22,13 @@ std::string trace_text(const Plan& plan, const Program& program) {
     const Program::Command& command = program.commands[index];
     std::string line = "output " + shown(command.reads);
     if (const auto* step = plan.instructions[index].as<Instruction::Redistribution>()) {
-      line = fmt::format("    {}: {} -> {}", move_words(plan, step->move), shown(command.reads),
+      line = fmt::format("    {}: {} -> {}", to_string(step->move, plan.mesh), shown(command.reads),
                          shown(command.writes));
     } else if (const auto* op = plan.instructions[index].as<Instruction::Op>()) {
       line = fmt::format("{}({}) -> {}", plan.graph().nodes[op->node].operation->name, shown(command.reads),
                          shown(command.writes));
       for (const Program::Collective& inside : command.collectives)
-        line += ", with " + move_words(plan, inside.move);
+        line += ", with " + to_string(inside.move, plan.mesh);
     }
     text += printable(line) + (command.time() > 0 ? "  " + format_time(command.time()) : "") + "\n";
   }
