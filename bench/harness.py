@@ -23,7 +23,7 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--binary", default=str(ROOT / "build/dtplan"))
+    parser.add_argument("--binary", type=os.path.abspath, default=str(ROOT / "build/dtplan"))
     return parser
 
 
