@@ -124,6 +124,30 @@ TEST_CASE("a wrong rule gets a counterexample, and a wrong backward body fails t
   CHECK_THAT(report.failures[0], says("the gradient of 'w'"));
 }
 
+TEST_CASE("the in-place and out= forms of a custom operator use its backward body") {
+  const auto failures_with = [](const std::string& call, const std::string& slope) {
+    const Model model = model_from(R"({"rules": [{"name": "my.twice", "inputs": ["x"], "rule": "...->...",
+      "forward": {"ops": [{"op": "mul", "inputs": {"self": "x"}, "attrs": {"other": 2}, "outputs": ["y"]}], "outputs": ["y"]},
+      "backward": {"ops": [{"op": "mul", "inputs": {"self": "grad_y"}, "attrs": {"other": )" +
+                                   slope + R"(}, "outputs": ["grad_x"]}],
+                   "outputs": ["grad_x"]}}],
+      "inputs": [{"name": "w", "shape": [4, 6], "dtype": "float32", "kind": "parameter"}],
+      "ops": [{"op": "sin", "inputs": {"self": "w"}, "outputs": ["h"]},
+              {"op": "zeros_like", "inputs": {"self": "w"}, "outputs": ["room"]},
+              {"outputs": ["y"], )" +
+                                   call + R"(},
+              {"op": "sum", "inputs": {"self": "y"}, "outputs": ["loss"]}],
+      "outputs": ["loss"]})");
+    return gradient_check(model, "x=2", 0).failures.size();
+  };
+  for (const char* call : {R"("op": "my.twice_", "inputs": {"x": "h"})",
+                           R"("op": "my.twice", "inputs": {"x": "h", "out": "room"})"}) {
+    CAPTURE(call);
+    CHECK(failures_with(call, "2") == 0);
+    CHECK(failures_with(call, "3") == 1);
+  }
+}
+
 TEST_CASE("a built-in rule can be overridden, and a run then shows whether it is right") {
   const auto plan_with = [](const std::string& rule) {
     return plan_on(model_from(R"({"rules": [{"name": "aten._softmax", )" + rule + R"j(}],

@@ -79,39 +79,41 @@ Results write_back(const Definition& base, const Call& call) {
 }  // namespace
 
 Definition in_place_form(const DefinitionPtr& base) {
-  return {base->signature, [base](const Call& call) {
-            Results results = base->write(call);
-            const std::string& name = base->signature.parameters.at(0).name;
-            const Value target = call[name];
-            require(!target.is_literal() && results.values.size() == 1,
-                    "it has no in-place form for these arguments");
-            results.values[0] = stored_in(target, results.values[0]);
-            const bool reshapes = results.values[0].step().as<prim::Reshape>() != nullptr ||
-                                  results.values[0].step().as<prim::Transpose>() != nullptr;
-            require(results.values[0].shape() == target.shape() || reshapes,
-                    "a result of shape {} cannot be written to shape {}",
-                    to_string(results.values[0].shape()), to_string(target.shape()));
-            results.writes.push_back({target, 0});
-            return results;
-          }};
+  const BodyWriter write = [base](const Call& call) {
+    Results results = base->write(call);
+    const std::string& name = base->signature.parameters.at(0).name;
+    const Value target = call[name];
+    require(!target.is_literal() && results.values.size() == 1,
+            "it has no in-place form for these arguments");
+    results.values[0] = stored_in(target, results.values[0]);
+    const bool reshapes = results.values[0].step().as<prim::Reshape>() != nullptr ||
+                          results.values[0].step().as<prim::Transpose>() != nullptr;
+    require(results.values[0].shape() == target.shape() || reshapes,
+            "a result of shape {} cannot be written to shape {}", to_string(results.values[0].shape()),
+            to_string(target.shape()));
+    results.writes.push_back({target, 0});
+    return results;
+  };
+  return {.signature = base->signature, .write = write, .write_backward = base->write_backward};
 }
 
 Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& targets) {
   Signature signature = base->signature;
   for (const std::string& target : targets)
     signature = with_more(std::move(signature), only_parameters("Tensor " + target));
-  return {std::move(signature), [base, targets](const Call& call) {
-            Results results = base->write(call.as(base->signature));
-            require(targets.size() <= results.values.size(), "it has only {} results to write",
-                    results.values.size());
-            for (int index = 0; index < count(targets); ++index) {
-              const Value target = call[targets[index]];
-              require(!target.is_literal(), "argument '{}' must be a tensor", targets[index]);
-              results.values[index] = copy(stored_in(target, results.values[index]));
-              results.writes.push_back({target, index});
-            }
-            return results;
-          }};
+  const BodyWriter write = [base, targets](const Call& call) {
+    Results results = base->write(call.as(base->signature));
+    require(targets.size() <= results.values.size(), "it has only {} results to write",
+            results.values.size());
+    for (int index = 0; index < count(targets); ++index) {
+      const Value target = call[targets[index]];
+      require(!target.is_literal(), "argument '{}' must be a tensor", targets[index]);
+      results.values[index] = copy(stored_in(target, results.values[index]));
+      results.writes.push_back({target, index});
+    }
+    return results;
+  };
+  return {.signature = std::move(signature), .write = write, .write_backward = base->write_backward};
 }
 
 Definition WrappingForm::of(const DefinitionPtr& base) const {
