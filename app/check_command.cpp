@@ -127,7 +127,7 @@ void check_baselines(const CheckFlags& flags, const CLI::App& command) {
     if (path == "-") {
       print(form(results));
     } else if (!path.empty()) {
-      io::write_atomically(path, form(results));
+      io::write_text(path, form(results));
     }
   }
   const auto broken = std::ranges::find(results.verdicts, Status::broken, &Verdict::status);

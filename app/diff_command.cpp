@@ -25,7 +25,7 @@ void diff_files(const DiffFlags& flags) {
   io::check_report_destination(flags.output);
   const PlannedProgram before = lowered(flags.before);
   const PlanDiff diff = diff_plans(before, lowered(flags.after));
-  if (!flags.output.empty()) io::write_atomically(flags.output, io::diff_json(diff));
+  if (!flags.output.empty()) io::write_text(flags.output, io::diff_json(diff));
   print(flags.json ? io::diff_json(diff) : flags.all ? io::diff_text(diff, INT32_MAX) : io::diff_text(diff));
   if (flags.exit_code && (diff.graph.any || !diff.changes.empty())) throw Rejection("the plans differ");
 }

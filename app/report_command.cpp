@@ -33,7 +33,7 @@ void write_report(const ReportFlags& flags) {
     page = io::report_page(planned, title, rivals,
                            {.threads = flags.threads, .is_for_pytorch = options.is_for_pytorch});
   }
-  if (!is_printed) io::write_atomically(flags.output, page);
+  if (!is_printed) io::write_text(flags.output, page);
   print(is_printed ? page : fmt::format("wrote {}\n", flags.output));
 }
 

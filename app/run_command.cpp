@@ -128,6 +128,8 @@ class Run {
 
   std::pair<PlannedProgram, RunReport> run() {
     if (!flags_.output.empty()) io::check_plan_destination(flags_.output);
+    if (!flags_.save.empty()) io::check_safetensors_destination(flags_.save);
+    if (!flags_.timeline.empty()) io::check_timeline_destination(flags_.timeline);
     ProgressLine progress("reading the graph");
     io::Document document = flags_.planning.open(flags_.file);
     PlannedProgram planned = plan_for(flags_, document, progress);
@@ -146,7 +148,7 @@ class Run {
     RunReport report = flags_.checks() ? prove(planned, document.weights) : only_time(planned);
     if (!flags_.save.empty() && leads()) io::write_safetensors(flags_.save, report.outputs);
     if (!flags_.timeline.empty() && leads())
-      io::write_atomically(flags_.timeline, io::timeline_text(plan, planned.program, *report.gpu));
+      io::write_text(flags_.timeline, io::timeline_text(plan, planned.program, *report.gpu));
     return {std::move(planned), std::move(report)};
   }
 

@@ -66,12 +66,25 @@ class CommandLine(CommandCase):
             ("model", EXAMPLES / "llama3-8b.config.json", "--layers", 1, "--batch", 1, "--seq", 8),
             ("calibrate", log, "--no-fit"),
             ("solve", EXAMPLES / "problem.json"),
+            ("diff", "plan.json.gz", "plan.json.gz"),
+            ("check", "plan.json.gz"),
         ]:
             with self.subTest(command):
                 output = self.folder / f"{command}.json.gz"
                 for _ in range(2):
                     self.dtplan(command, *arguments, "-o", output)
                     self.assertIsInstance(json.loads(gzip.decompress(output.read_bytes())), dict)
+        for _ in range(2):
+            self.dtplan("report", "plan.json.gz", "-o", "page.html.gz")
+            self.assertIn(b"</html>", gzip.decompress((self.folder / "page.html.gz").read_bytes()))
+
+    def test_saved_outputs_replace_only_safetensors(self):
+        graph = self.write("graph.json", (EXAMPLES / "custom/graph.json").read_text())
+        run = ("run", graph, "--rules", EXAMPLES / "custom/rules.json", "--save")
+        self.assertIn("left alone", self.dtplan(*run, graph, status=2).stderr)
+        self.assertIn("there is no folder", self.dtplan(*run, "nowhere/out.safetensors", status=2).stderr)
+        self.dtplan(*run, "out.safetensors")
+        self.dtplan(*run, "out.safetensors")
 
     def test_a_failed_write_leaves_the_old_plan_whole(self):
         def limit_file_size():

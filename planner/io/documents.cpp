@@ -25,7 +25,7 @@ void check_document_destination(const Path& path, std::string_view kind) {
   check_destination(path, kind, [&] {
     // A file that dtplan wrote says what it is at once, which saves parsing it.
     const std::string start = fmt::format("{{\n  \"format\": \"dtplan.{}/", kind);
-    return read_file(path, start.size()) == start || is_a(kind, parse_json(read_text(path)));
+    return read_start(path, count(start)) == start || is_a(kind, parse_json(read_text(path)));
   });
 }
 

@@ -198,8 +198,8 @@ std::string report_page(const PlannedProgram& planned, const std::string& title,
 
 void check_page_destination(const Path& path) {
   check_destination(path, "report", [&] {
-    constexpr size_t kHead = 512;
-    return read_file(path, kHead).find(R"(<meta name="generator" content="dtplan">)") != std::string::npos;
+    constexpr int kHead = 512;
+    return read_start(path, kHead).find(R"(<meta name="generator" content="dtplan">)") != std::string::npos;
   });
 }
 

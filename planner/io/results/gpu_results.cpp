@@ -10,6 +10,8 @@
 namespace dtplan::io {
 namespace {
 
+constexpr std::string_view kTimelineStart = "{\"traceEvents\": [\n";
+
 /// One run of a command's compute, or of one of its collectives with any that join its bucket.
 struct Part {
   int command, collective;
@@ -235,7 +237,12 @@ std::string timeline_text(const Plan& plan, const Program& program, const GpuMea
     const Lane lane = span.collective < 0 ? Lane::compute : span.is_on_network ? Lane::network : Lane::node;
     add(span.rank + 1, span.command, span.collective, lane, span.start, span.duration);
   }
-  return "{\"traceEvents\": [\n" + join(events, ",\n") + "\n]}\n";
+  return std::string(kTimelineStart) + join(events, ",\n") + "\n]}\n";
+}
+
+void check_timeline_destination(const Path& path) {
+  const auto is_a_timeline = [&] { return read_start(path, count(kTimelineStart)) == kTimelineStart; };
+  check_destination(path, "timeline", is_a_timeline, "--timeline");
 }
 
 }  // namespace dtplan::io

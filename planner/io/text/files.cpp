@@ -4,6 +4,7 @@
 #include <iconv.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -13,6 +14,7 @@
 #include <memory>
 
 #include "planner/base/limits.h"
+#include "planner/base/text.h"
 #include "planner/base/units.h"
 #include "planner/io/text/gzip.h"
 
@@ -182,8 +184,15 @@ std::string read_text(const Path& path) {
   return bytes;
 }
 
+std::string read_start(const Path& path, int most_bytes) {
+  const std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file(gzopen(path.c_str(), "rbe"), gzclose);
+  std::string start(most_bytes, '\0');
+  start.resize(file ? std::max(0, gzread(file.get(), start.data(), most_bytes)) : 0);
+  return start;
+}
+
 void write_text(const Path& path, std::string_view text) {
-  if (path.extension() == ".gz") return write_atomically(path, gzip(text));
+  if (lowercase(path.extension().string()) == ".gz") return write_atomically(path, gzip(text));
   write_atomically(path, text);
 }
 
@@ -211,18 +220,21 @@ void write_atomically(const Path& path, std::string_view contents) {
   }
 }
 
-void check_destination(const Path& path, std::string_view kind, const std::function<bool()>& holds_one) {
+void check_destination(const Path& path, std::string_view kind, const std::function<bool()>& holds_one,
+                       std::string_view flag) {
   std::error_code ignored;
-  if (fs::is_directory(path, ignored)) throw InputError("{} is a folder; name a file with -o", path.string());
+  if (fs::is_directory(path, ignored))
+    throw InputError("{} is a folder; name a file with {}", path.string(), flag);
   if (path.has_parent_path() && !fs::is_directory(path.parent_path(), ignored))
-    throw InputError("there is no folder {}; make it, or name another file with -o",
-                     path.parent_path().string());
+    throw InputError("there is no folder {}; make it, or name another file with {}",
+                     path.parent_path().string(), flag);
   if (!fs::is_regular_file(path, ignored) || fs::file_size(path, ignored) == 0) return;
   try {
     if (holds_one()) return;
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): what cannot be read is of no kind.
   }
-  throw InputError("{} is not a {}, so it was left alone; name another file with -o", path.string(), kind);
+  throw InputError("{} is not a {}, so it was left alone; name another file with {}", path.string(), kind,
+                   flag);
 }
 
 }  // namespace dtplan::io

@@ -26,6 +26,9 @@ std::string relative_to(const Path& folder, const Path& path);
 /// At most `most_bytes` from the start of a file.
 std::string read_file(const Path& path, size_t most_bytes = std::string::npos);
 
+/// The same, after unpacking it if it is gzipped. It is empty if the file cannot be read.
+std::string read_start(const Path& path, int most_bytes);
+
 /// A JSON file's text as UTF-8, whether it is gzipped, UTF-16 or led by a byte-order mark.
 std::string read_text(const Path& path);
 
@@ -34,9 +37,10 @@ void write_text(const Path& path, std::string_view text);
 /// The file ends up whole or as it was, whatever happens to the process or the disk.
 void write_atomically(const Path& path, std::string_view contents);
 
-/// Throws if `path`, as given with -o, is a folder or is in none, or if it names a file with something in it
-/// that `holds_one` does not take for a `kind`: "plan", "solution" and so on.
-void check_destination(const Path& path, std::string_view kind, const std::function<bool()>& holds_one);
+/// Throws if `path`, as given with `flag`, is a folder or is in none, or if it names a file with something in
+/// it that `holds_one` does not take for a `kind`: "plan", "solution" and so on.
+void check_destination(const Path& path, std::string_view kind, const std::function<bool()>& holds_one,
+                       std::string_view flag = "-o");
 
 /// Runs `work`, and names the file in any error.
 template <class Work>
