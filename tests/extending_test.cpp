@@ -133,7 +133,7 @@ TEST_CASE("the in-place and out= forms of a custom operator use its backward bod
                    "outputs": ["grad_x"]}}],
       "inputs": [{"name": "w", "shape": [4, 6], "dtype": "float32", "kind": "parameter"}],
       "ops": [{"op": "sin", "inputs": {"self": "w"}, "outputs": ["h"]},
-              {"op": "zeros_like", "inputs": {"self": "w"}, "outputs": ["room"]},
+              {"op": "cos", "inputs": {"self": "w"}, "outputs": ["room"]},
               {"outputs": ["y"], )" +
                                    call + R"(},
               {"op": "sum", "inputs": {"self": "y"}, "outputs": ["loss"]}],
@@ -141,7 +141,7 @@ TEST_CASE("the in-place and out= forms of a custom operator use its backward bod
     return gradient_check(model, "x=2", 0).failures.size();
   };
   for (const char* call : {R"("op": "my.twice_", "inputs": {"x": "h"})",
-                           R"("op": "my.twice", "inputs": {"x": "h", "out": "room"})"}) {
+                           R"("op": "my.twice", "inputs": {"out": "room", "x": "h"})"}) {
     CAPTURE(call);
     CHECK(failures_with(call, "2") == 0);
     CHECK(failures_with(call, "3") == 1);

@@ -113,7 +113,13 @@ Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& t
     }
     return results;
   };
-  return {.signature = std::move(signature), .write = write, .write_backward = base->write_backward};
+  Definition form{.signature = std::move(signature), .write = write};
+  if (base->write_backward) {
+    form.write_backward = [base](const Call& call, const auto&... rest) {
+      return base->write_backward(call.as(base->signature), rest...);
+    };
+  }
+  return form;
 }
 
 Definition WrappingForm::of(const DefinitionPtr& base) const {
