@@ -29,7 +29,12 @@ target_compile_options(dtplan_options INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -Wall -Wextra -Wpedantic -Wnon-virtual-dtor
   $<$<BOOL:${DTPLAN_WERROR}>:-Werror>>
   # GCC 12 sees overlaps and overflows inside std::string and std::vector that are not there.
-  $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-stringop-overread -Wno-array-bounds>)
+  # libstdc++ silences the last three itself, but its pragmas are lost in a precompiled header.
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-stringop-overread -Wno-stringop-overflow -Wno-array-bounds>)
+
+# Parsing these is a good part of most files' time. clang-tidy goes without, and so finds a missing include.
+set(dtplan_common_headers <algorithm> <chrono> <cmath> <functional> <map> <memory> <numeric> <optional> <set> <span>
+  <string> <unordered_map> <variant> <vector> <fmt/core.h>)
 
 add_subdirectory(kernels)
 add_subdirectory(planner)

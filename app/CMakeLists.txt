@@ -1,6 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(dtplan ${sources})
 target_link_libraries(dtplan PRIVATE dtplan_runtime CLI11::CLI11)
+target_precompile_headers(dtplan PRIVATE ${dtplan_common_headers} <CLI/CLI.hpp>)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS DTPLAN_VERSION="${PROJECT_VERSION}")
 set_target_properties(dtplan PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 dtplan_loads_cuda(dtplan)

@@ -21,6 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 MOST_IN_BATCH = 16
 ERROR = re.compile(r"^(.+?):(\d+):\d+: error: ", re.MULTILINE)
+PRECOMPILED_HEADER = re.compile(r' (-Xclang )?-include(-pch)? (-Xclang )?("[^"]*|\S*)cmake_pch\.hxx\S*')
 PRIVATE_PART = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 DECLARED = re.compile(
     r"^(?:(?:class|struct|enum class|enum) (\w+)|(?!using \w+::)\w[^(={;\n]*?(\w+)(?:\(| =|\{))", re.MULTILINE
@@ -43,7 +44,7 @@ def private_names(source: Path) -> set[str]:
 
 
 def flags_of(command: str) -> list[str]:
-    words = shlex.split(command)
+    words = shlex.split(PRECOMPILED_HEADER.sub("", command))
     first = next(index for index, word in enumerate(words) if word.startswith("-"))
     return words[first : words.index("-o")]
 

@@ -11,6 +11,7 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(dtplan_tests ${sources})
 target_link_libraries(dtplan_tests PRIVATE dtplan_test_support)
+target_precompile_headers(dtplan_tests PRIVATE ${dtplan_common_headers} support/catch.h)
 
 # One CTest test a file: Catch2's -# tags each case with its file's name.
 file(GLOB suites RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
