@@ -1,7 +1,6 @@
 #include "planner/ops/custom.h"
 
 #include <algorithm>
-#include <tuple>
 
 #include "planner/base/text.h"
 #include "planner/ops/elementwise.h"
@@ -107,30 +106,30 @@ std::vector<Shape> bind_rule(const CustomOperator& op, const std::vector<Value>&
   return shapes;
 }
 
+struct OwnArguments {
+  std::vector<Value> inputs;
+  std::vector<Argument> arguments;
+};
+
 /// The tensors that the call's own signature names, and its arguments renumbered to point at them.
 /// A derived form, such as out=, passes more tensors than the rule has terms.
-std::pair<std::vector<Value>, std::vector<Argument>> own_arguments(const Call& call) {
-  std::vector<Argument> arguments = call.arguments();
-  std::erase_if(arguments,
-                [&](const Argument& argument) { return call.signature().find(argument.name) == nullptr; });
-  std::map<int, int> own_slot;
-  for (Argument& argument : arguments) for_each_slot(argument.value, [&](int slot) { own_slot[slot] = 0; });
-  std::vector<Value> inputs;
-  for (auto& [slot, own] : own_slot) {
-    own = count(inputs);
-    inputs.push_back(call.inputs()[slot]);
+OwnArguments own_arguments(const Call& call) {
+  OwnArguments own;
+  for (const Argument& argument : call.arguments()) {
+    if (call.signature().find(argument.name) == nullptr) continue;
+    for_each_slot(own.arguments.emplace_back(argument).value, [&](int& slot) {
+      own.inputs.push_back(call.inputs()[slot]);
+      slot = count(own.inputs) - 1;
+    });
   }
-  for (Argument& argument : arguments)
-    for_each_slot(argument.value, [&](int& slot) { slot = own_slot[slot]; });
-  return {std::move(inputs), std::move(arguments)};
+  return own;
 }
 
 /// The operator as steps that are sharded by its own rule, and that each rank runs `body` for on its shards.
 Results apply_rule(const CustomOperator& op, const Signature& signature, const BodyWriter& body,
                    const Call& call) {
-  std::vector<Value> inputs;
-  std::vector<Argument> arguments;
-  std::tie(inputs, arguments) = own_arguments(call);
+  const OwnArguments own = own_arguments(call);
+  const std::vector<Value>& inputs = own.inputs;
   auto kernel = std::make_shared<prim::CustomKernel>();
   const std::vector<Shape> shapes = bind_rule(op, inputs, *kernel);
   kernel->reduction = op.reduction;
@@ -146,7 +145,7 @@ Results apply_rule(const CustomOperator& op, const Signature& signature, const B
   std::vector<TensorType> types;
   for (const Shape& shape : shapes) types.push_back({shape, result_type(inputs)});
   if (body) {
-    kernel->body_for = [body, signature, arguments](const std::vector<TensorType>& local) {
+    kernel->body_for = [body, signature, arguments = own.arguments](const std::vector<TensorType>& local) {
       Trace trace(local);
       return trace.finish(body(Call(signature, arguments, trace.inputs())).values);
     };
@@ -194,7 +193,7 @@ BackwardWriter backward_writer(const CustomOperator& op, const std::shared_ptr<c
     }
     run_ops(*op.backward, *known, call, scope);
     std::vector<Value> made;
-    const std::vector<Value> inputs = own_arguments(call).first;
+    const std::vector<Value> inputs = own_arguments(call).inputs;
     for (const Value& input : wanted) {
       const auto position = std::ranges::find(inputs, input.id(), &Value::id) - inputs.begin();
       const bool is_read = position < count(inputs);  // An out= tensor is only written.
