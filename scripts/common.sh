@@ -51,7 +51,7 @@ install_libraries() {
 # build PRESET TARGET. It writes only to stderr, and says nothing if there is nothing to do.
 build() {
   install_libraries
-  fetch_cudnn_frontend
+  [[ $2 == dtplan ]] || fetch_cudnn_frontend
   local configure=(cmake --preset "$1" --log-level WARNING)
   # A folder that was configured by hand keeps its generator.
   local generator

@@ -40,7 +40,9 @@ Driver& cuda_driver() {
   static Driver* const driver = [] {
     const std::filesystem::path path = loadable_module("libdtplan_cuda.so");
     if (std::error_code ignored; !std::filesystem::exists(path, ignored))
-      throw MachineError("this build has no CUDA backend, which is built where nvcc is found");
+      throw MachineError(
+          "this build has no CUDA backend; where there is nvcc, run this through scripts/dtplan, or build "
+          "the target 'programs'");
     void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     void* entry = library == nullptr ? nullptr : ::dlsym(library, "dtplan_cuda_driver");
     if (entry == nullptr) throw MachineError("the CUDA backend cannot be loaded ({})", ::dlerror());
