@@ -21,6 +21,7 @@ set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Unity.cmake)
 
 add_library(dtplan_options INTERFACE)
 target_include_directories(dtplan_options INTERFACE ${PROJECT_SOURCE_DIR})
@@ -29,12 +30,7 @@ target_compile_options(dtplan_options INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -Wall -Wextra -Wpedantic -Wnon-virtual-dtor
   $<$<BOOL:${DTPLAN_WERROR}>:-Werror>>
   # GCC 12 sees overlaps and overflows inside std::string and std::vector that are not there.
-  # libstdc++ silences the last three itself, but its pragmas are lost in a precompiled header.
   $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-stringop-overread -Wno-stringop-overflow -Wno-array-bounds>)
-
-# Parsing these is a good part of most files' time. clang-tidy goes without, and so finds a missing include.
-set(dtplan_common_headers <algorithm> <chrono> <cmath> <functional> <map> <memory> <numeric> <optional> <set> <span>
-  <string> <unordered_map> <variant> <vector> <fmt/core.h>)
 
 add_subdirectory(kernels)
 add_subdirectory(planner)

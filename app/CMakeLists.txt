@@ -1,8 +1,17 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_compile_options($<$<NOT:$<CONFIG:Debug>>:-O1>)  # Nothing here is hot.
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS output/*.cpp)
+add_library(dtplan_output STATIC ${sources})
+target_link_libraries(dtplan_output PUBLIC dtplan_runtime)
+dtplan_unity_build(dtplan_output)
+include(output/report/embed.cmake)
+
+# Everything that sees CLI11 is compiled as one source.
+file(GLOB sources CONFIGURE_DEPENDS main.cpp commands/*.cpp flags/*.cpp)
 add_executable(dtplan ${sources})
-target_link_libraries(dtplan PRIVATE dtplan_runtime CLI11::CLI11)
-target_precompile_headers(dtplan PRIVATE ${dtplan_common_headers} <CLI/CLI.hpp>)
-set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS DTPLAN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(dtplan PRIVATE dtplan_output CLI11::CLI11)
+target_compile_definitions(dtplan PRIVATE DTPLAN_VERSION="${PROJECT_VERSION}")
+set_target_properties(dtplan PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_target_properties(dtplan PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 dtplan_loads_cuda(dtplan)
 

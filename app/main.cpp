@@ -3,8 +3,8 @@
 #include <csignal>
 #include <cstdio>
 
-#include "app/commands.h"
-#include "app/terminal.h"
+#include "app/commands/commands.h"
+#include "app/output/terminal.h"
 #include "planner/base/error.h"
 #include "planner/base/text.h"
 

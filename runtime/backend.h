@@ -5,7 +5,7 @@
 #include "planner/ir/array.h"
 #include "planner/ir/body.h"
 #include "planner/sharding/move.h"
-#include "runtime/region.h"
+#include "runtime/host/region.h"
 #include "runtime/row_exchange.h"
 
 namespace dtplan::runtime {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "planner/plan/tensor_roles.h"
 #include "planner/sharding/linearity.h"
-#include "runtime/cpu/elements.h"
+#include "planner/step/tensor_roles.h"
+#include "runtime/host/elements.h"
 #include "runtime/memory_meter.h"
 #include "runtime/routing.h"
 

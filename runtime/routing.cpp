@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "planner/base/text.h"
-#include "planner/ops/elementwise.h"
 #include "planner/ops/exchanges/routing.h"
-#include "planner/ops/reducing.h"
-#include "runtime/cpu/elements.h"
+#include "planner/ops/tracing/elementwise.h"
+#include "planner/ops/tracing/reducing.h"
+#include "runtime/host/elements.h"
 
 namespace dtplan::runtime {
 namespace {

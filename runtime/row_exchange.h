@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/group.h"
+#include "runtime/comm/group.h"
 
 namespace dtplan::runtime {
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "planner/step/model.h"
+#include "planner/models/model.h"
 
 namespace dtplan {
 

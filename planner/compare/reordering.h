@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/step/model.h"
+#include "planner/models/model.h"
 
 namespace dtplan {
 

@@ -7,8 +7,8 @@
 
 #include "planner/base/text.h"
 #include "planner/explain/weight_labels.h"
-#include "planner/plan/tensor_roles.h"
-#include "planner/step/recipe_text.h"
+#include "planner/step/passes/recipe_text.h"
+#include "planner/step/tensor_roles.h"
 
 namespace dtplan {
 namespace {

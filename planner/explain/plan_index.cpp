@@ -5,7 +5,7 @@
 #include "planner/base/error.h"
 #include "planner/base/text.h"
 #include "planner/explain/layer_names.h"
-#include "planner/plan/tensor_roles.h"
+#include "planner/step/tensor_roles.h"
 
 namespace dtplan {
 namespace {

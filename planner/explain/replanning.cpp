@@ -4,7 +4,7 @@
 
 #include "planner/base/parallel.h"
 #include "planner/compare/following.h"
-#include "planner/strategies/layouts.h"
+#include "planner/search/presets/presets.h"
 
 namespace dtplan {
 namespace {

@@ -10,7 +10,7 @@
 #include "planner/explain/window.h"
 #include "planner/plan/pytorch_limits.h"
 #include "planner/problem/solving.h"
-#include "planner/strategies/layout_states.h"
+#include "planner/search/presets/preset_states.h"
 
 namespace dtplan {
 namespace {

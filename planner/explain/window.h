@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "planner/solver/incidence.h"
+#include "planner/solver/core/incidence.h"
 
 namespace dtplan {
 

@@ -9,7 +9,7 @@
 #include "planner/io/hardware/hardware_json.h"
 #include "planner/io/plans/origin_json.h"
 #include "planner/io/plans/plan_json.h"
-#include "planner/models/decoder.h"
+#include "planner/models/decoder/decoder.h"
 
 namespace dtplan::io {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "planner/ops/operator_names.h"
+#include "planner/ops/registry/operator_names.h"
 
 namespace dtplan {
 namespace {

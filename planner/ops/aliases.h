@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "planner/ops/node_spec.h"
-#include "planner/ops/strided.h"
+#include "planner/ops/tracing/strided.h"
 
 namespace dtplan {
 

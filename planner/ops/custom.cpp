@@ -4,9 +4,9 @@
 
 #include "planner/base/limits.h"
 #include "planner/base/text.h"
-#include "planner/ops/elementwise.h"
 #include "planner/ops/graph_builder.h"
-#include "planner/ops/subscripts.h"
+#include "planner/ops/tracing/elementwise.h"
+#include "planner/ops/tracing/subscripts.h"
 
 namespace dtplan {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/ops/registry.h"
+#include "planner/ops/registry/registry.h"
 
 namespace dtplan {
 

@@ -1,7 +1,7 @@
 #include "planner/ops/example_call.h"
 
-#include "planner/ops/elementwise.h"
 #include "planner/ops/graph_builder.h"
+#include "planner/ops/tracing/elementwise.h"
 
 namespace dtplan {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/ir/graph.h"
-#include "planner/ops/registry.h"
+#include "planner/ops/registry/registry.h"
 
 namespace dtplan {
 

@@ -5,10 +5,10 @@
 
 #include "planner/base/limits.h"
 #include "planner/ops/as_strided.h"
-#include "planner/ops/elementwise.h"
 #include "planner/ops/list_forms.h"
-#include "planner/ops/operator_hint.h"
-#include "planner/ops/operator_names.h"
+#include "planner/ops/registry/operator_hint.h"
+#include "planner/ops/registry/operator_names.h"
+#include "planner/ops/tracing/elementwise.h"
 
 namespace dtplan {
 namespace {

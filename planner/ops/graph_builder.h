@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "planner/ops/aliases.h"
-#include "planner/ops/registry.h"
+#include "planner/ops/registry/registry.h"
 
 namespace dtplan {
 

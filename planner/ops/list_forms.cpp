@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "planner/ops/operator_names.h"
+#include "planner/ops/registry/operator_names.h"
 
 namespace dtplan {
 namespace {

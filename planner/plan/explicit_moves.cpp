@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "planner/base/text.h"
-#include "planner/step/structure.h"
+#include "planner/step/passes/structure.h"
 
 namespace dtplan {
 namespace {

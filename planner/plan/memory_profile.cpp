@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/plan/tensor_roles.h"
+#include "planner/step/tensor_roles.h"
 
 namespace dtplan {
 namespace {

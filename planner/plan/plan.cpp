@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "planner/step/step_model.h"
-#include "planner/step/structure.h"
+#include "planner/step/passes/structure.h"
+#include "planner/step/training_step.h"
 
 namespace dtplan {
 namespace {

@@ -9,10 +9,10 @@
 
 #include "planner/base/units.h"
 #include "planner/cost/cluster.h"
+#include "planner/models/model.h"
 #include "planner/sharding/move.h"
 #include "planner/sharding/sharded_body.h"
-#include "planner/step/model.h"
-#include "planner/step/recipe.h"
+#include "planner/step/passes/recipe.h"
 
 namespace dtplan {
 

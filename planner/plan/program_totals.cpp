@@ -7,8 +7,8 @@
 #include "planner/plan/bucket.h"
 #include "planner/plan/device_memory.h"
 #include "planner/plan/memory_profile.h"
-#include "planner/plan/tensor_roles.h"
 #include "planner/plan/timeline.h"
+#include "planner/step/tensor_roles.h"
 
 namespace dtplan {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "planner/problem/schedule.h"
+#include "planner/problem/op_order.h"
 #include "planner/problem/split_catalog.h"
 
 namespace dtplan {

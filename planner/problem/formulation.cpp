@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "planner/base/parallel.h"
-#include "planner/step/structure.h"
+#include "planner/step/passes/structure.h"
 
 namespace dtplan {
 namespace {

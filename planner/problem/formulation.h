@@ -8,7 +8,7 @@
 
 #include "planner/plan/device_memory.h"
 #include "planner/problem/access.h"
-#include "planner/solver/problem.h"
+#include "planner/solver/core/problem.h"
 
 namespace dtplan {
 

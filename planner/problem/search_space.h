@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "planner/cost/route_table.h"
-#include "planner/plan/tensor_roles.h"
 #include "planner/problem/placement_options.h"
+#include "planner/step/tensor_roles.h"
 
 namespace dtplan {
 

@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "planner/search/planner.h"
-#include "planner/solver/effort.h"
+#include "planner/solver/core/effort.h"
 
 namespace dtplan {
 

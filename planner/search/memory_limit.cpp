@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "planner/plan/device_memory.h"
-#include "planner/strategies/layouts.h"
+#include "planner/search/presets/presets.h"
 
 namespace dtplan {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "planner/base/parallel.h"
 #include "planner/search/memory_limit.h"
+#include "planner/search/presets/presets.h"
 #include "planner/search/recipe_search.h"
-#include "planner/strategies/layouts.h"
 
 namespace dtplan {
 namespace {

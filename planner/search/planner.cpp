@@ -5,9 +5,9 @@
 #include <map>
 
 #include "planner/search/memory_limit.h"
+#include "planner/search/presets/presets.h"
 #include "planner/search/recipe_search.h"
-#include "planner/step/microbatches.h"
-#include "planner/strategies/layouts.h"
+#include "planner/step/passes/microbatches.h"
 
 namespace dtplan {
 namespace {

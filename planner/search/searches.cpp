@@ -3,9 +3,9 @@
 #include <cmath>
 #include <utility>
 
-#include "planner/lazy/shortlist_search.h"
-#include "planner/strategies/eager.h"
-#include "planner/strategies/layout_states.h"
+#include "planner/search/column_generation/shortlist_search.h"
+#include "planner/search/presets/eager.h"
+#include "planner/search/presets/preset_states.h"
 
 namespace dtplan {
 namespace {

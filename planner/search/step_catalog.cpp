@@ -6,11 +6,11 @@
 #include <numeric>
 
 #include "planner/cost/cost_model.h"
-#include "planner/passes/dead_code.h"
-#include "planner/plan/tensor_roles.h"
-#include "planner/step/microbatches.h"
-#include "planner/step/step_model.h"
-#include "planner/step/structure.h"
+#include "planner/step/passes/dead_code.h"
+#include "planner/step/passes/microbatches.h"
+#include "planner/step/passes/structure.h"
+#include "planner/step/tensor_roles.h"
+#include "planner/step/training_step.h"
 
 namespace dtplan {
 namespace {

@@ -8,14 +8,14 @@
 
 #include "planner/base/parallel.h"
 #include "planner/plan/explicit_moves.h"
-#include "planner/plan/prefetch.h"
+#include "planner/plan/overlap/overlap.h"
 #include "planner/plan/pytorch_limits.h"
 #include "planner/plan/timeline.h"
 #include "planner/problem/like_layers.h"
 #include "planner/problem/read_back.h"
 #include "planner/search/memory_limit.h"
+#include "planner/search/presets/eager.h"
 #include "planner/search/searches.h"
-#include "planner/strategies/eager.h"
 
 namespace dtplan {
 namespace {

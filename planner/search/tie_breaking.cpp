@@ -9,8 +9,8 @@
 
 #include "planner/plan/device_memory.h"
 #include "planner/search/memory_limit.h"
-#include "planner/solver/priced_solver.h"
-#include "planner/solver/tied_problem.h"
+#include "planner/solver/core/tied_problem.h"
+#include "planner/solver/lagrangian/lagrangian_solver.h"
 
 namespace dtplan {
 namespace {

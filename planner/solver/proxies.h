@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "planner/solver/problem.h"
+#include "planner/solver/core/problem.h"
 
 namespace dtplan::solver {
 

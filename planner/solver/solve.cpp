@@ -4,9 +4,9 @@
 
 #include <cmath>
 
-#include "planner/solver/improvement.h"
-#include "planner/solver/layered_search.h"
-#include "planner/solver/presolve.h"
+#include "planner/solver/branch_and_bound/improvement.h"
+#include "planner/solver/branch_and_bound/presolve.h"
+#include "planner/solver/lagrangian/layered_search.h"
 #include "planner/solver/proxies.h"
 
 namespace dtplan::solver {

@@ -1,50 +1,8 @@
 #pragma once
 
-#include <functional>
-#include <limits>
-
-#include "planner/solver/effort.h"
-#include "planner/solver/prices.h"
-#include "planner/solver/problem.h"
+#include "planner/solver/core/solution.h"
 
 namespace dtplan::solver {
-
-constexpr double kUnlimited = std::numeric_limits<double>::infinity();
-
-struct Solution {
-  Choice choice;
-  double cost = kUnlimited;
-  double peak = kUnlimited;
-  double lower_bound = 0;  ///< No choice within the limit costs less.
-  /// If false, nothing was found within the limit, and `choice` is the one that needs the least memory.
-  bool fits = false;
-  Prices prices{};  ///< The memory prices that gave the best bound.
-
-  /// A Lagrangian bound holds for every limit: no choice costs less than `priced - price * limit`.
-  struct BoundLine {
-    double priced, price;
-  };
-  std::vector<BoundLine> bound_lines{};
-
-  /// The bound for another limit than `searched`, within which it was found.
-  double bound_within(double limit, double searched) const {
-    double bound = limit <= searched ? lower_bound : 0;
-    for (const auto& [priced, price] : bound_lines)
-      bound = std::max(bound, price == 0 ? priced : priced - price * limit);
-    return bound;
-  }
-};
-
-struct SolveOptions {
-  double memory_limit = kUnlimited;
-  Effort effort{};
-  /// The search gives up, perhaps with no choice at all, once it proves that nothing costs less than this.
-  double cutoff = kUnlimited;
-  /// Called between rounds with the best so far, whose choice is not to be relied on.
-  std::function<void(const Solution&)> on_progress{};
-  /// For what follows the quick search. A small problem is worked on until there is no gap at all.
-  Goal goal{0.005, 1e8};
-};
 
 Solution solve(const Problem& problem, const SolveOptions& options);
 

@@ -1,10 +1,10 @@
 #include <algorithm>
 
-#include "runtime/batched_product.h"
 #include "runtime/cpu/blas.h"
-#include "runtime/cpu/copying.h"
-#include "runtime/cpu/elements.h"
 #include "runtime/cpu/primitives.h"
+#include "runtime/host/batched_matmul.h"
+#include "runtime/host/copying.h"
+#include "runtime/host/elements.h"
 
 namespace dtplan::runtime::cpu {
 namespace {

@@ -5,9 +5,9 @@
 #include <stdexcept>
 
 #include "planner/base/text.h"
-#include "runtime/cpu/combining.h"
-#include "runtime/cpu/copying.h"
 #include "runtime/cpu/primitives.h"
+#include "runtime/host/combining.h"
+#include "runtime/host/copying.h"
 
 namespace dtplan::runtime::cpu {
 namespace {

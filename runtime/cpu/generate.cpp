@@ -1,7 +1,7 @@
 #include "kernels/philox.h"
-#include "runtime/cpu/copying.h"
-#include "runtime/cpu/elements.h"
 #include "runtime/cpu/primitives.h"
+#include "runtime/host/copying.h"
+#include "runtime/host/elements.h"
 
 namespace dtplan::runtime::cpu {
 

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "runtime/cpu/blas.h"
-#include "runtime/cpu/elements.h"
 #include "runtime/cpu/primitives.h"
+#include "runtime/host/elements.h"
 
 namespace dtplan::runtime::cpu {
 namespace {

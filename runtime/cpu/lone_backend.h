@@ -1,8 +1,8 @@
 #pragma once
 
+#include "runtime/comm/thread_group.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/cpu/ranks.h"
-#include "runtime/thread_group.h"
 
 namespace dtplan::runtime::cpu {
 

@@ -1,8 +1,8 @@
 #include <cstring>
 
-#include "runtime/cpu/combining.h"
-#include "runtime/cpu/copying.h"
 #include "runtime/cpu/primitives.h"
+#include "runtime/host/combining.h"
+#include "runtime/host/copying.h"
 
 namespace dtplan::runtime::cpu {
 namespace {

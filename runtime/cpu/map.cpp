@@ -7,9 +7,9 @@
 #include "kernels/narrow_floats.h"
 #include "kernels/scalar.h"
 #include "kernels/special.h"
-#include "runtime/cpu/copying.h"
-#include "runtime/cpu/elements.h"
 #include "runtime/cpu/primitives.h"
+#include "runtime/host/copying.h"
+#include "runtime/host/elements.h"
 
 namespace dtplan::runtime::cpu {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "planner/base/arithmetic.h"
 #include "runtime/cpu/collectives.h"
-#include "runtime/cpu/combining.h"
+#include "runtime/host/combining.h"
 
 namespace dtplan::runtime::cpu {
 namespace {

@@ -4,11 +4,11 @@
 #include <chrono>
 
 #include "planner/base/parallel.h"
+#include "runtime/comm/thread_group.h"
 #include "runtime/cpu/blas.h"
 #include "runtime/cpu/cpu_backend.h"
-#include "runtime/dealing.h"
+#include "runtime/host/scatter.h"
 #include "runtime/symmetric/cpu_device.h"
-#include "runtime/thread_group.h"
 
 namespace dtplan::runtime::cpu {
 

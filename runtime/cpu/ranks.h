@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/bootstrap.h"
+#include "runtime/comm/bootstrap.h"
 #include "runtime/cpu/collectives.h"
 #include "runtime/executor.h"
 

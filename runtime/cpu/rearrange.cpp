@@ -1,5 +1,5 @@
-#include "runtime/cpu/copying.h"
 #include "runtime/cpu/primitives.h"
+#include "runtime/host/copying.h"
 
 namespace dtplan::runtime::cpu {
 

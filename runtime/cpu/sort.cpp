@@ -2,9 +2,9 @@
 #include <cmath>
 #include <utility>
 
-#include "runtime/cpu/copying.h"
-#include "runtime/cpu/elements.h"
 #include "runtime/cpu/primitives.h"
+#include "runtime/host/copying.h"
+#include "runtime/host/elements.h"
 
 namespace dtplan::runtime::cpu {
 

@@ -5,7 +5,7 @@
 #include "runtime/cuda/kernel_cache.h"
 #include "runtime/cuda/libraries.h"
 #include "runtime/cuda/symmetric.h"
-#include "runtime/gpu/symmetric_transport.h"
+#include "runtime/gpu/device/symmetric_transport.h"
 
 namespace dtplan::runtime::cuda {
 namespace {

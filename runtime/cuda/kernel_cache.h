@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "runtime/gpu/work.h"
+#include "runtime/gpu/device/work.h"
 
 /// Generated kernels, compiled by NVRTC for the GPU at hand.
 namespace dtplan::runtime::cuda {

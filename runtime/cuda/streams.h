@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "runtime/gpu/device.h"
+#include "runtime/gpu/device/device.h"
 
 namespace dtplan::runtime::cuda {
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/bootstrap.h"
+#include "runtime/comm/bootstrap.h"
 
 namespace dtplan::runtime::cuda {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "planner/runs/bench_report.h"
-#include "runtime/gpu/crew.h"
+#include "runtime/bench_report.h"
+#include "runtime/gpu/device/rank_pool.h"
 
 namespace dtplan::runtime::gpu {
 

@@ -1,10 +1,10 @@
 #include <numeric>
 
-#include "runtime/cpu/elements.h"
 #include "runtime/gpu/bench.h"
-#include "runtime/gpu/player.h"
 #include "runtime/gpu/ranks.h"
-#include "runtime/gpu/recorder.h"
+#include "runtime/gpu/record/recorder.h"
+#include "runtime/gpu/replay/replayer.h"
+#include "runtime/host/elements.h"
 
 namespace dtplan::runtime::gpu {
 namespace {

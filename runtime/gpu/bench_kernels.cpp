@@ -1,9 +1,9 @@
 #include "planner/ops/graph_builder.h"
+#include "runtime/check/unsharded.h"
 #include "runtime/gpu/bench.h"
-#include "runtime/gpu/player.h"
+#include "runtime/gpu/device/loopback.h"
 #include "runtime/gpu/ranks.h"
-#include "runtime/gpu/stand_in.h"
-#include "runtime/unsharded.h"
+#include "runtime/gpu/replay/replayer.h"
 
 namespace dtplan::runtime::gpu {
 namespace {

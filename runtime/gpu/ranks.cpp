@@ -5,11 +5,11 @@
 #include <set>
 
 #include "planner/base/text.h"
-#include "planner/passes/dead_code.h"
-#include "runtime/gpu/gpu_backend.h"
-#include "runtime/gpu/player.h"
-#include "runtime/gpu/stand_in.h"
-#include "runtime/nodes.h"
+#include "planner/step/passes/dead_code.h"
+#include "runtime/comm/nodes.h"
+#include "runtime/gpu/device/loopback.h"
+#include "runtime/gpu/record/gpu_backend.h"
+#include "runtime/gpu/replay/replayer.h"
 
 namespace dtplan::runtime::gpu {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "planner/runs/run_report.h"
 #include "runtime/cpu/ranks.h"
-#include "runtime/gpu/crew.h"
-#include "runtime/gpu/tape.h"
+#include "runtime/gpu/device/rank_pool.h"
+#include "runtime/gpu/record/command_buffer.h"
+#include "runtime/run_report.h"
 
 namespace dtplan::runtime::gpu {
 

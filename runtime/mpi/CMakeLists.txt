@@ -1,5 +1,3 @@
-target_sources(dtplan_runtime PRIVATE launch.cpp ranks.cpp world.cpp)
-
 option(DTPLAN_MPI "Build the MPI module, if MPI is installed" ON)
 if(DTPLAN_MPI)
   find_package(MPI QUIET COMPONENTS C)

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "planner/base/text.h"
-#include "runtime/modules.h"
+#include "runtime/host/modules.h"
 #include "runtime/mpi/mpi.h"
 
 namespace dtplan::runtime::mpi {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <chrono>
 
+#include "runtime/comm/nodes.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/mpi/mpi.h"
-#include "runtime/nodes.h"
 #include "runtime/symmetric/cpu_device.h"
 
 namespace dtplan::runtime::mpi {

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "planner/base/limits.h"
-#include "runtime/cpu/elements.h"
+#include "runtime/host/elements.h"
 #include "runtime/mpi/mpi.h"
 
 namespace dtplan::runtime::mpi {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "planner/sharding/mesh.h"
-#include "runtime/bootstrap.h"
+#include "runtime/comm/bootstrap.h"
 #include "runtime/symmetric/device.h"
 
 namespace dtplan::runtime::symmetric {

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent))
+sys.path.insert(0, str(HERE.parent / "cli"))
 from model_cases import BATCH, CONFIGS, LENGTH, digest, values  # noqa: E402
 
 

@@ -7,9 +7,10 @@
 #include "planner/ops/graph_builder.h"
 #include "planner/plan/verify.h"
 #include "planner/search/planner.h"
-#include "planner/step/microbatches.h"
-#include "runtime/inputs.h"
-#include "runtime/proof.h"
+#include "planner/step/passes/backward.h"
+#include "planner/step/passes/microbatches.h"
+#include "runtime/check/inputs.h"
+#include "runtime/check/proof.h"
 
 namespace {
 
@@ -85,7 +86,7 @@ class CaseMaker {
       const Tensor& tensor = result.graph.tensors[below(count(result.graph.tensors))];
       result.pin(tensor.name + "=" + placement(tensor.type, mesh));
     }
-    if (trains) result.add_backward_pass();
+    if (trains) add_backward_pass(result);
     return result;
   }
 

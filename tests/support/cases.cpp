@@ -1,7 +1,7 @@
 #include "tests/support/cases.h"
 
 #include "planner/io/graphs/graph_json.h"
-#include "runtime/cpu/elements.h"
+#include "runtime/host/elements.h"
 
 namespace dtplan::test {
 namespace {

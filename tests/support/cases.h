@@ -3,7 +3,7 @@
 #include <string>
 
 #include "planner/ir/array.h"
-#include "planner/step/model.h"
+#include "planner/models/model.h"
 
 namespace dtplan::test {
 

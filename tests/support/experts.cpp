@@ -1,12 +1,12 @@
 #include "tests/support/experts.h"
 
-#include "planner/passes/backward.h"
+#include "planner/step/passes/backward.h"
 
 namespace dtplan::test {
 namespace {
 
 Model trained(Model model) {
-  model.graph = with_backward_pass(model.graph, model.rules.registry);
+  add_backward_pass(model);
   return model;
 }
 

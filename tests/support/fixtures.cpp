@@ -6,8 +6,8 @@
 #include "planner/io/documents.h"
 #include "planner/io/graphs/graph_json.h"
 #include "planner/ops/graph_builder.h"
-#include "runtime/inputs.h"
-#include "runtime/proof.h"
+#include "runtime/check/inputs.h"
+#include "runtime/check/proof.h"
 
 namespace dtplan::test {
 

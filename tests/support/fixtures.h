@@ -4,8 +4,8 @@
 #include <random>
 #include <string>
 
-#include "planner/runs/run_report.h"
 #include "planner/search/planner.h"
+#include "runtime/run_report.h"
 
 namespace dtplan::test {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "planner/solver/problem.h"
+#include "planner/solver/core/problem.h"
 #include "tests/support/fixtures.h"
 
 /// Random problems for the solver, and brute force.

@@ -11,8 +11,8 @@
 #include "planner/io/hardware/hardware_json.h"
 #include "planner/ops/as_strided.h"
 #include "planner/ops/graph_builder.h"
-#include "planner/passes/effects.h"
-#include "planner/step/structure.h"
+#include "planner/step/passes/effects.h"
+#include "planner/step/passes/structure.h"
 
 namespace dtplan::io {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/io/text/json.h"
-#include "planner/step/model.h"
+#include "planner/models/model.h"
 
 /// The format dtplan.graph/1.
 namespace dtplan::io {

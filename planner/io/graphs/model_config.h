@@ -2,7 +2,7 @@
 
 #include "planner/io/graphs/model_step.h"
 #include "planner/io/text/json.h"
-#include "planner/models/decoder_config.h"
+#include "planner/models/decoder/decoder_config.h"
 
 /// Hugging Face's config.json.
 namespace dtplan::io {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/io/graphs/config_keys.h"
-#include "planner/models/decoder_config.h"
+#include "planner/models/decoder/decoder_config.h"
 
 namespace dtplan::io {
 

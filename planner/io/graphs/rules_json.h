@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/io/text/json.h"
-#include "planner/step/model.h"
+#include "planner/models/model.h"
 
 namespace dtplan::io {
 

@@ -9,9 +9,9 @@
 #include "planner/base/text.h"
 #include "planner/io/text/json_text.h"
 #include "planner/ops/graph_builder.h"
-#include "planner/ops/operator_names.h"
-#include "planner/passes/effects.h"
-#include "planner/passes/module_paths.h"
+#include "planner/ops/registry/operator_names.h"
+#include "planner/step/passes/effects.h"
+#include "planner/step/passes/module_paths.h"
 
 namespace dtplan::io {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "planner/io/graphs/symbolic_size.h"
-#include "planner/step/model.h"
+#include "planner/models/model.h"
 
 namespace dtplan::io {
 

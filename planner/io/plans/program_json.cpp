@@ -8,7 +8,7 @@
 #include "planner/io/text/json.h"
 #include "planner/plan/pytorch_limits.h"
 #include "planner/problem/cut_propagation.h"
-#include "planner/step/microbatches.h"
+#include "planner/step/passes/microbatches.h"
 
 namespace dtplan::io {
 namespace {

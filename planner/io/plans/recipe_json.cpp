@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "planner/base/text.h"
-#include "planner/step/recipe_text.h"
+#include "planner/step/passes/recipe_text.h"
 
 namespace dtplan::io {
 namespace {

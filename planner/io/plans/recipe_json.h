@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/io/text/json.h"
-#include "planner/step/recipe.h"
+#include "planner/step/passes/recipe.h"
 
 namespace dtplan::io {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "planner/io/text/files.h"
-#include "planner/solver/integer_problem.h"
+#include "planner/solver/iopddl/integer_problem.h"
 
 namespace dtplan::io {
 

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "planner/io/problems/problem_export.h"
-#include "planner/solver/integer_problem.h"
+#include "planner/solver/iopddl/integer_problem.h"
 
 namespace dtplan::io {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "planner/io/problems/problem_export.h"
-#include "planner/solver/normal_form.h"
+#include "planner/solver/branch_and_bound/normal_form.h"
 
 namespace dtplan::io {
 namespace {

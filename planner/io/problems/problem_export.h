@@ -3,7 +3,7 @@
 #include <string>
 
 #include "planner/io/text/files.h"
-#include "planner/solver/problem.h"
+#include "planner/solver/core/problem.h"
 
 /// The planner's problem, for other solvers. Costs are nanoseconds, and an infinite limit is left out.
 namespace dtplan::io {

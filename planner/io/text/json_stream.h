@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "planner/io/text/files.h"
-#include "planner/solver/integer_lists.h"
+#include "planner/solver/iopddl/integer_lists.h"
 
 struct gzFile_s;
 

@@ -1,7 +1,7 @@
 #include <numbers>
 
 #include "planner/ops/aten/promotion.h"
-#include "planner/ops/gradient.h"
+#include "planner/ops/tracing/gradient.h"
 
 namespace dtplan::aten {
 namespace {

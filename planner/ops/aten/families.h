@@ -1,9 +1,9 @@
 #pragma once
 
-#include "planner/ops/einsum.h"
-#include "planner/ops/elementwise.h"
-#include "planner/ops/reducing.h"
-#include "planner/ops/registry.h"
+#include "planner/ops/registry/registry.h"
+#include "planner/ops/tracing/einsum.h"
+#include "planner/ops/tracing/elementwise.h"
+#include "planner/ops/tracing/reducing.h"
 
 /// PyTorch's operators, one file a family.
 namespace dtplan::aten {

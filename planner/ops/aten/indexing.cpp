@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "planner/ops/aten/families.h"
-#include "planner/ops/gradient.h"
+#include "planner/ops/tracing/gradient.h"
 
 namespace dtplan::aten {
 namespace {

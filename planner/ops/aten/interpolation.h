@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ops/elementwise.h"
+#include "planner/ops/tracing/elementwise.h"
 
 namespace dtplan::aten {
 

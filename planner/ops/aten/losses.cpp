@@ -1,5 +1,5 @@
 #include "planner/ops/aten/families.h"
-#include "planner/ops/gradient.h"
+#include "planner/ops/tracing/gradient.h"
 
 /// Softmax, and the losses that follow it. All of them work on a sharded class dim.
 namespace dtplan::aten {

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "planner/ops/aten/windows.h"
-#include "planner/ops/gradient.h"
+#include "planner/ops/tracing/gradient.h"
 
 namespace dtplan::aten {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "planner/ops/aten/interpolation.h"
 #include "planner/ops/aten/windows.h"
-#include "planner/ops/gradient.h"
+#include "planner/ops/tracing/gradient.h"
 
 namespace dtplan::aten {
 namespace {

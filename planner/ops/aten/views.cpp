@@ -3,8 +3,8 @@
 
 #include "planner/base/limits.h"
 #include "planner/ops/aten/families.h"
-#include "planner/ops/gradient.h"
-#include "planner/ops/strided.h"
+#include "planner/ops/tracing/gradient.h"
+#include "planner/ops/tracing/strided.h"
 
 namespace dtplan::aten {
 namespace {

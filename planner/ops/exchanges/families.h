@@ -1,8 +1,8 @@
 #pragma once
 
-#include "planner/ops/elementwise.h"
-#include "planner/ops/reducing.h"
-#include "planner/ops/registry.h"
+#include "planner/ops/registry/registry.h"
+#include "planner/ops/tracing/elementwise.h"
+#include "planner/ops/tracing/reducing.h"
 
 /// dtplan's own operators, which exist to move data between ranks. See docs/symmetric-memory.md.
 namespace dtplan {

@@ -1,7 +1,7 @@
 #include "planner/ops/exchanges/routing.h"
 
-#include "planner/ops/elementwise.h"
-#include "planner/ops/reducing.h"
+#include "planner/ops/tracing/elementwise.h"
+#include "planner/ops/tracing/reducing.h"
 
 namespace dtplan {
 namespace {

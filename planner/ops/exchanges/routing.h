@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/ops/value.h"
+#include "planner/ops/tracing/value.h"
 
 namespace dtplan {
 

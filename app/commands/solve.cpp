@@ -1,0 +1,77 @@
+#include <spdlog/spdlog.h>
+
+#include "app/commands/commands.h"
+#include "app/flags/number_flags.h"
+#include "app/flags/output_flags.h"
+#include "app/output/solve_results.h"
+#include "app/output/terminal.h"
+#include "planner/base/parallel.h"
+#include "planner/io/problems/iopddl_reader.h"
+#include "planner/io/text/text_table.h"
+
+namespace dtplan::app {
+namespace {
+
+struct SolveFlags {
+  std::string problem, output;
+  double time_limit = 0, gap_percent = 0;
+  int threads = available_threads();
+  bool json = false;
+};
+
+/// Solves, writes the file, and returns what to print.
+std::string solve_problem(const SolveFlags& flags, const CLI::App& command) {
+  solver::Effort effort{flags.threads};
+  const auto start = std::chrono::steady_clock::now();
+  const auto deadline = solver::Effort::deadline_after(flags.time_limit);
+  const io::Path output = flags.output.empty() && !flags.json ? "solution.json" : flags.output;
+  claim_outputs(command, {{output, OutputKind::solution}});
+  ProgressLine progress("reading the problem");
+  const solver::IntegerProblem problem = io::read_iopddl(flags.problem);
+  spdlog::debug("read {} nodes and {} edges", problem.nodes.size(), problem.edges.size());
+
+  // Winding down, like reading, takes a time that grows with the problem.
+  if (flags.time_limit > 0) effort.deadline = deadline - (std::chrono::steady_clock::now() - start) / 2;
+  effort.stop = &stop_on_interrupt();
+  const solver::IntegerSolution solution = io::in_file(flags.problem, [&] {
+    return solver::solve(problem, effort, flags.gap_percent / 100,
+                         [&](auto cost, auto bound) { progress.show(io::solve_progress(cost, bound)); });
+  });
+  if (!solution.fits) {
+    throw Rejection("{}: no choice was found within the usage limit of {}; the least peak found is {}",
+                    flags.problem, *problem.usage_limit, solution.peak);
+  }
+  std::string json = io::solution_json(solution);
+  if (!output.empty()) io::write_text(output, json);
+  if (flags.json) return json;
+  return fmt::format("{}\nwrote {}\n", io::solution_text(problem, solution), io::printable(output.string()));
+}
+
+}  // namespace
+
+void add_solve_command(CLI::App& app) {
+  const auto flags = std::make_shared<SolveFlags>();
+  CLI::App& command = *app.add_subcommand("solve", "Runs the bare solver on a problem in the IOPDDL format");
+  command.add_option("PROBLEM", flags->problem, "IOPDDL JSON, plain or gzipped")->required();
+  command
+      .add_option(
+          "--time-limit", flags->time_limit,
+          "Improves the answer until then, reading included. Without it, every run gives the same answer")
+      ->type_name("TIME")
+      ->transform(seconds_up_to());
+  command
+      .add_option("--gap", flags->gap_percent, "Stops once the bound is this close to the cost; by default 0")
+      ->type_name("PERCENT")
+      ->transform(percentage());
+  add_threads_flag(command, flags->threads, "By default, one a core");
+  command.add_option("-o,--output", flags->output, "Where to write the solution; by default solution.json")
+      ->type_name("FILE");
+  command.add_flag("--json", flags->json,
+                   "Prints the solution in place of the summary, and writes no file unless -o is given");
+  command.footer(
+      "Ctrl-C ends the search and writes the best so far.\n\nExample:\n  dtplan solve problem.json.gz "
+      "--time-limit 10s");
+  command.callback([flags, &command] { print(solve_problem(*flags, command)); });
+}
+
+}  // namespace dtplan::app

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "planner/base/error.h"
+#include "planner/base/quantities.h"
+#include "planner/base/text.h"
+#include "planner/step/passes/recipe_text.h"
+
+namespace dtplan::app {
+
+/// The flags that say how a graph becomes a training step.
+class RecipeFlags {
+ public:
+  std::vector<const CLI::Option*> add_to(CLI::App& command) {
+    const auto add = [&](const char* name, std::string& value, const std::vector<std::string>& choices,
+                         const char* help) {
+      return command.add_option(name, value, help)
+          ->type_name("NAME")
+          ->transform(CLI::IsMember(choices, CLI::ignore_case));
+    };
+    std::vector<std::string> levels(kRecomputeNames.begin(), kRecomputeNames.end());
+    levels.insert(levels.begin(), "auto");
+    return {
+        add("--optimizer", optimizer_, {kOptimizerNames.begin(), kOptimizerNames.end()},
+            "Adds the optimizer's update and its state to the step; by default, room for AdamW's state"),
+        add("--precision", precision_, {"mixed", "pure"},
+            "For the optimizer: float32 master weights, state and reduction (mixed, the default), or none"),
+        add("--recompute", recompute_, levels,
+            "Which activations the backward pass makes again; by default auto"),
+        command
+            .add_option("--microbatches", microbatches_,
+                        "Sums the gradients of this many parts of the batch; by default auto")
+            ->type_name("auto|N"),
+        command.add_flag("--fused", is_fused_,
+                         "Runs each chain of pointwise ops as one kernel, as a compiler would"),
+    };
+  }
+
+  /// If not, the optimizer is taken to be the user's own AdamW.
+  bool names_optimizer() const { return !optimizer_.empty(); }
+
+  RecipeOptions options() const {
+    RecipeOptions options{
+        names_optimizer() ? named<Optimizer>(kOptimizerNames, optimizer_) : Optimizer::adamw,
+        precision_ == "mixed",
+        is_fused_,
+        {},
+        {}};
+    if (recompute_ != "auto") options.recompute = named<Recompute>(kRecomputeNames, recompute_);
+    if (lowercase(microbatches_) == "auto") return options;
+    const int64_t parts = parse_count(microbatches_).value_or(0);
+    if (parts < 1 || parts > kMostMicrobatches)
+      throw InputError("--microbatches '{}': give auto, or a number from 1 to {}", microbatches_,
+                       kMostMicrobatches);
+    options.microbatches = static_cast<int>(parts);
+    return options;
+  }
+
+ private:
+  template <class Choice, class Names>
+  static Choice named(const Names& names, const std::string& name) {
+    return static_cast<Choice>(std::ranges::find(names, name) - names.begin());
+  }
+
+  std::string optimizer_, precision_ = "mixed", recompute_ = "auto", microbatches_ = "auto";
+  bool is_fused_ = false;
+};
+
+}  // namespace dtplan::app

@@ -1,0 +1,158 @@
+#include "app/output/output_files.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "planner/io/text/json.h"
+
+namespace dtplan::io {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Every mark that is looked for lies within this many bytes of the start.
+constexpr int kHeadBytes = 512;
+
+bool starts_with(const Path& path, std::string_view start) {
+  return read_start(path, kHeadBytes).starts_with(start);
+}
+
+bool has_near_start(const Path& path, std::string_view mark) {
+  return read_start(path, kHeadBytes).find(mark) != std::string::npos;
+}
+
+bool has_keys(const Path& path, std::initializer_list<const char*> keys) {
+  const Json json = parse_json(read_text(path));
+  return std::ranges::all_of(keys, [&](const char* key) { return json.contains(key); });
+}
+
+bool has_format(const Path& path, std::string_view name) {
+  const std::string format = fmt::format("\"dtplan.{}/", name);
+  // A file that dtplan wrote says what it is at once, which saves parsing it.
+  if (starts_with(path, "{\n  \"format\": " + format)) return true;
+  const Json json = parse_json(read_text(path));
+  return json.contains("format") && compact(json["format"]).starts_with(format);
+}
+
+bool is_problem(const Path& path) {
+  return starts_with(path, "NAME dtplan") || starts_with(path, R"({"problem":{"name":"dtplan")");
+}
+
+bool is_saved_run(const Path& path) {
+  return read_file(path, kHeadBytes).find(R"({"__metadata__":{"writer":"dtplan"})") != std::string::npos;
+}
+
+bool is_comparison(const Path& path) {
+  return has_keys(path, {"ok", "tolerance_percent", "baselines"}) ||
+         has_keys(path, {"before", "after", "moved", "changes"});
+}
+
+bool is_junit(const Path& path) {
+  return starts_with(path, "<?xml") && has_near_start(path, R"(<testsuites name="dtplan check")");
+}
+
+struct Recognizer {
+  const char* noun;
+  bool (*recognizes)(const Path&);
+};
+
+/// By Output::Kind.
+constexpr std::array<Recognizer, 13> kRecognizers = {{
+    {"plan", [](const Path& path) { return has_format(path, "plan"); }},
+    {"graph", [](const Path& path) { return has_format(path, "graph"); }},
+    {"cluster", [](const Path& path) { return has_format(path, "cluster"); }},
+    {"problem that dtplan wrote", is_problem},
+    {"solution",
+     [](const Path& path) {
+       return has_keys(path, {"solution", "cost"});
+     }},
+    {"safetensors file that dtplan wrote", is_saved_run},
+    {"timeline", [](const Path& path) { return starts_with(path, "{\"traceEvents\": [\n"); }},
+    {"report",
+     [](const Path& path) { return has_near_start(path, R"(<meta name="generator" content="dtplan">)"); }},
+    {"report of check or diff", is_comparison},
+    {"JUnit report of check", is_junit},
+    {"Markdown report of check", [](const Path& path) { return starts_with(path, "### dtplan check, "); }},
+    {"table of bench", [](const Path& path) { return starts_with(path, "# dtplan bench"); }},
+    {"report of bench",
+     [](const Path& path) {
+       return has_keys(path, {"collectives", "kernels"});
+     }},
+}};
+
+void check_is_own_kind(const Output& output) {
+  const Recognizer& kind = kRecognizers.at(static_cast<size_t>(output.kind));
+  try {
+    if (kind.recognizes(output.path)) return;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): what cannot be read is of no kind.
+  }
+  throw InputError("{} is not a {}, so it was left alone; name another file with {}", output.path.string(),
+                   kind.noun, output.flag);
+}
+
+void check_can_replace(const Output& output) {
+  const auto refuse = [&](std::string_view cause) {
+    throw InputError("{} {}; name another file with {}", output.path.string(), cause, output.flag);
+  };
+  const Path target = link_target(output.path);
+  const Path folder = target.has_parent_path() ? target.parent_path() : ".";
+  std::error_code ignored;
+  if (fs::is_directory(target, ignored)) refuse("is a folder");
+  if (!fs::is_directory(folder, ignored))
+    throw InputError("there is no folder {}; make it, or name another file with {}", folder.string(),
+                     output.flag);
+  if (fs::is_other(target, ignored)) return;
+  if (::access(folder.c_str(), W_OK) != 0) refuse("is in a folder that you cannot write to");
+  if (!fs::exists(target, ignored)) return;
+  if (::access(target.c_str(), W_OK) != 0) refuse("is read-only, so it was left alone");
+  if (fs::file_size(target, ignored) == 0) return;
+  if (is_same_file(target, "/dev/stdout") || is_same_file(target, "/dev/stderr"))
+    refuse("is the log that this command appends to, so it was left alone");
+  check_is_own_kind(output);
+}
+
+/// The shell's redirection stands for a stream.
+Path behind(const Path& path, const char* stream) { return path == kStandardInput ? Path(stream) : path; }
+
+bool collide(const Path& one, const Path& other) {
+  if (output_descriptor(one) && output_descriptor(other)) return false;
+  if (is_same_file(behind(one, "/dev/stdout"), behind(other, "/dev/stdout"))) return true;
+  if (is_there(one) || is_there(other)) return false;
+  std::error_code ignored;
+  const auto resolved = [&](const Path& path) {
+    return fs::weakly_canonical(fs::absolute(link_target(path)), ignored);
+  };
+  return resolved(one) == resolved(other);
+}
+
+}  // namespace
+
+void guard_outputs(const std::vector<Output>& outputs, const std::vector<Path>& inputs) {
+  for (auto output = outputs.begin(); output != outputs.end(); ++output) {
+    if (output->path.empty()) continue;
+    if (const std::optional<int> descriptor = output_descriptor(output->path)) {
+      const int mode = ::fcntl(*descriptor, F_GETFL);
+      if (mode < 0 || (mode & O_ACCMODE) == O_RDONLY)
+        throw InputError("{} is not open for writing; name a file with {}", output->path.string(),
+                         output->flag);
+    } else {
+      check_can_replace(*output);
+    }
+    for (const Path& input : inputs) {
+      if (!is_same_file(behind(output->path, "/dev/stdout"), behind(input, "/dev/stdin"))) continue;
+      throw InputError("{} is also read by this command{}, so it was left alone; name another file with {}",
+                       output->path.string(), input == output->path ? "" : ", as " + input.string(),
+                       output->flag);
+    }
+    for (auto earlier = outputs.begin(); earlier != output; ++earlier) {
+      if (earlier->path.empty() || !collide(earlier->path, output->path)) continue;
+      throw InputError("{} and {} would both write {}; give each a file of its own", earlier->flag,
+                       output->flag, output->path.string());
+    }
+  }
+}
+
+}  // namespace dtplan::io

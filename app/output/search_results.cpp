@@ -1,0 +1,66 @@
+#include "app/output/search_results.h"
+
+#include "planner/io/hardware/hardware_json.h"
+#include "planner/io/plans/plan_json.h"
+#include "planner/io/plans/recipe_json.h"
+#include "planner/io/text/text_table.h"
+#include "planner/step/passes/recipe_text.h"
+
+namespace dtplan::io {
+namespace {
+
+std::string table(const char* heading, const std::vector<RankedMesh>& plans, const RankedMesh& best,
+                  bool by_limit) {
+  Rows rows = {{heading, "step time", "slower", "exposed", "peak memory",
+                best.rates.counts_tokens ? "tokens/s/GPU" : "samples/s/GPU", "MFU", "micro-batches",
+                "recompute"}};
+  for (const RankedMesh& plan : plans) {
+    const Summary& summary = plan.summary;
+    const double slower = static_cast<double>(summary.step_time - best.summary.step_time) /
+                          static_cast<double>(std::max<Nanoseconds>(best.summary.step_time, 1));
+    rows.push_back({by_limit ? format_bytes(plan.memory_limit.value_or(0)) : to_string(plan.mesh),
+                    format_time(summary.step_time), fmt::format("{:+.1f}%", 100 * slower),
+                    format_time(summary.exposed_comm()), format_bytes(summary.peak_memory_bytes),
+                    fmt::format("{:.0f}", plan.rates.per_second_per_gpu),
+                    fmt::format("{:.1f}%", 100 * plan.rates.mfu), std::to_string(plan.recipe.microbatches),
+                    describe_recomputation(plan.recipe)});
+  }
+  return format_table("<>>>>>>><", rows);
+}
+
+Json to_json(const RankedMesh& plan) {
+  return {{"mesh", io::to_json(plan.mesh)},
+          {"summary", summary_json(plan.summary, plan.rates)},
+          {"recipe", io::to_json(plan.recipe)},
+          {"memory_limit_bytes", plan.memory_limit ? Json(*plan.memory_limit) : Json()}};
+}
+
+}  // namespace
+
+std::string ranking_text(const MeshRanking& ranking) {
+  const Plan& plan = ranking.best.plan;
+  std::string text =
+      printable(fmt::format("{} ops on {} x {}, strategy {}", plan.source_model().graph.nodes.size(),
+                            plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy)) +
+      "\n\n" + table("mesh", ranking.meshes, ranking.meshes[0], false);
+  for (const MeshRanking::Dismissed& other : ranking.dismissed)
+    text += fmt::format("{} {}\n", to_string(other.mesh), other.reason);
+  if (!ranking.leaner.empty()) {
+    text += fmt::format("\n{} in less memory:\n", to_string(plan.mesh)) +
+            table("limit", ranking.leaner, ranking.meshes[0], true);
+  }
+  return text;
+}
+
+std::string ranking_json(const MeshRanking& ranking) {
+  LineWriter out;
+  out.add_list("meshes", count(ranking.meshes), 1, [&](int index) { return to_json(ranking.meshes[index]); });
+  out.add_list("leaner", count(ranking.leaner), 1, [&](int index) { return to_json(ranking.leaner[index]); });
+  out.add_list("dismissed", count(ranking.dismissed), 1, [&](int index) {
+    return Json{{"mesh", io::to_json(ranking.dismissed[index].mesh)},
+                {"reason", ranking.dismissed[index].reason}};
+  });
+  return out.finish() + "\n";
+}
+
+}  // namespace dtplan::io

@@ -1,0 +1,212 @@
+#include "app/output/summary_text.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <span>
+
+#include "planner/base/text.h"
+#include "planner/compare/plan_words.h"
+#include "planner/explain/layer_names.h"
+#include "planner/io/text/text_table.h"
+#include "planner/plan/throughput.h"
+#include "planner/step/passes/recipe_text.h"
+
+namespace dtplan::io {
+namespace {
+
+std::string memory_parts(const Summary& summary) {
+  std::vector<std::string> parts;
+  for (size_t kind = 0; kind < summary.memory.size(); ++kind) {
+    std::string name(kMemoryKindNames[kind]);
+    std::ranges::replace(name, '_', ' ');
+    if (summary.memory[kind] > 0) parts.push_back(name + " " + format_bytes(summary.memory[kind]));
+  }
+  return join(parts, ", ");
+}
+
+std::string overhead_parts(const Summary& summary, std::initializer_list<Overhead> kinds) {
+  constexpr std::array<const char*, kOverheadNames.size()> kWords = {
+      "AdamW's state", "workspaces", "allocator waste", "NCCL", "CUDA context"};
+  std::vector<std::string> parts;
+  for (const Overhead kind : kinds) {
+    if (summary.overhead(kind) > 0)
+      parts.push_back(
+          fmt::format("{} {}", kWords[static_cast<size_t>(kind)], format_bytes(summary.overhead(kind))));
+  }
+  return join(parts, ", ");
+}
+
+std::string limit_words(const Plan& plan) {
+  if (plan.fits_gpu) return "of live tensors on a rank";
+  if (!plan.memory_limit) return "a rank, with no limit";
+  const int64_t state = plan.summary.overhead(Overhead::optimizer_state);
+  return fmt::format("a rank, of {}{}", format_bytes(*plan.memory_limit),
+                     state > 0 ? " less AdamW's " + format_bytes(state) : "");
+}
+
+std::string headline_table(const Plan& plan) {
+  const Summary& summary = plan.summary;
+  const double gap = summary.objective == 0
+                         ? 0
+                         : 100 * static_cast<double>(summary.objective - summary.lower_bound) /
+                               static_cast<double>(summary.objective);
+  const std::string rivals = fmt::format("no {}plan{}", plan.strategy == "auto" ? "" : plan.strategy + " ",
+                                         plan.is_narrowed ? " with data-parallel outer axes" : "");
+  const Throughput rates = throughput(plan);
+  Rows rows = {
+      {"step time", format_time(summary.step_time),
+       fmt::format("compute {} + exposed communication {} (of {})", format_time(summary.compute),
+                   format_time(summary.exposed_comm()), format_time(summary.comm))},
+      {"throughput", fmt::format("{:.{}f}", rates.per_second_per_gpu, rates.per_second_per_gpu < 100 ? 2 : 0),
+       fmt::format("{} a second a GPU; MFU {:.1f}%", rates.counts_tokens ? "tokens" : "samples",
+                   100 * rates.mfu)},
+      {"peak memory", format_bytes(summary.peak_memory_bytes), limit_words(plan)},
+      {"", "", memory_parts(summary)},
+      {"device memory", format_bytes(summary.device_memory_bytes()),
+       fmt::format("{} the GPU's {}: that peak, and",
+                   summary.device_memory_bytes() > plan.cluster.gpu.memory_bytes ? "MORE THAN" : "of",
+                   format_bytes(plan.cluster.gpu.memory_bytes))},
+      {"", "",
+       overhead_parts(summary, {Overhead::optimizer_state, Overhead::allocator_waste, Overhead::workspaces})},
+      {"", "", overhead_parts(summary, {Overhead::nccl, Overhead::cuda_context})}};
+  if (!plan.recipe.is_plain()) rows.push_back({"recipe", "", describe(plan.recipe)});
+  if (plan.is_cut_short)
+    rows.push_back({"cut short", "", "the search ended early; a whole one may find a better plan"});
+  if (plan.strategy != "random" && plan.strategy != "eager" &&
+      (summary.lower_bound > 0 || !plan.is_cut_short)) {
+    rows.push_back({"gap to bound", fmt::format("{:.2f}%", gap),
+                    fmt::format("objective {}; {} of this step has less than {}",
+                                format_time(summary.objective), rivals, format_time(summary.lower_bound))});
+  }
+  if (summary.fallback_ops > 0)
+    rows.push_back({"fallback ops", std::to_string(summary.fallback_ops), "replicated for want of a rule"});
+  for (const auto& [name, size] : plan.model.assumed_dims) {
+    rows.push_back({"size " + name, std::to_string(size),
+                    fmt::format("the export's example; set it with --dim {}=SIZE", name)});
+  }
+  return format_table("<><", rows);
+}
+
+std::string collective_table(const Plan& plan, const Program& program) {
+  struct Total {
+    Move move;
+    int64_t calls = 0;
+    double bytes = 0;
+    Nanoseconds time = 0;
+  };
+  std::vector<Total> totals;
+  for (const Program::Command& command : program.commands) {
+    for (const Program::Collective& collective : command.collectives) {
+      const auto found = std::ranges::find(totals, collective.move, &Total::move);
+      Total& total = found != totals.end() ? *found : totals.emplace_back(Total{collective.move});
+      const int runs = command.runs(plan.graph());
+      total.calls += runs;
+      total.bytes += runs * collective.total_bytes;
+      total.time += runs * collective.time;
+    }
+  }
+  if (totals.empty()) return "no collectives\n";
+  std::ranges::stable_sort(totals, std::greater(), &Total::time);
+  constexpr int kMostRows = 10;
+  Rows rows = {{"collective", "axes", "calls", "bytes a rank", "time"}};
+  for (const Total& total : std::span(totals).first(std::min(kMostRows, count(totals)))) {
+    rows.push_back({std::string(to_string(total.move.kind)), join(plan.mesh.names(total.move.axes), ","),
+                    std::to_string(total.calls),
+                    format_bytes(std::llround(total.bytes / plan.mesh.rank_count())),
+                    format_time(total.time)});
+  }
+  const int hidden = count(totals) - kMostRows;
+  return format_table("<<>>>", rows) + (hidden > 0 ? fmt::format("and {} cheaper kinds\n", hidden) : "");
+}
+
+/// The same weight of every layer.
+struct WeightGroup {
+  std::string name, first_name;
+  TensorType type;
+  int64_t members = 0;
+  std::map<std::string, int> stored, used;
+};
+
+std::vector<WeightGroup> weight_groups(const Plan& plan, const Program& program, bool parameters_only) {
+  const Graph& graph = plan.graph();
+  std::vector<const Placement*> first_use(graph.tensors.size());
+  for (size_t index = 0; index < program.commands.size(); ++index) {
+    const auto* op = plan.instructions[index].as<Instruction::Op>();
+    if (op == nullptr || graph.nodes[op->node].phase == Phase::update) continue;
+    for (const int read : program.commands[index].reads) {
+      if (read != kNone && first_use[program.values[read].tensor] == nullptr)
+        first_use[program.values[read].tensor] = &program.values[read].placement;
+    }
+  }
+  std::vector<WeightGroup> groups;
+  for (int index = 0; index < count(graph.inputs); ++index) {
+    const GraphInput& input = graph.inputs[index];
+    if (first_use[input.tensor] == nullptr || (parameters_only && input.kind != InputKind::parameter))
+      continue;
+    const std::string name = fold_layers(graph.label(input));
+    const TensorType& type = graph.tensors[input.tensor].type;
+    const auto found = std::ranges::find_if(
+        groups, [&](const WeightGroup& group) { return group.name == name && group.type == type; });
+    WeightGroup& group = found != groups.end()
+                             ? *found
+                             : groups.emplace_back(WeightGroup{name, graph.label(input), type, 0, {}, {}});
+    ++group.members;
+    ++group.stored[join(plan.input_text(index), ",")];
+    ++group.used[placement_words(plan, input.tensor, *first_use[input.tensor])];
+  }
+  return groups;
+}
+
+/// "S(0),R" if all the layers agree, else "S(0),R x20 | R,R x12".
+std::string tally_text(const std::map<std::string, int>& tally) {
+  if (tally.size() == 1) return tally.begin()->first;
+  std::vector<std::pair<std::string, int>> ranked(tally.begin(), tally.end());
+  std::ranges::stable_sort(ranked, std::greater(), &std::pair<std::string, int>::second);
+  return fmt::format("{} x{} | {} x{}{}", ranked[0].first, ranked[0].second, ranked[1].first,
+                     ranked[1].second, ranked.size() > 2 ? " | ..." : "");
+}
+
+/// How many leading characters, in whole dotted parts, all the names share.
+size_t shared_prefix(const std::vector<WeightGroup>& groups) {
+  std::string_view prefix = groups[0].name;
+  for (const WeightGroup& group : groups)
+    prefix = prefix.substr(0, std::ranges::mismatch(prefix, group.name).in1 - prefix.begin());
+  return groups.size() < 2 ? 0 : prefix.substr(0, prefix.find('*')).rfind('.') + 1;
+}
+
+std::string weight_table(const Plan& plan, const Program& program) {
+  const bool has_parameters =
+      std::ranges::count(plan.graph().inputs, InputKind::parameter, &GraphInput::kind) > 0;
+  std::vector<WeightGroup> groups = weight_groups(plan, program, has_parameters);
+  if (groups.empty()) return "";
+  constexpr int kMostRows = 18;
+  const int hidden = count(groups) - kMostRows;
+  if (hidden > 0) {
+    std::ranges::stable_sort(groups, std::greater(), [](const WeightGroup& group) {
+      return static_cast<double>(group.type.bytes()) * static_cast<double>(group.members);
+    });
+    groups.resize(kMostRows);
+  }
+  const size_t prefix = shared_prefix(groups);
+  Rows rows = {{has_parameters ? "weight" : "input", "count", "shape", "stored as", "used as"}};
+  for (const WeightGroup& group : groups) {
+    rows.push_back({(group.members == 1 ? group.first_name : group.name).substr(prefix),
+                    std::to_string(group.members), to_string(group.type.shape), tally_text(group.stored),
+                    tally_text(group.used)});
+  }
+  return "\n" + format_table("<><<<", rows) +
+         (hidden > 0 ? fmt::format("and {} smaller ones; the plan file lists them all\n", hidden) : "");
+}
+
+}  // namespace
+
+std::string summary_text(const Plan& plan, const Program& program) {
+  const std::string title =
+      fmt::format("{} ops on {} ({} x {}), strategy {}", plan.source_model().graph.nodes.size(),
+                  to_string(plan.mesh), plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy);
+  return printable(title) + "\n\n" + headline_table(plan) + "\n" + collective_table(plan, program) +
+         weight_table(plan, program);
+}
+
+}  // namespace dtplan::io

@@ -1,0 +1,16 @@
+#include "planner/ops/aten/families.h"
+#include "planner/ops/exchanges/families.h"
+
+namespace dtplan {
+
+const std::shared_ptr<const Registry>& Registry::built_in() {
+  static const std::shared_ptr<const Registry> registry = [] {
+    auto all = std::make_shared<Registry>();
+    aten::define_all(*all);
+    define_exchanges(*all);
+    return all;
+  }();
+  return registry;
+}
+
+}  // namespace dtplan

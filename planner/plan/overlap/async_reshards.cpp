@@ -1,0 +1,112 @@
+#include "planner/plan/overlap/async_reshards.h"
+
+#include <algorithm>
+
+#include "planner/step/passes/structure.h"
+#include "planner/step/tensor_roles.h"
+
+namespace dtplan {
+namespace {
+
+class TransitFinder {
+ public:
+  TransitFinder(const Plan& plan, const Program& program)
+      : plan_(plan),
+        program_(program),
+        graph_(plan.graph()),
+        roles_(tensor_roles(graph_)),
+        roots_(storage_roots(graph_)),
+        touched_at_(graph_.tensors.size(), kNone) {}
+
+  std::vector<Transit> run() {
+    std::vector<Transit> transits;
+    for (int begin = 0, end = 0; begin < count(program_.commands); begin = end) {
+      const TensorId root = passed_on(begin);
+      for (end = begin + 1; root != kNone && end < count(program_.commands) && passed_on(end) == root;) ++end;
+      if (root != kNone) {
+        if (Transit transit = transit_of(root, begin, end); !transit.collectives.empty())
+          transits.push_back(std::move(transit));
+      }
+      for (const std::vector<int>* values :
+           {&program_.commands[end - 1].reads, &program_.commands[end - 1].writes}) {
+        for (const int value : *values) {
+          if (value != kNone) touched_at_[root_of(value)] = end - 1;
+        }
+      }
+    }
+    return transits;
+  }
+
+ private:
+  TensorId root_of(int value) const { return roots_[program_.values[value].tensor]; }
+  int64_t bytes_of(int value) const {
+    const auto& [tensor, placement] = program_.values[value];
+    return local_bytes(graph_.tensors[tensor].type, placement, plan_.mesh);
+  }
+
+  /// The tensor that a command moves or looks at, if it is no activation; else kNone.
+  TensorId passed_on(int index) const {
+    const Instruction& instruction = plan_.instructions[index];
+    const auto* op = instruction.as<Instruction::Op>();
+    if (instruction.as<Instruction::Redistribution>() == nullptr && (op == nullptr || !op->is_view))
+      return kNone;
+    const TensorId root = root_of(program_.commands[index].writes[0]);
+    return roles_[root] == TensorRole::activation || roles_[root] == TensorRole::optimizer_state ? kNone
+                                                                                                 : root;
+  }
+
+  bool accumulates(int node) const { return node != kNone && graph_.nodes[node].operation->accumulates; }
+
+  bool only_settles(int index, TensorId root) const {
+    if (index == count(program_.commands)) return false;
+    const auto* op = plan_.instructions[index].as<Instruction::Op>();
+    return (plan_.instructions[index].as<Instruction::Output>() != nullptr ||
+            (op != nullptr && accumulates(op->node))) &&
+           root_of(program_.commands[index].reads[0]) == root;
+  }
+
+  Transit transit_of(TensorId root, int begin, int end) const {
+    Transit transit;
+    if (roles_[root] != TensorRole::parameter)
+      transit.kind = accumulates(graph_.tensors[root].producer) ? Transit::of_sum : Transit::of_result;
+    transit.after = touched_at_[root];
+    Nanoseconds longest = -1;
+    for (int index = begin; index < end; ++index) {
+      const Program::Command& command = program_.commands[index];
+      transit.behind.push_back(index);
+      if (plan_.instructions[index].as<Instruction::Redistribution>() == nullptr) continue;
+      if (transit.made_bytes == 0) transit.source_bytes = bytes_of(command.reads[0]);
+      transit.made_bytes += bytes_of(command.writes[0]);
+      if (command.collectives.empty()) continue;
+      transit.ahead.insert(transit.ahead.end(), transit.behind.begin(), transit.behind.end());
+      transit.behind.clear();
+      const Program::Collective& collective = command.collectives[0];
+      transit.collectives.push_back(
+          {collective.move, bytes_of(command.reads[0]), bytes_of(command.writes[0])});
+      transit.is_once = command.is_once;
+      if (collective.time > longest) transit.lane = lane_of(collective.move.axes, plan_.mesh, plan_.cluster);
+      longest = std::max(longest, collective.time);
+    }
+    if (transit.kind != Transit::of_weight && only_settles(end, root)) {
+      transit.behind.push_back(end);
+    } else {
+      transit.behind.clear();
+    }
+    return transit;
+  }
+
+  const Plan& plan_;
+  const Program& program_;
+  const Graph& graph_;
+  std::vector<TensorRole> roles_;
+  std::vector<TensorId> roots_;
+  std::vector<int> touched_at_;  ///< By root.
+};
+
+}  // namespace
+
+std::vector<Transit> find_transits(const Plan& plan, const Program& program) {
+  return TransitFinder(plan, program).run();
+}
+
+}  // namespace dtplan

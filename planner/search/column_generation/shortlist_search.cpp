@@ -1,0 +1,211 @@
+#include "planner/search/column_generation/shortlist_search.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "planner/search/column_generation/decoding.h"
+#include "planner/search/column_generation/like_nodes.h"
+#include "planner/search/column_generation/price_edits.h"
+
+namespace dtplan::lazy {
+namespace {
+
+using solver::Prices;
+using solver::Solution;
+
+/// Shares of the cost. The search ends at the first gap, and turns to dearer means above the second.
+constexpr double kGoodGap = 2.5e-3;
+constexpr double kFairGap = 7.5e-3;
+
+constexpr int kNarrowMargin = 2, kWideMargin = 6;
+constexpr int kManySweeps = 40;
+/// In arcs followed, of which a core does about 5e8 a second. One round is made whatever it takes.
+constexpr int64_t kLittleWork = 600'000'000, kMostWork = 8'000'000'000;
+constexpr int64_t kWorkAListedState = 2000;
+
+class ShortlistSearch {
+ public:
+  ShortlistSearch(const Formulation& formulation, const solver::SolveOptions& options)
+      : formulation_(formulation), options_(options) {}
+
+  ShortlistSolution run() {
+    raise_prices_until_fit();
+    solve_shortlists();
+    generate_columns();
+    if (work_ < kMostWork && !is_done(kFairGap)) tighten_bound();
+    best_.solution.lower_bound = std::min(bound_, best_.solution.cost);
+    best_.solution.bound_lines = std::move(bound_lines_);
+    return std::move(best_);
+  }
+
+ private:
+  double gap() const { return best_.solution.fits ? best_.solution.cost - bound_ : solver::kUnlimited; }
+  bool is_within(double share) const { return gap() <= share * bound_; }
+  bool is_done(double share) const {
+    return !best_.solution.fits || is_within(share) || options_.effort.is_out_of_time();
+  }
+
+  void generate_columns() {
+    constexpr int kMostRounds = 4;
+    constexpr double kWorthwhileShare = 0.1;
+    for (int round = 0; round < kMostRounds && !is_done(kGoodGap); ++round) {
+      const double before = best_.solution.cost;
+      ascend(latest_prices_, kManySweeps);
+      if (is_done(kGoodGap)) return;
+      shortlist();
+      solve_shortlists();
+      const bool has_paid = before - best_.solution.cost >= kWorthwhileShare * gap();
+      if (work_ > kLittleWork && (is_within(kFairGap) || !has_paid || work_ > kMostWork)) return;
+    }
+  }
+
+  /// Widens the margin, and looks for a better level of prices than the shortlists' problem gave.
+  void tighten_bound() {
+    constexpr int kMostTrials = 5;
+    margin_ = kWideMargin;
+    ascend(best_prices_, kManySweeps);
+    shortlist();
+    double factor = 1.4;
+    for (int trial = 0; trial < kMostTrials && work_ < kMostWork && !is_done(kFairGap); ++trial) {
+      if (best_prices_.total() == 0) break;
+      const double before = bound_;
+      ascend(scaled(best_prices_, factor), kManySweeps);
+      shortlist();
+      if (bound_ == before) factor = trial == 0 ? 1 / factor : 1 / std::sqrt(factor);
+    }
+    if (!is_done(kFairGap)) solve_shortlists();
+  }
+
+  /// Half of the time that is left, since messages are of no use without a solve after them.
+  solver::Effort effort_for_messages() const {
+    solver::Effort effort = options_.effort;
+    if (effort.deadline) *effort.deadline -= (*effort.deadline - std::chrono::steady_clock::now()) / 2;
+    return effort;
+  }
+
+  /// Layers on either side of a priced moment are not alike, so prices are merged where many would undo the
+  /// folding. Any prices give a true bound.
+  std::unique_ptr<DualBound> folded_at(Prices& prices) {
+    constexpr int64_t kSmallWork = 20'000'000;
+    for (int most_moments = count(prices.moments);; most_moments = (count(prices.moments) + 1) / 2) {
+      prices = merged(prices, most_moments);
+      auto dual = std::make_unique<DualBound>(formulation_, prices, margin_);
+      if (!dual_) unpriced_work_ = dual->work();
+      if (prices.moments.size() <= 1 || dual->work() <= std::max(2 * unpriced_work_, kSmallWork)) return dual;
+    }
+  }
+
+  void ascend(Prices prices, int most_sweeps) {
+    constexpr int kPatience = 6;
+    constexpr double kWorthwhileShare = 0.1;
+    constexpr double kNearPrices = 4;
+    std::unique_ptr<DualBound> next = folded_at(prices);
+    if (dual_ && price_ <= kNearPrices * prices.total()) next->start_from(*dual_);
+    dual_ = std::move(next);
+    price_ = prices.total();
+
+    const double refund = prices.moments.empty() ? 0 : price_ * options_.memory_limit;
+    const solver::Effort effort = effort_for_messages();
+    std::vector<double> bests = {-solver::kUnlimited};
+    while (count(bests) <= most_sweeps && !is_within(kGoodGap)) {
+      const std::optional<double> priced = dual_->sweep(effort);
+      if (!priced) break;
+      work_ += dual_->work();
+      bests.push_back(std::max(bests.back(), *priced - refund));
+      if (bests.back() > bound_) best_prices_ = prices;
+      bound_ = std::max(bound_, bests.back());
+      if (count(bests) <= kPatience || !best_.solution.fits) continue;
+      if (bests.back() - bests.end()[-1 - kPatience] <
+          kWorthwhileShare * (best_.solution.cost - bests.back()))
+        break;
+    }
+    bound_lines_.push_back({bests.back() + refund, price_});
+    spdlog::debug("{} sweeps over {} folded nodes, at {} prices adding to {:.4g}: bound {:.6g}",
+                  bests.size() - 1, dual_->folded().nodes.size(), prices.moments.size(), price_,
+                  bests.back());
+    report();
+  }
+
+  void shortlist() {
+    const std::vector<std::vector<int>> promising = promising_states(*dual_, effort_for_messages());
+    for (int node = 0; node < count(promising); ++node) {
+      const int kind = formulation_.nodes()[dual_->folded().nodes[node].example].kind;
+      by_kind_[kind].insert(promising[node].begin(), promising[node].end());
+    }
+    suggested_.clear();
+    for (const int node : dual_->folded().node_of) suggested_.push_back(promising[node][0]);
+  }
+
+  /// The first shortlists must hold a plan that fits. The prices do not depend on the limit, so the least
+  /// memory that a failed search names is found again when it is given.
+  void raise_prices_until_fit() {
+    constexpr int kMostRises = 5;
+    constexpr int kFewSweeps = 6;
+    Prices prices;
+    for (int rise = 0; rise <= kMostRises; ++rise) {
+      ascend(prices, kFewSweeps);
+      shortlist();
+      const Appraisal suggested = appraise(formulation_, suggested_, options_.effort.threads);
+      if (suggested.peak <= options_.memory_limit || options_.effort.is_out_of_time()) return;
+      prices.moments.push_back(suggested.peak_moment);
+      prices.per_byte.push_back(suggested.cost / suggested.peak * std::pow(4, rise - 1));
+    }
+  }
+
+  /// Nodes of one kind share a shortlist, so that like layers have equal tables.
+  void solve_shortlists() {
+    Shortlists shortlists;
+    size_t states = 0;
+    for (const Formulation::ChoiceNode& node : formulation_.nodes())
+      states += shortlists.emplace_back(by_kind_[node.kind].begin(), by_kind_[node.kind].end()).size();
+    if (std::exchange(listed_states_, states) == states) return;
+    // A node that serves every layer would tie their choices together, where some must differ to fit.
+    std::vector<int> readers(shortlists.size());
+    for (const Formulation::Transfer& transfer : formulation_.transfers()) {
+      if (const int node = transfer.source.node; ++readers[node] == kLinksOfAHub)
+        shortlists[node] = {suggested_[node]};
+    }
+    work_ += kWorkAListedState * static_cast<int64_t>(states);
+    solver::SolveOptions options = options_;
+    options.on_progress = nullptr;  // Its bound is not for all plans.
+    Solution found = solve_within(formulation_, shortlists, options);
+    spdlog::debug("shortlists of {} states a node: cost {:.6g}, peak {:.6g}, bound {:.6g}",
+                  states / shortlists.size(), found.cost, found.peak, found.lower_bound);
+    if (found.fits) latest_prices_ = found.prices;
+    if (is_better(found, best_.solution)) best_ = {std::move(found), std::move(shortlists)};
+    report();
+  }
+
+  void report() {
+    best_.solution.lower_bound = bound_;
+    if (options_.on_progress) options_.on_progress(best_.solution);
+  }
+
+  const Formulation& formulation_;
+  const solver::SolveOptions& options_;
+  std::unique_ptr<DualBound> dual_;
+  double price_ = 0;  ///< The total of its prices.
+  int64_t unpriced_work_ = 0;
+  int margin_ = kNarrowMargin;
+  int64_t work_ = 0;
+  HashMap<int, std::set<int>> by_kind_;
+  solver::Choice suggested_;  ///< By the latest messages.
+  size_t listed_states_ = 0;
+  Prices latest_prices_, best_prices_;
+  double bound_ = 0;
+  std::vector<Solution::BoundLine> bound_lines_;
+  ShortlistSolution best_;
+};
+
+}  // namespace
+
+ShortlistSolution search_by_shortlists(const Formulation& formulation, const solver::SolveOptions& options) {
+  return ShortlistSearch(formulation, options).run();
+}
+
+}  // namespace dtplan::lazy

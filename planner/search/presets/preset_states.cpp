@@ -1,0 +1,257 @@
+#include "planner/search/presets/preset_states.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+namespace dtplan {
+namespace {
+
+bool act_as_one(const Placement& placement, AxisSet axes) {
+  const AxisPlacement* outer = nullptr;
+  for (int axis = 0; axis < count(placement); ++axis) {
+    if (!has_axis(axes, axis)) continue;
+    const AxisPlacement& inner = placement[axis];
+    const bool continues = outer != nullptr && outer->is_shard() && inner.is_shard() &&
+                           outer->sub_dim.dim == inner.sub_dim.dim &&
+                           outer->sub_dim.unit == inner.sub_dim.period;
+    if (outer != nullptr && *outer != inner && !continues) return false;
+    outer = &inner;
+  }
+  return true;
+}
+
+AxisSet working_data_axes(const Layout& layout, const Mesh& mesh) {
+  AxisSet axes = layout.data_axes;
+  for (int axis = 0; axis < mesh.axis_count(); ++axis) {
+    if (mesh.size(axis) == 1) axes &= ~axis_bit(axis);
+  }
+  return axes;
+}
+
+/// The states of one node that are still allowed. A wish that none of them can grant is passed over.
+class Candidates {
+ public:
+  explicit Candidates(int states) : states_(states) { std::iota(states_.begin(), states_.end(), 0); }
+
+  template <class Wanted>
+  bool prefer(Wanted&& wanted) {
+    if (std::ranges::none_of(states_, wanted)) return false;
+    std::erase_if(states_, [&](int state) { return !wanted(state); });
+    return true;
+  }
+  const std::vector<int>& states() const { return states_; }
+
+  /// Axes of `free_axes` that have one job act as one axis. `placement(state)` is a tensor's.
+  template <class PlacementOf>
+  void prefer_as_one(AxisSet free_axes, const Layout& layout, PlacementOf&& placement) {
+    for (const AxisSet job : {free_axes & layout.sharding_axes, free_axes & ~layout.sharding_axes}) {
+      if (std::popcount(job) > 1) prefer([&](int state) { return act_as_one(placement(state), job); });
+    }
+  }
+
+ private:
+  std::vector<int> states_;
+};
+
+bool shards_dim(const AxisPlacement& entry, int dim) { return entry.is_shard() && entry.sub_dim.dim == dim; }
+
+bool shards_within(const AxisPlacement& entry, const SubDim& cut) {
+  return shards_dim(entry, cut.dim) && cut.period % entry.sub_dim.period == 0 &&
+         entry.sub_dim.unit % cut.unit == 0;
+}
+
+/// The dim that `axis` splits of a parameter, or of a tensor like it that `sharding_axes` split; kNone if it
+/// is replicated.
+int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet sharding_axes,
+               const WeightRoles& roles, const Layout& layout) {
+  const int parallel_dim = layout.tensor_axis == kNone ? kNone : roles.parallel_dim(parameter);
+  if (axis == layout.tensor_axis) return parallel_dim;
+  if (!has_axis(sharding_axes, axis)) return kNone;
+  for (int dim = 0; dim < count(shape); ++dim) {
+    if (dim != parallel_dim && shape[dim] > 1) return dim;
+  }
+  return 0;
+}
+
+/// The dim that `axis` splits of an input; kNone if it is replicated.
+int stored_dim(const GraphInput& input, const Shape& shape, int axis, const WeightRoles& roles,
+               const Layout& layout) {
+  if (input.kind == InputKind::input) return has_axis(layout.data_axes, axis) ? 0 : kNone;
+  const TensorId parameter = roles.parameter_of(input.tensor);
+  if (parameter == kNone) return kNone;
+  return weight_dim(parameter, shape, axis,
+                    parameter == input.tensor ? layout.sharding_axes : layout.state_axes, roles, layout);
+}
+
+/// An update runs where its state lies. A gradient is summed in shards, or else wherever is cheapest
+/// unsharded.
+Candidates optimizer_states(const SearchSpace& space, int node, const WeightRoles& roles,
+                            const Layout& layout) {
+  const Node& op = space.graph().nodes[node];
+  const TensorId result = op.outputs[0];
+  const std::vector<int>& states = space.strategies(node).placements[op.inputs.size()];
+  Candidates candidates(count(states));
+  for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
+    const auto entry = [&](int state) { return space.routes(result).placement(states[state])[axis]; };
+    const int dim =
+        weight_dim(roles.parameter_of(result), space.graph().tensors[result].type.shape, axis,
+                   op.phase == Phase::update ? layout.state_axes : layout.gradient_axes, roles, layout);
+    // With one micro-batch nothing is summed, and a gradient may go straight to where it is applied.
+    if (dim == kNone && op.phase != Phase::update && space.graph().microbatches == 1) continue;
+    if (!candidates.prefer([&](int state) { return shards_dim(entry(state), dim); }))
+      candidates.prefer([&](int state) { return !entry(state).is_shard(); });
+  }
+  return candidates;
+}
+
+Candidates input_states(const Formulation& formulation, int index, const WeightRoles& roles,
+                        const Layout& layout) {
+  const SearchSpace& space = formulation.space();
+  const GraphInput& input = space.graph().inputs[index];
+  const std::vector<int>& states = formulation.states(formulation.input_port(index));
+  Candidates candidates(count(states));
+  for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
+    const auto entry = [&](int state) { return space.routes(input.tensor).placement(states[state])[axis]; };
+    const int dim = stored_dim(input, space.graph().tensors[input.tensor].type.shape, axis, roles, layout);
+    if (!candidates.prefer([&](int state) { return shards_dim(entry(state), dim); })) {
+      candidates.prefer([&](int state) { return entry(state).is_replicate(); });
+    }
+  }
+  return candidates;
+}
+
+Candidates op_states(const SearchSpace& space, int node, const WeightRoles& roles, const Layout& layout) {
+  const Node& op = space.graph().nodes[node];
+  if (roles.parameter_of(op.outputs[0]) != kNone) return optimizer_states(space, node, roles, layout);
+  const Body& body = op.body();
+  const StrategySet& strategies = space.strategies(node);
+  const int inputs = body.input_count();
+  const auto placement = [&](int state, int operand) -> const Placement& {
+    const TensorId tensor = operand < inputs ? op.inputs[operand] : op.outputs[operand - inputs];
+    return space.routes(tensor).placement(strategies.placements[operand][state]);
+  };
+  Candidates candidates(strategies.size());
+  AxisSet free_axes = working_data_axes(layout, space.mesh());
+  const Split* batch = roles.batch_split(node);
+  for (int operand = 0; batch != nullptr && operand < count(strategies.placements); ++operand) {
+    const AxisPlacement& wanted =
+        batch->values[operand < inputs ? operand : body.results[operand - inputs]].made;
+    if (!wanted.is_shard()) continue;
+    for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
+      if (!has_axis(layout.data_axes, axis)) continue;
+      if (candidates.prefer(
+              [&](int state) { return shards_within(placement(state, operand)[axis], wanted.sub_dim); }))
+        free_axes &= ~axis_bit(axis);
+    }
+    break;
+  }
+  for (int operand = 0; operand < count(strategies.placements); ++operand) {
+    if (!strategies.placements[operand].empty())
+      candidates.prefer_as_one(
+          free_axes, layout, [&](int state) -> auto& { return placement(state, operand); });
+  }
+  if (layout.tensor_axis == kNone || !(body.contains<prim::Contract>() || body.contains<prim::Gather>()))
+    return candidates;
+  for (int slot = 0; slot < inputs; ++slot) {
+    const int dim = body.reads[slot] ? roles.parallel_dim_in_view(op.inputs[slot]) : kNone;
+    if (dim != kNone)
+      candidates.prefer(
+          [&](int state) { return shards_dim(placement(state, slot)[layout.tensor_axis], dim); });
+  }
+  return candidates;
+}
+
+/// Ops with equal keys get equal states.
+std::vector<uint64_t> op_key(const SearchSpace& space, int node, const WeightRoles& roles) {
+  std::vector<uint64_t> key = {static_cast<uint64_t>(space.strategies_id(node)),
+                               std::bit_cast<uintptr_t>(roles.batch_split(node))};
+  for (const TensorId input : space.graph().nodes[node].inputs)
+    key.push_back(roles.parallel_dim_in_view(input));
+  if (const TensorId parameter = roles.parameter_of(space.graph().nodes[node].outputs[0]); parameter != kNone)
+    key.push_back(roles.parallel_dim(parameter));
+  return key;
+}
+
+Candidates output_states(const Formulation& formulation, int output, const Layout& layout) {
+  const SearchSpace& space = formulation.space();
+  const RouteTable& routes = space.routes(space.graph().outputs[output].tensor);
+  const std::vector<int>& states = formulation.states(formulation.output_port(output));
+  Candidates candidates(count(states));
+  candidates.prefer_as_one(
+      working_data_axes(layout, space.mesh()),
+      layout, [&](int state) -> auto& { return routes.placement(states[state]); });
+  return candidates;
+}
+
+/// A tensor is held as it is made, or as one of its readers takes it.
+void restrict_holders(const Formulation& formulation, Shortlists& allowed) {
+  const Schedule& schedule = formulation.space().schedule();
+  const std::vector<Formulation::ChoiceNode>& nodes = formulation.nodes();
+  std::vector<std::vector<int>> met(formulation.space().graph().tensors.size());
+  for (const Formulation::Transfer& transfer : formulation.transfers()) {
+    const Formulation::Port source = transfer.source;
+    const Formulation::Port target = transfer.target;
+    if (nodes[source.node].held == kNone && nodes[target.node].held == kNone) continue;
+    std::vector<int>& states = met[schedule.root(transfer.tensor)];
+    const auto meet = [&](int state) {
+      const auto place = std::ranges::lower_bound(states, state);
+      if (state >= 0 && (place == states.end() || *place != state)) states.insert(place, state);
+    };
+    const std::vector<int>& made = formulation.states(source);
+    const std::vector<int>& taken = formulation.states(target);
+    for (const int state : allowed[source.node]) meet(made[state]);
+    for (const int state : allowed[target.node]) meet(formulation.access(transfer).preimage(taken[state]));
+  }
+  for (int node = 0; node < count(nodes); ++node) {
+    if (nodes[node].held != kNone && allowed[node].empty()) allowed[node] = met[nodes[node].held];
+  }
+}
+
+}  // namespace
+
+Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const Layout& layout) {
+  const SearchSpace& space = formulation.space();
+  Shortlists allowed(formulation.nodes().size());
+  for (int input = 0; input < count(space.graph().inputs); ++input) {
+    const Formulation::Port& port = formulation.input_port(input);
+    allowed[port.node] = input_states(formulation, input, roles, layout).states();
+    // A parameter stays as it is stored between its uses, so FSDP gathers it again for the backward pass.
+    const int holder = formulation.input_holder(input).node;
+    if (holder != kNone && space.graph().inputs[input].kind == InputKind::parameter) {
+      allowed[holder] = {formulation.states(port)[allowed[port.node].front()]};
+    }
+  }
+  const std::vector<Schedule::Stage>& stages = space.schedule().stages();
+  HashMap<std::vector<uint64_t>, std::vector<int>> known;
+  for (int stage = 0; stage < count(stages); ++stage) {
+    const int node = stages[stage].node;
+    const int output = stages[stage].output;
+    if (node != kNone) {
+      allowed[formulation.op_node(stage)] = memoized(
+          known, op_key(space, node, roles), [&] { return op_states(space, node, roles, layout).states(); });
+    } else if (std::vector<int>& states = allowed[formulation.output_port(output).node]; states.empty()) {
+      states = output_states(formulation, output, layout).states();
+    }
+  }
+  restrict_holders(formulation, allowed);
+  return allowed;
+}
+
+double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const Layout& layout) {
+  const SearchSpace& space = formulation.space();
+  double bytes = 0;
+  for (int input = 0; input < count(space.graph().inputs); ++input) {
+    const TensorId tensor = space.graph().inputs[input].tensor;
+    if (space.schedule().uses(tensor).empty()) continue;
+    const Candidates candidates = input_states(formulation, input, roles, layout);
+    int64_t least = INT64_MAX;
+    for (const int state : candidates.states())
+      least = std::min(least,
+                       space.routes(tensor).bytes(formulation.states(formulation.input_port(input))[state]));
+    bytes += static_cast<double>(least);
+  }
+  return bytes;
+}
+
+}  // namespace dtplan

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "planner/problem/formulation.h"
+#include "planner/search/presets/presets.h"
+#include "planner/search/presets/weight_roles.h"
+
+namespace dtplan {
+
+/// The states of each node that agree with a layout. The search still chooses what the layout leaves open,
+/// such as sequence parallelism. Pins win over the layout.
+Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const Layout& layout);
+
+/// The least that a rank holds of the inputs.
+double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const Layout& layout);
+
+}  // namespace dtplan

@@ -1,0 +1,165 @@
+#include "planner/search/presets/weight_roles.h"
+
+#include <algorithm>
+
+#include "planner/step/passes/structure.h"
+
+namespace dtplan {
+namespace {
+
+bool shards_a_result(const Body& body, const Split& split) {
+  return std::ranges::any_of(body.results, [&](int result) { return split.values[result].made.is_shard(); });
+}
+
+std::vector<TensorId> parameters_of(const Graph& graph) {
+  std::vector<TensorId> parameters(graph.tensors.size(), kNone);
+  for (const GraphInput& input : graph.inputs) {
+    if (input.kind == InputKind::parameter) parameters[input.tensor] = input.tensor;
+  }
+  for (const GraphOutput& output : graph.outputs) {
+    const int producer = graph.tensors[output.tensor].producer;
+    if (producer == kNone || output.placed_like() == kNone) continue;
+    const Node& node = graph.nodes[producer];
+    const TensorId parameter = parameters[graph.inputs[output.placed_like()].tensor];
+    if (node.operation->accumulates) parameters[output.tensor] = parameter;
+    if (node.phase != Phase::update || output.tensor != node.outputs[0]) continue;
+    // An update has an operand for each of its results, after the gradient.
+    parameters[node.inputs[0]] = parameters[output.tensor] = parameter;
+    for (size_t state = 1; state < node.outputs.size(); ++state)
+      parameters[node.inputs[1 + state]] = parameter;
+  }
+  return parameters;
+}
+
+}  // namespace
+
+WeightRoles::WeightRoles(SearchSpace& space)
+    : space_(space),
+      batch_(space.graph(), space.schedule(), space.catalog()),
+      is_parameter_(space.graph().tensors.size()),
+      parameter_of_(parameters_of(space.graph())),
+      column_dims_(is_parameter_.size()) {
+  const Graph& graph = space.graph();
+  for (const GraphInput& input : graph.inputs) {
+    const Shape& shape = graph.tensors[input.tensor].type.shape;
+    is_parameter_[input.tensor] = input.kind == InputKind::parameter;
+    if (input.kind == InputKind::input && !shape.empty() && shape[0] > 1)
+      batch_.add_cut(input.tensor, SubDim::whole(shape, 0));
+  }
+  // Micro-batches are interleaved, so a cut of the whole batch does not reach them.
+  for (const Node& node : graph.nodes) {
+    if (node.operation->name != "dtplan.take_microbatch") continue;
+    const Shape& shape = graph.tensors[node.outputs[0]].type.shape;
+    if (shape[0] > 1) batch_.add_cut(node.outputs[0], SubDim::whole(shape, 0));
+  }
+  batch_.spread();
+  const std::vector<Sources> sources = tensor_sources(graph);
+  for (int node = 0; node < count(graph.nodes); ++node) {
+    if (!space.schedule().is_live(node)) continue;
+    // A table of positions is looked up alike for every sample, and stays whole.
+    const bool is_layer = graph.nodes[node].body().contains<prim::Contract>() ||
+                          (graph.nodes[node].body().contains<prim::Gather>() &&
+                           sources[graph.nodes[node].outputs[0]] == kActivation);
+    if (const Split* split = is_layer ? choose_weight_split(node) : nullptr) assign(node, *split);
+    follow_columns(node);
+  }
+}
+
+const Split* WeightRoles::batch_split(int node) const {
+  const Body& body = space_.graph().nodes[node].body();
+  const Split* found = nullptr;
+  for (const int id : batch_.splits(node)) {
+    const Split& split = space_.catalog().of(node)[id];
+    if (shards_a_result(body, split) && !split.communicates()) return &split;
+    // Splitting the table of a look-up is not data parallelism, even if the table is the batch.
+    if (found == nullptr && !body.contains<prim::Gather>()) found = &split;
+  }
+  return found;
+}
+
+int WeightRoles::parallel_dim(TensorId parameter) const {
+  const auto found = parallel_dims_.find(parameter);
+  return found == parallel_dims_.end() ? kNone : found->second;
+}
+
+int WeightRoles::parallel_dim_in_view(TensorId tensor) const {
+  const int dim = parallel_dim(space_.schedule().root(tensor));
+  return dim == kNone ? kNone : dim_in_view(tensor, dim);
+}
+
+int WeightRoles::dim_in_view(TensorId tensor, int root_dim) const {
+  const Graph& graph = space_.graph();
+  SubDim cut = SubDim::whole(graph.tensors[space_.schedule().root(tensor)].type.shape, root_dim);
+  if (cut.size() < 2) return kNone;
+  for (const Schedule::ViewStep& view : space_.schedule().views(tensor)) {
+    const Body& body = graph.nodes[view.node].body();
+    OperationSplits& splits = space_.catalog().of(view.node);
+    const int id = splits.sharding(body.first_read_slot(), cut);
+    if (id == OperationSplits::kIllegal) return kNone;
+    cut = splits[id].values[body.results[view.result]].made.sub_dim;
+  }
+  return cut.dim;
+}
+
+const Split* WeightRoles::choose_weight_split(int node) const {
+  const Node& op = space_.graph().nodes[node];
+  const Body& body = op.body();
+  const bool multiplies = body.contains<prim::Contract>();
+  int weight = 0;
+  while (weight < body.input_count() &&
+         !(is_parameter(op.inputs[weight]) && body.steps[weight].type.rank() >= 2))
+    ++weight;
+  if (weight == body.input_count() || parallel_dims_.contains(space_.schedule().root(op.inputs[weight])))
+    return nullptr;
+
+  const Split* by_columns = nullptr;
+  for (const int id : space_.splits(node)) {
+    const Split& split = space_.catalog().of(node)[id];
+    const AxisPlacement& own = split.values[weight].made;
+    if (!own.is_shard() || own.sub_dim != SubDim::whole(body.steps[weight].type.shape, own.sub_dim.dim))
+      continue;
+    bool splits_activation = false;
+    for (int slot = 0; slot < body.input_count(); ++slot) {
+      const AxisPlacement& other = split.values[slot].made;
+      if (is_parameter(op.inputs[slot]) || !other.is_shard()) continue;
+      if ((column_dims_[op.inputs[slot]] >> other.sub_dim.dim & 1) != 0) return &split;
+      splits_activation = true;
+    }
+    if (!splits_activation && by_columns == nullptr && shards_a_result(body, split) == multiplies)
+      by_columns = &split;
+  }
+  return by_columns;
+}
+
+void WeightRoles::assign(int node, const Split& split) {
+  for_each_operand(space_.graph().nodes[node], [&](TensorId tensor, int value) {
+    const AxisPlacement& made = split.values[value].made;
+    if (!made.is_shard()) return;
+    if (space_.graph().tensors[tensor].producer == node) column_dims_[tensor] |= 1U << made.sub_dim.dim;
+    if (!is_parameter(tensor)) return;
+    const TensorId root = space_.schedule().root(tensor);
+    for (int dim = 0; dim < space_.graph().tensors[root].type.rank(); ++dim) {
+      if (dim_in_view(tensor, dim) == made.sub_dim.dim) parallel_dims_.emplace(root, dim);
+    }
+  });
+}
+
+void WeightRoles::follow_columns(int node) {
+  const Node& op = space_.graph().nodes[node];
+  if (std::ranges::none_of(op.inputs, [&](TensorId input) { return column_dims_[input] != 0; })) return;
+  for (const int id : space_.splits(node)) {
+    const Split& split = space_.catalog().of(node)[id];
+    bool follows = false;
+    for (int slot = 0; slot < count(op.inputs); ++slot) {
+      const AxisPlacement& made = split.values[slot].made;
+      follows = follows || (made.is_shard() && (column_dims_[op.inputs[slot]] >> made.sub_dim.dim & 1) != 0);
+    }
+    if (!follows || split.communicates()) continue;
+    for (int result = 0; result < count(op.outputs); ++result) {
+      const AxisPlacement& made = split.values[op.body().results[result]].made;
+      if (made.is_shard()) column_dims_[op.outputs[result]] |= 1U << made.sub_dim.dim;
+    }
+  }
+}
+
+}  // namespace dtplan

@@ -1,0 +1,152 @@
+#include "planner/solver/branch_and_bound/neighbourhoods.h"
+
+#include <numeric>
+#include <utility>
+
+namespace dtplan::solver {
+namespace {
+
+constexpr int kHubDegree = 20;
+
+void allow(int state, std::vector<int>& states) {
+  const auto place = std::ranges::lower_bound(states, state);
+  if (place == states.end() || *place != state) states.insert(place, state);
+}
+
+}  // namespace
+
+Neighbourhoods::Neighbourhoods(const Problem& problem) : problem_(problem), incidence_(problem) {
+  for (int node = 0; node < problem.node_count(); ++node) {
+    if (count(incidence_.edges(node)) > kHubDegree) hubs_.push_back(node);
+  }
+  records_[below_hubs].work += 5e4 * problem.node_count();
+}
+
+void Neighbourhoods::remember(Choice choice, Random& random) {
+  constexpr int kMost = 24;
+  constexpr int kKeptForGood = 4;  // The first come from the whole problem's prices.
+  if (std::ranges::count(others_, choice) > 0) return;
+  if (count(others_) < kMost) return others_.push_back(std::move(choice));
+  others_[kKeptForGood + random.below(kMost - kKeptForGood)] = std::move(choice);
+}
+
+double Neighbourhoods::share(int kind) const {
+  constexpr double kLeastShare = 0.25;
+  double best_rate = 0;
+  for (const Record& record : records_) best_rate = std::max(best_rate, record.gain / record.work);
+  return kLeastShare + (best_rate > 0 ? records_[kind].gain / records_[kind].work / best_rate : 0);
+}
+
+std::vector<Neighbourhoods::Kind> Neighbourhoods::next_kinds(int threads, double longest,
+                                                             double total) const {
+  constexpr int kLeastAThread = 4;
+  constexpr int kMostAThread = 64;
+  constexpr double kNever = std::numeric_limits<double>::infinity();
+  std::vector<double> turns;
+  for (const Record& record : records_) turns.push_back(record.turn);
+  if (others_.empty()) turns[crossover] = kNever;
+  if (hubs_.empty()) turns[below_hubs] = kNever;
+  const int least = total > 0 ? 0 : kLeastAThread * threads;
+  std::vector<Kind> kinds;
+  while (count(kinds) < least || (total < threads * longest && count(kinds) < kMostAThread * threads)) {
+    const Kind kind = kinds.emplace_back(static_cast<Kind>(argmin(turns.data(), count(turns))));
+    const double work = records_[kind].work;
+    turns[kind] += work / share(kind);
+    longest = std::max(longest, work);
+    total += work;
+  }
+  std::ranges::stable_sort(kinds, {}, [&](Kind kind) { return -records_[kind].work; });
+  return kinds;
+}
+
+void Neighbourhoods::free_node(int node, StateLists& states) const {
+  states[node].resize(problem_.state_counts[node]);
+  std::iota(states[node].begin(), states[node].end(), 0);
+}
+
+void Neighbourhoods::free_below_hubs(Random& random, StateLists& states) const {
+  for (int node = 0; node < problem_.node_count(); ++node) {
+    if (count(incidence_.edges(node)) <= kHubDegree) free_node(node, states);
+  }
+  if (records_[below_hubs].is_new) return;
+  if (!others_.empty() && random.below(2) == 0) {
+    const Choice& other = others_[random.below(count(others_))];
+    for (const int hub : hubs_) allow(other[hub], states[hub]);
+    return;
+  }
+  // Hubs that share a neighbour are likely to change together.
+  const int first = hubs_[random.below(count(hubs_))];
+  free_node(first, states);
+  for (int node = first, steps = random.below(200); steps > 0; --steps) {
+    const std::span<const int> edges = incidence_.edges(node);
+    node = Side(problem_, problem_.costs[edges[random.below(count(edges))]], node).other();
+    free_node(node, states);
+    if (random.below(4) == 0) node = first;
+  }
+}
+
+int Neighbourhoods::region_seed(const Choice& centre, Random& random) const {
+  constexpr int kTries = 200;
+  int seed = random.below(count(centre));
+  if (others_.empty() || random.below(2) == 0) return seed;
+  const Choice& other = others_[random.below(count(others_))];
+  for (int tries = 0; tries < kTries && other[seed] == centre[seed]; ++tries)
+    seed = random.below(count(centre));
+  return seed;
+}
+
+void Neighbourhoods::free_region(int seed, int size, Random& random, StateLists& states) const {
+  constexpr int kJitter = 12;
+  // A node that every layer touches would scatter the region over all of them.
+  const int hub_degree = 6 + random.below(20);
+  const bool frees_hubs = random.below(2) == 0;
+  std::vector<int> open{seed};
+  for (int taken = 0, next = 0; taken < size && next < count(open); ++next) {
+    std::swap(open[next], open[next + random.below(std::min(count(open) - next, kJitter))]);
+    const int node = open[next];
+    const bool is_hub = count(incidence_.edges(node)) > hub_degree && next > 0;
+    if (states[node].size() > 1 || (is_hub && !frees_hubs)) continue;
+    ++taken;
+    free_node(node, states);
+    if (is_hub) continue;
+    for (const int edge : incidence_.edges(node)) {
+      const int other = Side(problem_, problem_.costs[edge], node).other();
+      if (states[other].size() == 1) open.push_back(other);
+    }
+  }
+}
+
+StateLists Neighbourhoods::draw(Kind kind, const Choice& centre, Random& random) const {
+  StateLists states;
+  states.reserve(centre.size());
+  for (const int state : centre) states.push_back({state});
+  if (kind == below_hubs) {
+    free_below_hubs(random, states);
+  } else if (kind == crossover) {
+    for (int parents = 1 + random.below(4); parents > 0; --parents) {
+      const Choice& other = others_[random.below(count(others_))];
+      for (int node = 0; node < count(states); ++node) allow(other[node], states[node]);
+    }
+  } else {
+    const int regions = kind == one_region    ? 1
+                        : kind == few_regions ? 2 + random.below(3)
+                                              : 8 + random.below(24);
+    for (int region = 0; region < regions; ++region)
+      free_region(region_seed(centre, random), 1 + static_cast<int>(records_[kind].size) / regions, random,
+                  states);
+  }
+  return states;
+}
+
+void Neighbourhoods::record(Kind kind, bool was_finished, double work, double gain) {
+  constexpr double kSmallest = 16;
+  Record& record = records_[kind];
+  record.size = std::max(kSmallest,
+                         std::min<double>(record.size * (was_finished ? 1.08 : 0.88), problem_.node_count()));
+  const double weight = std::exchange(record.is_new, false) ? 1 : std::clamp(work / 1e9, 0.05, 0.5);
+  record.work += weight * (work + 1 - record.work);
+  record.gain += weight * (gain - record.gain);
+  record.turn += work / share(kind);
+}
+
+}  // namespace dtplan::solver

@@ -1,0 +1,91 @@
+#include "planner/solver/core/problem.h"
+
+#include <array>
+#include <numeric>
+
+namespace dtplan::solver {
+
+std::vector<std::vector<int>> Problem::all_states() const {
+  std::vector<std::vector<int>> lists;
+  lists.reserve(state_counts.size());
+  for (const int states : state_counts) {
+    std::vector<int>& list = lists.emplace_back(states);
+    std::iota(list.begin(), list.end(), 0);
+  }
+  return lists;
+}
+
+int Problem::add_node(int states) {
+  state_counts.push_back(states);
+  return node_count() - 1;
+}
+
+int Problem::add_table(Table table) {
+  const uint64_t hash = table.hash();
+  for (auto [same, end] = table_ids_.equal_range(hash); same != end; ++same) {
+    if (tables[same->second] == table) return same->second;
+  }
+  table_ids_.emplace(hash, count(tables));
+  tables.push_back(std::move(table));
+  return count(tables) - 1;
+}
+
+double Problem::cost(const Choice& choice) const {
+  double total = constant;
+  for (const Term& term : costs) total += value(term, choice);
+  return total;
+}
+
+std::vector<double> Problem::profile(const Choice& choice) const {
+  std::vector<double> in_use(moments + 1);
+  for (const Usage& usage : usages) {
+    const double bytes = value(usage.bytes, choice);
+    in_use[usage.begin] += bytes;
+    in_use[usage.end] -= bytes;
+  }
+  in_use.pop_back();
+  std::partial_sum(in_use.begin(), in_use.end(), in_use.begin());
+  for (size_t moment = 0; moment < reserved.size(); ++moment) in_use[moment] += reserved[moment];
+  return in_use;
+}
+
+Problem Problem::restricted(const std::vector<std::vector<int>>& allowed) const {
+  Problem smaller;
+  smaller.moments = moments;
+  smaller.constant = constant;
+  smaller.reserved = reserved;
+  smaller.prohibitive = prohibitive;
+  std::vector<std::vector<int>> lists = {{0}};  // List 0 is the only row of a unary table.
+  HashMap<std::vector<int>, int> list_ids;
+  std::vector<int> list_of_node;
+  for (int node = 0; node < node_count(); ++node) {
+    std::vector<int> states = allowed[node];
+    if (states.empty()) {
+      states.resize(state_counts[node]);
+      std::iota(states.begin(), states.end(), 0);
+    }
+    smaller.add_node(count(states));
+    list_of_node.push_back(memoized(list_ids, states, [&] {
+      lists.push_back(states);
+      return count(lists) - 1;
+    }));
+  }
+
+  HashMap<std::array<int, 3>, int> cut_tables;
+  const auto cut = [&](Term term) {
+    const int rows = term.is_unary() ? 0 : list_of_node[term.row_node];
+    const int columns = list_of_node[term.column_node];
+    const Table& whole = tables[term.table];
+    term.table = memoized(cut_tables, {term.table, rows, columns}, [&] {
+      return smaller.add_table(Table::filled(count(lists[rows]), count(lists[columns]), [&](int i, int j) {
+        return whole(lists[rows][i], lists[columns][j]);
+      }));
+    });
+    return term;
+  };
+  for (const Term& term : costs) smaller.costs.push_back(cut(term));
+  for (const Usage& usage : usages) smaller.usages.push_back({cut(usage.bytes), usage.begin, usage.end});
+  return smaller;
+}
+
+}  // namespace dtplan::solver

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <limits>
+#include <unordered_map>
+#include <vector>
+
+#include "planner/base/arithmetic.h"
+#include "planner/solver/core/table.h"
+
+namespace dtplan::solver {
+
+/// A state for each node.
+using Choice = std::vector<int>;
+
+/// A function of the states of one node or two.
+struct Term {
+  static constexpr int kUnary = -1;
+  int row_node = kUnary;
+  int column_node = 0;
+  int table = 0;
+
+  bool is_unary() const { return row_node == kUnary; }
+};
+
+/// Memory that is in use during moments [begin, end).
+struct Usage {
+  Term bytes;
+  int begin = 0;
+  int end = 0;
+};
+
+/// Pick a state for each node, so that the costs add up to the least while the usages stay within a limit at
+/// every moment. Values are whole numbers, and not negative.
+struct Problem {
+  std::vector<int> state_counts;
+  std::vector<Table> tables;
+  std::vector<Term> costs;
+  std::vector<Usage> usages;
+  int moments = 1;
+  double constant = 0;                  ///< A cost that every choice has.
+  std::vector<double> reserved{};       ///< By moment, if not empty: memory that every choice has in use.
+  std::vector<int> original_moments{};  ///< If some were dropped: what each one was at first.
+  /// A cost that is more than all smaller ones can add up to. It is paid only if nothing else fits.
+  double prohibitive = std::numeric_limits<double>::infinity();
+
+  int node_count() const { return count(state_counts); }
+  /// Whether an exact answer is likely to cost no time that a user would notice.
+  bool is_small() const { return node_count() <= 64; }
+  std::vector<std::vector<int>> all_states() const;
+  int add_node(int states);
+  /// Equal tables get one id. That is how the solver knows a repeated block when it sees one.
+  int add_table(Table table);
+
+  double value(const Term& term, const Choice& choice) const {
+    return tables[term.table](term.is_unary() ? 0 : choice[term.row_node], choice[term.column_node]);
+  }
+  double cost(const Choice& choice) const;
+  /// The memory in use at each moment.
+  std::vector<double> profile(const Choice& choice) const;
+  double peak(const Choice& choice) const { return std::ranges::max(profile(choice)); }
+
+  /// The problem in which each node has only the states listed for it, renumbered; an empty list keeps all.
+  Problem restricted(const std::vector<std::vector<int>>& allowed) const;
+
+ private:
+  std::unordered_multimap<uint64_t, int> table_ids_;
+};
+
+}  // namespace dtplan::solver

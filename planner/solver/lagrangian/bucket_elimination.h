@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/solver/core/pairwise_model.h"
+
+namespace dtplan::solver {
+
+/// Minimises a model exactly over a shortlist of states for each node, by dynamic programming along a greedy
+/// elimination order. Where that would need too large a table, a node is held at the first state on its list.
+class BucketElimination {
+ public:
+  /// `model` must outlive this. `table_limit` bounds the combinations that one node's elimination may visit.
+  BucketElimination(const PairwiseModel& model, std::vector<std::vector<int>> shortlists, double table_limit);
+
+  /// Whether no node had to be held, so that solve() covers every combination of the shortlists.
+  bool is_complete() const { return is_complete_; }
+  /// The combinations that solve() will visit.
+  double work() const { return work_; }
+
+  Choice solve() const;
+
+ private:
+  struct Factor;
+  int options(int node) const { return count(shortlists_[node]); }
+  void choose_order(double table_limit);
+  Factor eliminate(int node, const std::vector<Factor>& bucket, std::vector<int>& best_options) const;
+
+  const PairwiseModel& model_;
+  std::vector<std::vector<int>> shortlists_;
+  std::vector<int> order_;
+  bool is_complete_ = true;
+  double work_ = 0;
+};
+
+}  // namespace dtplan::solver

@@ -1,0 +1,182 @@
+#include "runtime/check/gradient_check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "kernels/philox.h"
+#include "planner/step/passes/backward.h"
+#include "planner/step/passes/structure.h"
+#include "runtime/check/unsharded.h"
+#include "runtime/cpu/lone_backend.h"
+#include "runtime/host/elements.h"
+
+namespace dtplan::runtime {
+namespace {
+
+/// The step's forward pass. It keeps its source, which is what numbers the streams of its random ops.
+Plan loss_plan(Plan step) {
+  std::vector<GraphOutput>& outputs = step.model.graph.outputs;
+  outputs = {outputs[loss_output(step.graph())]};
+  return unsharded_plan(step);
+}
+
+bool is_detach(const Node& node) { return node.operation->name.starts_with("aten.detach"); }
+
+/// Whether it is detach's result, or a view of one.
+bool is_detached(const Graph& graph, const std::vector<TensorId>& roots, TensorId id) {
+  while (graph.tensors[id].producer != kNone) {
+    const Node& node = graph.nodes[graph.tensors[id].producer];
+    if (is_detach(node)) return true;
+    if (roots[id] == id) break;
+    id = node.inputs[0];
+  }
+  return false;
+}
+
+/// The loss as a function of one input. A gradient takes what is detached, or made under no_grad, for a
+/// constant, so those tensors keep the values that they have at the given inputs.
+class Loss : private cpu::LoneBackend {
+ public:
+  Loss(const Plan& step, std::vector<Array> inputs, uint64_t seed)
+      : plan_(loss_plan(step)), program_(lower(plan_)), inputs_(std::move(inputs)), seed_(seed) {
+    value_ = evaluate(inputs_);
+    has_constants_ = true;
+  }
+
+  double value() const { return value_; }
+
+  /// Autograd passes a gradient through such a write as if it had not happened, which no loss does.
+  void refuse_untracked_writes() const {
+    const Graph& graph = plan_.source_model().graph;
+    const std::vector<Sources> sources = tensor_sources(graph);
+    const std::vector<TensorId> roots = storage_roots(graph);
+    for (const Instruction& instruction : plan_.instructions) {
+      const int index = source_node_of(instruction);
+      if (index == kNone) continue;
+      const Node& node = graph.nodes[index];
+      for (const Operation::Write& write : node.operation->writes) {
+        const TensorId target = node.inputs[write.slot];
+        const bool is_untracked = node.autograd == Autograd::no_grad || is_detached(graph, roots, target);
+        if (!is_untracked || (sources[target] & kFromWeights) == 0) continue;
+        throw InputError(
+            "finite differences cannot check gradients that pass through {}, a write under no_grad or "
+            "to a detached tensor; leave out --gradcheck, or make that op out of place",
+            graph.describe(index));
+      }
+    }
+  }
+
+  double at(int input, const std::vector<double>& direction, double distance) {
+    std::vector<double> numbers = cpu::numbers_of<double>(inputs_[input]);
+    for (size_t i = 0; i < numbers.size(); ++i) numbers[i] += distance * direction[i];
+    std::vector<Array> moved = inputs_;
+    moved[input] = cpu::array_of(inputs_[input].type, numbers);
+    return evaluate(moved);
+  }
+
+ private:
+  double evaluate(const std::vector<Array>& inputs) {
+    next_constant_ = 0;
+    return cpu::numbers_of<double>(run(plan_, program_, inputs, seed_)[0])[0];
+  }
+
+  /// kNone for what the recipe added.
+  int source_node_of(const Instruction& instruction) const {
+    const auto* op = instruction.as<Instruction::Op>();
+    if (op == nullptr) return kNone;
+    const Graph& source = plan_.source_model().graph;
+    const auto same =
+        source.by_name.find(plan_.graph().tensors[plan_.graph().nodes[op->node].outputs[0]].name);
+    return same == source.by_name.end() ? kNone : source.tensors[same->second].producer;
+  }
+
+  bool stops_gradients(int command) const {
+    const int index = source_node_of(plan_.instructions[command]);
+    if (index == kNone) return false;
+    const Node& node = plan_.source_model().graph.nodes[index];
+    return node.autograd == Autograd::no_grad || is_detach(node);
+  }
+
+  void begin_command(int index) override { command_ = index; }
+  void end_command(const std::vector<Array>& /*operands*/, std::vector<Array>& made) override {
+    if (!stops_gradients(command_)) return;
+    made = has_constants_ ? constants_.at(next_constant_++) : constants_.emplace_back(made);
+  }
+
+  Plan plan_;
+  Program program_;
+  std::vector<Array> inputs_;
+  uint64_t seed_;
+  double value_ = 0;
+  std::vector<std::vector<Array>> constants_;  ///< In the order in which they are made.
+  bool has_constants_ = false;
+  size_t next_constant_ = 0;
+  int command_ = 0;
+};
+
+/// What is wrong with the gradient's slope along `direction`, if anything.
+std::optional<std::string> slope_complaint(Loss& loss, int input, const std::vector<double>& gradient,
+                                           const std::vector<double>& direction) {
+  // The first balances truncation against rounding in float64. The second is for a step that crosses a kink,
+  // as ReLU has, and the third for a loss that is a small difference of large terms.
+  constexpr std::array kSteps = {1e-6, 1e-8, 1e-4};
+  constexpr double kShare = 1e-5;      // Of the gradient's norm.
+  constexpr double kRounding = 1e-14;  // Of the loss, which the division by the step magnifies.
+  double slope = 0;
+  double squares = 0;
+  for (size_t i = 0; i < gradient.size(); ++i) {
+    slope += gradient[i] * direction[i];
+    squares += gradient[i] * gradient[i];
+  }
+  std::vector<double> measured;
+  for (const double step : kSteps) {
+    measured.push_back((loss.at(input, direction, step) - loss.at(input, direction, -step)) / (2 * step));
+    if (std::abs(measured.back() - slope) <=
+        kShare * std::sqrt(squares) + kRounding * (std::abs(loss.value()) + 1) / step)
+      return std::nullopt;
+  }
+  return fmt::format("gives a slope of {:.8g}, but finite differences give {:.8g}", slope, measured[0]);
+}
+
+}  // namespace
+
+void check_gradients(const Plan& plan, const std::vector<Array>& inputs, uint64_t seed, RunReport& report) {
+  constexpr int kDirections = 2;
+  const Plan step = reference_plan(plan, false);
+  const Graph& graph = step.graph();
+  if (std::ranges::count(graph.outputs, kNone, &GraphOutput::gradient_of) == count(graph.outputs))
+    throw InputError("--gradcheck found no gradient among the outputs; add --train");
+  // Any step's inputs begin with its source's. The executor sets the index of the micro-batch.
+  std::vector<Array> given(inputs.begin(), inputs.begin() + count(plan.source_model().graph.inputs));
+  given.resize(graph.inputs.size());
+  Loss loss(step, given, seed);
+  if (!std::isfinite(loss.value()))
+    throw InputError("--gradcheck needs a finite loss, and it is {}; give other --inputs", loss.value());
+  // An optimizer keeps the gradients to itself. Its updates have been held to those of the unsharded ones.
+  std::vector<Array> unsharded;
+  if (plan.recipe.optimizer != Optimizer::none)
+    unsharded = cpu::LoneBackend().run(step, lower(step), given, seed);
+
+  for (int index = 0; index < count(graph.outputs); ++index) {
+    const GraphOutput& output = graph.outputs[index];
+    const int input = output.gradient_of;
+    if (input == kNone || !given[input].storage) continue;
+    const std::vector<double> gradient =
+        cpu::numbers_of<double>(unsharded.empty() ? report.outputs.at(output.name) : unsharded[index]);
+    ++report.checked_gradients;
+    for (int trial = 0; trial < kDirections; ++trial) {
+      std::vector<double> direction(gradient.size());
+      for (size_t i = 0; i < direction.size(); ++i)
+        direction[i] = 2 * kernels::uniform(seed, uint64_t{1} << 62 | (input * kDirections + trial), i) - 1;
+      if (const auto complaint = slope_complaint(loss, input, gradient, direction)) {
+        loss.refuse_untracked_writes();
+        report.failures.push_back(
+            fmt::format("the gradient of '{}' {}", graph.label(graph.inputs[input]), *complaint));
+        return;
+      }
+    }
+  }
+}
+
+}  // namespace dtplan::runtime

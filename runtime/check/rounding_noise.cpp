@@ -1,0 +1,130 @@
+#include "runtime/check/rounding_noise.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/philox.h"
+#include "runtime/cpu/lone_backend.h"
+#include "runtime/host/elements.h"
+
+namespace dtplan::runtime {
+namespace {
+
+/// A scalar has one sample a run. The largest of 8 is under half of their deviation once in 2,000 times.
+constexpr int kRuns = 8;
+
+/// 0 for a type that does not round.
+double unit_roundoff(DType dtype) {
+  switch (dtype) {
+    case DType::float8_e5m2:
+      return 0x1p-3;
+    case DType::float8_e4m3fn:
+      return 0x1p-4;
+    case DType::bfloat16:
+      return 0x1p-8;
+    case DType::float16:
+      return 0x1p-11;
+    case DType::float32:
+      return 0x1p-24;
+    case DType::float64:
+      return 0x1p-53;
+    default:
+      return 0;
+  }
+}
+
+bool depends_on_order(const Step& step) {
+  const auto rounds = [](const Reduction& reduction) {
+    return reduction.kind != Reduction::max && reduction.kind != Reduction::min;
+  };
+  if (const auto* reduce = step.as<prim::Reduce>()) return rounds(reduce->reduction);
+  if (const auto* scan = step.as<prim::Scan>()) return rounds(scan->reduction);
+  if (const auto* scatter = step.as<prim::Scatter>()) return scatter->combine && rounds(*scatter->combine);
+  return step.as<prim::Contract>() != nullptr;
+}
+
+bool is_discrete(const Step& step) {
+  using enum prim::Function;
+  const auto* map = step.as<prim::Map>();
+  return !is_floating(step.type.dtype) ||
+         (map != nullptr && std::ranges::count(std::array{floor, ceil, round, trunc}, map->function) > 0);
+}
+
+/// Its first run is undisturbed.
+class JitteredBackend : public cpu::LoneBackend {
+ public:
+  explicit JitteredBackend(const Plan& plan) : plan_(plan) {}
+
+  void start_next_run() {
+    ++run_;
+    next_discrete_ = 0;
+  }
+
+  /// An op may sum in a wider type than it stores, but a partial sum is stored before it is added.
+  void begin_command(int index) override {
+    stored_roundoff_ = 0;
+    const auto* op = plan_.instructions[index].as<Instruction::Op>();
+    if (op == nullptr) return;
+    for (const TensorId output : plan_.graph().nodes[op->node].outputs)
+      stored_roundoff_ = std::max(stored_roundoff_, unit_roundoff(plan_.graph().tensors[output].type.dtype));
+  }
+
+  Array compute(const Launch& launch) override {
+    if (is_discrete(launch.step))
+      return run_ == 0 ? discrete_.emplace_back(LoneBackend::compute(launch))
+                       : discrete_.at(next_discrete_++);
+    if (run_ == 0 || !depends_on_order(launch.step)) return LoneBackend::compute(launch);
+    Launch disturbed = launch;
+    for (Array& operand : disturbed.operands) {
+      if (is_floating(operand.type.dtype)) operand = jittered(operand);
+    }
+    return LoneBackend::compute(disturbed);
+  }
+
+ private:
+  Array jittered(const Array& array) {
+    const double roundoff = std::max(stored_roundoff_, unit_roundoff(array.type.dtype));
+    std::vector<double> numbers = cpu::numbers_of<double>(array);
+    ++stream_;
+    for (size_t i = 0; i < numbers.size(); ++i) {
+      if (std::isfinite(numbers[i]))
+        numbers[i] += numbers[i] * roundoff * (2 * kernels::uniform(run_, stream_, i) - 1);
+    }
+    return cpu::array_of(array.type, numbers);
+  }
+
+  const Plan& plan_;
+  uint64_t run_ = 0, stream_ = 0;
+  double stored_roundoff_ = 0;
+  std::vector<Array> discrete_;  ///< In the order in which the first run made them.
+  size_t next_discrete_ = 0;
+};
+
+double largest_finite_difference(const Array& first, const Array& second) {
+  const std::vector<double> from = cpu::numbers_of<double>(first);
+  const std::vector<double> to = cpu::numbers_of<double>(second);
+  double largest = 0;
+  for (size_t i = 0; i < from.size(); ++i) {
+    if (std::isfinite(to[i] - from[i])) largest = std::max(largest, std::abs(to[i] - from[i]));
+  }
+  return largest;
+}
+
+}  // namespace
+
+std::vector<double> rounding_noise(const Plan& single, const Program& program,
+                                   const std::vector<Array>& inputs, uint64_t seed) {
+  JitteredBackend backend(single);
+  const std::vector<Array> undisturbed = backend.run(single, program, inputs, seed);
+  std::vector<double> noise(undisturbed.size());
+  for (int run = 0; run < kRuns; ++run) {
+    backend.start_next_run();
+    const std::vector<Array> outputs = backend.run(single, program, inputs, seed);
+    for (size_t output = 0; output < noise.size(); ++output)
+      noise[output] =
+          std::max(noise[output], largest_finite_difference(undisturbed[output], outputs[output]));
+  }
+  return noise;
+}
+
+}  // namespace dtplan::runtime

@@ -1,0 +1,89 @@
+#include "runtime/gpu/record/library_ops.h"
+
+#include <algorithm>
+#include <set>
+
+namespace dtplan::runtime::gpu {
+
+const Attribute* LocalOp::argument(std::string_view name) const {
+  const auto found = std::ranges::find(operation.arguments, name, &Argument::name);
+  return found == operation.arguments.end() || found->value.is_none() ? nullptr : &found->value;
+}
+
+double LocalOp::number(std::string_view name, double otherwise) const {
+  const Attribute* given = argument(name);
+  if (given == nullptr) return otherwise;
+  if (const auto* flag = given->as<bool>()) return *flag ? 1 : 0;
+  if (const auto* whole = given->as<int64_t>()) return static_cast<double>(*whole);
+  return given->as<double>() != nullptr ? *given->as<double>() : otherwise;
+}
+
+Lazy LocalOp::tensor(std::string_view name) const {
+  const Attribute* given = argument(name);
+  return given == nullptr || given->as<Slot>() == nullptr ? nullptr : operands[given->as<Slot>()->index];
+}
+
+int LocalOp::upstream_slot() const {
+  for (const char* name : {"grad_out", "grad_out_", "grad_output"}) {
+    if (const Attribute* given = argument(name)) return given->as<Slot>()->index;
+  }
+  const Attribute::List& all = *argument("grad_outputs")->as<Attribute::List>();
+  const bool is_only_one = std::all_of(all.begin() + 1, all.end(), std::mem_fn(&Attribute::is_none));
+  return is_only_one && all[0].as<Slot>() != nullptr ? all[0].as<Slot>()->index : kNone;
+}
+
+Lazy* LocalOp::gradient_of(std::string_view name, int position) {
+  const Attribute* wanted = argument("of_inputs");
+  if (wanted == nullptr) return &results[position];
+  const Attribute::List& slots = *wanted->as<Attribute::List>();
+  for (size_t index = 0; index < slots.size(); ++index) {
+    if (*slots[index].as<int64_t>() == argument(name)->as<Slot>()->index) return &results[index];
+  }
+  return nullptr;
+}
+
+std::vector<Layout> layouts_of(const std::vector<Lazy>& reads, const std::vector<Lazy>& writes) {
+  std::vector<Layout> layouts;
+  for (const std::vector<Lazy>* tensors : {&reads, &writes}) {
+    for (const Lazy& tensor : *tensors) {
+      Layout& layout =
+          layouts.emplace_back(Layout{tensor->type.dtype, tensor->shape(), where_is(tensor).strides});
+      // A view leaves any stride on a dim of size 1, and cuDNN reads a layout off them all.
+      for (int dim = tensor->type.rank() - 1, last = dim; dim >= 0; --dim) {
+        if (layout.sizes[dim] == 1)
+          layout.strides[dim] = dim == last ? 1 : layout.strides[dim + 1] * layout.sizes[dim + 1];
+      }
+    }
+  }
+  return layouts;
+}
+
+void use_libraries(Recorder& recorder, LocalOp& op) {
+  static const std::set<std::string_view> kAttention = {
+      "scaled_dot_product_attention", "_scaled_dot_product_flash_attention",
+      "_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_efficient_attention",
+      "_scaled_dot_product_cudnn_attention"};
+  static const std::set<std::string_view> kConvolution = {"convolution", "conv1d", "conv2d", "conv3d"};
+  std::string_view name = op.operation.name;
+  const auto strip = [&](std::string_view suffix) {
+    const bool has = name.ends_with(suffix);
+    if (has) name.remove_suffix(suffix.size());
+    return has;
+  };
+  const bool is_derived = name.starts_with("backward(") && strip(")");
+  if (is_derived) name.remove_prefix(std::string_view("backward(").size());
+  if (!name.starts_with("aten.") || !strip(".default")) return;
+  name.remove_prefix(std::string_view("aten.").size());
+  const bool is_backward = is_derived || strip("_backward");
+  if (!kAttention.contains(name) && !kConvolution.contains(name)) return;
+  if (is_backward && (op.upstream_slot() == kNone || !op.operands[op.upstream_slot()])) return;
+  const bool is_local = std::ranges::all_of(op.sharded.values, [](const ShardedBody::Entry& value) {
+    return value.reduced_axes == 0 && value.filled_axes == 0;
+  });
+  const bool has_empty =
+      std::ranges::any_of(op.operands, [](const Lazy& x) { return x && x->elements() == 0; });
+  if (!is_local || has_empty || op.operation.body.contains<prim::Custom>()) return;
+  (kAttention.contains(name) ? use_attention_library : use_convolution_library)(recorder, op, is_backward);
+}
+
+}  // namespace dtplan::runtime::gpu

@@ -1,0 +1,31 @@
+#include "tests/runtime/gpu/support.h"
+#include "tests/support/catch.h"
+#include "tests/support/experts.h"
+
+// These run on the double in CI, and on a GPU in scripts/gpu-check.
+using namespace dtplan;
+using namespace dtplan::test;
+
+TEST_CASE("tokens are routed to experts on GPU ranks", "[experts]") {
+  const bool is_real = default_case_stride() == 1;  // The double is slow to compile and to multiply.
+  std::vector<Trial> trials;
+  for (const RoutedLayer& layer : routed_layers()) {
+    if (is_real || layer.experts == 6 || layer.experts > 500) trials.push_back({layer.why, layer.plan()});
+  }
+  for (int seed = 0; seed < (is_real ? 12 : 1); ++seed)
+    trials.push_back({fmt::format("seed {}", seed), random_layer_plan(seed)});
+  if (is_real) trials.push_back({"the example", plan_on(example_model("moe.json"), "ep=4")});
+  const std::string failures = failures_of(trials);
+  CAPTURE(failures);
+  CHECK(failures.empty());
+
+  // With one GPU the transport is symmetric memory, and the sizes stay on the device.
+  for (const Trial& trial : {trials[0], trials[1]}) {
+    const RunReport report = run_trial(driver_under_test(), trial, {{1}});
+    CAPTURE(trial.name, report.failures);
+    CHECK(report.ok());
+    CHECK_FALSE(routes_of(trial.planned).empty());
+    CHECK(report.gpu->host_steps == 0);
+    CHECK(report.bytes_moved == run(trial.planned).bytes_moved);
+  }
+}
