@@ -61,7 +61,7 @@ inline double zeta(double s, double q) {
 /// The regularised incomplete gamma function, or its complement: a series below the peak, a continued
 /// fraction above.
 inline double incomplete_gamma(double a, double x, bool upper) {
-  constexpr int kMostTerms = 100000;
+  constexpr int kMaxTerms = 100000;
   if (!(a >= 0 && x >= 0) || (a == x && (a == 0 || std::isinf(a)))) return NAN;
   if (a == 0 || std::isinf(x)) return upper ? 0 : 1;
   if (x == 0 || std::isinf(a)) return upper ? 1 : 0;
@@ -69,11 +69,11 @@ inline double incomplete_gamma(double a, double x, bool upper) {
   if (x < a + 1) {
     double term = 1 / a;
     double sum = term;
-    for (int n = 1; n < kMostTerms && term > sum * 1e-17; ++n) sum += term *= x / (a + n);
+    for (int n = 1; n < kMaxTerms && term > sum * 1e-17; ++n) sum += term *= x / (a + n);
     return upper ? 1 - front * sum : front * sum;
   }
   double tail = 0;
-  for (int n = static_cast<int>(std::fmin(kMostTerms, 100 + 4 * std::sqrt(a))); n >= 1; --n)
+  for (int n = static_cast<int>(std::fmin(kMaxTerms, 100 + 4 * std::sqrt(a))); n >= 1; --n)
     tail = n * (a - n) / (x + 2 * n + 1 - a + tail);
   const double complement = front / (x + 1 - a + tail);
   return upper ? complement : 1 - complement;

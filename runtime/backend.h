@@ -12,7 +12,7 @@ namespace dtplan::runtime {
 
 /// One primitive on one rank's shards. Whatever depends on position goes by the regions' global indices.
 struct Launch {
-  const Step& step;
+  const Equation& equation;
   std::vector<Array> operands;
   std::vector<Region> regions;  ///< Parallel to `operands`.
   Region result;

@@ -21,23 +21,23 @@ class BodyRun {
         mesh_(mesh),
         rank_(rank),
         backend_(backend),
-        last_use_(body.steps.size()) {
-    for (int index = 0; index < count(body.steps); ++index) {
+        last_use_(body.equations.size()) {
+    for (int index = 0; index < count(body.equations); ++index) {
       held_.push_back(sharded.values[index].held());
-      for (const int operand : body.steps[index].operands) last_use_[operand] = index;
+      for (const int operand : body.equations[index].operands) last_use_[operand] = index;
     }
     for (const int result : body.results) last_use_[result] = kNone;
   }
 
   std::vector<Array> run(std::vector<Array> inputs, uint64_t seed, int node) {
     values_ = std::move(inputs);
-    for (int index = body_.input_count(); index < count(body_.steps); ++index) {
-      const Step& step = body_.steps[index];
+    for (int index = body_.input_count(); index < count(body_.equations); ++index) {
+      const Equation& equation = body_.equations[index];
       const ShardedBody::Entry& entry = sharded_.values[index];
-      Launch launch{step, {}, {}, region(index, entry.made), seed, node};
-      for (int operand = 0; operand < count(step.operands); ++operand) {
-        const int value = step.operands[operand];
-        launch.operands.push_back(is_data_operand(step, operand) ? filled(value, entry) : values_[value]);
+      Launch launch{equation, {}, {}, region(index, entry.made), seed, node};
+      for (int operand = 0; operand < count(equation.operands); ++operand) {
+        const int value = equation.operands[operand];
+        launch.operands.push_back(is_data_operand(equation, operand) ? filled(value, entry) : values_[value]);
         launch.regions.push_back(region(value, held_[value]));
       }
       values_.push_back(compute(launch, entry));
@@ -45,7 +45,7 @@ class BodyRun {
         values_[index] = backend_.redistribute(values_[index], {MoveKind::all_reduce, entry.reduced_axes},
                                                launch.result, region(index, held_[index]));
       }
-      for (const int operand : step.operands) {
+      for (const int operand : equation.operands) {
         if (last_use_[operand] == index) values_[operand] = {};
       }
     }
@@ -56,12 +56,12 @@ class BodyRun {
 
  private:
   Region region(int value, const Placement& placement) const {
-    return {body_.steps[value].type.shape, placement, mesh_, rank_};
+    return {body_.equations[value].type.shape, placement, mesh_, rank_};
   }
 
   Array compute(const Launch& launch, const ShardedBody::Entry& entry) const {
-    if (launch.step.as<prim::Custom>() != nullptr) return run_custom(launch);
-    if (launch.step.as<prim::Route>() == nullptr) return backend_.compute(launch);
+    if (launch.equation.as<prim::Custom>() != nullptr) return run_custom(launch);
+    if (launch.equation.as<prim::Route>() == nullptr) return backend_.compute(launch);
     return run_route(launch, entry.routed_axes, backend_,
                      [&](const Body& local, std::vector<Array> operands) {
                        return run_locally(local, std::move(operands), launch);
@@ -70,13 +70,13 @@ class BodyRun {
 
   std::vector<Array> run_locally(const Body& local, std::vector<Array> operands, const Launch& launch) const {
     const ShardedBody whole{
-        std::vector<ShardedBody::Entry>(local.steps.size(), {Placement(mesh_.axis_count())})};
+        std::vector<ShardedBody::Entry>(local.equations.size(), {Placement(mesh_.axis_count())})};
     return BodyRun(local, whole, mesh_, rank_, backend_).run(std::move(operands), launch.seed, launch.node);
   }
 
   /// A custom operator's body sees this rank's shards as whole tensors, so a wrong rule gives wrong values.
   Array run_custom(const Launch& launch) const {
-    const prim::Custom& custom = *launch.step.as<prim::Custom>();
+    const prim::Custom& custom = *launch.equation.as<prim::Custom>();
     std::vector<TensorType> types;
     for (const Array& operand : launch.operands) types.push_back(operand.type);
     return run_locally(custom.kernel->body_for(types), launch.operands, launch)[custom.result];
@@ -169,7 +169,7 @@ class StepRun {
     const Array& sum = values_[command.writes[0]];
     operands.push_back(sum);
     const Region region = region_of(command.writes[0]);
-    const Step addition{prim::Map{prim::Function::add}, {0, 1}, operation.body.result_type(0)};
+    const Equation addition{prim::Map{prim::Function::add}, {0, 1}, operation.body.result_type(0)};
     return {backend_.compute({addition, {sum, results[0]}, {region, region}, region, seed, node})};
   }
 

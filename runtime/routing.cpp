@@ -38,7 +38,7 @@ class RouteRun {
       : launch_(launch),
         backend_(backend),
         run_locally_(run_locally),
-        combines_(launch.step.as<prim::Route>()->combines),
+        combines_(launch.equation.as<prim::Route>()->combines),
         bins_region_(combines_ ? launch.regions[0] : launch.result),
         result_(launch.result.shape()),
         groups_(result_[0]),
@@ -65,7 +65,7 @@ class RouteRun {
                                            join(launch_.result.mesh.names(axes), ", ")),
                                group_,
                                member_index(group_, launch_.result.rank),
-                               groups_ * most_bins_,
+                               groups_ * max_bins_,
                                capacity_,
                                launch_.operands[1].elements(),
                                result_.back() * size_of(data.type.dtype)};
@@ -100,7 +100,7 @@ class RouteRun {
     first_bins_.resize(blocks_);
     for (int member = 0; member < count(group_); ++member) {
       const Indices blocks = held(group_[member]);
-      most_bins_ = std::max(most_bins_, count(blocks) * bins_a_block_);
+      max_bins_ = std::max(max_bins_, count(blocks) * bins_a_block_);
       for (const int64_t block : blocks) {
         owners_[block] = member;
         first_bins_[block] = (block - blocks[0]) * bins_a_block_;
@@ -113,9 +113,9 @@ class RouteRun {
 
   /// The rows to send, the table, and what unpack() needs.
   std::vector<Value> pack(Value data, Value slots, Value counts, Value owners, Value first_bins) const {
-    const int64_t members = count(group_), bins = groups_ * most_bins_;
+    const int64_t members = count(group_), bins = groups_ * max_bins_;
     const Value bin = maximum(slots, 0) / std::max<int64_t>(capacity_, 1), block = bin / bins_a_block_;
-    const Value routed = take_along(owners, 0, block) * bins + iota_along(slots.shape(), 0) * most_bins_ +
+    const Value routed = take_along(owners, 0, block) * bins + iota_along(slots.shape(), 0) * max_bins_ +
                          take_along(first_bins, 0, block) + bin % bins_a_block_;
     const Value chunk = reshape(where(slots >= 0, routed, -1), {slots.elements()});
     const Value packed = sums_at(chunk, cast(1, DType::int64), members * bins);
@@ -130,7 +130,7 @@ class RouteRun {
     const Value for_here = slice(counts, 2, first_own_bin_, first_own_bin_ + own_bins_);
     const Value by_sender = scatter_combined({groups_, own_bins_, members}, {0, 2, prim::kIndexed},
                                              {unsqueeze(owners, 1)}, for_here, {Reduction::sum});
-    const Value binned = reshape(pad(by_sender, 1, 0, most_bins_ - own_bins_, 0), {bins, members});
+    const Value binned = reshape(pad(by_sender, 1, 0, max_bins_ - own_bins_, 0), {bins, members});
     const Value offsets = unsqueeze(iota(bins) * capacity_, 1) + starts_of(binned);
     const auto line = [&](Value x) { return reshape(x, {1, bins * members}); };
     const Value table = concat({line(packed), line(binned), line(offsets)}, 0);
@@ -139,14 +139,14 @@ class RouteRun {
       return {take_along(as_matrix(data), 0, source), table, sum(by_sender, {2})};
     }
     const Value own = reshape(data, {groups_, own_bins_, capacity_, data.size(-1)});
-    return {as_matrix(pad(own, 1, 0, most_bins_ - own_bins_, 0)), table, position};
+    return {as_matrix(pad(own, 1, 0, max_bins_ - own_bins_, 0)), table, position};
   }
 
   /// `guide` has each row's place among those that came back, or else how many rows each bin was sent.
   Value unpack(Value arrived, Value guide) const {
     if (combines_) return reshape(rows_at(arrived, guide), result_);
     const Value own =
-        slice(reshape(arrived, {groups_, most_bins_, capacity_, result_.back()}), 1, 0, own_bins_);
+        slice(reshape(arrived, {groups_, max_bins_, capacity_, result_.back()}), 1, 0, own_bins_);
     const Value is_filled = iota_along(own.shape(), 2) < reshape(guide, {groups_, own_bins_, 1, 1});
     return reshape(where(is_filled, own, cast(0, own.dtype())), result_);
   }
@@ -160,7 +160,7 @@ class RouteRun {
   int64_t groups_, blocks_, bins_a_block_, capacity_;
   Group group_;
   Indices owners_, first_bins_;  ///< By block: the member that holds it, and where among that one's bins.
-  int64_t most_bins_ = 0, first_own_bin_ = 0, own_bins_ = 0;  ///< Of one group.
+  int64_t max_bins_ = 0, first_own_bin_ = 0, own_bins_ = 0;  ///< Of one group.
 };
 
 }  // namespace

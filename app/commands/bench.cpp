@@ -37,9 +37,9 @@ runtime::gpu::BenchOptions options_of(const BenchFlags& flags) {
   runtime::gpu::BenchOptions options;
   options.transport = flags.ranks.transport_kind();
   options.least_bytes = at_place([] { return "--min-bytes"; }, [&] { return sweep_bytes(flags.least); });
-  options.most_bytes = at_place([] { return "--max-bytes"; }, [&] { return sweep_bytes(flags.most); });
-  if (options.least_bytes < 4 || options.least_bytes > options.most_bytes ||
-      options.most_bytes > limits::kTensorElements)
+  options.max_bytes = at_place([] { return "--max-bytes"; }, [&] { return sweep_bytes(flags.most); });
+  if (options.least_bytes < 4 || options.least_bytes > options.max_bytes ||
+      options.max_bytes > limits::kTensorElements)
     throw InputError("sizes from {} to {} make no sweep; give at least 4 bytes, and the smaller first",
                      flags.least, flags.most);
   options.factor = flags.factor;
@@ -80,7 +80,7 @@ void run_bench(BenchFlags flags, const CLI::App& command) {
   options.ranks = world ? world->size() : flags.ranks.gpus;
   if (!world && options.ranks > limits::kCpuRanks)
     throw InputError("one process runs at most {} ranks; use mpirun", limits::kCpuRanks);
-  options.crew = flags.ranks.crew(world.get());
+  options.pool = flags.ranks.pool(world.get());
   if (options.ranks == 1 && flags.what.empty()) options.collectives.clear();
   const BenchReport report = [&] {
     const ProgressLine progress("measuring");

@@ -40,11 +40,11 @@ std::string explained(const PlannedProgram& planned, const PlanDiff* what_if, co
   if (flags.name.empty())
     return what_if != nullptr ? difference : io::overview_text(index, overview_of(roles));
 
-  constexpr int kMostInFull = 4;
+  constexpr int kMaxInFull = 4;
   const std::vector<std::vector<TensorId>> groups = group_alike(index, tensors_matching(index, flags.name));
-  const bool is_listed = !flags.json && count(groups) > kMostInFull;
+  const bool is_listed = !flags.json && count(groups) > kMaxInFull;
   ExplainOptions options = flags.options;
-  options.most_searched = is_listed ? 0 : count(groups);
+  options.max_searched = is_listed ? 0 : count(groups);
   const std::vector<Explanation> explanations = explain(roles, groups, options);
   if (flags.json) return io::explain_json(roles, &explanations, what_if);
   return difference + (difference.empty() ? "" : "\n") + matches_text(index, explanations, is_listed);

@@ -38,7 +38,7 @@ std::vector<DefinitionPtr> definitions_named(const Registry& registry, const std
 /// Whether its example call has a GPU kernel for every step.
 bool stays_on_gpu(const CustomRules& rules, const Definition& definition) {
   const std::optional<Graph> call = example_call(rules.registry, definition);
-  return !call || std::ranges::none_of(call->nodes.back().body().steps, runtime::gpu::needs_host);
+  return !call || std::ranges::none_of(call->nodes.back().body().equations, runtime::gpu::needs_host);
 }
 
 std::vector<io::OperatorEntry> entries(const CustomRules& rules, const std::string& only) {

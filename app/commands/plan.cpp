@@ -58,9 +58,9 @@ Outcome plan_from_old(const PlanFlags& flags, const io::Origin& given, ProgressL
   try {
     PlannedProgram planned = merged.planning().plan(std::move(document.model()), graph, progress,
                                                     std::move(on_problem), {&old, Guide::Where::possible});
-    constexpr int kMostRows = 10;
+    constexpr int kMaxRows = 10;
     std::string comparison = fmt::format("\nagainst {}\n{}", io::printable(flags.from),
-                                         io::diff_text(diff_plans(old, planned), kMostRows));
+                                         io::diff_text(diff_plans(old, planned), kMaxRows));
     return {std::move(planned), document.weights, origin, std::move(comparison)};
   } catch (const Rejection& rejection) {
     throw Rejection("with the choices of {}: {}; or leave --from out, to search afresh", flags.from,

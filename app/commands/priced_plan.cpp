@@ -40,7 +40,7 @@ PricedPlan open_priced(const std::string& path, int threads, ProgressLine& progr
     options.recipes.is_mixed = plan.outside_state->is_mixed;
   }
   if (was_fixed("--microbatches")) options.recipes.microbatches = recipe.microbatches;
-  if (was_fixed("--recompute")) options.recipes.recompute = recipe.most_recompute();
+  if (was_fixed("--recompute")) options.recipes.recompute = recipe.max_recompute();
   return {{std::move(plan), std::move(program)}, std::move(options)};
 }
 

@@ -174,7 +174,7 @@ class Run {
   }
 
   runtime::gpu::RunOptions gpu_options(int timed_steps) const {
-    return {flags_.ranks.crew(world_.get()), flags_.ranks.transport_kind(), timed_steps,
+    return {flags_.ranks.pool(world_.get()), flags_.ranks.transport_kind(), timed_steps,
             flags_.planning.seed()};
   }
 

@@ -49,7 +49,7 @@ void add_search_command(CLI::App& app) {
       ->type_name("N")
       ->required()
       ->transform(count_between(1, limits::kRanks));
-  command.add_option("--axes", flags->search.most_axes, "The most axes that a mesh may have; by default 3")
+  command.add_option("--axes", flags->search.max_axes, "The most axes that a mesh may have; by default 3")
       ->type_name("N")
       ->transform(count_between(1, 3));
   command.add_flag("!--no-trade-off", flags->search.traces_memory,

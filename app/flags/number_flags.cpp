@@ -48,9 +48,9 @@ void add_threads_flag(CLI::App& command, int& threads, const char* help) {
 
 bool memory_lacks_unit(const std::string& text) {
   // Every GPU's memory in GB is below this, and every model's in bytes is above it.
-  constexpr double kLeastBareBytes = 1024;
+  constexpr double kMinBareBytes = 1024;
   const std::optional<double> amount = parse_amount(text);
-  return text.ends_with('%') || (amount && *amount >= 0 && *amount < kLeastBareBytes);
+  return text.ends_with('%') || (amount && *amount >= 0 && *amount < kMinBareBytes);
 }
 
 }  // namespace dtplan::app

@@ -22,7 +22,7 @@ TransportKind RankFlags::transport_kind() const {
   return transport == "nccl" ? TransportKind::nccl : TransportKind::symmetric;
 }
 
-runtime::gpu::CrewOptions RankFlags::crew(runtime::mpi::World* world) const {
+runtime::gpu::RankPoolOptions RankFlags::pool(runtime::mpi::World* world) const {
   return {std::max(1, gpus), timeout(), world, world == nullptr ? 0 : world->local_rank()};
 }
 

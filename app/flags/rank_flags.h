@@ -20,7 +20,7 @@ struct RankFlags {
   Nanoseconds timeout() const { return static_cast<Nanoseconds>(timeout_seconds * 1e9); }
   runtime::gpu::TransportKind transport_kind() const;
   /// `world` may be null.
-  runtime::gpu::CrewOptions crew(runtime::mpi::World* world) const;
+  runtime::gpu::RankPoolOptions pool(runtime::mpi::World* world) const;
 };
 
 /// Throws a MachineError that ends in `remedy` unless there is a GPU to use.

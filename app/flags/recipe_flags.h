@@ -54,9 +54,9 @@ class RecipeFlags {
     if (recompute_ != "auto") options.recompute = named<Recompute>(kRecomputeNames, recompute_);
     if (lowercase(microbatches_) == "auto") return options;
     const int64_t parts = parse_count(microbatches_).value_or(0);
-    if (parts < 1 || parts > kMostMicrobatches)
+    if (parts < 1 || parts > kMaxMicrobatches)
       throw InputError("--microbatches '{}': give auto, or a number from 1 to {}", microbatches_,
-                       kMostMicrobatches);
+                       kMaxMicrobatches);
     options.microbatches = static_cast<int>(parts);
     return options;
   }

@@ -58,7 +58,7 @@ std::string markdown_table(const DiffTable& table, size_t first_code_column) {
 }
 
 std::string markdown_details(const CheckResults& results, const Verdict& verdict) {
-  constexpr int kMostRows = 20;
+  constexpr int kMaxRows = 20;
   constexpr size_t kWhatColumn = 4;
   std::string text = fmt::format("\n#### {}\n\n", markdown_code(verdict.baseline));
   for (const std::string& line : remarks(results, verdict)) text += "- " + markdown_text(line) + "\n";
@@ -69,7 +69,7 @@ std::string markdown_details(const CheckResults& results, const Verdict& verdict
   }
   text += "\n" + markdown_table(totals_table(*verdict.diff), SIZE_MAX);
   if (verdict.diff->changes.empty()) return text;
-  return text + "\n" + markdown_table(changes_table(*verdict.diff, kMostRows), kWhatColumn);
+  return text + "\n" + markdown_table(changes_table(*verdict.diff, kMaxRows), kWhatColumn);
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ struct CheckResults {
   std::vector<std::string> failures(const Verdict& verdict) const;
 };
 
+using dtplan::to_string;
 std::string_view to_string(Verdict::Status status);
 
 std::string check_text(const CheckResults& results, bool has_colour);

@@ -29,7 +29,7 @@ std::string graph_edits(const PlanDiff::GraphEdits& edits) {
 std::string cluster_edits(const Cluster& before, const Cluster& after) {
   if (before == after) return "";
   if (before.name != after.name) return before.name + " -> " + after.name;
-  constexpr size_t kMostFigures = 4;
+  constexpr size_t kMaxFigures = 4;
   const Json olds = to_json(before).flatten();
   const Json news = to_json(after).flatten();
   std::vector<std::string> parts;
@@ -38,7 +38,7 @@ std::string cluster_edits(const Cluster& before, const Cluster& after) {
     if (was != value)
       parts.push_back(fmt::format("{} {} -> {}", pointer.substr(1), compact(was), compact(value)));
   }
-  if (parts.empty() || parts.size() > kMostFigures) return fmt::format("the figures of {}", after.name);
+  if (parts.empty() || parts.size() > kMaxFigures) return fmt::format("the figures of {}", after.name);
   return join(parts, ", ");
 }
 
@@ -137,9 +137,9 @@ std::string_view to_string(Change::Kind kind) {
 }
 
 std::string format_amount(Metric metric, int64_t amount) {
-  constexpr Nanoseconds kLeastInMicroseconds = 100;
+  constexpr Nanoseconds kMinInMicroseconds = 100;
   if (metric != Metric::time) return format_bytes(amount);
-  return amount > 0 && amount < kLeastInMicroseconds ? fmt::format("{} ns", amount) : format_time(amount);
+  return amount > 0 && amount < kMinInMicroseconds ? fmt::format("{} ns", amount) : format_time(amount);
 }
 
 std::string format_growth(int64_t before, int64_t after) {
@@ -181,7 +181,7 @@ DiffTable totals_table(const PlanDiff& diff) {
   return table;
 }
 
-DiffTable changes_table(const PlanDiff& diff, int most_rows) {
+DiffTable changes_table(const PlanDiff& diff, int max_rows) {
   std::vector<Fold> folds = folded(diff.changes);
   std::ranges::stable_sort(folds, [&](const Fold& a, const Fold& b) { return diff.is_larger(a.sum, b.sum); });
   DiffTable table{">>><<<<", {{"time", "bytes", "memory", "", "what", "where", "placements"}}};
@@ -191,7 +191,7 @@ DiffTable changes_table(const PlanDiff& diff, int most_rows) {
     constexpr int kShareOfRepriced = 4;
     const bool is_repriced = fold.sum.kind == Change::Kind::repriced;
     const bool has_room =
-        count(table.rows) <= most_rows && (!is_repriced || repriced++ <= most_rows / kShareOfRepriced);
+        count(table.rows) <= max_rows && (!is_repriced || repriced++ <= max_rows / kShareOfRepriced);
     if (has_room || fold.sum.is_new_fallback) {
       table.rows.push_back(row_of(fold));
     } else {
@@ -201,14 +201,14 @@ DiffTable changes_table(const PlanDiff& diff, int most_rows) {
   return table;
 }
 
-std::string diff_text(const PlanDiff& diff, int most_rows) {
+std::string diff_text(const PlanDiff& diff, int max_rows) {
   const DiffTable totals = totals_table(diff);
   Rows causes;
   for (const Cause& cause : causes_of(diff))
     causes.push_back({cause.what, cause.how.empty() ? "same" : "moved: " + cause.how});
   std::string text = format_table(totals.alignment, totals.rows) + "\n" + format_table("<<", causes);
   if (diff.changes.empty()) return text;
-  const DiffTable changes = changes_table(diff, most_rows);
+  const DiffTable changes = changes_table(diff, max_rows);
   text += "\n" + format_table(changes.alignment, changes.rows);
   return changes.hidden == 0 ? text : fmt::format("{}and {} more\n", text, changes.hidden);
 }

@@ -9,7 +9,7 @@
 namespace dtplan::io {
 
 /// The totals, what moved, and the largest changes with like layers folded into one line.
-std::string diff_text(const PlanDiff& diff, int most_rows = 25);
+std::string diff_text(const PlanDiff& diff, int max_rows = 25);
 
 /// The tables of that text, for other forms to lay out. The first row of each is its heading.
 struct DiffTable {
@@ -18,7 +18,7 @@ struct DiffTable {
   int hidden = 0;  ///< Rows that were left off.
 };
 DiffTable totals_table(const PlanDiff& diff);
-DiffTable changes_table(const PlanDiff& diff, int most_rows);
+DiffTable changes_table(const PlanDiff& diff, int max_rows);
 
 /// One of the things that a plan depends on. `how` is empty if it did not move.
 struct Cause {
@@ -27,6 +27,7 @@ struct Cause {
 /// The graph, the cluster, the cost model and the options, in that order.
 std::vector<Cause> causes_of(const PlanDiff& diff);
 
+using dtplan::to_string;
 std::string_view to_string(Change::Kind kind);
 std::string format_amount(Metric metric, int64_t amount);
 /// "+12.5%"

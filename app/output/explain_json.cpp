@@ -55,9 +55,9 @@ Json runner_up_json(const PlanIndex& index, TensorId subject, const RunnerUp& ot
 }
 
 Json grid_json(const PlanIndex& index, const Explanation& explanation) {
-  constexpr int kMostLines = 8;
+  constexpr int kMaxLines = 8;
   const RankGrid grid = rank_grid(index.graph().tensors[explanation.subject()].type.shape,
-                                  explanation.placement(), index.plan().mesh, kMostLines);
+                                  explanation.placement(), index.plan().mesh, kMaxLines);
   const auto line = [](const RankGrid::Line& own) {
     return Json{{"rank", own.rank}, {"label", own.label}, {"follows_gap", own.follows_gap}};
   };

@@ -10,7 +10,7 @@
 namespace dtplan::io {
 namespace {
 
-constexpr int kMostRows = 8;
+constexpr int kMaxRows = 8;
 
 std::string section(const std::string& heading, const std::string& lines) {
   std::string text = "\n" + printable(heading) + "\n";
@@ -23,8 +23,8 @@ std::string section(const std::string& heading, const std::string& lines) {
 
 /// `rows` begins with its heading.
 std::string short_table(std::string_view alignment, Rows rows, std::string_view others) {
-  const int hidden = count(rows) - 1 - kMostRows;
-  if (hidden > 0) rows.resize(kMostRows + 1);
+  const int hidden = count(rows) - 1 - kMaxRows;
+  if (hidden > 0) rows.resize(kMaxRows + 1);
   return format_table(alignment, rows) + (hidden > 0 ? fmt::format("and {} {}\n", hidden, others) : "");
 }
 
@@ -183,9 +183,9 @@ std::string legality_text(const Legality& legality) {
 }
 
 std::string grid_text(const PlanIndex& index, const Explanation& explanation) {
-  constexpr int kMostLines = 4;
+  constexpr int kMaxLines = 4;
   const RankGrid grid = rank_grid(index.graph().tensors[explanation.subject()].type.shape,
-                                  explanation.placement(), index.plan().mesh, kMostLines);
+                                  explanation.placement(), index.plan().mesh, kMaxLines);
   Rows rows = {{""}};
   for (const RankGrid::Line& column : grid.columns)
     rows[0].push_back((column.follows_gap ? "... " : "") + column.label);

@@ -88,7 +88,7 @@ std::string ratio(int64_t measured, int64_t predicted) {
 }
 
 std::string table_by_name(const std::vector<Part>& parts, bool of_collectives) {
-  constexpr size_t kMostRows = 15;
+  constexpr size_t kMaxRows = 15;
   std::map<std::string, Part> by_name;
   for (const Part& part : parts) {
     if ((part.collective >= 0) != of_collectives) continue;
@@ -106,7 +106,7 @@ std::string table_by_name(const std::vector<Part>& parts, bool of_collectives) {
   Rows rows = {{of_collectives ? "collective" : "operator", "calls", "predicted", "measured", "ratio"}};
   if (of_collectives) rows[0].insert(rows[0].end(), {"bytes", "bus GB/s"});
   for (const Part& sum : sums) {
-    if (rows.size() > kMostRows) break;
+    if (rows.size() > kMaxRows) break;
     rows.push_back({sum.name, std::to_string(sum.runs), format_time(sum.predicted), format_time(sum.measured),
                     ratio(sum.measured, sum.predicted)});
     if (of_collectives)
@@ -114,9 +114,8 @@ std::string table_by_name(const std::vector<Part>& parts, bool of_collectives) {
                          {format_bytes(sum.bytes), fmt::format("{:.1f}", bus_bandwidth(sum))});
   }
   return "\n" + format_table("<>>>>>>", rows) +
-         (sums.size() > kMostRows
-              ? fmt::format("and {} more; --json has every call\n", sums.size() - kMostRows)
-              : "");
+         (sums.size() > kMaxRows ? fmt::format("and {} more; --json has every call\n", sums.size() - kMaxRows)
+                                 : "");
 }
 
 Json trace_event(const std::string& name, const std::string& step, int process, Lane lane, Nanoseconds start,
@@ -227,9 +226,9 @@ std::string timeline_text(const Plan& plan, const Program& program, const GpuMea
   };
   const auto add = [&](int process, int command, int collective, Lane lane, Nanoseconds start,
                        Nanoseconds duration) {
-    const bool is_stand_in = process > 0 && collective >= 0 && measured.replayed_rank;
+    const bool is_loopback = process > 0 && collective >= 0 && measured.replayed_rank;
     events.push_back(compact(
-        trace_event((is_stand_in ? "copies in place of " : "") + name_of(plan, program, command, collective),
+        trace_event((is_loopback ? "copies in place of " : "") + name_of(plan, program, command, collective),
                     describe_instruction(plan, command), process, lane, start, duration)));
   };
   name_process(0, "predicted");

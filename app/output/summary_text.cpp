@@ -108,15 +108,15 @@ std::string collective_table(const Plan& plan, const Program& program) {
   }
   if (totals.empty()) return "no collectives\n";
   std::ranges::stable_sort(totals, std::greater(), &Total::time);
-  constexpr int kMostRows = 10;
+  constexpr int kMaxRows = 10;
   Rows rows = {{"collective", "axes", "calls", "bytes a rank", "time"}};
-  for (const Total& total : std::span(totals).first(std::min(kMostRows, count(totals)))) {
+  for (const Total& total : std::span(totals).first(std::min(kMaxRows, count(totals)))) {
     rows.push_back({std::string(to_string(total.move.kind)), join(plan.mesh.names(total.move.axes), ","),
                     std::to_string(total.calls),
                     format_bytes(std::llround(total.bytes / plan.mesh.rank_count())),
                     format_time(total.time)});
   }
-  const int hidden = count(totals) - kMostRows;
+  const int hidden = count(totals) - kMaxRows;
   return format_table("<<>>>", rows) + (hidden > 0 ? fmt::format("and {} cheaper kinds\n", hidden) : "");
 }
 
@@ -180,13 +180,13 @@ std::string weight_table(const Plan& plan, const Program& program) {
       std::ranges::count(plan.graph().inputs, InputKind::parameter, &GraphInput::kind) > 0;
   std::vector<WeightGroup> groups = weight_groups(plan, program, has_parameters);
   if (groups.empty()) return "";
-  constexpr int kMostRows = 18;
-  const int hidden = count(groups) - kMostRows;
+  constexpr int kMaxRows = 18;
+  const int hidden = count(groups) - kMaxRows;
   if (hidden > 0) {
     std::ranges::stable_sort(groups, std::greater(), [](const WeightGroup& group) {
       return static_cast<double>(group.type.bytes()) * static_cast<double>(group.members);
     });
-    groups.resize(kMostRows);
+    groups.resize(kMaxRows);
   }
   const size_t prefix = shared_prefix(groups);
   Rows rows = {{has_parameters ? "weight" : "input", "count", "shape", "stored as", "used as"}};

@@ -147,7 +147,7 @@ PlannedProgram keep_all(const PlannedProgram& old, const Model& model, const Mes
   const RecipeOptions given = options.recipes;
   const Recipe& was = old.plan.recipe;
   options.recipes.microbatches = given.microbatches.value_or(was.microbatches);
-  options.recipes.recompute = given.recompute.value_or(was.most_recompute());
+  options.recipes.recompute = given.recompute.value_or(was.max_recompute());
   const ProblemObserver on_problem = std::exchange(options.on_problem, {});
   const Plan fresh = make_plan(model, mesh, options).plan;  // For its bound.
   const bool has_same_blocks = match_graphs(old.plan.source_model(), fresh.source_model()).has_same_form;

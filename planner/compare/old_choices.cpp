@@ -125,7 +125,7 @@ class ChoiceFinder {
 
   /// The old value that the partner of the transfer's reader read, or kNone.
   int value_read(const Formulation::Transfer& transfer) const {
-    const auto [op, output] = space_.schedule().stages()[transfer.stage];
+    const auto [op, output] = space_.op_order().jobs()[transfer.job];
     const int partner = op == kNone ? match_.outputs.to_old[output] : match_.nodes.to_old[op];
     const int step = partner == kNone ? kNone : (op == kNone ? output_steps_ : op_steps_)[partner];
     if (step == kNone) return kNone;

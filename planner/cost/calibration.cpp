@@ -30,10 +30,10 @@ std::vector<Knob> knobs_of(Cluster& cluster) {
                              {&cluster.host.enqueue_us, kLoose, 0, true}};
   for (double* rate :
        {&gpu.memory_gb_per_s, &gpu.half_tflops, &gpu.float8_tflops, &gpu.float32_tflops, &gpu.float64_tflops})
-    knobs.push_back({rate, kLoose, kLeastRate, true});
+    knobs.push_back({rate, kLoose, kMinRate, true});
   for (NetworkLevel& level : cluster.levels) {
     const bool is_in_node = &level == &cluster.levels.front();
-    knobs.push_back({&level.gb_per_s, is_in_node ? kMiddling : kLoose, kLeastRate, true});
+    knobs.push_back({&level.gb_per_s, is_in_node ? kMiddling : kLoose, kMinRate, true});
     knobs.push_back({&level.hop_us, is_in_node ? kStiff : kLoose, 0, !is_in_node});
     for (const Figure<LinkTuning>& figure : kTuningFigures) {
       const bool is_of_protocol = figure.name.starts_with("ll") || figure.name.ends_with("_hop") ||

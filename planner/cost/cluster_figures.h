@@ -16,17 +16,17 @@ struct Figure {
   bool is_required = false;  ///< In a file that is not based on a preset.
 };
 
-constexpr double kLeastRate = 1e-3;
+constexpr double kMinRate = 1e-3;
 
 constexpr auto kGpuFigures = std::to_array<Figure<Gpu>>({
-    {"memory_gb_per_s", &Gpu::memory_gb_per_s, kLeastRate, true},
+    {"memory_gb_per_s", &Gpu::memory_gb_per_s, kMinRate, true},
     {"launch_us", &Gpu::launch_us, 0, true},
-    {"half_tflops", &Gpu::half_tflops, kLeastRate, true},
-    {"peak_half_tflops", &Gpu::peak_half_tflops, kLeastRate},
-    {"float8_tflops", &Gpu::float8_tflops, kLeastRate},
-    {"float32_tflops", &Gpu::float32_tflops, kLeastRate, true},
-    {"float64_tflops", &Gpu::float64_tflops, kLeastRate, true},
-    {"attention_share", &Gpu::attention_share, kLeastRate},
+    {"half_tflops", &Gpu::half_tflops, kMinRate, true},
+    {"peak_half_tflops", &Gpu::peak_half_tflops, kMinRate},
+    {"float8_tflops", &Gpu::float8_tflops, kMinRate},
+    {"float32_tflops", &Gpu::float32_tflops, kMinRate, true},
+    {"float64_tflops", &Gpu::float64_tflops, kMinRate, true},
+    {"attention_share", &Gpu::attention_share, kMinRate},
     {"overlap_slowdown", &Gpu::overlap_slowdown},
 });
 
@@ -37,23 +37,23 @@ constexpr auto kHostFigures = std::to_array<Figure<Host>>({
 });
 
 constexpr auto kLevelFigures = std::to_array<Figure<NetworkLevel>>({
-    {"gb_per_s", &NetworkLevel::gb_per_s, kLeastRate, true},
+    {"gb_per_s", &NetworkLevel::gb_per_s, kMinRate, true},
     {"hop_us", &NetworkLevel::hop_us, 0, true},
 });
 
 constexpr auto kTuningFigures = std::to_array<Figure<LinkTuning>>({
-    {"ll_rate", &LinkTuning::ll_rate, kLeastRate},
+    {"ll_rate", &LinkTuning::ll_rate, kMinRate},
     {"ll128_hop", &LinkTuning::ll128_hop},
-    {"ll128_rate", &LinkTuning::ll128_rate, kLeastRate},
+    {"ll128_rate", &LinkTuning::ll128_rate, kMinRate},
     {"simple_hop", &LinkTuning::simple_hop},
     {"tree_hop", &LinkTuning::tree_hop},
-    {"tree_rate", &LinkTuning::tree_rate, kLeastRate},
+    {"tree_rate", &LinkTuning::tree_rate, kMinRate},
     {"switch_hop", &LinkTuning::switch_hop},
     {"switch_rate", &LinkTuning::switch_rate},
     {"peer_hop", &LinkTuning::peer_hop},
-    {"all_to_all_rate", &LinkTuning::all_to_all_rate, kLeastRate},
+    {"all_to_all_rate", &LinkTuning::all_to_all_rate, kMinRate},
     {"inner_hop", &LinkTuning::inner_hop},
-    {"inner_rate", &LinkTuning::inner_rate, kLeastRate},
+    {"inner_rate", &LinkTuning::inner_rate, kMinRate},
     {"ramp_us", &LinkTuning::ramp_us},
 });
 

@@ -33,19 +33,20 @@ CostModel::CostModel(Mesh mesh, Cluster cluster) : mesh_(std::move(mesh)), clust
 OpCost CostModel::op_cost(const Body& body, const ShardedBody& sharded) const {
   OpCost cost;
   std::vector<Shape> local;
-  for (int value = 0; value < count(body.steps); ++value) {
-    const Step& step = body.steps[value];
-    local.push_back(local_shape(step.type.shape, sharded.values[value].made, mesh_));
+  for (int value = 0; value < count(body.equations); ++value) {
+    const Equation& equation = body.equations[value];
+    local.push_back(local_shape(equation.type.shape, sharded.values[value].made, mesh_));
     if (const AxisSet axes = sharded.values[value].routed_axes; axes != 0) {
       // No more rows move than there are, or than the bins hold.
-      const int64_t bytes = std::min(element_count(local[value]), element_count(local[step.operands[0]])) *
-                            size_of(step.type.dtype);
+      const int64_t bytes =
+          std::min(element_count(local[value]), element_count(local[equation.operands[0]])) *
+          size_of(equation.type.dtype);
       const double leaving = 1 - 1.0 / mesh_.group_size(axes);
       cost.exchanges.push_back({value, axes, move_time({MoveKind::all_to_all, axes}, bytes, bytes),
                                 static_cast<double>(bytes) * leaving * mesh_.rank_count()});
     }
     if (const AxisSet axes = sharded.values[value].reduced_axes; axes != 0) {
-      const int64_t bytes = element_count(local[value]) * size_of(step.type.dtype);
+      const int64_t bytes = element_count(local[value]) * size_of(equation.type.dtype);
       cost.exchanges.push_back({value, axes, move_time({MoveKind::all_reduce, axes}, bytes, bytes)});
     }
   }

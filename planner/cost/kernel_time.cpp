@@ -16,13 +16,13 @@ double flops_per_ns(const Gpu& gpu, int width) {
 /// tensor cores do for free, so this looks through to what was widened. 0 for constants.
 std::vector<int> significant_widths(const Body& body) {
   std::vector<int> widths;
-  for (const Step& step : body.steps) {
-    const bool looks_up = step.as<prim::Gather>() != nullptr || step.as<prim::Scatter>() != nullptr ||
-                          step.as<prim::Route>() != nullptr;
-    const int own = size_of(step.type.dtype);
-    int widest = step.as<prim::Input>() != nullptr ? own : 0;
-    for (const int operand : step.operands) {
-      if (is_floating(body.steps[operand].type.dtype) == is_floating(step.type.dtype))
+  for (const Equation& equation : body.equations) {
+    const bool looks_up = equation.as<prim::Gather>() != nullptr || equation.as<prim::Scatter>() != nullptr ||
+                          equation.as<prim::Route>() != nullptr;
+    const int own = size_of(equation.type.dtype);
+    int widest = equation.as<prim::Input>() != nullptr ? own : 0;
+    for (const int operand : equation.operands) {
+      if (is_floating(body.equations[operand].type.dtype) == is_floating(equation.type.dtype))
         widest = std::max(widest, widths[operand]);
       if (looks_up) break;
     }
@@ -31,25 +31,25 @@ std::vector<int> significant_widths(const Body& body) {
   return widths;
 }
 
-int operand_width(const Step& step, const std::vector<int>& widths) {
+int operand_width(const Equation& equation, const std::vector<int>& widths) {
   int width = 0;
-  for (const int operand : step.operands) width = std::max(width, widths[operand]);
-  return width == 0 ? size_of(step.type.dtype) : width;
+  for (const int operand : equation.operands) width = std::max(width, widths[operand]);
+  return width == 0 ? size_of(equation.type.dtype) : width;
 }
 
 /// Of a LAPACK routine or a user's kernel.
-double other_flops(const Step& step, const std::vector<Shape>& local) {
-  if (step.as<prim::Linalg>() != nullptr) {
-    return 2 * static_cast<double>(element_count(local[step.operands.back()])) *
-           static_cast<double>(local[step.operands[0]].back());
+double other_flops(const Equation& equation, const std::vector<Shape>& local) {
+  if (equation.as<prim::Linalg>() != nullptr) {
+    return 2 * static_cast<double>(element_count(local[equation.operands.back()])) *
+           static_cast<double>(local[equation.operands[0]].back());
   }
-  const auto* custom = step.as<prim::Custom>();
+  const auto* custom = equation.as<prim::Custom>();
   if (custom == nullptr || custom->result > 0) return 0;
   std::map<int, int64_t> sizes;
-  for (size_t operand = 0; operand < step.operands.size(); ++operand) {
+  for (size_t operand = 0; operand < equation.operands.size(); ++operand) {
     const std::vector<int>& labels = custom->kernel->inputs[operand];
     for (size_t dim = 0; dim < labels.size(); ++dim)
-      sizes[labels[dim]] = std::max(sizes[labels[dim]], local[step.operands[operand]][dim]);
+      sizes[labels[dim]] = std::max(sizes[labels[dim]], local[equation.operands[operand]][dim]);
   }
   double flops = custom->kernel->flops;
   for (const auto& [label, size] : sizes) flops *= static_cast<double>(size);
@@ -60,10 +60,10 @@ double other_flops(const Step& step, const std::vector<Shape>& local) {
 bool is_attention(const Body& body) {
   int contractions = 0;
   bool has_softmax = false;
-  for (const Step& step : body.steps) {
-    const auto* map = step.as<prim::Map>();
+  for (const Equation& equation : body.equations) {
+    const auto* map = equation.as<prim::Map>();
     has_softmax = has_softmax || (map != nullptr && map->function == prim::Function::exp);
-    contractions += step.as<prim::Contract>() != nullptr ? 1 : 0;
+    contractions += equation.as<prim::Contract>() != nullptr ? 1 : 0;
   }
   return contractions >= 2 && has_softmax && !body.whole_dims.empty();
 }
@@ -72,7 +72,7 @@ bool is_attention(const Body& body) {
 double causal_share(const Body& body, const std::vector<Shape>& local) {
   if (!body.causal_rows) return 1;
   const auto [value, dim] = *body.causal_rows;
-  const int64_t rows = std::max<int64_t>(1, body.steps[value].type.shape[dim]);
+  const int64_t rows = std::max<int64_t>(1, body.equations[value].type.shape[dim]);
   return 1 - static_cast<double>(local[value][dim]) / static_cast<double>(2 * rows);
 }
 
@@ -93,14 +93,14 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
   std::optional<std::pair<Product, int>> scores;
   double attention_flops = 0;
   double time = 0;
-  for (const Step& step : body.steps) {
-    const auto* contract = step.as<prim::Contract>();
-    const int width = operand_width(step, widths);
+  for (const Equation& equation : body.equations) {
+    const auto* contract = equation.as<prim::Contract>();
+    const int width = operand_width(equation, widths);
     if (contract == nullptr) {
-      time += other_flops(step, local) / flops_per_ns(gpu, width);
+      time += other_flops(equation, local) / flops_per_ns(gpu, width);
       continue;
     }
-    const Product product = product_of(*contract, local[step.operands[0]], local[step.operands[1]]);
+    const Product product = product_of(*contract, local[equation.operands[0]], local[equation.operands[1]]);
     if (attends) {
       if (!scores) scores = {product, width};
       attention_flops += product.flops();
@@ -116,15 +116,15 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
 /// up.
 double traffic(const Body& body, const std::vector<Shape>& local) {
   const auto bytes = [&](int value) {
-    return static_cast<double>(element_count(local[value])) * size_of(body.steps[value].type.dtype);
+    return static_cast<double>(element_count(local[value])) * size_of(body.equations[value].type.dtype);
   };
   std::vector<double> read(body.input_count());
-  for (int value = 0; value < count(body.steps); ++value) {
-    const Step& step = body.steps[value];
-    for (int operand = 0; operand < count(step.operands); ++operand) {
-      const int source = step.operands[operand];
+  for (int value = 0; value < count(body.equations); ++value) {
+    const Equation& equation = body.equations[value];
+    for (int operand = 0; operand < count(equation.operands); ++operand) {
+      const int source = equation.operands[operand];
       const bool picks =
-          operand == 0 && (step.as<prim::Gather>() != nullptr || step.as<prim::Slice>() != nullptr);
+          operand == 0 && (equation.as<prim::Gather>() != nullptr || equation.as<prim::Slice>() != nullptr);
       if (source < count(read)) read[source] += bytes(picks ? value : source);
     }
   }
@@ -159,8 +159,8 @@ double product_ns(const Gpu& gpu, const Product& product, int width) {
   };
   constexpr std::array<Tile, 6> kTiles = {
       {{256, 128, 1}, {128, 256, 1}, {128, 128, 0.92}, {128, 64, 0.75}, {64, 128, 0.75}, {64, 64, 0.55}}};
-  constexpr double kIdleDepth = 256;   // Starting a tile and storing it, over the operands' width.
-  constexpr double kLeastSplit = 512;  // Of the depth, where too few tiles are split along it.
+  constexpr double kIdleDepth = 256;  // Starting a tile and storing it, over the operands' width.
+  constexpr double kMinSplit = 512;   // Of the depth, where too few tiles are split along it.
   if (product.flops() == 0) return 0;
   const double processors = gpu.multiprocessors;
   const double idle_depth = std::min(product.depth, kIdleDepth / (width * width));
@@ -168,8 +168,7 @@ double product_ns(const Gpu& gpu, const Product& product, int width) {
   for (const Tile& tile : kTiles) {
     const double tiles =
         product.batch * std::ceil(product.rows / tile.rows) * std::ceil(product.columns / tile.columns);
-    const double splits =
-        std::max(1.0, std::floor(std::min(processors / tiles, product.depth / kLeastSplit)));
+    const double splits = std::max(1.0, std::floor(std::min(processors / tiles, product.depth / kMinSplit)));
     const double area = std::min(tile.rows, product.rows) * std::min(tile.columns, product.columns);
     least = std::min(
         least, std::ceil(tiles / processors) * area * (product.depth / splits + idle_depth) / tile.rate);

@@ -53,14 +53,14 @@ Matrix normal_equations(const Residuals& residuals, const std::vector<int>& free
 
 double minimise_squares(const Residuals& residuals, const std::vector<int>& free, Vector& point) {
   constexpr int kRounds = 40;
-  constexpr double kMostDamping = 1e6;
-  constexpr double kLeastGain = 1e-5;
+  constexpr double kMaxDamping = 1e6;
+  constexpr double kMinGain = 1e-5;
   Vector here = residuals(point);
   double damping = 1e-2;
-  for (int round = 0; round < kRounds && damping < kMostDamping; ++round) {
+  for (int round = 0; round < kRounds && damping < kMaxDamping; ++round) {
     const Matrix system = normal_equations(residuals, free, point, here);
     const double before = dot(here, here);
-    while (damping < kMostDamping) {
+    while (damping < kMaxDamping) {
       Matrix damped = system;
       for (int row = 0; row < count(free); ++row) damped[row][row] += damping;
       const Vector step = solve(std::move(damped));
@@ -74,7 +74,7 @@ double minimise_squares(const Residuals& residuals, const std::vector<int>& free
       }
       damping *= 4;
     }
-    if (dot(here, here) > before * (1 - kLeastGain)) break;
+    if (dot(here, here) > before * (1 - kMinGain)) break;
   }
   return dot(here, here);
 }

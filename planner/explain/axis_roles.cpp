@@ -9,8 +9,8 @@ namespace {
 
 /// Whether an op only changes how one tensor is stored.
 bool only_converts(const Node& node) {
-  return node.inputs.size() == 1 && std::ranges::all_of(node.body().steps, [](const Step& step) {
-           return step.as<prim::Input>() != nullptr || step.as<prim::Cast>() != nullptr;
+  return node.inputs.size() == 1 && std::ranges::all_of(node.body().equations, [](const Equation& equation) {
+           return equation.as<prim::Input>() != nullptr || equation.as<prim::Cast>() != nullptr;
          });
 }
 
@@ -35,10 +35,10 @@ AxisRoles::AxisRoles(const PlanIndex& index)
 
 void AxisRoles::follow_input_dims() {
   const Graph& graph = index_.graph();
-  const Schedule schedule(graph, Pins(index_.plan().model, index_.plan().mesh));
+  const OpOrder op_order(graph, Pins(index_.plan().model, index_.plan().mesh));
   SplitCatalog catalog(graph);
-  CutPropagation batch(graph, schedule, catalog);
-  CutPropagation sequence(graph, schedule, catalog);
+  CutPropagation batch(graph, op_order, catalog);
+  CutPropagation sequence(graph, op_order, catalog);
   for (const GraphInput& input : graph.inputs) {
     const TensorType& type = graph.tensors[input.tensor].type;
     if (input.kind != InputKind::input || type.rank() == 0) continue;
@@ -101,7 +101,7 @@ AxisRole AxisRoles::of_split_weight(int input, int axis) const {
   const Node& node = *index_.computing_node(command);
   const Body& body = node.body();
   const ShardedBody& sharded = *index_.program().commands[command].sharded;
-  const Shape& shape = body.steps[slot].type.shape;
+  const Shape& shape = body.equations[slot].type.shape;
   const int dim = sharded.values[slot].made[axis].sub_dim.dim;
   const bool multiplies = body.contains<prim::Contract>();
   if (shape.size() < 2 || !(multiplies || body.contains<prim::Gather>())) return AxisRole::features;

@@ -40,7 +40,7 @@ void add_runners_up(const PlanIndex& index, const ExplainOptions& options, std::
     choices.emplace_back((time.compute + time.comm) * count(one.alike), &one);
   }
   std::ranges::stable_sort(choices, std::greater(), &std::pair<Nanoseconds, Explanation*>::first);
-  choices.resize(std::min(count(choices), options.most_searched));
+  choices.resize(std::min(count(choices), options.max_searched));
   std::vector<TensorId> tensors;
   tensors.reserve(choices.size());
   for (const auto& [time, one] : choices) tensors.push_back(one->subject());

@@ -15,17 +15,17 @@ namespace {
 
 bool is_norm_scale(const Node& node, int slot) {
   const Body& body = node.body();
-  const auto scales = [](const Step& step) {
-    return step.as<prim::Map>() != nullptr && step.as<prim::Map>()->function == prim::Function::mul;
+  const auto scales = [](const Equation& equation) {
+    return equation.as<prim::Map>() != nullptr && equation.as<prim::Map>()->function == prim::Function::mul;
   };
-  return body.steps[slot].type.rank() == 1 && !body.contains<prim::Contract>() &&
-         std::ranges::any_of(body.steps, scales);
+  return body.equations[slot].type.rank() == 1 && !body.contains<prim::Contract>() &&
+         std::ranges::any_of(body.equations, scales);
 }
 
 bool is_attention(const Node& node) {
   const Body& body = node.body();
-  const auto multiplies = [](const Step& step) { return step.as<prim::Contract>() != nullptr; };
-  return std::ranges::count_if(body.steps, multiplies) >= 2 && body.contains<prim::Reduce>();
+  const auto multiplies = [](const Equation& equation) { return equation.as<prim::Contract>() != nullptr; };
+  return std::ranges::count_if(body.equations, multiplies) >= 2 && body.contains<prim::Reduce>();
 }
 
 class LayoutReader {
@@ -105,8 +105,8 @@ class LayoutReader {
            ~axes_of_kind(plan_.inputs[input], AxisPlacement::shard);
   }
 
-  /// Stage 2 also has the gradient in shards while it waits for the update.
-  int zero_stage(int input, AxisSet axes) const {
+  /// Job 2 also has the gradient in shards while it waits for the update.
+  int zero_job(int input, AxisSet axes) const {
     const int sum = index_.command_of(graph_.nodes[updates_.at(input)].inputs[0]);
     const Placement& kept = plan_.instructions[sum].as<Instruction::Op>()->strategy.outputs[0];
     return (axes_of_kind(kept, AxisPlacement::shard) & axes) != 0 ? 2 : 1;
@@ -124,7 +124,7 @@ class LayoutReader {
     });
     spoken_ |= gathered | copied;
     const AxisSet zero = zero_axes(input) & copied;
-    std::string zero_words = zero == 0 ? "" : fmt::format("ZeRO-{} {}", zero_stage(input, zero), over(zero));
+    std::string zero_words = zero == 0 ? "" : fmt::format("ZeRO-{} {}", zero_job(input, zero), over(zero));
     copied &= ~zero;
     if (gathered != 0) {
       const std::string words =
@@ -156,8 +156,8 @@ class LayoutReader {
     for (auto& [text, group] : by_text) groups.push_back(std::move(group));
     std::ranges::stable_sort(groups, std::greater(), &Group::bytes);
     // The largest group is the rule. The others name their weights, unless those are too small to matter.
-    constexpr double kLeastShare = 0.005;
-    for (size_t place = 0; place < groups.size() && groups[place].bytes >= kLeastShare * groups[0].bytes;
+    constexpr double kMinShare = 0.005;
+    for (size_t place = 0; place < groups.size() && groups[place].bytes >= kMinShare * groups[0].bytes;
          ++place) {
       phrases_.push_back(groups[place].phrase);
       if (place > 0) phrases_.back().text += " for " + weights_label(graph_, groups[place].inputs, weights_);

@@ -13,10 +13,10 @@ namespace dtplan {
 namespace {
 
 /// Beyond this many operands, as in a long concatenation, the others follow the same rules.
-constexpr int kMostOperands = 12;
+constexpr int kMaxOperands = 12;
 
 std::vector<int> first_few(std::vector<int> items) {
-  items.resize(std::min(count(items), kMostOperands));
+  items.resize(std::min(count(items), kMaxOperands));
   return items;
 }
 
@@ -24,7 +24,7 @@ std::vector<int> first_few(std::vector<int> items) {
 std::string split_text(const Body& body, const Split& split, const Mesh& line) {
   const auto text = [&](int value) {
     const Placement held = {split.values[value].held()};
-    return format_placement(canonical(held, line).value_or(held), body.steps[value].type.shape, line)[0];
+    return format_placement(canonical(held, line).value_or(held), body.equations[value].type.shape, line)[0];
   };
   std::vector<std::string> inputs;
   for (int slot = 0; slot < body.input_count(); ++slot) {
@@ -36,7 +36,7 @@ std::string split_text(const Body& body, const Split& split, const Mesh& line) {
                      split.communicates() ? ", with a collective inside" : "");
 }
 
-std::string objection_of(const Step& step) {
+std::string objection_of(const Equation& equation) {
   return std::visit(
       Overloaded{
           [](const prim::Scan&) { return "each element along that dim depends on all those before it"; },
@@ -58,19 +58,19 @@ std::string objection_of(const Step& step) {
             return "that dim is tied to two dims of one tensor, and an axis splits only one";
           },
       },
-      step.primitive);
+      equation.primitive);
 }
 
 /// Blames the first step of the body that cannot follow a shard which those before it can.
 std::string why_not_split(const Body& body, int value, const SubDim& cut) {
   const auto is_legal_until = [&](int steps) {
-    const Body start{{body.steps.begin(), body.steps.begin() + steps}, {}, body.reads, {}, {}};
+    const Body start{{body.equations.begin(), body.equations.begin() + steps}, {}, body.reads, {}, {}};
     return Splitter(start).split({{value, AxisPlacement::sharded(cut)}}).has_value();
   };
-  if (is_legal_until(count(body.steps))) return "its fused kernel needs that dim whole";
-  std::vector<int> ends(body.steps.size() - std::max(value, body.input_count() - 1));
+  if (is_legal_until(count(body.equations))) return "its fused kernel needs that dim whole";
+  std::vector<int> ends(body.equations.size() - std::max(value, body.input_count() - 1));
   std::iota(ends.begin(), ends.end(), std::max(value + 1, body.input_count()));
-  return objection_of(body.steps[*std::ranges::partition_point(ends, is_legal_until) - 1]);
+  return objection_of(body.equations[*std::ranges::partition_point(ends, is_legal_until) - 1]);
 }
 
 void ban(Legality& legality, const std::string& what, const std::string& why) {
@@ -108,7 +108,7 @@ void try_shards(const Operation& operation, const std::vector<int>& slots, const
   std::vector<std::pair<int, std::string>> operands;
   operands.reserve(slots.size() + body.results.size());
   for (const int slot : slots) operands.emplace_back(slot, slot_name(operation, slot));
-  for (int result = 0; result < std::min(count(body.results), kMostOperands); ++result)
+  for (int result = 0; result < std::min(count(body.results), kMaxOperands); ++result)
     operands.emplace_back(body.results[result], result_name(operation, result));
   Findings findings;
   AxisSet tried = 0;
@@ -117,7 +117,7 @@ void try_shards(const Operation& operation, const std::vector<int>& slots, const
     tried |= axis_bit(axis);
     const Mesh line({mesh.axes()[axis]});
     for (const auto& [value, name] : operands) {
-      const TensorType& type = body.steps[value].type;
+      const TensorType& type = body.equations[value].type;
       for (int dim = 0; dim < type.rank(); ++dim) {
         if (type.shape[dim] < 2) continue;
         const SubDim cut = parse_placement({fmt::format("S({})", dim)}, type, line)[0].sub_dim;
@@ -157,7 +157,7 @@ Legality legality_of(const Operation& operation, const Mesh& mesh) {
   try_shards(operation, first_few(slots), mesh, splits, legality);
   const bool has_several = slots.size() > 1;
 
-  std::erase_if(slots, [&](int slot) { return !is_floating(body.steps[slot].type.dtype); });
+  std::erase_if(slots, [&](int slot) { return !is_floating(body.equations[slot].type.dtype); });
   const std::vector<int>& carrying = splits.carrying_some_of(slots, Reduction{});
   for (const int id : first_few(carrying)) legality.legal.push_back(split_text(body, splits[id], pair));
   for (const int slot : first_few(slots)) {

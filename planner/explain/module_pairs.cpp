@@ -19,8 +19,9 @@ std::vector<bool> forward_nodes(Graph graph) {
 
 template <class... Primitives>
 bool is_only(const Body& body) {
-  return std::all_of(body.steps.begin() + body.input_count(), body.steps.end(),
-                     [](const Step& step) { return ((step.as<Primitives>() != nullptr) || ...); });
+  return std::all_of(
+      body.equations.begin() + body.input_count(), body.equations.end(),
+      [](const Equation& equation) { return ((equation.as<Primitives>() != nullptr) || ...); });
 }
 
 bool infers_a_size(const Operation& operation) {
@@ -161,9 +162,9 @@ class Stretches {
 
   bool is_local(const Node& node, const Split& split) const {
     const Body& body = node.body();
-    for (int value = 0; value < count(body.steps); ++value) {
+    for (int value = 0; value < count(body.equations); ++value) {
       const AxisPlacement& made = split.values[value].made;
-      if (made.is_partial() || (made.is_shard() && body.steps[value].as<prim::Iota>() != nullptr))
+      if (made.is_partial() || (made.is_shard() && body.equations[value].as<prim::Iota>() != nullptr))
         return false;
       if (value >= body.input_count() || !body.reads[value]) continue;
       // The gradient of a whole operand would be only this rank's part of it.
@@ -225,9 +226,11 @@ class Stretches {
     const Body& whole = node.body();
     const Body& traced = builder.graph().nodes.front().body();
     const auto is_shard_of = [&](int part, int value) {
-      return traced.steps[part].type.shape == local(whole.steps[value].type.shape, split.values[value].made);
+      return traced.equations[part].type.shape ==
+             local(whole.equations[value].type.shape, split.values[value].made);
     };
-    for (int value = 0; traced.steps.size() == whole.steps.size() && value < count(whole.steps); ++value) {
+    for (int value = 0; traced.equations.size() == whole.equations.size() && value < count(whole.equations);
+         ++value) {
       if (!is_shard_of(value, value)) return false;
     }
     return std::ranges::equal(traced.results, whole.results, is_shard_of);

@@ -44,10 +44,10 @@ std::string slice_text(const Shape& shape, const Placement& placement, const Mes
 
 }  // namespace
 
-RankGrid rank_grid(const Shape& shape, const Placement& placement, const Mesh& mesh, int most_lines) {
+RankGrid rank_grid(const Shape& shape, const Placement& placement, const Mesh& mesh, int max_lines) {
   const int last = mesh.axis_count() - 1;
-  RankGrid grid{lines_along(mesh, 0, last - 1, mesh.size(last), most_lines),
-                lines_along(mesh, last, last, 1, most_lines),
+  RankGrid grid{lines_along(mesh, 0, last - 1, mesh.size(last), max_lines),
+                lines_along(mesh, last, last, 1, max_lines),
                 {},
                 {}};
   for (const RankGrid::Line& row : grid.rows) {

@@ -20,6 +20,6 @@ struct RankGrid {
   std::vector<std::vector<int>> cells;  ///< By row and column: an index into `slices`.
 };
 
-RankGrid rank_grid(const Shape& shape, const Placement& placement, const Mesh& mesh, int most_lines);
+RankGrid rank_grid(const Shape& shape, const Placement& placement, const Mesh& mesh, int max_lines);
 
 }  // namespace dtplan

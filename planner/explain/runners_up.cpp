@@ -16,7 +16,7 @@ namespace dtplan {
 namespace {
 
 constexpr int kWindowNodes = 48;
-constexpr int kMostStates = 64;
+constexpr int kMaxStates = 64;
 /// A node with more neighbours, as a rotary table has, would fill a window with other layers.
 constexpr int kHubNeighbours = 12;
 
@@ -128,7 +128,7 @@ class RunnerUpSearch {
   std::vector<int> nearest_states(int node) const {
     std::vector<int> states(formulation_.nodes()[node].states);
     std::iota(states.begin(), states.end(), 0);
-    if (count(states) <= kMostStates) return states;
+    if (count(states) <= kMaxStates) return states;
     std::vector<AxisSet> differing(states.size());
     for (const Link& link : links_[node]) {
       const RouteTable& routes = formulation_.space().routes(link.tensor);
@@ -138,7 +138,7 @@ class RunnerUpSearch {
     }
     std::ranges::stable_sort(
         states, {}, [&](int state) { return state == choice_[node] ? -1 : std::popcount(differing[state]); });
-    states.resize(kMostStates);
+    states.resize(kMaxStates);
     std::ranges::sort(states);
     return states;
   }

@@ -28,12 +28,12 @@ std::string tail_of(std::string_view name, int parts) {
 
 /// The shortest tail that no weight outside `listed` has too.
 std::string telling_name(const Kind& kind, const std::vector<Kind>& kinds) {
-  constexpr int kMostParts = 3;
+  constexpr int kMaxParts = 3;
   int parts = 1;
   const auto clashes = [&](const Kind& other) {
     return other.listed == 0 && tail_of(other.name, parts) == tail_of(kind.name, parts);
   };
-  while (parts < kMostParts && (tail_of(kind.name, parts) == "*" || std::ranges::any_of(kinds, clashes)))
+  while (parts < kMaxParts && (tail_of(kind.name, parts) == "*" || std::ranges::any_of(kinds, clashes)))
     ++parts;
   return tail_of(kind.name, parts);
 }
@@ -49,11 +49,11 @@ void drop_shared_ending(std::vector<std::string>& names) {
 }
 
 std::string listed(std::vector<std::string> names) {
-  constexpr int kMostNames = 7;
+  constexpr int kMaxNames = 7;
   drop_shared_ending(names);
-  const int hidden = count(names) - kMostNames;
+  const int hidden = count(names) - kMaxNames;
   if (hidden <= 0) return join(names, "/");
-  names.resize(kMostNames);
+  names.resize(kMaxNames);
   return fmt::format("{} and {} more", join(names, "/"), hidden);
 }
 

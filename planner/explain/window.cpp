@@ -42,26 +42,26 @@ solver::Problem SolvedProblem::window(const std::vector<int>& nodes) const {
   };
   for (const int cost : costs) part.costs.push_back(inside(problem_.costs[cost]));
 
-  // Between two moments at which one of the window's buffers comes or goes, only the fullest matters.
-  std::set<int> cuts = {0, problem_.moments};
+  // Between two time steps at which one of the window's buffers comes or goes, only the fullest matters.
+  std::set<int> cuts = {0, problem_.time_steps};
   for (const int usage : usages) cuts.insert({problem_.usages[usage].begin, problem_.usages[usage].end});
   const std::vector<int> starts(cuts.begin(), cuts.end());
-  const auto moment = [&](int original) {
+  const auto time_step = [&](int original) {
     return static_cast<int>(std::ranges::lower_bound(starts, original) - starts.begin());
   };
-  part.moments = count(starts) - 1;
+  part.time_steps = count(starts) - 1;
   std::vector<double> others;
-  others.reserve(part.moments);
-  for (int own = 0; own < part.moments; ++own)
+  others.reserve(part.time_steps);
+  for (int own = 0; own < part.time_steps; ++own)
     others.push_back(*std::max_element(profile_.begin() + starts[own], profile_.begin() + starts[own + 1]));
   for (const int id : usages) {
     const solver::Usage& usage = problem_.usages[id];
-    part.usages.push_back({inside(usage.bytes), moment(usage.begin), moment(usage.end)});
-    for (int own = moment(usage.begin); own < moment(usage.end); ++own)
+    part.usages.push_back({inside(usage.bytes), time_step(usage.begin), time_step(usage.end)});
+    for (int own = time_step(usage.begin); own < time_step(usage.end); ++own)
       others[own] -= problem_.value(usage.bytes, choice_);
   }
   const int rest = part.add_node(1);
-  for (int own = 0; own < part.moments; ++own) {
+  for (int own = 0; own < part.time_steps; ++own) {
     const int table = part.add_table(Table::filled(1, 1, [&](int, int) { return others[own]; }));
     part.usages.push_back({{Term::kUnary, rest, table}, own, own + 1});
   }

@@ -8,8 +8,8 @@
 
 namespace dtplan {
 
-/// One primitive. Its result is the value whose id is the step's index.
-struct Step {
+/// One primitive. Its result is the value whose id is the equation's index.
+struct Equation {
   Primitive primitive;
   std::vector<int> operands;
   TensorType type;
@@ -28,7 +28,7 @@ struct ValueDim {
 /// What an operator computes for one set of arguments, on whole tensors.
 /// Its shapes, its legal shardings, its cost and its execution all follow from this.
 struct Body {
-  std::vector<Step> steps;  ///< Begins with one Input step a slot.
+  std::vector<Equation> equations;  ///< Begins with one Input equation a slot.
   std::vector<int> results;
   std::vector<bool> reads;  ///< By slot: false if only the input's type is used.
   /// Dims that the operator's fused kernel cannot split, though its primitives could.
@@ -39,12 +39,12 @@ struct Body {
   double dense_share = 1;
 
   int input_count() const { return count(reads); }
-  const TensorType& result_type(int index) const { return steps[results[index]].type; }
+  const TensorType& result_type(int index) const { return equations[results[index]].type; }
 
   template <class P>
   bool contains() const {
-    for (const Step& step : steps) {
-      if (step.as<P>() != nullptr) return true;
+    for (const Equation& equation : equations) {
+      if (equation.as<P>() != nullptr) return true;
     }
     return false;
   }
@@ -54,7 +54,7 @@ struct Body {
   bool can_run() const;
   /// The first slot that is read, or -1.
   int first_read_slot() const;
-  /// Drops the steps that no result depends on, and fills in `reads`.
+  /// Drops the equations that no result depends on, and fills in `reads`.
   void prune(int inputs);
 };
 

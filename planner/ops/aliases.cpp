@@ -8,9 +8,9 @@ namespace dtplan {
 namespace {
 
 bool is_elementwise(const Body& body) {
-  return std::ranges::all_of(body.steps, [](const Step& step) {
-    return step.as<prim::Input>() != nullptr || step.as<prim::Constant>() != nullptr ||
-           step.as<prim::Map>() != nullptr || step.as<prim::Cast>() != nullptr;
+  return std::ranges::all_of(body.equations, [](const Equation& equation) {
+    return equation.as<prim::Input>() != nullptr || equation.as<prim::Constant>() != nullptr ||
+           equation.as<prim::Map>() != nullptr || equation.as<prim::Cast>() != nullptr;
   });
 }
 

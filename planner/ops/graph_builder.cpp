@@ -58,7 +58,8 @@ std::vector<Operation::Write> writes_by_name(const OperatorName& name, const Ope
   if ((!is_in_place && !has_targets) || results > body.input_count()) return writes;
   for (int result = 0; result < results; ++result) {
     const int slot = result + (is_in_place ? 0 : body.input_count() - results);
-    if (!is_in_place || body.steps[slot].type == body.result_type(result)) writes.push_back({slot, result});
+    if (!is_in_place || body.equations[slot].type == body.result_type(result))
+      writes.push_back({slot, result});
   }
   return writes;
 }

@@ -27,7 +27,7 @@ constexpr int64_t kSwitchBuffers = 32 * kMib;
 /// An all-to-all among 8 GPUs connects each pair on 32 channels, and takes 3.3 GB. With more peers NCCL
 /// gives each fewer channels, and the peers in other nodes share one set of buffers.
 constexpr int64_t kPeerBuffers = 3'300'000'000 / 7;
-constexpr int kMostPeerBuffers = 7;
+constexpr int kMaxPeerBuffers = 7;
 /// A permute sends to one peer, and receives from one.
 constexpr int kPeersOfPermute = 2;
 
@@ -69,7 +69,7 @@ double state_per_parameter(const OutsideState& state, DType dtype, const Placeme
 CommunicatorBytes communicator_bytes(AxisSet axes, const Mesh& mesh, const Cluster& cluster) {
   const Spread in_node = spread_of(mesh, axes, cluster).front();
   const bool uses_switch = in_node.members > 2 && cluster.levels.front().tuning.switch_rate > 0;
-  const int peers = std::min(in_node.members - 1, kMostPeerBuffers) + (in_node.domains > 1 ? 1 : 0);
+  const int peers = std::min(in_node.members - 1, kMaxPeerBuffers) + (in_node.domains > 1 ? 1 : 0);
   return {(mesh.group_size(axes) > 2 ? kCommunicatorOfMore : kCommunicatorOfTwo) +
               (uses_switch ? kSwitchBuffers * cluster.host.gpus : 0),
           peers * kPeerBuffers, std::min(peers, kPeersOfPermute) * kPeerBuffers};

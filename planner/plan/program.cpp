@@ -106,7 +106,7 @@ class Lowering {
       }
       const ShardedBody::Entry& entry = sharded->values[exchange.value];
       command.collectives.push_back(collective({MoveKind::all_reduce, exchange.axes}, exchange.time,
-                                               node.body().steps[exchange.value].type, entry.made,
+                                               node.body().equations[exchange.value].type, entry.made,
                                                entry.held()));
     }
     command.sharded = std::make_shared<const ShardedBody>(std::move(*sharded));

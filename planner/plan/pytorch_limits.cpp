@@ -29,20 +29,21 @@ bool splits_indexed_dim(const std::vector<int>& addressing, const Placement& tab
 
 /// Whether a rank must know which shard it has, or hear from other ranks, to take the step.
 bool depends_on_rank(const Body& body, const ShardedBody& sharded, int index) {
-  const Step& step = body.steps[index];
+  const Equation& equation = body.equations[index];
   const ShardedBody::Entry& entry = sharded.values[index];
-  if (entry.reduced_axes != 0 || step.as<prim::Random>() != nullptr || step.as<prim::Route>() != nullptr)
+  if (entry.reduced_axes != 0 || equation.as<prim::Random>() != nullptr ||
+      equation.as<prim::Route>() != nullptr)
     return true;
-  for (const int operand : step.operands) {
+  for (const int operand : equation.operands) {
     if ((entry.filled_axes & axes_of_kind(sharded.values[operand].held(), AxisPlacement::replicate)) != 0)
       return true;
   }
-  if (const auto* slice = step.as<prim::Slice>()) return splits_dim(entry.made, slice->dim);
-  if (const auto* scatter = step.as<prim::Scatter>())
+  if (const auto* slice = equation.as<prim::Slice>()) return splits_dim(entry.made, slice->dim);
+  if (const auto* scatter = equation.as<prim::Scatter>())
     return splits_indexed_dim(scatter->addressing, entry.made);
-  if (const auto* gather = step.as<prim::Gather>())
-    return splits_indexed_dim(gather->addressing, sharded.values[step.operands[0]].made);
-  return step.as<prim::Iota>() != nullptr && is_sharded(entry.made);
+  if (const auto* gather = equation.as<prim::Gather>())
+    return splits_indexed_dim(gather->addressing, sharded.values[equation.operands[0]].made);
+  return equation.as<prim::Iota>() != nullptr && is_sharded(entry.made);
 }
 
 TensorType stretched(TensorType type, const Placement& placement, int factor) {
@@ -52,7 +53,7 @@ TensorType stretched(TensorType type, const Placement& placement, int factor) {
   return type;
 }
 
-bool is_same_step(const Step& a, const Step& b) {
+bool is_same_step(const Equation& a, const Equation& b) {
   if (a.primitive.index() != b.primitive.index() || a.operands != b.operands) return false;
   if (const auto* slice = a.as<prim::Slice>()) return slice->start == b.as<prim::Slice>()->start;
   if (const auto* map = a.as<prim::Map>()) return map->function == b.as<prim::Map>()->function;
@@ -68,7 +69,7 @@ bool is_same_step(const Step& a, const Step& b) {
 bool traces_alike(const Model& model, const Node& node, const ShardedBody& sharded, int factor) {
   const Body& body = node.body();
   const auto type_of = [&](int value) {
-    return stretched(body.steps[value].type, sharded.values[value].made, factor);
+    return stretched(body.equations[value].type, sharded.values[value].made, factor);
   };
   GraphBuilder builder(model.rules.registry);
   const Operation& operation = *node.operation;
@@ -87,9 +88,10 @@ bool traces_alike(const Model& model, const Node& node, const ShardedBody& shard
     return false;
   }
   const Body& again = builder.graph().nodes.back().body();
-  if (again.steps.size() != body.steps.size() || again.results != body.results) return false;
-  for (int value = 0; value < count(body.steps); ++value) {
-    if (!is_same_step(body.steps[value], again.steps[value]) || again.steps[value].type != type_of(value))
+  if (again.equations.size() != body.equations.size() || again.results != body.results) return false;
+  for (int value = 0; value < count(body.equations); ++value) {
+    if (!is_same_step(body.equations[value], again.equations[value]) ||
+        again.equations[value].type != type_of(value))
       return false;
   }
   return true;
@@ -100,8 +102,8 @@ bool traces_alike(const Model& model, const Node& node, const ShardedBody& shard
 template <class IsSharded>
 bool splits_fused_positions(const Body& body, IsSharded&& is_value_sharded) {
   if (!body.contains<prim::Contract>()) return false;
-  for (int value = 0; value < count(body.steps); ++value) {
-    if (body.steps[value].as<prim::Iota>() != nullptr && is_value_sharded(value)) return true;
+  for (int value = 0; value < count(body.equations); ++value) {
+    if (body.equations[value].as<prim::Iota>() != nullptr && is_value_sharded(value)) return true;
   }
   return false;
 }
@@ -134,7 +136,7 @@ void check_boundary(const Plan& plan, TensorId id, const Placement& placement, c
 bool is_plain_call(const Model& model, const Node& node, const ShardedBody& sharded) {
   const Body& body = node.body();
   if (node.operation->name.ends_with(')')) return false;  // A derived form, which PyTorch does not have.
-  for (int index = 0; index < count(body.steps); ++index) {
+  for (int index = 0; index < count(body.equations); ++index) {
     if (depends_on_rank(body, sharded, index)) return false;
   }
   // One length proves nothing: a mean over one of two micro-batches has the count of twice its length.

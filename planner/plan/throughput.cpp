@@ -11,11 +11,11 @@ namespace {
 
 double contraction_flops(const Body& body) {
   double total = 0;
-  for (const Step& step : body.steps) {
+  for (const Equation& equation : body.equations) {
     const auto shape = [&](int operand) -> const Shape& {
-      return body.steps[step.operands[operand]].type.shape;
+      return body.equations[equation.operands[operand]].type.shape;
     };
-    if (const auto* contract = step.as<prim::Contract>())
+    if (const auto* contract = equation.as<prim::Contract>())
       total += product_of(*contract, shape(0), shape(1)).flops();
   }
   return total * body.dense_share / (body.causal_rows ? 2 : 1);

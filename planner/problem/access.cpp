@@ -43,18 +43,18 @@ class ViewImages {
 }  // namespace
 
 Access::Access(const SearchSpace& space, TensorId tensor)
-    : root_(space.routes(space.schedule().root(tensor))),
+    : root_(space.routes(space.op_order().root(tensor))),
       view_(space.routes(tensor)),
       preimages_(view_.size(), -1),
       view_trees_(root_.size()) {
   std::vector<ViewImages> views;
   // Views that only rearrange leave every move's cost as it is, so it is as good to move the root.
   bool rearranges = true;
-  for (const Schedule::ViewStep& view : space.schedule().views(tensor)) {
+  for (const OpOrder::ViewStep& view : space.op_order().views(tensor)) {
     const Body& body = space.graph().nodes[view.node].body();
     views.emplace_back(space.catalog().of(view.node).splitter(), view.result, space.mesh());
     rearranges = rearranges && element_count(body.result_type(view.result).shape) ==
-                                   element_count(body.steps[body.first_read_slot()].type.shape);
+                                   element_count(body.equations[body.first_read_slot()].type.shape);
   }
   Placement placement;
   for (int state = 0; state < root_.size(); ++state) {

@@ -4,14 +4,14 @@
 
 namespace dtplan {
 
-CutPropagation::CutPropagation(const Graph& graph, const Schedule& schedule, SplitCatalog& catalog)
+CutPropagation::CutPropagation(const Graph& graph, const OpOrder& op_order, SplitCatalog& catalog)
     : graph_(graph),
       catalog_(catalog),
       mentions_(graph.tensors.size()),
       cuts_(graph.tensors.size()),
       splits_(graph.nodes.size()) {
   for (int node = 0; node < count(graph.nodes); ++node) {
-    if (!schedule.is_live(node)) continue;
+    if (!op_order.is_live(node)) continue;
     for_each_operand(graph.nodes[node], [&](TensorId tensor, int value) {
       mentions_[tensor].push_back({node, value});
     });
@@ -19,10 +19,10 @@ CutPropagation::CutPropagation(const Graph& graph, const Schedule& schedule, Spl
 }
 
 void CutPropagation::add_cut(TensorId tensor, const SubDim& cut) {
-  constexpr int kMostCutsOfADim = 8;  // Reshapes that regroup a dim again and again would otherwise not stop.
+  constexpr int kMaxCutsOfADim = 8;  // Reshapes that regroup a dim again and again would otherwise not stop.
   std::vector<SubDim>& known = cuts_[tensor];
   if (std::ranges::count(known, cut) > 0 ||
-      std::ranges::count(known, cut.dim, &SubDim::dim) >= kMostCutsOfADim)
+      std::ranges::count(known, cut.dim, &SubDim::dim) >= kMaxCutsOfADim)
     return;
   known.push_back(cut);
   pending_.emplace_back(tensor, cut);

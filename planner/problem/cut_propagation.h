@@ -12,7 +12,7 @@ namespace dtplan {
 /// heads.
 class CutPropagation {
  public:
-  CutPropagation(const Graph& graph, const Schedule& schedule, SplitCatalog& catalog);
+  CutPropagation(const Graph& graph, const OpOrder& op_order, SplitCatalog& catalog);
 
   void add_cut(TensorId tensor, const SubDim& cut);
   void add_split(int node, int split);

@@ -37,7 +37,7 @@ class DenseBuilder {
   }
 
   solver::Problem build(int threads, const Formulation::Tolls& tolls) {
-    problem_.moments = formulation_.moments();
+    problem_.time_steps = formulation_.time_steps();
     for (int node = 0; node < count(formulation_.nodes()); ++node) {
       if (formulation_.nodes()[node].op != kNone) problem_.costs.push_back(op_term(node));
     }
@@ -129,9 +129,9 @@ class DenseBuilder {
   void add_transfer(const Transfer& transfer) {
     problem_.costs.push_back(pair_term(kTime, transfer));
     if (transfer.must_be_local) problem_.costs.push_back(pair_term(kPenalty, transfer));
-    problem_.usages.push_back({pair_term(kBytesMade, transfer), transfer.stage, transfer.stage + 1});
-    if (transfer.copy_end > transfer.stage + 1)
-      problem_.usages.push_back({pair_term(kCopyBytes, transfer), transfer.stage + 1, transfer.copy_end});
+    problem_.usages.push_back({pair_term(kBytesMade, transfer), transfer.job, transfer.job + 1});
+    if (transfer.copy_end > transfer.job + 1)
+      problem_.usages.push_back({pair_term(kCopyBytes, transfer), transfer.job + 1, transfer.copy_end});
   }
 
   const Formulation& formulation_;

@@ -18,11 +18,11 @@ std::vector<int> states_where(const RouteTable& routes, Keeps&& keeps) {
 }
 
 /// Where the uses fall into an early and a late group, as in a forward and a backward pass; 0 if they don't.
-size_t first_late_use(std::span<const Schedule::Use> uses) {
-  constexpr int kLeastGap = 8;
+size_t first_late_use(std::span<const OpOrder::Use> uses) {
+  constexpr int kMinGap = 8;
   for (size_t use = 1; use < uses.size(); ++use) {
-    const int gap = uses[use].stage - uses[use - 1].stage;
-    if (gap >= kLeastGap && 2 * gap > uses.back().stage - uses.front().stage) return use;
+    const int gap = uses[use].job - uses[use - 1].job;
+    if (gap >= kMinGap && 2 * gap > uses.back().job - uses.front().job) return use;
   }
   return 0;
 }
@@ -37,32 +37,32 @@ Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
       input_ports_(space.graph().inputs.size()),
       input_holders_(input_ports_.size()),
       output_ports_(space.graph().outputs.size()),
-      stage_nodes_(space.schedule().stages().size(), kNone) {
+      job_nodes_(space.op_order().jobs().size(), kNone) {
   const Graph& graph = space.graph();
-  const std::vector<Schedule::Stage>& stages = space.schedule().stages();
+  const std::vector<OpOrder::Job>& jobs = space.op_order().jobs();
   std::vector<std::vector<TensorId>> gradients(graph.inputs.size());
   for (const GraphOutput& output : graph.outputs) {
     if (output.placed_like() != kNone) gradients[output.placed_like()].push_back(output.tensor);
   }
   for (int input = 0; input < count(graph.inputs); ++input) add_input_node(input, gradients[input]);
-  for (int stage = 0; stage < count(stages); ++stage) add_stage_node(stage);
+  for (int job = 0; job < count(jobs); ++job) add_job_node(job);
   for (int input = 0; input < count(graph.inputs); ++input) connect_input(input);
-  for (int stage = 0; stage < count(stages); ++stage) {
-    if (stages[stage].node == kNone) continue;
-    const Node& node = graph.nodes[stages[stage].node];
+  for (int job = 0; job < count(jobs); ++job) {
+    if (jobs[job].node == kNone) continue;
+    const Node& node = graph.nodes[jobs[job].node];
     for (int result = 0; result < count(node.outputs); ++result) {
-      connect_result(node.outputs[result], stage, operand_port(stage, count(node.inputs) + result));
+      connect_result(node.outputs[result], job, operand_port(job, count(node.inputs) + result));
     }
   }
-  std::ranges::stable_sort(transfers_, {}, &Transfer::stage);
+  std::ranges::stable_sort(transfers_, {}, &Transfer::job);
   accesses_.resize(accessed_.size());
   parallel_for(count(accessed_), threads,
                [&](int id) { accesses_[id] = std::make_unique<Access>(space, accessed_[id]); });
 }
 
-std::span<const Formulation::Transfer> Formulation::transfers(int stage) const {
-  return {std::ranges::lower_bound(transfers_, stage, {}, &Transfer::stage),
-          std::ranges::upper_bound(transfers_, stage, {}, &Transfer::stage)};
+std::span<const Formulation::Transfer> Formulation::transfers(int job) const {
+  return {std::ranges::lower_bound(transfers_, job, {}, &Transfer::job),
+          std::ranges::upper_bound(transfers_, job, {}, &Transfer::job)};
 }
 
 int Formulation::runs(int op) const {
@@ -78,7 +78,7 @@ void Formulation::reserve(const OutsideState& state) {
     const Placement placement =
         pin != space_.pins().tensors.end() ? pin->second : Placement(space_.mesh().axis_count());
     holdings_.push_back(
-        {input_ports_[input], tensor, 0, moments(),
+        {input_ports_[input], tensor, 0, time_steps(),
          state_per_parameter(state, graph.tensors[tensor].type.dtype, placement, space_.mesh())});
   }
 }
@@ -106,37 +106,37 @@ Formulation::Port Formulation::port(int node, const std::vector<int>& states) {
           })};
 }
 
-Formulation::Port Formulation::new_port(TensorId tensor, const std::vector<int>& states, int stage) {
+Formulation::Port Formulation::new_port(TensorId tensor, const std::vector<int>& states, int job) {
   const Port added = port(count(nodes_), states);
-  nodes_.push_back({count(states), kind_id(space_.routes_id(tensor), added.list), stage});
+  nodes_.push_back({count(states), kind_id(space_.routes_id(tensor), added.list), job});
   return added;
 }
 
-Formulation::Port Formulation::operand_port(int stage, int operand) {
-  const int op = space_.schedule().stages()[stage].node;
-  return {stage_nodes_[stage], memoized(known_lists_, {space_.strategies_id(op), operand}, [&] {
+Formulation::Port Formulation::operand_port(int job, int operand) {
+  const int op = space_.op_order().jobs()[job].node;
+  return {job_nodes_[job], memoized(known_lists_, {space_.strategies_id(op), operand}, [&] {
             return port(kNone, space_.strategies(op).placements[operand]).list;
           })};
 }
 
-Formulation::Port Formulation::new_holder(TensorId root, int stage) {
+Formulation::Port Formulation::new_holder(TensorId root, int job) {
   const int states = space_.routes(root).size();
   const int list = memoized(known_lists_, {kNone, states}, [&] {
     std::vector<int> all(states);
     std::iota(all.begin(), all.end(), 0);
     return port(kNone, all).list;
   });
-  nodes_.push_back({states, kind_id(space_.routes_id(root), list), stage, kNone, root});
+  nodes_.push_back({states, kind_id(space_.routes_id(root), list), job, kNone, root});
   return {count(nodes_) - 1, list};
 }
 
 void Formulation::add_input_node(int input, const std::vector<TensorId>& gradients) {
   const GraphInput& given = space_.graph().inputs[input];
   const RouteTable& routes = space_.routes(given.tensor);
-  const Uses uses = space_.schedule().uses(given.tensor);
-  const int stage = uses.empty() ? 0 : uses.front().stage;
+  const Uses uses = space_.op_order().uses(given.tensor);
+  const int job = uses.empty() ? 0 : uses.front().job;
   if (const auto pin = space_.pins().tensors.find(given.tensor); pin != space_.pins().tensors.end()) {
-    input_ports_[input] = new_port(given.tensor, {routes.find(pin->second)}, stage);
+    input_ports_[input] = new_port(given.tensor, {routes.find(pin->second)}, job);
     return;
   }
   std::vector<int> key = {space_.routes_id(given.tensor), static_cast<int>(given.kind)};
@@ -148,16 +148,16 @@ void Formulation::add_input_node(int input, const std::vector<TensorId>& gradien
                gradients, [&](TensorId gradient) { return space_.routes(gradient).find(placement) >= 0; });
   };
   input_ports_[input] = new_port(
-      given.tensor, memoized(arrival_states_, key, [&] { return states_where(routes, suits); }), stage);
+      given.tensor, memoized(arrival_states_, key, [&] { return states_where(routes, suits); }), job);
 }
 
-void Formulation::add_output_node(int output, int stage) {
+void Formulation::add_output_node(int output, int job) {
   const Graph& graph = space_.graph();
   const TensorId tensor = graph.outputs[output].tensor;
   const int like = graph.outputs[output].placed_like();
   const RouteTable& routes = space_.routes(tensor);
   if (const auto pin = space_.pins().outputs.find(output); pin != space_.pins().outputs.end()) {
-    output_ports_[output] = new_port(tensor, {routes.find(pin->second)}, stage);
+    output_ports_[output] = new_port(tensor, {routes.find(pin->second)}, job);
   } else if (like != kNone) {
     // The parameter's own node chooses for its gradient too.
     const RouteTable& parameter = space_.routes(graph.inputs[like].tensor);
@@ -169,32 +169,32 @@ void Formulation::add_output_node(int output, int stage) {
     const auto suits = [&](const Placement& placement) {
       return is_explicit_ || may_end_in(placement, shape, space_.mesh());
     };
-    output_ports_[output] = new_port(tensor, states_where(routes, suits), stage);
+    output_ports_[output] = new_port(tensor, states_where(routes, suits), job);
   }
 }
 
-void Formulation::add_stage_node(int stage) {
-  const auto [node, output] = space_.schedule().stages()[stage];
+void Formulation::add_job_node(int job) {
+  const auto [node, output] = space_.op_order().jobs()[job];
   if (node == kNone) {
-    add_output_node(output, stage);
+    add_output_node(output, job);
     const GraphOutput& given = space_.graph().outputs[output];
     if (!replaces_input(space_.graph(), given) && !outlives_microbatch(given.tensor))
-      add_holding(output_ports_[output], given.tensor, stage + 1, moments());
+      add_holding(output_ports_[output], given.tensor, job + 1, time_steps());
     return;
   }
-  stage_nodes_[stage] = count(nodes_);
-  nodes_.push_back({space_.strategies(node).size(), kind_id(space_.strategies_id(node), kNone), stage, node});
+  job_nodes_[job] = count(nodes_);
+  nodes_.push_back({space_.strategies(node).size(), kind_id(space_.strategies_id(node), kNone), job, node});
 }
 
 void Formulation::connect_input(int input) {
   const TensorId root = space_.graph().inputs[input].tensor;
-  Uses uses = space_.schedule().uses(root);
+  Uses uses = space_.op_order().uses(root);
   // An input that nothing reads takes no memory: an export lists a tied weight once for each of its names.
   if (uses.empty()) return;
-  add_holding(input_ports_[input], root, 0, moments());
+  add_holding(input_ports_[input], root, 0, time_steps());
   // The optimizer reads an input as it is stored.
-  const auto is_update = [&](const Schedule::Use& use) {
-    const int node = space_.schedule().stages()[use.stage].node;
+  const auto is_update = [&](const OpOrder::Use& use) {
+    const int node = space_.op_order().jobs()[use.job].node;
     return node != kNone && space_.graph().nodes[node].phase == Phase::update;
   };
   const size_t in_passes = std::ranges::find_if(uses, is_update) - uses.begin();
@@ -219,60 +219,60 @@ void Formulation::serve_together(Port source, TensorId root, Uses uses) {
   serve(uses.size() > 1 ? add_side_holder(source, root, uses) : source, uses);
 }
 
-void Formulation::connect_result(TensorId root, int stage, Port origin) {
-  Uses uses = space_.schedule().uses(root);
+void Formulation::connect_result(TensorId root, int job, Port origin) {
+  Uses uses = space_.op_order().uses(root);
   Port owner = origin;
-  int owned_since = stage;
+  int owned_since = job;
   // A sum over micro-batches is there before the last of them starts, and stays when it has been moved.
   const bool is_sum = outlives_microbatch(root);
-  if (is_sum) add_holding(origin, root, 0, moments());
+  if (is_sum) add_holding(origin, root, 0, time_steps());
   // Moves the tensor into `next`'s placement for the first of the remaining uses, and frees the old buffer.
   const auto hand_over = [&](Port next) {
-    add_transfer(owner, next, root, uses.front().stage);
-    if (!is_sum || owner.node != origin.node) add_holding(owner, root, owned_since, uses.front().stage + 1);
+    add_transfer(owner, next, root, uses.front().job);
+    if (!is_sum || owner.node != origin.node) add_holding(owner, root, owned_since, uses.front().job + 1);
     owner = next;
-    owned_since = uses.front().stage + 1;
+    owned_since = uses.front().job + 1;
   };
   const auto pin = space_.pins().tensors.find(root);
   if (pin != space_.pins().tensors.end() && !uses.empty()) {
-    hand_over(new_port(root, {space_.routes(root).find(pin->second)}, uses.front().stage));
+    hand_over(new_port(root, {space_.routes(root).find(pin->second)}, uses.front().job));
   } else if (uses.size() > 1) {
-    hand_over(new_holder(root, uses.front().stage));
+    hand_over(new_holder(root, uses.front().job));
   }
   // Early and late readers each get a holder, so that a tensor can be gathered for both yet kept small
   // between.
   if (const size_t late = first_late_use(uses); late > 0) {
     serve_together(owner, root, uses.first(late));
     uses = uses.subspan(late);
-    if (uses.size() > 1) hand_over(new_holder(root, uses.front().stage));
+    if (uses.size() > 1) hand_over(new_holder(root, uses.front().job));
   }
   serve(owner, uses);
-  if (is_sum && !uses.empty() && uses.back().slot == kNone) transfers_.back().copy_end = moments();
+  if (is_sum && !uses.empty() && uses.back().slot == kNone) transfers_.back().copy_end = time_steps();
   if (!is_sum || owner.node != origin.node)
-    add_holding(owner, root, owned_since, (uses.empty() ? stage : uses.back().stage) + 1);
+    add_holding(owner, root, owned_since, (uses.empty() ? job : uses.back().job) + 1);
 }
 
 Formulation::Port Formulation::add_side_holder(Port source, TensorId root, Uses uses) {
-  const Port holder = new_holder(root, uses.front().stage);
-  add_transfer(source, holder, root, uses.front().stage);
-  transfers_.back().copy_end = uses.back().stage + 1;
+  const Port holder = new_holder(root, uses.front().job);
+  add_transfer(source, holder, root, uses.front().job);
+  transfers_.back().copy_end = uses.back().job + 1;
   return holder;
 }
 
 void Formulation::serve(Port holder, Uses uses) {
-  for (const Schedule::Use& use : uses) {
-    const Port target = use.slot == kNone ? output_ports_[space_.schedule().stages()[use.stage].output]
-                                          : operand_port(use.stage, use.slot);
-    add_transfer(holder, target, use.tensor, use.stage);
+  for (const OpOrder::Use& use : uses) {
+    const Port target = use.slot == kNone ? output_ports_[space_.op_order().jobs()[use.job].output]
+                                          : operand_port(use.job, use.slot);
+    add_transfer(holder, target, use.tensor, use.job);
   }
 }
 
-void Formulation::add_transfer(Port source, Port target, TensorId tensor, int stage) {
+void Formulation::add_transfer(Port source, Port target, TensorId tensor, int job) {
   const int reader = nodes_[target.node].op;
   const bool must_be_local =
       is_explicit_ && (reader == kNone || !is_redistribute(space_.graph().nodes[reader]));
-  transfers_.push_back({source, target, tensor, access_id(tensor), stage, must_be_local, 0,
-                        runs(space_.schedule().stages()[stage].node), is_background_[tensor]});
+  transfers_.push_back({source, target, tensor, access_id(tensor), job, must_be_local, 0,
+                        runs(space_.op_order().jobs()[job].node), is_background_[tensor]});
 }
 
 void Formulation::add_holding(Port port, TensorId tensor, int begin, int end) {
@@ -281,8 +281,8 @@ void Formulation::add_holding(Port port, TensorId tensor, int begin, int end) {
 
 int Formulation::access_id(TensorId tensor) {
   if (access_of_tensor_[tensor] != kNone) return access_of_tensor_[tensor];
-  std::vector<int> key = {space_.routes_id(space_.schedule().root(tensor)), space_.routes_id(tensor)};
-  for (const Schedule::ViewStep& view : space_.schedule().views(tensor)) {
+  std::vector<int> key = {space_.routes_id(space_.op_order().root(tensor)), space_.routes_id(tensor)};
+  for (const OpOrder::ViewStep& view : space_.op_order().views(tensor)) {
     key.insert(key.end(), {space_.catalog().operation_id(view.node), view.result});
   }
   return access_of_tensor_[tensor] = memoized(access_ids_, key, [&] {

@@ -20,7 +20,7 @@ using Shortlists = std::vector<std::vector<int>>;
 ///
 /// There is a node for each input, op and output. A tensor with several readers also gets holders: nodes that
 /// pick a placement to keep it in, so that a move which serves several readers is made and charged once.
-/// A moment is a stage. A buffer lives to the end of the last stage that reads it; inputs live throughout.
+/// A time step is a job. A buffer lives to the end of the last job that reads it; inputs live throughout.
 class Formulation {
  public:
   static constexpr double kUnaskedCollective = 1e13;
@@ -28,7 +28,7 @@ class Formulation {
   struct ChoiceNode {
     int states;
     int kind;               ///< Nodes of one kind have the same states.
-    int stage;              ///< Where it first matters.
+    int job;                ///< Where it first matters.
     int op = kNone;         ///< The graph's node, if it picks a strategy.
     TensorId held = kNone;  ///< The root, if it is a holder.
   };
@@ -42,14 +42,14 @@ class Formulation {
     Port source, target;
     TensorId tensor;
     int access;
-    int stage;
+    int job;
     bool must_be_local;
-    /// If the placements differ, the result lives beside its source from after the stage until this moment.
+    /// If the placements differ, the result lives beside its source from after the job until this time step.
     int copy_end = 0;
     int runs = 1;  ///< In one step.
     bool is_background = false;
   };
-  /// A buffer in `port`'s placement, during moments [begin, end).
+  /// A buffer in `port`'s placement, during time steps [begin, end).
   struct Holding {
     Port port;
     TensorId tensor;
@@ -66,14 +66,14 @@ class Formulation {
   explicit Formulation(SearchSpace& space, bool is_explicit = false, int threads = 1);
 
   SearchSpace& space() const { return space_; }
-  int moments() const { return count(stage_nodes_) + 1; }  // The last is after the step.
+  int time_steps() const { return count(job_nodes_) + 1; }  // The last is after the step.
   const std::vector<ChoiceNode>& nodes() const { return nodes_; }
-  /// By stage, and within one in the order in which they are made.
+  /// By job, and within one in the order in which they are made.
   const std::vector<Transfer>& transfers() const { return transfers_; }
-  std::span<const Transfer> transfers(int stage) const;
+  std::span<const Transfer> transfers(int job) const;
   const std::vector<Holding>& holdings() const { return holdings_; }
   const Access& access(const Transfer& transfer) const { return *accesses_[transfer.access]; }
-  /// How often the graph's node `op` runs in one step; an output's stage, which has kNone, runs once.
+  /// How often the graph's node `op` runs in one step; an output's job, which has kNone, runs once.
   int runs(int op) const;
   /// What a transfer's time is multiplied by in the objective.
   double weight(const Transfer& transfer) const {
@@ -92,7 +92,7 @@ class Formulation {
   /// The holder of an input that has several readers; its node is kNone for any other.
   const Port& input_holder(int input) const { return input_holders_[input]; }
   const Port& output_port(int output) const { return output_ports_[output]; }
-  int op_node(int stage) const { return stage_nodes_[stage]; }
+  int op_node(int job) const { return job_nodes_[job]; }
 
   /// What a collective is charged on top of its time, and what more if it connects pairs of ranks.
   struct Toll {
@@ -106,23 +106,23 @@ class Formulation {
   solver::Problem problem(const Shortlists& shortlists = {}, int threads = 1, const Tolls& tolls = {}) const;
 
  private:
-  using Uses = std::span<const Schedule::Use>;
+  using Uses = std::span<const OpOrder::Use>;
 
   Port port(int node, const std::vector<int>& states);
-  Port new_port(TensorId tensor, const std::vector<int>& states, int stage);
-  Port operand_port(int stage, int operand);
-  Port new_holder(TensorId root, int stage);
+  Port new_port(TensorId tensor, const std::vector<int>& states, int job);
+  Port operand_port(int job, int operand);
+  Port new_holder(TensorId root, int job);
   void add_input_node(int input, const std::vector<TensorId>& gradients);
-  void add_output_node(int output, int stage);
-  void add_stage_node(int stage);
+  void add_output_node(int output, int job);
+  void add_job_node(int job);
   void connect_input(int input);
-  void connect_result(TensorId root, int stage, Port origin);
+  void connect_result(TensorId root, int job, Port origin);
   void serve(Port holder, Uses uses);
   void serve_together(Port source, TensorId root, Uses uses);
   bool outlives_microbatch(TensorId root) const;
   /// A holder that lives beside its source while `uses` last.
   Port add_side_holder(Port source, TensorId root, Uses uses);
-  void add_transfer(Port source, Port target, TensorId tensor, int stage);
+  void add_transfer(Port source, Port target, TensorId tensor, int job);
   void add_holding(Port port, TensorId tensor, int begin, int end);
   int access_id(TensorId tensor);
   int kind_id(int subject, int list);
@@ -142,7 +142,7 @@ class Formulation {
   std::vector<TensorId> accessed_;
   std::vector<std::unique_ptr<Access>> accesses_;
   std::vector<Port> input_ports_, input_holders_, output_ports_;
-  std::vector<int> stage_nodes_;
+  std::vector<int> job_nodes_;
 };
 
 }  // namespace dtplan

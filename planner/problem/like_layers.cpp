@@ -13,9 +13,9 @@ std::vector<int> weights_by_first_use(const Formulation& formulation) {
   const bool has_parameters = std::ranges::count(inputs, InputKind::parameter, &GraphInput::kind) > 0;
   std::vector<std::array<int, 3>> uses;
   for (int input = 0; input < count(inputs); ++input) {
-    const std::vector<Schedule::Use>& own = space.schedule().uses(inputs[input].tensor);
+    const std::vector<OpOrder::Use>& own = space.op_order().uses(inputs[input].tensor);
     if (!own.empty() && (!has_parameters || inputs[input].kind == InputKind::parameter))
-      uses.push_back({own.front().stage, own.front().slot, formulation.input_port(input).node});
+      uses.push_back({own.front().job, own.front().slot, formulation.input_port(input).node});
   }
   std::ranges::sort(uses);
   std::vector<int> nodes;

@@ -25,7 +25,7 @@ std::vector<bool> slices_of_outputs(const Graph& graph) {
 
 }  // namespace
 
-Schedule::Schedule(const Graph& graph, const Pins& pins)
+OpOrder::OpOrder(const Graph& graph, const Pins& pins)
     : graph_(graph), live_(live_nodes(graph)), root_(graph.tensors.size()), uses_(graph.tensors.size()) {
   std::iota(root_.begin(), root_.end(), 0);
   const std::vector<bool> is_copied = slices_of_outputs(graph);
@@ -53,20 +53,20 @@ Schedule::Schedule(const Graph& graph, const Pins& pins)
   for (size_t done = 0; done <= ops.size(); ++done) {
     for (const int output : outputs_after[done]) {
       const TensorId tensor = graph.outputs[output].tensor;
-      uses_[root_[tensor]].push_back({count(stages_), kNone, tensor});
-      stages_.push_back({kNone, output});
+      uses_[root_[tensor]].push_back({count(jobs_), kNone, tensor});
+      jobs_.push_back({kNone, output});
     }
     if (done == ops.size()) break;
     const Node& node = graph.nodes[ops[done]];
     for (int slot = 0; slot < count(node.inputs); ++slot) {
       if (node.body().reads[slot])
-        uses_[root_[node.inputs[slot]]].push_back({count(stages_), slot, node.inputs[slot]});
+        uses_[root_[node.inputs[slot]]].push_back({count(jobs_), slot, node.inputs[slot]});
     }
-    stages_.push_back({ops[done], kNone});
+    jobs_.push_back({ops[done], kNone});
   }
 }
 
-std::vector<Schedule::ViewStep> Schedule::views(TensorId tensor) const {
+std::vector<OpOrder::ViewStep> OpOrder::views(TensorId tensor) const {
   std::vector<ViewStep> steps;
   while (root_[tensor] != tensor) {
     const int producer = graph_.tensors[tensor].producer;

@@ -8,28 +8,28 @@ namespace dtplan {
 
 /// The order of a step's work, and who reads what when.
 /// Views are no work. A view's reader reads the tensor that owns the storage, its root, through the views.
-class Schedule {
+class OpOrder {
  public:
   /// One op, or the handing over of one output.
-  struct Stage {
+  struct Job {
     int node = kNone;
     int output = kNone;
   };
   struct Use {
-    int stage;
-    int slot;         ///< Of the stage's op; kNone for an output.
+    int job;
+    int slot;         ///< Of the job's op; kNone for an output.
     TensorId tensor;  ///< The root, or a view of it.
   };
   struct ViewStep {
     int node, result;
   };
 
-  Schedule(const Graph& graph, const Pins& pins);
+  OpOrder(const Graph& graph, const Pins& pins);
 
-  const std::vector<Stage>& stages() const { return stages_; }
+  const std::vector<Job>& jobs() const { return jobs_; }
   bool is_live(int node) const { return live_[node]; }
   TensorId root(TensorId tensor) const { return root_[tensor]; }
-  /// In stage order.
+  /// In job order.
   const std::vector<Use>& uses(TensorId root) const { return uses_[root]; }
   /// The views that lead from the root to `tensor`.
   std::vector<ViewStep> views(TensorId tensor) const;
@@ -38,7 +38,7 @@ class Schedule {
   const Graph& graph_;
   std::vector<bool> live_;
   std::vector<TensorId> root_;
-  std::vector<Stage> stages_;
+  std::vector<Job> jobs_;
   std::vector<std::vector<Use>> uses_;
 };
 

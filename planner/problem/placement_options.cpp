@@ -32,7 +32,7 @@ void append_entries(std::vector<double>& key, const std::vector<AxisPlacement>& 
 }  // namespace
 
 PlacementOptions::PlacementOptions(const Graph& graph, const Pins& pins, const Mesh& mesh,
-                                   const Schedule& schedule, SplitCatalog& catalog, AxisGroups groups)
+                                   const OpOrder& op_order, SplitCatalog& catalog, AxisGroups groups)
     : graph_(graph),
       mesh_(mesh),
       catalog_(catalog),
@@ -44,7 +44,7 @@ PlacementOptions::PlacementOptions(const Graph& graph, const Pins& pins, const M
     group_of_axis_.push_back(static_cast<int>(own - groups_.begin()));
     if (own == groups_.end()) groups_.push_back(axis_bit(axis));
   }
-  CutPropagation propagation(graph, schedule, catalog);
+  CutPropagation propagation(graph, op_order, catalog);
   for (TensorId tensor = 0; tensor < count(graph.tensors); ++tensor) {
     const Shape& shape = graph.tensors[tensor].type.shape;
     for (int dim = 0; dim < count(shape); ++dim) {
@@ -53,13 +53,13 @@ PlacementOptions::PlacementOptions(const Graph& graph, const Pins& pins, const M
   }
   add_pins(pins, propagation);
   for (int node = 0; node < count(graph.nodes); ++node) {
-    if (!schedule.is_live(node)) continue;
+    if (!op_order.is_live(node)) continue;
     for (const int split : catalog.of(node).of_whole_dims()) propagation.add_split(node, split);
   }
   propagation.spread();
 
   for (int node = 0; node < count(graph.nodes); ++node) {
-    if (!schedule.is_live(node)) continue;
+    if (!op_order.is_live(node)) continue;
     splits_[node] = propagation.splits(node);
     add_partial_splits(node);
     add_submesh_splits(node);
@@ -71,7 +71,7 @@ PlacementOptions::PlacementOptions(const Graph& graph, const Pins& pins, const M
       options_[tensor].along_axis.push_back(AxisPlacement::sharded(cut));
     std::ranges::sort(options_[tensor].along_axis, {}, sort_key);
   }
-  narrow_if_too_large(schedule);
+  narrow_if_too_large(op_order);
 }
 
 void PlacementOptions::add_pins(const Pins& pins, CutPropagation& propagation) {
@@ -138,16 +138,16 @@ void PlacementOptions::add_submesh_splits(int node) {
   }
 }
 
-void PlacementOptions::narrow_if_too_large(const Schedule& schedule) {
-  constexpr double kMostPlacements = 3e4;
+void PlacementOptions::narrow_if_too_large(const OpOrder& op_order) {
+  constexpr double kMaxPlacements = 3e4;
   const auto working_axes =
       std::ranges::count_if(groups_, [&](AxisSet group) { return mesh_.group_size(group) > 1; });
-  size_t most_options = 1;
-  for (const Options& options : options_) most_options = std::max(most_options, options.along_axis.size());
-  is_narrowed_ = working_axes > 2 && std::pow(most_options, working_axes) > kMostPlacements;
+  size_t max_options = 1;
+  for (const Options& options : options_) max_options = std::max(max_options, options.along_axis.size());
+  is_narrowed_ = working_axes > 2 && std::pow(max_options, working_axes) > kMaxPlacements;
   if (!is_narrowed_) return;
 
-  CutPropagation propagation(graph_, schedule, catalog_);
+  CutPropagation propagation(graph_, op_order, catalog_);
   for (const bool is_batch : {true, false}) {
     for (const GraphInput& input : graph_.inputs) {
       const Shape& shape = graph_.tensors[input.tensor].type.shape;

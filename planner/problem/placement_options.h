@@ -11,7 +11,7 @@ namespace dtplan {
 class PlacementOptions {
  public:
   /// The arguments must outlive this.
-  PlacementOptions(const Graph& graph, const Pins& pins, const Mesh& mesh, const Schedule& schedule,
+  PlacementOptions(const Graph& graph, const Pins& pins, const Mesh& mesh, const OpOrder& op_order,
                    SplitCatalog& catalog, AxisGroups groups = {});
 
   /// Options multiply over axes. Where that would give a tensor tens of thousands of placements, a tensor
@@ -50,7 +50,7 @@ class PlacementOptions {
   void add_pins(const Pins& pins, CutPropagation& propagation);
   void add_partial_splits(int node);
   void add_submesh_splits(int node);
-  void narrow_if_too_large(const Schedule& schedule);
+  void narrow_if_too_large(const OpOrder& op_order);
 
   const Graph& graph_;
   const Mesh& mesh_;

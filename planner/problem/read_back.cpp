@@ -15,13 +15,13 @@ class InstructionWriter {
         out_(out),
         made_(space_.graph().tensors.size()) {}
 
-  void write_stage(int stage) {
-    for (const Formulation::Transfer& transfer : formulation_.transfers(stage)) write_transfer(transfer);
-    const auto [node, output] = space_.schedule().stages()[stage];
+  void write_job(int job) {
+    for (const Formulation::Transfer& transfer : formulation_.transfers(job)) write_transfer(transfer);
+    const auto [node, output] = space_.op_order().jobs()[job];
     if (node == kNone) {
       out_.push_back({Instruction::Output{output}});
     } else {
-      out_.push_back({Instruction::Op{node, space_.strategy(node, choice_[formulation_.op_node(stage)])}});
+      out_.push_back({Instruction::Op{node, space_.strategy(node, choice_[formulation_.op_node(job)])}});
     }
   }
 
@@ -44,14 +44,14 @@ class InstructionWriter {
   }
 
   void write_transfer(const Formulation::Transfer& transfer) {
-    const TensorId root = space_.schedule().root(transfer.tensor);
+    const TensorId root = space_.op_order().root(transfer.tensor);
     const Access::Routes routes = formulation_.access(transfer).routes(
         formulation_.state(transfer.source, choice_), formulation_.state(transfer.target, choice_));
     write_route(root, routes.of_root);
 
     const Placement* placement = &space_.routes(root).placement(routes.of_root.back());
     const size_t storage = buffer(root, *placement, 0);
-    for (const Schedule::ViewStep& view : space_.schedule().views(transfer.tensor)) {
+    for (const OpOrder::ViewStep& view : space_.op_order().views(transfer.tensor)) {
       const Strategy& strategy =
           space_.catalog().of(view.node).through_view(*placement, space_.mesh()).value();
       const std::vector<TensorId>& results = space_.graph().nodes[view.node].outputs;
@@ -89,7 +89,7 @@ void read_back(const Formulation& formulation, const solver::Choice& choice, Pla
                                .placement(formulation.state(formulation.output_port(output), choice)));
   }
   InstructionWriter writer(formulation, choice, plan.instructions);
-  for (int stage = 0; stage < count(space.schedule().stages()); ++stage) writer.write_stage(stage);
+  for (int job = 0; job < count(space.op_order().jobs()); ++job) writer.write_job(job);
 }
 
 }  // namespace dtplan

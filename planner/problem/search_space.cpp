@@ -16,9 +16,9 @@ SearchSpace::SearchSpace(const Graph& graph, const Pins& pins, const CostModel& 
       costs_(costs),
       bucketed_costs_(costs.in_buckets_of(typical_bucket(graph))),
       roles_(tensor_roles(graph)),
-      schedule_(graph, pins),
+      op_order_(graph, pins),
       catalog_(graph, allows),
-      options_(graph, pins, costs.mesh(), schedule_, catalog_, std::move(groups)),
+      options_(graph, pins, costs.mesh(), op_order_, catalog_, std::move(groups)),
       routes_ids_(graph.tensors.size(), kNone),
       strategies_ids_(graph.nodes.size(), kNone) {
   build_route_tables(threads);
@@ -44,9 +44,9 @@ void SearchSpace::build_route_tables(int threads) {
   };
   for (const GraphInput& input : graph_.inputs) need(input.tensor);
   for (const GraphOutput& output : graph_.outputs) need(output.tensor);
-  for (const Schedule::Stage& stage : schedule_.stages()) {
-    if (stage.node != kNone)
-      for_each_operand(graph_.nodes[stage.node], [&](TensorId tensor, int) { need(tensor); });
+  for (const OpOrder::Job& job : op_order_.jobs()) {
+    if (job.node != kNone)
+      for_each_operand(graph_.nodes[job.node], [&](TensorId tensor, int) { need(tensor); });
   }
   routes_.resize(examples.size());
   parallel_for(count(examples), threads, [&](int id) {
@@ -103,14 +103,14 @@ void SearchSpace::build_strategy_sets(int threads) {
   std::vector<int> examples;
   HashMap<std::vector<int>, int> ids;
   std::vector<int> key;
-  for (const Schedule::Stage& stage : schedule_.stages()) {
-    if (stage.node == kNone) continue;
-    key = splits(stage.node);
-    for_each_operand(graph_.nodes[stage.node],
+  for (const OpOrder::Job& job : op_order_.jobs()) {
+    if (job.node == kNone) continue;
+    key = splits(job.node);
+    for_each_operand(graph_.nodes[job.node],
                      [&](TensorId tensor, int) { key.push_back(routes_ids_[tensor]); });
-    key.push_back(catalog_.operation_id(stage.node));
-    strategies_ids_[stage.node] = memoized(ids, key, [&] {
-      examples.push_back(stage.node);
+    key.push_back(catalog_.operation_id(job.node));
+    strategies_ids_[job.node] = memoized(ids, key, [&] {
+      examples.push_back(job.node);
       return count(examples) - 1;
     });
   }

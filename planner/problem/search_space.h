@@ -31,18 +31,18 @@ class SearchSpace {
   const Pins& pins() const { return pins_; }
   const Mesh& mesh() const { return costs_.mesh(); }
   const std::vector<TensorRole>& roles() const { return roles_; }
-  const Schedule& schedule() const { return schedule_; }
+  const OpOrder& op_order() const { return op_order_; }
   SplitCatalog& catalog() { return catalog_; }
   const SplitCatalog& catalog() const { return catalog_; }
   /// The node's splits along one axis, as ids in its OperationSplits.
   const std::vector<int>& splits(int node) const { return options_.splits(node); }
   bool is_narrowed() const { return options_.is_narrowed(); }
 
-  /// These two are for inputs, outputs, and the operands of stages; not for the views in between.
+  /// These two are for inputs, outputs, and the operands of jobs; not for the views in between.
   int routes_id(TensorId tensor) const { return routes_ids_[tensor]; }
   const RouteTable& routes(TensorId tensor) const { return *routes_[routes_ids_[tensor]]; }
 
-  /// These are for the nodes of stages.
+  /// These are for the nodes of jobs.
   int strategies_id(int node) const { return strategies_ids_[node]; }
   const StrategySet& strategies(int node) const { return strategies_[strategies_ids_[node]]; }
   Strategy strategy(int node, int index) const;
@@ -58,7 +58,7 @@ class SearchSpace {
   const CostModel& costs_;
   CostModel bucketed_costs_;
   std::vector<TensorRole> roles_;
-  Schedule schedule_;
+  OpOrder op_order_;
   SplitCatalog catalog_;
   PlacementOptions options_;
   std::vector<int> routes_ids_, strategies_ids_;

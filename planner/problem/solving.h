@@ -17,7 +17,7 @@ solver::Solution solve_within(const Formulation& formulation, const Shortlists& 
 
 struct Appraisal {
   double cost, peak;
-  int peak_moment;
+  int peak_time_step;
 };
 Appraisal appraise(const Formulation& formulation, const solver::Choice& choice, int threads);
 

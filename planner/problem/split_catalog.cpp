@@ -75,8 +75,8 @@ const std::vector<int>& OperationSplits::of_whole_dims() {
   if (of_whole_dims_) return *of_whole_dims_;
   const Body& body = splitter_.body();
   std::vector<int> ids;
-  for (int value = 0; value < count(body.steps); ++value) {
-    const Shape& shape = body.steps[value].type.shape;
+  for (int value = 0; value < count(body.equations); ++value) {
+    const Shape& shape = body.equations[value].type.shape;
     if (value < body.input_count() && !body.reads[value]) continue;
     for (int dim = 0; dim < count(shape); ++dim) {
       const AxisPlacement wanted = AxisPlacement::sharded(SubDim::whole(shape, dim));

@@ -46,7 +46,7 @@ class MeshSearch {
       : options_(options),
         serial_(options),
         search_(search),
-        most_leaders_(std::max(2, kOpsToRefine / (1 + count(model.graph.nodes)))),
+        max_leaders_(std::max(2, kOpsToRefine / (1 + count(model.graph.nodes)))),
         deadline_(options, count(model.graph.nodes)),
         steps_(std::move(model), recipes_in_step(options), options.cluster) {
     serial_.threads = 1;
@@ -60,7 +60,7 @@ class MeshSearch {
 
   MeshRanking run() {
     if (wanted_axes_ != 3) screen(coarse_meshes());
-    if (search_.most_axes >= 3 && (wanted_axes_ == kNone || wanted_axes_ == 3)) screen(fine_meshes());
+    if (search_.max_axes >= 3 && (wanted_axes_ == kNone || wanted_axes_ == 3)) screen(fine_meshes());
     if (leaders_.empty() && !is_cut_short_) screen({mesh_of({search_.gpus})});
     if (is_cut_short_ && (leaders_.empty() || !best().fits())) deadline_.fail_for_want_of_a_plan();
     if (options_.on_progress) options_.on_progress("refining the best plan");
@@ -99,7 +99,7 @@ class MeshSearch {
   /// Those whose inner axis is nearest to a node come first, as the likeliest to win.
   std::vector<Mesh> coarse_meshes() const {
     std::vector<int> inners =
-        search_.most_axes > 1 && wanted_axes_ != 1 ? proper_divisors(search_.gpus) : std::vector<int>{};
+        search_.max_axes > 1 && wanted_axes_ != 1 ? proper_divisors(search_.gpus) : std::vector<int>{};
     std::ranges::stable_sort(inners, {},
                              [&](int inner) { return std::max(inner, domain_) / std::min(inner, domain_); });
     std::vector<Mesh> meshes;
@@ -184,7 +184,7 @@ class MeshSearch {
              (1 + kStepTie) * static_cast<double>(best().rank().second);
     };
     while (leaders_.size() > 1 &&
-           (!leaders_.back()->fits() || (count(leaders_) > most_leaders_ && !ties(*leaders_.back()))))
+           (!leaders_.back()->fits() || (count(leaders_) > max_leaders_ && !ties(*leaders_.back()))))
       leaders_.pop_back();
   }
 
@@ -197,7 +197,7 @@ class MeshSearch {
   }
 
   void refine_leaders() {
-    parallel_for(std::min(count(leaders_), most_leaders_), options_.threads,
+    parallel_for(std::min(count(leaders_), max_leaders_), options_.threads,
                  [&](int index) { leaders_[index]->search.refine(); });
     break_ties();
     for (const std::unique_ptr<Entrant>& leader : leaders_) {
@@ -232,7 +232,7 @@ class MeshSearch {
   const PlanOptions& options_;
   PlanOptions serial_;
   MeshSearchOptions search_;
-  int most_leaders_;
+  int max_leaders_;
   Deadline deadline_;
   StepCatalog steps_;
   int domain_;

@@ -9,7 +9,7 @@ namespace dtplan {
 
 struct MeshSearchOptions {
   int gpus = 1;
-  int most_axes = 3;
+  int max_axes = 3;
   bool traces_memory = true;  ///< Whether to plan the best mesh again in less memory.
 };
 

@@ -109,7 +109,7 @@ class AnytimeSearch {
     auto search = std::make_unique<RecipeSearch>(steps_, mesh_, options_, deadline_,
                                                  RecipeSearch::Terms{patience, is_first, view});
     search->screen();
-    if (patience.most_plans > 1) {
+    if (patience.max_plans > 1) {
       search->refine();
       search->break_ties();
     }

@@ -68,7 +68,7 @@ std::vector<int> RecipeSearch::microbatch_counts() const {
   const int64_t batch = steps_.divisible_batch();
   std::vector<int> all = {1};
   std::vector<int> even = {1};
-  for (int parts = 2; parts <= std::min<int64_t>(batch, kMostMicrobatches); ++parts) {
+  for (int parts = 2; parts <= std::min<int64_t>(batch, kMaxMicrobatches); ++parts) {
     if (batch % parts != 0) continue;
     all.push_back(parts);
     const int64_t samples = batch / parts;
@@ -109,7 +109,7 @@ double RecipeSearch::overlapped(double compute, double traffic) const {
 /// Data parallelism with as many weights kept whole as fit and the rest as in FSDP, or else tensor
 /// parallelism; each at its most hopeful. What memory is left goes to weights or to sparing blocks, whichever
 /// gains more.
-RecipeSearch::Prospect RecipeSearch::prospect(int level, int microbatches) const {
+RecipeSearch::Estimate RecipeSearch::estimate(int level, int microbatches) const {
   constexpr double kTensorParallelCost = 1.12, kCrampedCost = 1.1, kBuffers = 4;
   const StepSize& size = steps_.size(level);
   const double ranks = mesh_.rank_count();
@@ -121,7 +121,7 @@ RecipeSearch::Prospect RecipeSearch::prospect(int level, int microbatches) const
   const double each_time = microbatches * passing(2 * size.weights + size.gradients);
   const double kept = std::clamp(left / whole_copy, 0.0, 1.0);
   const double splitting = splitting_cost(microbatches);
-  Prospect best{level, microbatches, 0,
+  Estimate best{level, microbatches, 0,
                 splitting * overlapped(compute, kept * once + (1 - kept) * each_time)};
   const int inner = mesh_.size(mesh_.axis_count() - 1);
   if (kept < 1 && kept * inner >= 1 &&
@@ -165,19 +165,19 @@ bool RecipeSearch::is_open(int level, int microbatches) const {
          steps_.size(level).least_bytes(microbatches, waste_) <= all_memory();
 }
 
-std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<Nanoseconds> to_beat) {
-  constexpr double kLeastCostOfALevel = 1.02;
+std::optional<RecipeSearch::Estimate> RecipeSearch::next_estimate(std::optional<Nanoseconds> to_beat) {
+  constexpr double kMinCostOfALevel = 1.02;
   double wanted = solver::kUnlimited;
   if (has_plan())
     wanted = static_cast<double>(std::min(fastest_, to_beat.value_or(INT64_MAX))) /
              (1 + terms_.patience.least_gain);
-  std::optional<Prospect> best;
+  std::optional<Estimate> best;
   for (int level = 0; level < steps_.level_count(); ++level) {
     // Measuring a level means deriving its graph, so that waits until it could matter.
     if (level == levels_seen_) {
       const StepSize& size = steps_.size(level - 1);
       const double least =
-          overlapped(kLeastCostOfALevel * even_compute(level - 1), passing(size.weights + size.gradients));
+          overlapped(kMinCostOfALevel * even_compute(level - 1), passing(size.weights + size.gradients));
       const bool has_ample = std::ranges::any_of(trials_, [&](const Trial& trial) {
         return !trial.is_short_of_memory && trial.recipe.microbatches == counts_[0];
       });
@@ -188,7 +188,7 @@ std::optional<RecipeSearch::Prospect> RecipeSearch::next_prospect(std::optional<
     }
     for (const int parts : counts_) {
       if (!is_open(level, parts)) continue;
-      if (const Prospect own = prospect(level, parts); own.time < (best ? best->time : wanted)) best = own;
+      if (const Estimate own = estimate(level, parts); own.time < (best ? best->time : wanted)) best = own;
     }
   }
   return best;
@@ -259,8 +259,8 @@ void RecipeSearch::try_recipes(std::optional<Nanoseconds> to_beat) {
   constexpr int kFailuresBeforeDoubt = 2;
   int plans = 0;
   const bool has_choice = counts_.size() > 1 || steps_.level_count() > 1;
-  while (has_choice && plans < terms_.patience.most_plans && !is_out_of_time()) {
-    const std::optional<Prospect> next = next_prospect(to_beat);
+  while (has_choice && plans < terms_.patience.max_plans && !is_out_of_time()) {
+    const std::optional<Estimate> next = next_estimate(to_beat);
     if (!next) break;
     const auto [level, parts, spared, time] = *next;
     if (parts > counts_[0] && !steps_.can_split(parts)) {
@@ -300,9 +300,9 @@ std::pair<int, double> RecipeSearch::room_beside(const Summary& summary, double 
 
 /// Spends the memory that is left over on recomputing less in the last blocks.
 void RecipeSearch::spare_some_blocks() {
-  constexpr int kMostTries = 2;
+  constexpr int kMaxTries = 2;
   double per_block = bytes_to_spare_a_block(steps_.level_of(best_->recipe()), best_->recipe().microbatches);
-  for (int tries = 0; tries < kMostTries && !is_out_of_time(); ++tries) {
+  for (int tries = 0; tries < kMaxTries && !is_out_of_time(); ++tries) {
     const auto [spared, gain] = room_beside(best_->summary(), per_block);
     if (spared == 0 || gain < terms_.patience.least_gain / 2) return;
     const Recipe recipe = sparing(best_->recipe(), spared);

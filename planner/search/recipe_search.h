@@ -14,7 +14,7 @@ class RecipeSearch {
  public:
   struct Patience {
     double least_gain;  ///< As a share of the step time.
-    int most_plans;     ///< Of those that fit.
+    int max_plans;      ///< Of those that fit.
   };
 
   struct Terms {
@@ -57,7 +57,7 @@ class RecipeSearch {
     bool fits, is_short_of_memory;
     int64_t least_memory;
   };
-  struct Prospect {
+  struct Estimate {
     int level, microbatches;
     int spared;  ///< Blocks that are at the level below.
     double time;
@@ -79,11 +79,11 @@ class RecipeSearch {
   double launches(int level, int microbatches) const;
   double splitting_cost(int microbatches) const;
   double overlapped(double compute, double traffic) const;
-  Prospect prospect(int level, int microbatches) const;
+  Estimate estimate(int level, int microbatches) const;
   double bytes_to_spare_a_block(int level, int microbatches) const;
   Recipe sparing(Recipe recipe, int blocks) const;
   bool is_open(int level, int microbatches) const;
-  std::optional<Prospect> next_prospect(std::optional<Nanoseconds> to_beat);
+  std::optional<Estimate> next_estimate(std::optional<Nanoseconds> to_beat);
   /// Nothing if a bound shows that no recipe beats `to_beat`.
   std::optional<Trial> attempt(const Recipe& recipe, std::optional<Nanoseconds> to_beat = {},
                                bool refines = false);

@@ -28,7 +28,7 @@ StepSize measure(const Graph& graph, const Cluster& cluster) {
     if (!live[index] || node.body().is_view()) continue;
     ++size.ops;
     size.compute += static_cast<double>(memoized(times, node.operation.get(), [&] {
-      const ShardedBody whole{std::vector<ShardedBody::Entry>(node.body().steps.size(), {Placement(1)})};
+      const ShardedBody whole{std::vector<ShardedBody::Entry>(node.body().equations.size(), {Placement(1)})};
       return costs.op_cost(node.body(), whole).compute;
     }));
     for_each_read(node, [&](TensorId input) { last_use[roots[input]] = index; });
@@ -119,7 +119,7 @@ bool StepCatalog::can_split(int microbatches) {
 }
 
 std::shared_ptr<const Model> StepCatalog::step(const Recipe& recipe) {
-  constexpr size_t kMostKept = 8;
+  constexpr size_t kMaxKept = 8;
   if (recipe.is_plain()) return source_;
   {
     const std::scoped_lock lock(mutex_);
@@ -128,7 +128,7 @@ std::shared_ptr<const Model> StepCatalog::step(const Recipe& recipe) {
   }
   auto made = std::make_shared<const Model>(apply_recipe(*source_, recipe));
   const std::scoped_lock lock(mutex_);
-  if (steps_.size() == kMostKept) steps_.erase(steps_.begin());
+  if (steps_.size() == kMaxKept) steps_.erase(steps_.begin());
   return steps_.emplace_back(recipe, std::move(made)).second;
 }
 

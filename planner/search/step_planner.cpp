@@ -46,7 +46,7 @@ double as_limit(std::optional<int64_t> bytes) {
 
 bool is_tight(const Solution& solution, double limit) {
   constexpr double kNearlyFull = 0.95;
-  return solution.prices.total() > 0 || solution.peak > kNearlyFull * limit;
+  return solution.multipliers.total() > 0 || solution.peak > kNearlyFull * limit;
 }
 
 /// No plan does without an unasked collective. Going op by op finds the op that needs one, where the cheapest
@@ -58,11 +58,11 @@ void blame_unasked_move(const Formulation& formulation, const solver::Choice& ch
   }
 }
 
-void warn_of_fallbacks(const Graph& graph, const Schedule& schedule) {
+void warn_of_fallbacks(const Graph& graph, const OpOrder& op_order) {
   std::map<std::string, std::vector<int>> nodes_by_op;
   for (int node = 0; node < count(graph.nodes); ++node) {
     const Operation& operation = *graph.nodes[node].operation;
-    if (schedule.is_live(node) && operation.is_fallback()) nodes_by_op[operation.name].push_back(node);
+    if (op_order.is_live(node) && operation.is_fallback()) nodes_by_op[operation.name].push_back(node);
   }
   for (const auto& [name, nodes] : nodes_by_op) {
     const Node& first = graph.nodes[nodes[0]];
@@ -85,11 +85,11 @@ StepPlanner::StepPlanner(Plan blank, const PlanOptions& options, AxisGroups grou
   plan_.is_narrowed = space_.is_narrowed();
   if (plan_.outside_state) formulation_.reserve(*plan_.outside_state);
   HashMap<int, Nanoseconds> fastest;
-  for (const Schedule::Stage& stage : space_.schedule().stages()) {
-    if (stage.node == kNone) continue;
-    least_compute_ += formulation_.runs(stage.node) *
-                      memoized(fastest, space_.strategies_id(stage.node),
-                               [&] { return std::ranges::min(space_.strategies(stage.node).times); });
+  for (const OpOrder::Job& job : space_.op_order().jobs()) {
+    if (job.node == kNone) continue;
+    least_compute_ += formulation_.runs(job.node) * memoized(fastest, space_.strategies_id(job.node), [&] {
+                        return std::ranges::min(space_.strategies(job.node).times);
+                      });
   }
   plan_.background_weight = background_weight();
   formulation_.set_background_weight(plan_.background_weight);
@@ -382,7 +382,7 @@ void StepPlanner::reject() {
 }
 
 PlannedProgram StepPlanner::finish() {
-  warn_of_fallbacks(plan_.graph(), space_.schedule());
+  warn_of_fallbacks(plan_.graph(), space_.op_order());
   if (options_.on_problem) {
     const Shortlists lists = is_free() && fits()
                                  ? with_states(found_.shortlists, ties_.front().solution.choice)

@@ -105,13 +105,13 @@ class TradeOff::Search {
 
   /// Returns the least peak that it came upon.
   double suggest_states() {
-    constexpr int kMostLeanRounds = 3;
+    constexpr int kMaxLeanRounds = 3;
     // A price that spends a whole tie on a third of the memory. It finds the savings that are nearly free.
     const double highest = price_of_memory(near_.program_.summary);
     const double lowest = 3 * kStepTie * near_.plan_.cost / std::max(near_.plan_.peak, 1.0);
-    const double shadow = near_.plan_.prices.total();
+    const double shadow = near_.plan_.multipliers.total();
     double least = solver::kUnlimited;
-    for (int round = 0; round < kMostLeanRounds; ++round) {
+    for (int round = 0; round < kMaxLeanRounds; ++round) {
       const auto [peak, is_new] = watch_peak(suggest(std::max(highest, 4 * shadow)));
       least = std::min(least, peak);
       if (!is_new || near_.effort_.is_out_of_time()) break;
@@ -139,8 +139,8 @@ class TradeOff::Search {
     solver::SolveOptions options{limit, near_.effort_};
     options.goal.work = 0;
     // A peak that moves on after so many goes from layer to layer, and would take a solve for each.
-    constexpr int kMostPeaks = 8;
-    for (int round = 0; round < kMostPeaks; ++round) {
+    constexpr int kMaxPeaks = 8;
+    for (int round = 0; round < kMaxPeaks; ++round) {
       solver::Problem problem = tied_.problem().restricted(lists);
       if (!has_tolls) problem.costs.resize(untolled_costs_);
       solver::Solution found = solver::solve(problem, options);
@@ -154,7 +154,7 @@ class TradeOff::Search {
     return std::nullopt;
   }
 
-  /// A choice's peak. If that is over `allowed` its moment is watched, and it says whether that is new.
+  /// A choice's peak. If that is over `allowed` its time step is watched, and it says whether that is new.
   std::pair<double, bool> watch_peak(const Choice& choice, double allowed = -1) {
     const std::vector<double> profile = near_.whole_.profile(choice);
     const auto peak = std::ranges::max_element(profile);
@@ -164,7 +164,7 @@ class TradeOff::Search {
   Choice suggest(double price) {
     const solver::Problem& problem = tied_.problem();
     const Choice choice =
-        solver_.solve(std::vector(problem.usages.size(), price / problem.moments), Depth::quick).choice;
+        solver_.solve(std::vector(problem.usages.size(), price / problem.time_steps), Depth::quick).choice;
     for (int node = 0; node < count(choice); ++node) promising_[node].insert(choice[node]);
     return tied_.expand(choice);
   }
@@ -193,12 +193,12 @@ class TradeOff::Search {
             nccl_bytes(collectives, formulation.space().mesh(), near_.options_.cluster)};
   }
 
-  using Depth = solver::PricedSolver::Depth;
+  using Depth = solver::LagrangianSolver::Depth;
 
   const TradeOff& near_;
   solver::TiedProblem tied_;
   size_t untolled_costs_ = 0;
-  solver::PricedSolver solver_{tied_.problem(), near_.effort_};
+  solver::LagrangianSolver solver_{tied_.problem(), near_.effort_};
   std::vector<std::set<int>> promising_;  ///< By tied node.
 };
 
@@ -214,7 +214,7 @@ TradeOff::TradeOff(const Formulation& formulation, const PlanOptions& options, c
       effort_(effort),
       whole_(formulation.problem(lists_, effort.threads,
                                  tolls_near(program, formulation.space().mesh(), options.cluster,
-                                            options.fits_gpu ? plan.prices.total() : 0))),
+                                            options.fits_gpu ? plan.multipliers.total() : 0))),
       untolled_costs_(whole_.costs.size() - formulation.transfers().size()) {
   lists_.resize(leaders.size());
 }
@@ -231,7 +231,7 @@ TradeOff::Frontier TradeOff::frontier(Likeness likeness, double spare) {
   // A plan that does not fit is charged for its excess at the solver's prices.
   const std::optional<int64_t> room = tensor_limit(options_, program_.summary.overhead(Overhead::nccl));
   const double excess = std::max(0.0, plan_.peak - static_cast<double>(room.value_or(INT64_MAX)));
-  Frontier frontier{{}, plan_.cost + plan_.prices.total() * excess + spare};
+  Frontier frontier{{}, plan_.cost + plan_.multipliers.total() * excess + spare};
   std::vector<std::pair<bool, double>> starts;
   for (const bool has_tolls : {true, false}) {
     std::optional<Point> fastest = search.fitting(solver::kUnlimited, has_tolls);
@@ -244,13 +244,13 @@ TradeOff::Frontier TradeOff::frontier(Likeness likeness, double spare) {
   }
 
   // That finds the leanest to a sixteenth of the range, or to where a saving is no longer worth a solve.
-  constexpr int kMostRounds = 5;
-  constexpr double kLeastSaving = 0.003;
+  constexpr int kMaxRounds = 5;
+  constexpr double kMinSaving = 0.003;
   for (size_t start = 0; start < starts.size(); ++start) {
     if (frontier.points[start].solution.cost > frontier.budget) continue;
     auto [has_tolls, peak] = starts[start];
     double too_low = least;
-    for (int round = 0; round < kMostRounds && peak - too_low > kLeastSaving * peak; ++round) {
+    for (int round = 0; round < kMaxRounds && peak - too_low > kMinSaving * peak; ++round) {
       const double limit = round == 0 ? least : std::floor((too_low + peak) / 2);
       std::optional<Point> leaner = search.fitting(limit, has_tolls);
       if (!leaner || leaner->solution.cost > frontier.budget) {

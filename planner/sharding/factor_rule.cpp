@@ -9,7 +9,8 @@ namespace {
 /// Fills in the rule of one step. It starts with every dim whole.
 class RuleWriter {
  public:
-  RuleWriter(const Body& body, const Step& step) : body_(body), step_(step), result_(count(step.operands)) {
+  RuleWriter(const Body& body, const Equation& equation)
+      : body_(body), step_(equation), result_(count(equation.operands)) {
     for (int operand = 0; operand <= result_; ++operand) rule_.dims.emplace_back(shape(operand).size());
   }
   FactorRule take() { return std::move(rule_); }
@@ -133,7 +134,7 @@ class RuleWriter {
 
  private:
   const Shape& shape(int operand) const {
-    return (operand == result_ ? step_ : body_.steps[step_.operands[operand]]).type.shape;
+    return (operand == result_ ? step_ : body_.equations[step_.operands[operand]]).type.shape;
   }
   int rank(int operand) const { return count(shape(operand)); }
 
@@ -179,16 +180,16 @@ class RuleWriter {
   }
 
   const Body& body_;
-  const Step& step_;
+  const Equation& step_;
   int result_;
   FactorRule rule_;
 };
 
 }  // namespace
 
-FactorRule factor_rule(const Body& body, const Step& step) {
-  RuleWriter writer(body, step);
-  std::visit(writer, step.primitive);
+FactorRule factor_rule(const Body& body, const Equation& equation) {
+  RuleWriter writer(body, equation);
+  std::visit(writer, equation.primitive);
   return writer.take();
 }
 

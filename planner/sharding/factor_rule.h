@@ -30,6 +30,6 @@ struct FactorRule {
   std::vector<std::vector<DimLink>> dims;  ///< For each operand, then for the result.
 };
 
-FactorRule factor_rule(const Body& body, const Step& step);
+FactorRule factor_rule(const Body& body, const Equation& equation);
 
 }  // namespace dtplan

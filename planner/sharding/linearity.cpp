@@ -65,28 +65,28 @@ Carry carry_through_cast(DType from, DType to, const Reduction& reduction) {
 
 }  // namespace
 
-bool is_data_operand(const Step& step, int operand) {
-  if (const auto* map = step.as<prim::Map>()) return map->function != Function::where || operand > 0;
-  if (const auto* scatter = step.as<prim::Scatter>()) {
-    return operand == 0 || (!scatter->combine && operand + 1 == count(step.operands));
+bool is_data_operand(const Equation& equation, int operand) {
+  if (const auto* map = equation.as<prim::Map>()) return map->function != Function::where || operand > 0;
+  if (const auto* scatter = equation.as<prim::Scatter>()) {
+    return operand == 0 || (!scatter->combine && operand + 1 == count(equation.operands));
   }
-  return (step.as<prim::Gather>() == nullptr && step.as<prim::Route>() == nullptr) || operand == 0;
+  return (equation.as<prim::Gather>() == nullptr && equation.as<prim::Route>() == nullptr) || operand == 0;
 }
 
-Carry carry_partial(const Body& body, const Step& step, const Reduction& reduction,
+Carry carry_partial(const Body& body, const Equation& equation, const Reduction& reduction,
                     const std::vector<bool>& partial) {
   for (int operand = 0; operand < count(partial); ++operand) {
-    const bool is_data = is_data_operand(step, operand);
+    const bool is_data = is_data_operand(equation, operand);
     if (partial[operand] && !is_data) return Carry::no;
     // A replicated operand may be negative, which no norm is.
     if (!partial[operand] && is_data && reduction.kind == Reduction::norm) return Carry::no;
   }
-  const DType dtype = step.type.dtype;
+  const DType dtype = equation.type.dtype;
   return std::visit(
       Overloaded{
           [&](const prim::Map& map) { return carry_through_map(map.function, dtype, reduction, partial); },
           [&](const prim::Cast&) {
-            return carry_through_cast(body.steps[step.operands[0]].type.dtype, dtype, reduction);
+            return carry_through_cast(body.equations[equation.operands[0]].type.dtype, dtype, reduction);
           },
           [&](const prim::Reduce& reduce) { return carry_if(reduce.reduction.commutes_with(reduction)); },
           [&](const prim::Scan& scan) { return carry_if(scan.reduction.commutes_with(reduction)); },
@@ -111,7 +111,7 @@ Carry carry_partial(const Body& body, const Step& step, const Reduction& reducti
           [](const prim::Slice&) { return Carry::as_is; },
           [](const auto&) { return Carry::no; },
       },
-      step.primitive);
+      equation.primitive);
 }
 
 }  // namespace dtplan

@@ -14,10 +14,10 @@ enum class Carry {
 };
 
 /// `partial[i]` says whether operand i is partial under `reduction`. At least one is.
-Carry carry_partial(const Body& body, const Step& step, const Reduction& reduction,
+Carry carry_partial(const Body& body, const Equation& equation, const Reduction& reduction,
                     const std::vector<bool>& partial);
 
 /// False for operands that choose among values (conditions and indices).
-bool is_data_operand(const Step& step, int operand);
+bool is_data_operand(const Equation& equation, int operand);
 
 }  // namespace dtplan

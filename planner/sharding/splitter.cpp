@@ -16,7 +16,7 @@ class Splitter::Flood {
  public:
   Flood(const Splitter& splitter, Split& split)
       : splitter_(splitter),
-        steps_(splitter.body().steps),
+        steps_(splitter.body().equations),
         split_(split),
         parts_(steps_.size(), {DimLink::kWhole}) {}
 
@@ -82,25 +82,25 @@ class Splitter::Flood {
   }
 
   const Splitter& splitter_;
-  const std::vector<Step>& steps_;
+  const std::vector<Equation>& steps_;
   Split& split_;
   std::vector<SubDim> parts_;  ///< By step: the split part of a factor, whose index is in `dim`.
   std::vector<int> pending_;
 };
 
-Splitter::Splitter(const Body& body) : body_(&body), touches_(body.steps.size()) {
-  for (int index = 0; index < count(body.steps); ++index) {
-    const Step& step = body.steps[index];
-    rules_.push_back(factor_rule(body, step));
-    for (int operand = 0; operand < count(step.operands); ++operand) {
-      touches_[step.operands[operand]].push_back({index, operand});
+Splitter::Splitter(const Body& body) : body_(&body), touches_(body.equations.size()) {
+  for (int index = 0; index < count(body.equations); ++index) {
+    const Equation& equation = body.equations[index];
+    rules_.push_back(factor_rule(body, equation));
+    for (int operand = 0; operand < count(equation.operands); ++operand) {
+      touches_[equation.operands[operand]].push_back({index, operand});
     }
-    touches_[index].push_back({index, count(step.operands)});
+    touches_[index].push_back({index, count(equation.operands)});
   }
 }
 
 std::optional<Split> Splitter::split(const std::vector<Demand>& demands) const {
-  Split split{std::vector<Split::Entry>(body_->steps.size())};
+  Split split{std::vector<Split::Entry>(body_->equations.size())};
   for (const Demand& demand : demands) {
     if (!demand.placement.is_single()) continue;
     for (int value = 0; value < count(split.values); ++value) {
@@ -127,17 +127,17 @@ std::optional<Split> Splitter::split(const std::vector<Demand>& demands) const {
 }
 
 bool Splitter::carry_partials(const std::vector<int>& split_factors, Split& split) const {
-  const std::vector<Step>& steps = body_->steps;
+  const std::vector<Equation>& steps = body_->equations;
   std::vector<bool> partial;
   for (int index = body_->input_count(); index < count(steps); ++index) {
-    const Step& step = steps[index];
+    const Equation& equation = steps[index];
     Split::Entry& entry = split.values[index];
     const bool is_split = split_factors[index] != DimLink::kWhole;
 
     partial.clear();
     std::optional<Reduction> pending;
     bool mixed = false;
-    for (const int operand : step.operands) {
+    for (const int operand : equation.operands) {
       const AxisPlacement held = split.values[operand].held();
       partial.push_back(held.is_partial());
       if (!held.is_partial()) continue;
@@ -145,12 +145,12 @@ bool Splitter::carry_partials(const std::vector<int>& split_factors, Split& spli
       pending = held.reduction;
     }
     const Carry carry =
-        pending && !is_split && !mixed ? carry_partial(*body_, step, *pending, partial) : Carry::no;
+        pending && !is_split && !mixed ? carry_partial(*body_, equation, *pending, partial) : Carry::no;
     if (pending && carry == Carry::no) {
       // Reduce the operands where they are made. Earlier readers then see them whole, so go back.
       for (int operand = 0; operand < count(partial); ++operand) {
         if (!partial[operand]) continue;
-        const int value = step.operands[operand];
+        const int value = equation.operands[operand];
         if (value < body_->input_count()) return false;
         split.values[value].reduced_at_once = true;
         index = std::min(index, value);

@@ -77,7 +77,7 @@ int WithoutProxies::usage_table(const Proxy& proxy) {
 }
 
 bool WithoutProxies::build() {
-  problem_.moments = whole_->moments;
+  problem_.time_steps = whole_->time_steps;
   problem_.constant = whole_->constant;
   problem_.reserved = whole_->reserved;
   HashMap<int, int> copies;

@@ -12,10 +12,11 @@
 namespace dtplan::solver {
 namespace {
 
-Solution solution_of(const Problem& problem, Choice choice, double limit, double bound, Prices prices) {
+Solution solution_of(const Problem& problem, Choice choice, double limit, double bound,
+                     Multipliers multipliers) {
   const double cost = problem.cost(choice);
   const double peak = problem.peak(choice);
-  return {std::move(choice), cost, peak, std::min(bound, cost), peak <= limit, std::move(prices)};
+  return {std::move(choice), cost, peak, std::min(bound, cost), peak <= limit, std::move(multipliers)};
 }
 
 /// More than any choice costs.
@@ -55,17 +56,17 @@ Solution search_deeply(const Problem& problem, const SolveOptions& options, cons
   }
   if (options.effort.is_out_of_time()) return best;
   const Problem& smaller = presolved->problem;
-  spdlog::debug("presolved to {} nodes and {} moments", smaller.node_count(), smaller.moments);
-  Standing start{std::nullopt, cutoff, std::max(best.lower_bound, smaller.constant), best.prices};
+  spdlog::debug("presolved to {} nodes and {} moments", smaller.node_count(), smaller.time_steps);
+  Standing start{std::nullopt, cutoff, std::max(best.lower_bound, smaller.constant), best.multipliers};
   if (best.fits) {
     const Solution same = solution_of(smaller, presolved->project(best.choice), limit, 0, {});
-    if (same.fits && same.cost <= cutoff) start = {same.choice, same.cost, start.bound, start.prices};
+    if (same.fits && same.cost <= cutoff) start = {same.choice, same.cost, start.bound, start.multipliers};
   }
   const auto lifted = [&](const Standing& standing) {
     Solution solution =
         standing.choice ? solution_of(problem, presolved->expand(*standing.choice), limit, 0, {}) : best;
     solution.lower_bound = std::min(standing.bound, standing.cost);
-    solution.prices = standing.prices;
+    solution.multipliers = standing.multipliers;
     solution.bound_lines = best.bound_lines;
     return solution;
   };
@@ -124,7 +125,7 @@ Solution solve(const Problem& problem, const SolveOptions& options) {
     Solution solution = solve_without_prohibitions(plain->problem(), options);
     if (solution.fits)
       return solution_of(problem, plain->expand(solution.choice), options.memory_limit, solution.lower_bound,
-                         solution.prices);
+                         solution.multipliers);
   }
   return solve_with_prohibitions(problem, options);
 }

@@ -60,9 +60,9 @@ std::vector<bool> background_tensors(const Graph& graph, const std::vector<Tenso
 }
 
 int typical_bucket(const Graph& graph) {
-  constexpr int64_t kFewestBuckets = 24, kMostMembers = 4;
+  constexpr int64_t kMinBuckets = 24, kMaxMembers = 4;
   const int64_t parameters = std::ranges::count(graph.inputs, InputKind::parameter, &GraphInput::kind);
-  return static_cast<int>(std::clamp<int64_t>(parameters / kFewestBuckets, 1, kMostMembers));
+  return static_cast<int>(std::clamp<int64_t>(parameters / kMinBuckets, 1, kMaxMembers));
 }
 
 bool replaces_input(const Graph& graph, const GraphOutput& output) {

@@ -19,22 +19,23 @@ constexpr int64_t kUnbounded = INT64_MAX;
 
 /// Lowers each integer value's bound to the size of any table that it goes on to index.
 void bound_through(const Body& body, std::vector<int64_t>& bounds) {
-  for (int value = count(body.steps) - 1; value >= 0; --value) {
-    const Step& step = body.steps[value];
-    const auto* gather = step.as<prim::Gather>();
-    const auto* scatter = step.as<prim::Scatter>();
-    std::vector<int64_t> wanted(
-        step.operands.size(),
-        is_floating(step.type.dtype) || step.type.dtype == DType::boolean ? kUnbounded : bounds[value]);
+  for (int value = count(body.equations) - 1; value >= 0; --value) {
+    const Equation& equation = body.equations[value];
+    const auto* gather = equation.as<prim::Gather>();
+    const auto* scatter = equation.as<prim::Scatter>();
+    std::vector<int64_t> wanted(equation.operands.size(),
+                                is_floating(equation.type.dtype) || equation.type.dtype == DType::boolean
+                                    ? kUnbounded
+                                    : bounds[value]);
     if (gather != nullptr || scatter != nullptr) {
       const std::vector<int>& addressing = gather != nullptr ? gather->addressing : scatter->addressing;
-      const Shape& table = (gather != nullptr ? body.steps[step.operands[0]] : step).type.shape;
+      const Shape& table = (gather != nullptr ? body.equations[equation.operands[0]] : equation).type.shape;
       for (size_t dim = 0, operand = 1; dim < table.size(); ++dim) {
         if (addressing[dim] == prim::kIndexed) wanted[operand++] = table[dim];
       }
     }
     for (size_t operand = 0; operand < wanted.size(); ++operand) {
-      bounds[step.operands[operand]] = std::min(bounds[step.operands[operand]], wanted[operand]);
+      bounds[equation.operands[operand]] = std::min(bounds[equation.operands[operand]], wanted[operand]);
     }
   }
 }
@@ -43,7 +44,7 @@ std::vector<int64_t> index_bounds(const Graph& graph) {
   std::vector<int64_t> bounds(graph.tensors.size(), kUnbounded);
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     const Body& body = node->body();
-    std::vector<int64_t> inside(body.steps.size(), kUnbounded);
+    std::vector<int64_t> inside(body.equations.size(), kUnbounded);
     for (size_t result = 0; result < body.results.size(); ++result) {
       inside[body.results[result]] = std::min(inside[body.results[result]], bounds[node->outputs[result]]);
     }

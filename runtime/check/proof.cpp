@@ -58,7 +58,7 @@ class Proof {
   /// little.
   void note_scale(TensorId tensor, const Array& whole) {
     constexpr double kInheritedShare = 0.05;
-    constexpr double kMostInherited = 1e-2;
+    constexpr double kMaxInherited = 1e-2;
     if (!is_floating(whole.type.dtype)) return;
     double inherited = 0;
     if (const int producer = single_.graph().tensors[tensor].producer; producer != kNone) {
@@ -66,7 +66,7 @@ class Proof {
       for (const TensorId input : node.inputs)
         inherited = std::max(inherited, scales_[input] * (node.body().is_view() ? 1 : kInheritedShare));
     }
-    scales_[tensor] = std::max(largest_finite_magnitude(whole), std::min(inherited, kMostInherited));
+    scales_[tensor] = std::max(largest_finite_magnitude(whole), std::min(inherited, kMaxInherited));
   }
 
   /// 0 unless rounding alone takes the unsharded output out of its dtype's tolerance, so that no right plan
@@ -182,17 +182,17 @@ class Proof {
       double priced = 0;
       for (const RankResult& rank : sharded.ranks) moved += rank.bytes_received[index];
       // Routed rows are priced as if they spread evenly. All of them may stay, or all may leave.
-      double most_routed = 0;
+      double max_routed = 0;
       for (const Program::Collective& collective : program_.commands[index].collectives) {
         const double members = plan_.mesh.group_size(collective.move.axes);
         priced += collective.is_routed ? 0 : collective.total_bytes;
-        most_routed += collective.is_routed ? collective.total_bytes * members / (members - 1) : 0;
+        max_routed += collective.is_routed ? collective.total_bytes * members / (members - 1) : 0;
       }
       const int runs = program_.commands[index].runs(graph_);
       priced *= runs;
-      most_routed *= runs;
+      max_routed *= runs;
       report_.bytes_moved += runs * ceil_div(moved, int64_t{runs} * plan_.mesh.rank_count());
-      const bool agrees = moved >= std::llround(priced) && moved <= std::llround(priced + most_routed);
+      const bool agrees = moved >= std::llround(priced) && moved <= std::llround(priced + max_routed);
       if (agrees || std::exchange(has_failed, true)) continue;
       report_.failures.push_back(fmt::format("{} moved {} bytes, but was priced at {}",
                                              describe_instruction(plan_, index), moved, priced));

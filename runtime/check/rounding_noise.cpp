@@ -33,20 +33,21 @@ double unit_roundoff(DType dtype) {
   }
 }
 
-bool depends_on_order(const Step& step) {
+bool depends_on_order(const Equation& equation) {
   const auto rounds = [](const Reduction& reduction) {
     return reduction.kind != Reduction::max && reduction.kind != Reduction::min;
   };
-  if (const auto* reduce = step.as<prim::Reduce>()) return rounds(reduce->reduction);
-  if (const auto* scan = step.as<prim::Scan>()) return rounds(scan->reduction);
-  if (const auto* scatter = step.as<prim::Scatter>()) return scatter->combine && rounds(*scatter->combine);
-  return step.as<prim::Contract>() != nullptr;
+  if (const auto* reduce = equation.as<prim::Reduce>()) return rounds(reduce->reduction);
+  if (const auto* scan = equation.as<prim::Scan>()) return rounds(scan->reduction);
+  if (const auto* scatter = equation.as<prim::Scatter>())
+    return scatter->combine && rounds(*scatter->combine);
+  return equation.as<prim::Contract>() != nullptr;
 }
 
-bool is_discrete(const Step& step) {
+bool is_discrete(const Equation& equation) {
   using enum prim::Function;
-  const auto* map = step.as<prim::Map>();
-  return !is_floating(step.type.dtype) ||
+  const auto* map = equation.as<prim::Map>();
+  return !is_floating(equation.type.dtype) ||
          (map != nullptr && std::ranges::count(std::array{floor, ceil, round, trunc}, map->function) > 0);
 }
 
@@ -70,10 +71,10 @@ class JitteredBackend : public cpu::LoneBackend {
   }
 
   Array compute(const Launch& launch) override {
-    if (is_discrete(launch.step))
+    if (is_discrete(launch.equation))
       return run_ == 0 ? discrete_.emplace_back(LoneBackend::compute(launch))
                        : discrete_.at(next_discrete_++);
-    if (run_ == 0 || !depends_on_order(launch.step)) return LoneBackend::compute(launch);
+    if (run_ == 0 || !depends_on_order(launch.equation)) return LoneBackend::compute(launch);
     Launch disturbed = launch;
     for (Array& operand : disturbed.operands) {
       if (is_floating(operand.type.dtype)) operand = jittered(operand);

@@ -41,14 +41,14 @@ void make_norms_positive(const Plan& plan, std::vector<Array>& inputs) {
 }
 
 std::string listing(const Graph& graph, const std::vector<Array>& inputs) {
-  constexpr size_t kMostShown = 8;
+  constexpr size_t kMaxShown = 8;
   std::vector<std::string> parts;
   for (size_t input = 0; input < inputs.size(); ++input) {
     if (!inputs[input].storage) continue;
     std::vector<std::string> numbers;
     for (const double number : cpu::numbers_of<double>(inputs[input])) {
-      if (numbers.size() <= kMostShown)
-        numbers.push_back(numbers.size() < kMostShown ? fmt::format("{:.3g}", number) : "...");
+      if (numbers.size() <= kMaxShown)
+        numbers.push_back(numbers.size() < kMaxShown ? fmt::format("{:.3g}", number) : "...");
     }
     parts.push_back(fmt::format("{} = {} [{}]", graph.tensors[input].name, to_string(inputs[input].type),
                                 join(numbers, ", ")));
@@ -68,7 +68,8 @@ std::vector<Strategy> strategies_of(const Node& node, const Mesh& mesh) {
                                     Reduction{product}, Reduction{norm, 2}}) {
     std::vector<int> slots;
     for (int slot = 0; slot < body.input_count(); ++slot) {
-      if (body.reads[slot] && can_be_partial(body.steps[slot].type.dtype, reduction)) slots.push_back(slot);
+      if (body.reads[slot] && can_be_partial(body.equations[slot].type.dtype, reduction))
+        slots.push_back(slot);
     }
     for (const int id : known.carrying_some_of(slots, reduction)) ids.push_back(id);
   }
@@ -103,11 +104,11 @@ std::string describe_strategy(const Graph& graph, const Node& node, const Strate
 }
 
 StrategyProof prove_strategies(const Graph& graph, const std::vector<Mesh>& meshes, const NamedArrays& given,
-                               int most_a_mesh) {
+                               int max_a_mesh) {
   StrategyProof proof;
   for (const Mesh& mesh : meshes) {
     const std::vector<Strategy> strategies = strategies_of(graph.nodes.back(), mesh);
-    for (size_t index = 0; index < strategies.size(); index += ceil_div(count(strategies), most_a_mesh)) {
+    for (size_t index = 0; index < strategies.size(); index += ceil_div(count(strategies), max_a_mesh)) {
       const Plan plan = plan_for(graph, strategies[index], mesh);
       const Program program = lower(plan);
       if (proof.strategies++ == 0) check_runnable(plan, program);

@@ -22,8 +22,8 @@ struct StrategyProof {
 };
 
 /// Executes every strategy of the only node of `graph` on each mesh. Inputs that `given` lacks are seeded.
-/// On a mesh with more than `most_a_mesh` strategies, that many are taken, evenly spaced.
+/// On a mesh with more than `max_a_mesh` strategies, that many are taken, evenly spaced.
 StrategyProof prove_strategies(const Graph& graph, const std::vector<Mesh>& meshes, const NamedArrays& given,
-                               int most_a_mesh);
+                               int max_a_mesh);
 
 }  // namespace dtplan::runtime

@@ -2,9 +2,9 @@
 
 #include <cstring>
 
-namespace dtplan::runtime::cpu {
+namespace dtplan::runtime {
 
-std::vector<std::string> Transport::all_gather(const Group& group, const std::string& mine,
+std::vector<std::string> Messenger::all_gather(const Group& group, const std::string& mine,
                                                std::string_view what) {
   const Array message = Array::allocate({{static_cast<int64_t>(mine.size())}, DType::uint8});
   std::memcpy(message.data(), mine.data(), mine.size());
@@ -18,4 +18,4 @@ std::vector<std::string> Transport::all_gather(const Group& group, const std::st
   return texts;
 }
 
-}  // namespace dtplan::runtime::cpu
+}  // namespace dtplan::runtime

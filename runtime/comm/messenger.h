@@ -3,10 +3,10 @@
 #include "planner/ir/array.h"
 #include "runtime/comm/bootstrap.h"
 
-namespace dtplan::runtime::cpu {
+namespace dtplan::runtime {
 
 /// One rank's end of the ordered messages between ranks.
-class Transport : public Bootstrap {
+class Messenger : public Bootstrap {
  public:
   /// Never blocks.
   virtual void send(int to, Array message) = 0;
@@ -19,4 +19,4 @@ class Transport : public Bootstrap {
                                       std::string_view what) final;
 };
 
-}  // namespace dtplan::runtime::cpu
+}  // namespace dtplan::runtime

@@ -12,7 +12,7 @@
 
 namespace dtplan::runtime {
 
-class ThreadGroup::Member : public cpu::Transport {
+class ThreadGroup::Member : public Messenger {
  public:
   Member(ThreadGroup& group, int rank) : group_(group), rank_(rank) {}
 
@@ -61,9 +61,9 @@ ThreadGroup::ThreadGroup(int ranks, Nanoseconds timeout) : timeout_(timeout) {
 
 ThreadGroup::~ThreadGroup() = default;
 
-cpu::Transport& ThreadGroup::member(int rank) { return *members_[rank]; }
+Messenger& ThreadGroup::member(int rank) { return *members_[rank]; }
 
-void ThreadGroup::run(const std::function<void(cpu::Transport&)>& act) {
+void ThreadGroup::run(const std::function<void(Messenger&)>& act) {
   std::mutex mutex;
   std::exception_ptr cause, consequence;
   const auto fail = [&](std::exception_ptr& slot) {

@@ -16,11 +16,11 @@ class ThreadGroup {
   ThreadGroup(const ThreadGroup&) = delete;
   ThreadGroup& operator=(const ThreadGroup&) = delete;
 
-  cpu::Transport& member(int rank);
+  Messenger& member(int rank);
 
   /// Runs `act` as every rank, each on its own thread; rank 0's is the caller's. If one throws, the others
   /// are aborted, and the first cause is thrown once all have ended.
-  void run(const std::function<void(cpu::Transport&)>& act);
+  void run(const std::function<void(Messenger&)>& act);
 
  private:
   class Member;

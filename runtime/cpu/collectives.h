@@ -35,7 +35,7 @@ class Collectives {
                              const std::vector<int64_t>& table);
 };
 
-std::unique_ptr<Collectives> collectives_over(Transport& transport);
+std::unique_ptr<Collectives> collectives_over(Messenger& messenger);
 std::unique_ptr<Collectives> collectives_over(std::unique_ptr<symmetric::Communicator> communicator);
 
 }  // namespace dtplan::runtime::cpu

@@ -10,7 +10,7 @@ namespace dtplan::runtime::cpu {
 namespace {
 
 template <class Number>
-Array multiply_batches(const Array& lhs, const Array& rhs, const BatchedProduct& product, DType dtype) {
+Array multiply_batches(const Array& lhs, const Array& rhs, const BatchedMatmul& product, DType dtype) {
   const int64_t m = product.m, n = product.n, k = product.k;
   if (std::max({m, n, k}) > INT32_MAX)
     throw MachineError("a matrix has a side of over 2^31, which BLAS cannot take; use more ranks");
@@ -32,11 +32,11 @@ Array multiply_batches(const Array& lhs, const Array& rhs, const BatchedProduct&
 }  // namespace
 
 Array run(const prim::Contract& contract, const Launch& launch) {
-  const BatchedProduct product =
-      as_batched_product(contract, launch.operands[0].shape(), launch.operands[1].shape());
+  const BatchedMatmul product =
+      as_batched_matmul(contract, launch.operands[0].shape(), launch.operands[1].shape());
   const Array lhs = transposed(launch.operands[0], product.lhs_order);
   const Array rhs = transposed(launch.operands[1], product.rhs_order);
-  const DType dtype = launch.step.type.dtype;
+  const DType dtype = launch.equation.type.dtype;
   auto* multiply = dtype == DType::float64 ? multiply_batches<double> : multiply_batches<float>;
   if (!is_floating(dtype)) multiply = multiply_batches<int64_t>;
   return transposed(multiply(lhs, rhs, product, dtype), product.result_order);

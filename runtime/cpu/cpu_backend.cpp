@@ -61,7 +61,7 @@ Array compute(const Launch& launch) {
           throw std::logic_error("a primitive has no CPU kernel");
         }
       },
-      launch.step.primitive);
+      launch.equation.primitive);
 }
 
 Array CpuBackend::compute(const Launch& launch) { return cpu::compute(launch); }

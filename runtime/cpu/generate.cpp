@@ -6,7 +6,7 @@
 namespace dtplan::runtime::cpu {
 
 Array run(const prim::Constant& constant, const Launch& launch) {
-  const TensorType& type = launch.step.type;
+  const TensorType& type = launch.equation.type;
   return is_floating(type.dtype) ? array_of<double>(type, {constant.real})
                                  : array_of<int64_t>(type, {constant.integer});
 }

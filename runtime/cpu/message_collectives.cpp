@@ -9,22 +9,22 @@ namespace {
 
 class MessageCollectives : public Collectives {
  public:
-  explicit MessageCollectives(Transport& transport) : transport_(transport) {}
+  explicit MessageCollectives(Messenger& messenger) : messenger_(messenger) {}
 
   std::vector<Array> exchange(const Meeting& meeting, const std::vector<Array>& pieces,
                               const std::vector<TensorType>& expected) override {
     const Group& group = meeting.group;
-    for (int member = 0; member < count(group); ++member) transport_.send(group[member], pieces[member]);
+    for (int member = 0; member < count(group); ++member) messenger_.send(group[member], pieces[member]);
     std::vector<Array> received;
     for (int member = 0; member < count(group); ++member) {
-      const Array message = transport_.receive(group[member], meeting.name);
+      const Array message = messenger_.receive(group[member], meeting.name);
       if (message.type.bytes() != expected[member].bytes()) {
         throw Rejection("{}: rank {} sends {} bytes to rank {}, which expects {}", meeting.name,
-                        group[member], message.type.bytes(), transport_.rank(), expected[member].bytes());
+                        group[member], message.type.bytes(), messenger_.rank(), expected[member].bytes());
       }
       received.push_back({expected[member], message.storage});
     }
-    transport_.flush(meeting.name);
+    messenger_.flush(meeting.name);
     return received;
   }
 
@@ -52,7 +52,7 @@ class MessageCollectives : public Collectives {
   }
 
  private:
-  Transport& transport_;
+  Messenger& messenger_;
 };
 
 }  // namespace
@@ -73,8 +73,8 @@ void Collectives::exchange_rows(const RowExchange& rows, const Array& in, const 
   }
 }
 
-std::unique_ptr<Collectives> collectives_over(Transport& transport) {
-  return std::make_unique<MessageCollectives>(transport);
+std::unique_ptr<Collectives> collectives_over(Messenger& messenger) {
+  return std::make_unique<MessageCollectives>(messenger);
 }
 
 }  // namespace dtplan::runtime::cpu

@@ -6,7 +6,7 @@
 namespace dtplan::runtime::cpu {
 
 inline TensorType result_type(const Launch& launch) {
-  return {launch.result.shape(), launch.step.type.dtype};
+  return {launch.result.shape(), launch.equation.type.dtype};
 }
 
 /// Runs whichever of those below the launch's step names.

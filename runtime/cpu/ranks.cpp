@@ -20,10 +20,11 @@ void load_libraries(const Plan& plan) {
     load_blas();
 }
 
-std::vector<Array> deal_inputs(const Plan& plan, const std::vector<Array>& inputs, int rank) {
+std::vector<Array> scatter_inputs(const Plan& plan, const std::vector<Array>& inputs, int rank) {
   std::vector<Array> shards(inputs.size());
   for (size_t input = 0; input < inputs.size(); ++input) {
-    if (inputs[input].storage) shards[input] = deal(inputs[input], plan.inputs[input], plan.mesh, rank);
+    if (inputs[input].storage)
+      shards[input] = scatter_shard(inputs[input], plan.inputs[input], plan.mesh, rank);
   }
   return shards;
 }
@@ -41,12 +42,12 @@ int64_t largest_message(const Plan& plan, const Program& program) {
       continue;
     }
     const Body& body = plan.graph().nodes[plan.instructions[index].as<Instruction::Op>()->node].body();
-    for (int value = 0; value < count(body.steps); ++value) {
+    for (int value = 0; value < count(body.equations); ++value) {
       const ShardedBody::Entry& entry = command.sharded->values[value];
       if (entry.reduced_axes == 0 && entry.routed_axes == 0) continue;
-      const int sent = entry.routed_axes != 0 ? body.steps[value].operands[0] : value;
-      largest = std::max(largest,
-                         local_bytes(body.steps[sent].type, command.sharded->values[sent].made, plan.mesh));
+      const int sent = entry.routed_axes != 0 ? body.equations[value].operands[0] : value;
+      largest = std::max(
+          largest, local_bytes(body.equations[sent].type, command.sharded->values[sent].made, plan.mesh));
     }
   }
   return largest;
@@ -57,17 +58,18 @@ MeshRun run_on_threads(const Plan& plan, const Program& program, const std::vect
   const int ranks = plan.mesh.rank_count();
   load_libraries(plan);
   std::vector<std::vector<Array>> shards(ranks);
-  parallel_for(ranks, available_threads(), [&](int rank) { shards[rank] = deal_inputs(plan, inputs, rank); });
+  parallel_for(ranks, available_threads(),
+               [&](int rank) { shards[rank] = scatter_inputs(plan, inputs, rank); });
   symmetric::HostHeaps heaps;
   if (options.symmetric) heaps = symmetric::HostHeaps::allocate(ranks, largest_message(plan, program));
 
   MeshRun run{std::vector<RankResult>(ranks)};
   const auto start = std::chrono::steady_clock::now();
-  ThreadGroup(ranks, options.timeout).run([&](Transport& transport) {
-    const int rank = transport.rank();
+  ThreadGroup(ranks, options.timeout).run([&](Messenger& messenger) {
+    const int rank = messenger.rank();
     const std::unique_ptr<Collectives> collectives =
-        options.symmetric ? collectives_over(symmetric::open_on_cpu(heaps, transport, options.timeout))
-                          : collectives_over(transport);
+        options.symmetric ? collectives_over(symmetric::open_on_cpu(heaps, messenger, options.timeout))
+                          : collectives_over(messenger);
     CpuBackend backend(*collectives);
     run.ranks[rank] = execute(plan, program, rank, backend, std::move(shards[rank]), seed, observer);
   });

@@ -22,7 +22,7 @@ MeshRun run_on_threads(const Plan& plan, const Program& program, const std::vect
 
 /// Loads the libraries that the plan's CPU kernels need.
 void load_libraries(const Plan& plan);
-std::vector<Array> deal_inputs(const Plan& plan, const std::vector<Array>& inputs, int rank);
+std::vector<Array> scatter_inputs(const Plan& plan, const std::vector<Array>& inputs, int rank);
 /// The most that a rank sends in one collective, which is what its symmetric heap must hold.
 int64_t largest_message(const Plan& plan, const Program& program);
 

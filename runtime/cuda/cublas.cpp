@@ -59,7 +59,7 @@ auto layout_of(const Gemm& gemm, const Gemm::Operand& operand, uint64_t rows, ui
 }  // namespace
 
 std::unique_ptr<gpu::Routine> prepare_gemm(const Gemm& gemm, const Streams& streams, Handle& handle) {
-  constexpr uint64_t kMostWorkspace = uint64_t{32} << 20;  // What the library's guide advises for Hopper.
+  constexpr uint64_t kMaxWorkspace = uint64_t{32} << 20;  // What the library's guide advises for Hopper.
   if (!handle) handle = owned(cublasLtDestroy, cublasLtCreate);
   const Gemm::Operand result{true, gemm.n, gemm.batches == 1 ? 0 : gemm.m * gemm.n, 256};
   const auto a = layout_of(gemm, gemm.a, gemm.m, gemm.k);
@@ -75,7 +75,7 @@ std::unique_ptr<gpu::Routine> prepare_gemm(const Gemm& gemm, const Streams& stre
   const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     require_success(cublasLtMatmulPreferenceSetAttribute(wishes.get(), attribute, &value, sizeof value));
   };
-  wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
+  wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspace);
   for (const auto& [attribute, operand] : {std::pair(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, gemm.b),
                                            {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, gemm.a},
                                            {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result},

@@ -21,7 +21,7 @@ fe::DataType_t type_of(DType dtype) {
 /// A cuDNN graph of one operation, whose tensors are declared in the order that a Routine is given them.
 class Operation {
  public:
-  explicit Operation(const std::vector<gpu::Layout>& layouts) : layouts_(layouts) {
+  explicit Operation(const std::vector<gpu::TensorDescriptor>& layouts) : layouts_(layouts) {
     graph_->set_io_data_type(type_of(layouts[0].dtype))
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
@@ -72,14 +72,14 @@ class Operation {
 
  private:
   void describe(fe::graph::Tensor_attributes& tensor) {
-    const gpu::Layout& layout = layouts_[declared_++];
+    const gpu::TensorDescriptor& layout = layouts_[declared_++];
     tensor.set_uid(declared_)
         .set_dim(layout.sizes)
         .set_stride(layout.strides)
         .set_data_type(type_of(layout.dtype));
   }
 
-  const std::vector<gpu::Layout>& layouts_;
+  const std::vector<gpu::TensorDescriptor>& layouts_;
   std::shared_ptr<fe::graph::Graph> graph_ = std::make_shared<fe::graph::Graph>();
   int declared_ = 0;
 };

@@ -74,7 +74,7 @@ std::string compile_kernels(const std::vector<gpu::Kernel>& kernels, int archite
 }
 
 std::vector<cudaKernel_t> load_kernels(const std::vector<gpu::Kernel>& kernels, int architecture) {
-  constexpr int kLeastInBatch = 4;  // Starting the compiler costs about as much as that many.
+  constexpr int kMinInBatch = 4;  // Starting the compiler costs about as much as that many.
   static std::mutex mutex;
   static std::map<int, std::map<std::string, cudaKernel_t>> by_architecture;
   const std::lock_guard lock(mutex);
@@ -85,7 +85,7 @@ std::vector<cudaKernel_t> load_kernels(const std::vector<gpu::Kernel>& kernels, 
     if (!loaded.contains(kernel.name()) && seen.insert(kernel.name()).second) missing.push_back(&kernel);
   }
   std::vector<std::vector<gpu::Kernel>> batches(
-      std::min<int64_t>(available_threads(), ceil_div(count(missing), kLeastInBatch)));
+      std::min<int64_t>(available_threads(), ceil_div(count(missing), kMinInBatch)));
   for (size_t i = 0; i < missing.size(); ++i) batches[i % batches.size()].push_back(*missing[i]);
   std::vector<std::string> images(batches.size());
   parallel_for(count(batches), available_threads(),

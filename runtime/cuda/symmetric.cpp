@@ -8,7 +8,7 @@ namespace {
 
 /// Blocks that spin keep their SMs from compute. These have 2 MiB of loads in flight, which is enough for
 /// NVLink.
-constexpr int kMostSpinningBlocks = 64;
+constexpr int kMaxSpinningBlocks = 64;
 constexpr int kCopyBlocksAnSm = 8;
 
 class CudaDevice : public symmetric::Device {
@@ -24,7 +24,7 @@ class CudaDevice : public symmetric::Device {
                     "count the GPU's multiprocessors");
     const bool spins = !mapped_.some_share_a_gpu();
     const int copy_blocks = kCopyBlocksAnSm * multiprocessors;
-    geometry = {spins ? std::min(kMostSpinningBlocks, multiprocessors) : copy_blocks, copy_blocks,
+    geometry = {spins ? std::min(kMaxSpinningBlocks, multiprocessors) : copy_blocks, copy_blocks,
                 kSymmetricThreads * kernels::symmetric::kVectorBytes, spins};
     check_symmetric(load_symmetric_kernels(), "load the symmetric-memory kernels");
     check_symmetric(cudaStreamCreateWithFlags(&side_stream_, cudaStreamNonBlocking), "create a stream");

@@ -6,11 +6,11 @@
 namespace dtplan::runtime::gpu {
 
 struct BenchOptions {
-  CrewOptions crew;
+  RankPoolOptions pool;
   int ranks = 1;
   TransportKind transport = TransportKind::automatic;  ///< `automatic` is each one that can be had.
   std::vector<MoveKind> collectives;
-  int64_t least_bytes = 1 << 10, most_bytes = 1 << 28;
+  int64_t least_bytes = 1 << 10, max_bytes = 1 << 28;
   int factor = 4;
   bool products = true, copies = true;
 };
@@ -20,9 +20,9 @@ struct BenchOptions {
 BenchReport bench(Driver& driver, const BenchOptions& options);
 
 /// Every rank calls it together.
-std::vector<CollectiveSweep> sweep_collectives(const Seat& seat, TransportKind transport,
+std::vector<CollectiveSweep> sweep_collectives(const RankContext& context, TransportKind transport,
                                                const BenchOptions& options);
 /// On this rank's GPU alone.
-std::vector<KernelTiming> time_kernels(const Seat& seat, const BenchOptions& options);
+std::vector<KernelTiming> time_kernels(const RankContext& context, const BenchOptions& options);
 
 }  // namespace dtplan::runtime::gpu

@@ -93,17 +93,17 @@ Trial trial_of(MoveKind kind, int64_t bytes, const Bootstrap& world) {
 /// collective.
 void record_trial(Recorder& recorder, int index, const Trial& trial, const Lazy& input, Routine& head_start) {
   const auto repeat = [&](int part, Place from, Place to) {
-    std::vector<Call>& calls = recorder.tape().calls;
+    std::vector<Call>& calls = recorder.recording().calls;
     calls.push_back({&head_start, {}, {to}, {}, {index, 0, 0, Stream::communication}});
     for (int call = 0; call < kWarmUps + kRepeats; ++call) {
-      calls.push_back({Bucket{trial.collective},
+      calls.push_back({CollectiveBatch{trial.collective},
                        {from},
                        {to},
                        {},
                        {index, call < kWarmUps ? 0 : part, 0, Stream::communication}});
     }
   };
-  recorder.origin = {index};
+  recorder.site = {index};
   const Lazy output = recorder.copy(broadcast(real(-1, DType::float32), {trial.bytes / kWidth}));
   const Place place = where_is(output).place;
   repeat(1, where_is(input).place, place);
@@ -111,56 +111,57 @@ void record_trial(Recorder& recorder, int index, const Trial& trial, const Lazy&
   const Lazy differs =
       cast(map(Function::bitwise_not, {map(Function::eq, {got, trial.wanted})}), DType::int64);
   const Lazy wrong = recorder.dense(reduce(reshape(differs, {differs->elements()}), {}, {0}));
-  recorder.tape().buffers[where_is(wrong).place.buffer].is_output = true;
-  recorder.tape().downloads.push_back({Array::allocate(wrong->type), where_is(wrong)});
+  recorder.recording().buffers[where_is(wrong).place.buffer].is_output = true;
+  recorder.recording().downloads.push_back({Array::allocate(wrong->type), where_is(wrong)});
   repeat(2, {place.buffer, trial.input_in_place}, {place.buffer, trial.output_in_place});
 }
 
 }  // namespace
 
-std::vector<CollectiveSweep> sweep_collectives(const Seat& seat, TransportKind transport,
+std::vector<CollectiveSweep> sweep_collectives(const RankContext& context, TransportKind transport,
                                                const BenchOptions& options) {
-  Tape tape;
-  Recorder recorder(tape, seat.device);
-  HeadStart head_start(seat.device);
-  const int64_t largest = std::max(options.most_bytes, kWidth * seat.ranks.size());
-  const Lazy input = recorder.dense(inputs_of(seat.ranks.rank(), 1, 0, largest / kWidth));
-  tape.buffers[where_is(input).place.buffer].is_kept = true;
+  CommandBuffer recording;
+  Recorder recorder(recording, context.device);
+  HeadStart head_start(context.device);
+  const int64_t largest = std::max(options.max_bytes, kWidth * context.ranks.size());
+  const Lazy input = recorder.dense(inputs_of(context.ranks.rank(), 1, 0, largest / kWidth));
+  recording.buffers[where_is(input).place.buffer].is_kept = true;
   std::vector<CollectiveSweep> sweeps;
   std::vector<std::string> labels;
   for (const MoveKind kind : options.collectives) {
     CollectiveSweep& sweep = sweeps.emplace_back(CollectiveSweep{kind, to_string(transport), {}});
-    for (int64_t bytes = options.least_bytes; bytes <= options.most_bytes; bytes *= options.factor) {
-      const Trial trial = trial_of(kind, bytes, seat.ranks);
+    for (int64_t bytes = options.least_bytes; bytes <= options.max_bytes; bytes *= options.factor) {
+      const Trial trial = trial_of(kind, bytes, context.ranks);
       record_trial(recorder, count(labels), trial, input, head_start);
       labels.push_back(fmt::format("the {} of {} bytes", to_string(kind), trial.bytes));
       sweep.rows.push_back({trial.bytes, trial.elements, 0, 0, 0});
     }
   }
-  const auto describe = [&](const Origin& origin) {
-    return origin.command < 0 ? "filling the input" : labels[origin.command];
+  const auto describe = [&](const CallSite& site) {
+    return site.command < 0 ? "filling the input" : labels[site.command];
   };
-  Player player(tape, seat.device, {seat.ranks.rank(), seat.timeout, seat.has_failed, describe});
-  player.rehearse();
-  const Link link = seat.connect(transport, {seat.ranks.everyone()}, largest);
+  Replayer replayer(recording, context.device,
+                    {context.ranks.rank(), context.timeout, context.has_failed, describe});
+  replayer.rehearse();
+  const Link link = context.connect(transport, {context.ranks.everyone()}, largest);
   std::map<std::pair<int, int>, std::vector<Nanoseconds>> times;
   for (int pass = 0; pass < kPasses; ++pass) {
-    seat.barrier("timing");
-    player.play(*link, Player::Pass::profiled);
-    for (const auto& [origin, start, duration] : player.spans())
-      times[{origin.command, origin.collective}].push_back(duration / kRepeats);
+    context.barrier("timing");
+    replayer.play(*link, Replayer::Pass::profiled);
+    for (const auto& [site, start, duration] : replayer.spans())
+      times[{site.command, site.collective}].push_back(duration / kRepeats);
   }
-  player.collect();
+  replayer.collect();
   const auto total = [&](int64_t mine) {
-    const std::vector<int64_t> all = seat.from_all(mine, "gathering the times");
+    const std::vector<int64_t> all = context.from_all(mine, "gathering the times");
     return std::accumulate(all.begin(), all.end(), int64_t{0});
   };
   int index = 0;
   for (CollectiveSweep& sweep : sweeps) {
     for (CollectiveSweep::Row& row : sweep.rows) {
-      row.time = total(median_of(times.at({index, 1}))) / seat.ranks.size();
-      row.time_in_place = total(median_of(times.at({index, 2}))) / seat.ranks.size();
-      row.wrong = total(cpu::numbers_of<int64_t>(tape.downloads[index++].host)[0]);
+      row.time = total(median_of(times.at({index, 1}))) / context.ranks.size();
+      row.time_in_place = total(median_of(times.at({index, 2}))) / context.ranks.size();
+      row.wrong = total(cpu::numbers_of<int64_t>(recording.downloads[index++].host)[0]);
     }
   }
   return sweeps;

@@ -8,7 +8,7 @@
 namespace dtplan::runtime::gpu {
 namespace {
 
-constexpr int kRepeats = 5;
+constexpr int kKernelRepeats = 5;
 constexpr int kRounds = 7;
 constexpr int64_t kRows = 32768;  // Enough that the tensors dwarf the GPU's cache.
 
@@ -112,47 +112,47 @@ int64_t traffic_of(const Graph& graph) {
   return bytes;
 }
 
-/// The op and its baseline take turns on one tape, so that both see the same clocks.
-KernelTiming time_sample(const Seat& seat, const Sample& sample) {
+/// The op and its baseline take turns on one command buffer, so that both see the same clocks.
+KernelTiming time_sample(const RankContext& context, const Sample& sample) {
   const Plan plan = plan_of(sample);
-  Tape tape;
-  record(tape, seat.device, plan, lower(plan), 0, nullptr, 0);
+  CommandBuffer recording;
+  record(recording, context.device, plan, lower(plan), 0, nullptr, 0);
   std::vector<Call> own;
-  for (Call& call : tape.calls) {
-    if (call.origin.command == Origin::kSetUp) continue;
-    call.origin = {0};
+  for (Call& call : recording.calls) {
+    if (call.site.command == CallSite::kSetUp) continue;
+    call.site = {0};
     own.push_back(call);
   }
   KernelTiming timing{sample.name, sample.is_product, static_cast<double>(traffic_of(plan.graph())), 0, 0};
-  std::unique_ptr<Routine> baseline = std::make_unique<Copy>(seat.device);
+  std::unique_ptr<Routine> baseline = std::make_unique<Copy>(context.device);
   Call other = own.back();
   if (sample.is_product) {
-    for (const auto& [work, routine] : tape.routines) {
+    for (const auto& [work, routine] : recording.routines) {
       const auto* gemm = std::get_if<Gemm>(&work);
       if (gemm == nullptr) continue;
-      baseline = seat.device.prepare_baseline(*gemm);
+      baseline = context.device.prepare_baseline(*gemm);
       timing.work = 2 * static_cast<double>(gemm->batches * gemm->m * gemm->n) * static_cast<double>(gemm->k);
     }
   } else {
-    other.reads = {{count(tape.buffers), 0}};
-    other.writes = {{count(tape.buffers) + 1, 0}};
-    tape.buffers.insert(tape.buffers.end(), 2, {traffic_of(plan.graph()) / 2, true});
+    other.reads = {{count(recording.buffers), 0}};
+    other.writes = {{count(recording.buffers) + 1, 0}};
+    recording.buffers.insert(recording.buffers.end(), 2, {traffic_of(plan.graph()) / 2, true});
   }
   other.work = baseline.get();
-  other.origin = {1};
+  other.site = {1};
   for (int round = 0; round < kRounds; ++round) {
-    tape.calls.insert(tape.calls.end(), kRepeats, other);
-    for (int repeat = 0; repeat < kRepeats; ++repeat)
-      tape.calls.insert(tape.calls.end(), own.begin(), own.end());
+    recording.calls.insert(recording.calls.end(), kKernelRepeats, other);
+    for (int repeat = 0; repeat < kKernelRepeats; ++repeat)
+      recording.calls.insert(recording.calls.end(), own.begin(), own.end());
   }
-  Player player(tape, seat.device,
-                {0, seat.timeout, seat.has_failed, [&](const Origin&) { return sample.name; }});
-  player.rehearse();
-  StandIn alone(seat.device);
-  player.play(alone, Player::Pass::profiled);
+  Replayer replayer(recording, context.device,
+                    {0, context.timeout, context.has_failed, [&](const CallSite&) { return sample.name; }});
+  replayer.rehearse();
+  LoopbackTransport alone(context.device);
+  replayer.play(alone, Replayer::Pass::profiled);
   std::array<std::vector<Nanoseconds>, 2> times;
-  for (const Player::Span& span : player.spans())
-    times.at(span.origin.command).push_back(span.duration / kRepeats);
+  for (const Replayer::Span& span : replayer.spans())
+    times.at(span.site.command).push_back(span.duration / kKernelRepeats);
   times[0].erase(times[0].begin());  // The call as it was recorded, which ran once.
   timing.time = median_of(times[0]);
   timing.baseline = median_of(times[1]);
@@ -161,12 +161,12 @@ KernelTiming time_sample(const Seat& seat, const Sample& sample) {
 
 }  // namespace
 
-std::vector<KernelTiming> time_kernels(const Seat& seat, const BenchOptions& options) {
+std::vector<KernelTiming> time_kernels(const RankContext& context, const BenchOptions& options) {
   std::vector<KernelTiming> timings;
   for (const auto& [is_wanted, samples] :
        {std::pair(options.copies, copy_bound_samples()), {options.products, product_samples()}}) {
     for (const Sample& sample : samples) {
-      if (is_wanted) timings.push_back(time_sample(seat, sample));
+      if (is_wanted) timings.push_back(time_sample(context, sample));
     }
   }
   return timings;

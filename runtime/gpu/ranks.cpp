@@ -14,11 +14,11 @@
 namespace dtplan::runtime::gpu {
 namespace {
 
-std::string describe(const Plan& plan, const Program& program, const Origin& origin) {
-  if (origin.command == Origin::kSetUp) return "seeding the inputs";
-  std::string step = describe_instruction(plan, origin.command);
-  if (origin.collective < 0) return step;
-  const Move& move = program.commands[origin.command].collectives.at(origin.collective).move;
+std::string describe(const Plan& plan, const Program& program, const CallSite& site) {
+  if (site.command == CallSite::kSetUp) return "seeding the inputs";
+  std::string step = describe_instruction(plan, site.command);
+  if (site.collective < 0) return step;
+  const Move& move = program.commands[site.command].collectives.at(site.collective).move;
   return fmt::format("the {} of {}", to_string(move, plan.mesh), step);
 }
 
@@ -33,10 +33,10 @@ std::vector<Group> groups_of(const Plan& plan, const Program& program, int rank)
   return groups;
 }
 
-int64_t largest_input(const Tape& tape) {
+int64_t largest_input(const CommandBuffer& recording) {
   int64_t largest = 0;
-  for (const Call& call : tape.calls) {
-    if (const auto* bucket = std::get_if<Bucket>(&call.work)) {
+  for (const Call& call : recording.calls) {
+    if (const auto* bucket = std::get_if<CollectiveBatch>(&call.work)) {
       for (const Collective& collective : *bucket) largest = std::max(largest, collective.input_bytes());
     }
     if (const auto* rows = std::get_if<RowExchange>(&call.work))
@@ -45,10 +45,11 @@ int64_t largest_input(const Tape& tape) {
   return largest;
 }
 
-std::vector<TimedSpan> from_all(const Seat& seat, const std::vector<TimedSpan>& mine) {
+std::vector<TimedSpan> from_all(const RankContext& context, const std::vector<TimedSpan>& mine) {
   const std::string bytes(reinterpret_cast<const char*>(mine.data()), mine.size() * sizeof(TimedSpan));
   std::vector<TimedSpan> all;
-  for (const std::string& part : seat.ranks.all_gather(seat.ranks.everyone(), bytes, "gathering the times")) {
+  for (const std::string& part :
+       context.ranks.all_gather(context.ranks.everyone(), bytes, "gathering the times")) {
     for (size_t offset = 0; offset < part.size(); offset += sizeof(TimedSpan))
       std::memcpy(&all.emplace_back(), part.data() + offset, sizeof(TimedSpan));
   }
@@ -56,21 +57,23 @@ std::vector<TimedSpan> from_all(const Seat& seat, const std::vector<TimedSpan>& 
 }
 
 /// The step is timed bare, since events between its ops slow it, and then again with them.
-GpuMeasurement measure(const Seat& seat, int rank, const Tape& tape, Player& player, Transport& transport,
-                       int steps) {
+GpuMeasurement measure(const RankContext& context, int rank, const CommandBuffer& recording,
+                       Replayer& replayer, Transport& transport, int steps) {
   const auto most = [&](int64_t mine) {
-    return std::ranges::max(seat.from_all(mine, "gathering the times"));
+    return std::ranges::max(context.from_all(mine, "gathering the times"));
   };
   GpuMeasurement measured;
-  measured.device = seat.device.name();
-  measured.ranks = seat.ranks.size();
-  measured.gpus = seat.gpus;
+  measured.device = context.device.name();
+  measured.ranks = context.ranks.size();
+  measured.gpus = context.gpus;
   measured.timed_steps = steps;
-  measured.tensor_bytes = most(player.arena_size().tensors);
-  measured.live_bytes = most(player.arena_size().live);
-  measured.arena_bytes = most(player.arena_size().bytes);
-  for (const Call& call : tape.calls) {
-    const int runs = call.origin.command == Origin::kSetUp ? 0 : call.origin.is_once ? 1 : tape.microbatches;
+  measured.tensor_bytes = most(replayer.arena_size().tensors);
+  measured.live_bytes = most(replayer.arena_size().live);
+  measured.arena_bytes = most(replayer.arena_size().bytes);
+  for (const Call& call : recording.calls) {
+    const int runs = call.site.command == CallSite::kSetUp ? 0
+                     : call.site.is_once                   ? 1
+                                                           : recording.microbatches;
     measured.launches += runs;
     if (std::holds_alternative<HostStep>(call.work)) measured.host_steps += runs;
   }
@@ -80,23 +83,23 @@ GpuMeasurement measure(const Seat& seat, int rank, const Tape& tape, Player& pla
   // Gathering a step's time starts the next on all ranks together.
   std::vector<Nanoseconds> times;
   for (int step = 0; step <= steps; ++step)
-    times.push_back(most(player.play(transport, Player::Pass::plain)));
+    times.push_back(most(replayer.play(transport, Replayer::Pass::plain)));
   times.erase(times.begin());
   measured.step_time = median_of(times);
-  std::vector<std::vector<Player::Span>> passes;
+  std::vector<std::vector<Replayer::Span>> passes;
   for (int step = 0; step < steps; ++step) {
-    seat.barrier("timing");
-    player.play(transport, Player::Pass::profiled);
-    passes.push_back(player.spans());
+    context.barrier("timing");
+    replayer.play(transport, Replayer::Pass::profiled);
+    passes.push_back(replayer.spans());
   }
   for (size_t index = 0; index < passes[0].size(); ++index) {
     times.clear();
-    for (const std::vector<Player::Span>& pass : passes) times.push_back(pass[index].duration);
-    const auto& [origin, start, duration] = passes.back()[index];
-    measured.spans.push_back({rank, origin.command, origin.collective, origin.bytes,
-                              origin.stream == Stream::network, median_of(times), start, duration});
+    for (const std::vector<Replayer::Span>& pass : passes) times.push_back(pass[index].duration);
+    const auto& [site, start, duration] = passes.back()[index];
+    measured.spans.push_back({rank, site.command, site.collective, site.bytes, site.stream == Stream::network,
+                              median_of(times), start, duration});
   }
-  measured.spans = from_all(seat, measured.spans);
+  measured.spans = from_all(context, measured.spans);
   return measured;
 }
 
@@ -106,9 +109,9 @@ int64_t still_to_come(const Summary& summary, bool opens_nccl) {
   return summary.overhead(Overhead::workspaces) + (opens_nccl ? summary.overhead(Overhead::nccl) : 0);
 }
 
-Watch watch_for(const Seat& seat, const Plan& plan, const Program& program, int rank) {
-  return {rank, seat.timeout, seat.has_failed,
-          [&](const Origin& origin) { return describe(plan, program, origin); }};
+Watch watch_for(const RankContext& context, const Plan& plan, const Program& program, int rank) {
+  return {rank, context.timeout, context.has_failed,
+          [&](const CallSite& site) { return describe(plan, program, site); }};
 }
 
 std::vector<Array> seeded_shards(const Plan& plan, GpuBackend& backend, uint64_t seed) {
@@ -124,16 +127,16 @@ std::vector<Array> seeded_shards(const Plan& plan, GpuBackend& backend, uint64_t
 
 }  // namespace
 
-RankResult record(Tape& tape, Device& device, const Plan& plan, const Program& program, int rank,
-                  const std::vector<Array>* inputs, uint64_t seed, const Observer& observer) {
-  GpuBackend backend(plan, program, rank, tape, device);
+RankResult record(CommandBuffer& recording, Device& device, const Plan& plan, const Program& program,
+                  int rank, const std::vector<Array>* inputs, uint64_t seed, const Observer& observer) {
+  GpuBackend backend(plan, program, rank, recording, device);
   backend.leaves_outputs_on_device = inputs == nullptr;
-  tape.microbatches = plan.graph().microbatches;
-  RankResult result =
-      execute(plan, program, rank, backend,
-              inputs != nullptr ? cpu::deal_inputs(plan, *inputs, rank) : seeded_shards(plan, backend, seed),
-              seed, observer);
-  tape.update_in_place();
+  recording.microbatches = plan.graph().microbatches;
+  RankResult result = execute(
+      plan, program, rank, backend,
+      inputs != nullptr ? cpu::scatter_inputs(plan, *inputs, rank) : seeded_shards(plan, backend, seed), seed,
+      observer);
+  recording.update_in_place();
   return result;
 }
 
@@ -141,30 +144,31 @@ GpuRun run_on_gpus(Driver& driver, const Plan& plan, const Program& program, con
                    const RunOptions& options, const Observer& observer) {
   GpuRun run;
   run.results.ranks.resize(plan.mesh.rank_count());
-  on_every_rank(driver, plan.mesh.rank_count(), options.crew, [&](const Seat& seat) {
-    const int rank = seat.ranks.rank();
-    if (const std::string complaint = split_node_complaint(plan, seat.nodes); !complaint.empty())
+  on_every_rank(driver, plan.mesh.rank_count(), options.pool, [&](const RankContext& context) {
+    const int rank = context.ranks.rank();
+    if (const std::string complaint = split_node_complaint(plan, context.nodes); !complaint.empty())
       throw InputError("{}", complaint);
     const std::vector<Group> groups = groups_of(plan, program, rank);
-    const TransportKind kind = seat.choose(options.transport);
-    Tape tape;
-    tape.uses_network_stream = kind == TransportKind::nccl && seat.overlaps_communicators;
-    run.results.ranks[rank] = record(tape, seat.device, plan, program, rank, inputs, options.seed, observer);
-    Player player(tape, seat.device, watch_for(seat, plan, program, rank),
-                  still_to_come(program.summary, kind == TransportKind::nccl));
-    player.rehearse();
-    const Link link = seat.connect(kind, groups, largest_input(tape));
-    seat.barrier("start-up");
-    const Nanoseconds first_step = player.play(*link, Player::Pass::checked);
-    player.collect();
-    for (const Tape::Routed& routed : tape.routed)
-      run.results.ranks[rank].bytes_received[routed.origin.command] += routed.bytes_received;
-    GpuMeasurement measured = measure(seat, rank, tape, player, *link, options.timed_steps);
-    seat.barrier("the end of the run");  // Freeing memory can wait for a whole GPU.
-    if (rank > 0 && options.crew.world == nullptr) return;
+    const TransportKind kind = context.choose(options.transport);
+    CommandBuffer recording;
+    recording.uses_network_stream = kind == TransportKind::nccl && context.overlaps_communicators;
+    run.results.ranks[rank] =
+        record(recording, context.device, plan, program, rank, inputs, options.seed, observer);
+    Replayer replayer(recording, context.device, watch_for(context, plan, program, rank),
+                      still_to_come(program.summary, kind == TransportKind::nccl));
+    replayer.rehearse();
+    const Link link = context.connect(kind, groups, largest_input(recording));
+    context.barrier("start-up");
+    const Nanoseconds first_step = replayer.play(*link, Replayer::Pass::checked);
+    replayer.collect();
+    for (const CommandBuffer::Routed& routed : recording.routed)
+      run.results.ranks[rank].bytes_received[routed.site.command] += routed.bytes_received;
+    GpuMeasurement measured = measure(context, rank, recording, replayer, *link, options.timed_steps);
+    context.barrier("the end of the run");  // Freeing memory can wait for a whole GPU.
+    if (rank > 0 && options.pool.world == nullptr) return;
     run.results.wall_time = first_step;
     run.measurement = std::move(measured);
-    run.measurement.nodes = seat.node_count();
+    run.measurement.nodes = context.node_count();
     run.measurement.planned_nodes = planned_nodes(plan);
     run.measurement.transport = groups.empty() ? "none" : to_string(kind);
   });
@@ -174,14 +178,14 @@ GpuRun run_on_gpus(Driver& driver, const Plan& plan, const Program& program, con
 GpuMeasurement replay_rank(Driver& driver, const Plan& plan, const Program& program, int rank,
                            const RunOptions& options) {
   GpuMeasurement measured;
-  on_every_rank(driver, 1, options.crew, [&](const Seat& seat) {
-    Tape tape;
-    tape.uses_network_stream = true;
-    record(tape, seat.device, plan, program, rank, nullptr, options.seed);
-    Player player(tape, seat.device, watch_for(seat, plan, program, rank),
-                  still_to_come(program.summary, false));
-    StandIn alone(seat.device);
-    measured = measure(seat, rank, tape, player, alone, options.timed_steps);
+  on_every_rank(driver, 1, options.pool, [&](const RankContext& context) {
+    CommandBuffer recording;
+    recording.uses_network_stream = true;
+    record(recording, context.device, plan, program, rank, nullptr, options.seed);
+    Replayer replayer(recording, context.device, watch_for(context, plan, program, rank),
+                      still_to_come(program.summary, false));
+    LoopbackTransport alone(context.device);
+    measured = measure(context, rank, recording, replayer, alone, options.timed_steps);
   });
   measured.transport = "none";
   measured.replayed_rank = rank;

@@ -10,7 +10,7 @@
 namespace dtplan::runtime::gpu {
 
 struct RunOptions {
-  CrewOptions crew;
+  RankPoolOptions pool;
   TransportKind transport = TransportKind::automatic;
   int timed_steps = 0;
   uint64_t seed = 0;
@@ -31,8 +31,8 @@ GpuMeasurement replay_rank(Driver& driver, const Plan& plan, const Program& prog
                            const RunOptions& options);
 
 /// Records a rank's step. The result's outputs are filled in by a Player.
-RankResult record(Tape& tape, Device& device, const Plan& plan, const Program& program, int rank,
-                  const std::vector<Array>* inputs, uint64_t seed, const Observer& observer = {});
+RankResult record(CommandBuffer& recording, Device& device, const Plan& plan, const Program& program,
+                  int rank, const std::vector<Array>* inputs, uint64_t seed, const Observer& observer = {});
 
 template <class Number>
 Number median_of(std::vector<Number> numbers) {

@@ -32,7 +32,7 @@ void note_sizes(std::map<int, int64_t>& sizes, const Labels& labels, const Shape
 
 }  // namespace
 
-BatchedProduct as_batched_product(const prim::Contract& contract, const Shape& lhs, const Shape& rhs) {
+BatchedMatmul as_batched_matmul(const prim::Contract& contract, const Shape& lhs, const Shape& rhs) {
   std::map<int, int64_t> sizes;
   note_sizes(sizes, contract.lhs, lhs);
   note_sizes(sizes, contract.rhs, rhs);

@@ -7,7 +7,7 @@
 namespace dtplan::runtime {
 
 /// Any two-operand einsum is [batches, m, k] by [batches, k, n], once its dims are in order.
-struct BatchedProduct {
+struct BatchedMatmul {
   int64_t batches, m, n, k;
   std::vector<int> lhs_order, rhs_order;  ///< The transposes that put the operands so.
   Shape product_shape;                    ///< [batches, m, n], with the dims of each apart again.
@@ -15,6 +15,6 @@ struct BatchedProduct {
 };
 
 /// Throws if the shapes give one label two sizes.
-BatchedProduct as_batched_product(const prim::Contract& contract, const Shape& lhs, const Shape& rhs);
+BatchedMatmul as_batched_matmul(const prim::Contract& contract, const Shape& lhs, const Shape& rhs);
 
 }  // namespace dtplan::runtime

@@ -94,8 +94,9 @@ double host_bytes_to_run(const Plan& plan, const Program& program) {
     const ShardedBody* sharded = program.commands[index].sharded.get();
     if (sharded == nullptr || !seen.insert(sharded).second) continue;
     const Body& body = plan.graph().nodes[plan.instructions[index].as<Instruction::Op>()->node].body();
-    for (size_t value = 0; value < body.steps.size(); ++value) {
-      const Shape local = local_shape(body.steps[value].type.shape, sharded->values[value].made, plan.mesh);
+    for (size_t value = 0; value < body.equations.size(); ++value) {
+      const Shape local =
+          local_shape(body.equations[value].type.shape, sharded->values[value].made, plan.mesh);
       largest_inner = std::max(largest_inner, static_cast<double>(element_count(local)));
     }
   }

@@ -61,7 +61,7 @@ Array reduced_shard(const std::vector<Array>& shards, const Placement& placement
 
 }  // namespace
 
-Array deal(const Array& whole, const Placement& placement, const Mesh& mesh, int rank) {
+Array scatter_shard(const Array& whole, const Placement& placement, const Mesh& mesh, int rank) {
   if (!takes_part(placement, mesh, rank)) return {};
   const cpu::Selection selection = cpu::global_selection({whole.shape(), placement, mesh, rank});
   Array shard = cpu::take(whole, selection);

@@ -10,7 +10,7 @@ namespace dtplan::runtime {
 
 /// A copy of one rank's shard. A partial is dealt in unequal parts of both signs, since equal parts hide most
 /// wrong rules.
-Array deal(const Array& whole, const Placement& placement, const Mesh& mesh, int rank);
+Array scatter_shard(const Array& whole, const Placement& placement, const Mesh& mesh, int rank);
 
 /// The whole tensor from every rank's shard, once for each replica, so that all of them can be checked.
 std::vector<Array> assemble(const std::vector<Array>& shards, const Shape& shape, const Placement& placement,

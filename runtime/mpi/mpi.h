@@ -11,7 +11,7 @@
 namespace dtplan::runtime::mpi {
 
 /// This process's place in the job. One thread at a time may use it, but any may call abort().
-class World : public cpu::Transport {
+class World : public Messenger {
  public:
   World(Library& library, Nanoseconds timeout) : library_(library), timeout_(timeout) {}
   ~World() override;

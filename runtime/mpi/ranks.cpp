@@ -47,7 +47,7 @@ cpu::MeshRun run_as_rank(World& world, const Plan& plan, const Program& program,
   const std::string complaint = split_node_complaint(plan, nodes_of_ranks(world, world.local_rank()));
   if (!complaint.empty() && world.rank() == 0) spdlog::warn("on GPUs this would be refused: {}", complaint);
   cpu::load_libraries(plan);
-  std::vector<Array> shards = cpu::deal_inputs(plan, inputs, world.rank());
+  std::vector<Array> shards = cpu::scatter_inputs(plan, inputs, world.rank());
   const std::unique_ptr<cpu::Collectives> collectives =
       options.symmetric ? symmetric_collectives(world, cpu::largest_message(plan, program), options.timeout)
                         : cpu::collectives_over(world);

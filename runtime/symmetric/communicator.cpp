@@ -66,11 +66,11 @@ bool Communicator::holds(const std::byte* data, int64_t bytes) const {
          offset <= device_->heap_bytes - bytes;
 }
 
-Communicator::Grid Communicator::grid_for(int64_t bytes, int most_blocks) const {
+Communicator::Grid Communicator::grid_for(int64_t bytes, int max_blocks) const {
   const int least_tile = device_->geometry.least_tile_bytes;
   const int64_t least_tiles = ceil_div(bytes, least_tile);
-  const int64_t scale = std::clamp<int64_t>(ceil_div(least_tiles, most_blocks), 1, kernel::kLoadsInFlight);
-  return {static_cast<int>(std::clamp<int64_t>(ceil_div(least_tiles, scale), 1, most_blocks)),
+  const int64_t scale = std::clamp<int64_t>(ceil_div(least_tiles, max_blocks), 1, kernel::kLoadsInFlight);
+  return {static_cast<int>(std::clamp<int64_t>(ceil_div(least_tiles, scale), 1, max_blocks)),
           static_cast<int>(scale * least_tile)};
 }
 
@@ -120,7 +120,7 @@ void Communicator::copy(std::string_view operation, std::byte* to, Span from, ui
                         uint64_t value) {
   const int64_t bytes = to == from.data ? 0 : from.bytes;
   if (bytes == 0 && signal == nullptr) return;
-  const Grid grid = grid_for(bytes, device_->geometry.most_copy_blocks);
+  const Grid grid = grid_for(bytes, device_->geometry.max_copy_blocks);
   device_->launch(context_for(operation, {rank()}),
                   kernel::Copy{to, from.data, bytes, grid.tile_bytes, signal, value}, grid.blocks);
 }

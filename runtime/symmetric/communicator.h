@@ -106,7 +106,7 @@ class Communicator {
     int blocks, tile_bytes;
   };
 
-  Grid grid_for(int64_t bytes, int most_blocks) const;
+  Grid grid_for(int64_t bytes, int max_blocks) const;
   kernel::Context context_for(std::string_view operation, const Group& group);
   void run_collective(kernel::Context context, const Kernel& kernel, int blocks);
 

@@ -17,8 +17,8 @@ using Kernel = std::variant<kernel::Copy, kernel::AwaitSignal, kernel::Exchange,
 
 /// How a device's kernels are laid out, and where its ranks meet.
 struct Geometry {
-  int most_blocks;       ///< Of a collective. If they spin, they should leave room for other work.
-  int most_copy_blocks;  ///< Of a put, a get or a copy into the heap.
+  int max_blocks;        ///< Of a collective. If they spin, they should leave room for other work.
+  int max_copy_blocks;   ///< Of a put, a get or a copy into the heap.
   int least_tile_bytes;  ///< A message gets a block for each of these, up to those limits.
   /// Whether kernels wait for their peers themselves. If not, the host waits between launches, which is
   /// slower but cannot deadlock when ranks share a device.

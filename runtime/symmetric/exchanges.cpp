@@ -27,14 +27,14 @@ std::vector<Span> merged(std::vector<Span> spans) {
 void Communicator::pull(const kernel::Context& context, kernel::Exchange& exchange) {
   int64_t bytes = 0;
   for (int member = 0; member < context.team.size; ++member) bytes += exchange.pieces[member].bytes;
-  exchange.tile_bytes = grid_for(bytes, device_->geometry.most_blocks).tile_bytes;
+  exchange.tile_bytes = grid_for(bytes, device_->geometry.max_blocks).tile_bytes;
   for (int member = 0; member < context.team.size; ++member) {
     exchange.first_tiles[member] = exchange.tiles;
     exchange.tiles += kernel::tiles_in(exchange.pieces[member].bytes, exchange.tile_bytes);
   }
   // Even the smallest pieces get a block each, so that their round trips overlap.
   run_collective(context, exchange,
-                 static_cast<int>(std::clamp<int64_t>(exchange.tiles, 1, device_->geometry.most_blocks)));
+                 static_cast<int>(std::clamp<int64_t>(exchange.tiles, 1, device_->geometry.max_blocks)));
 }
 
 void Communicator::barrier(const Group& group) {
@@ -117,27 +117,27 @@ void Communicator::exchange(const Group& group, const std::vector<Span>& sends,
 
 void Communicator::exchange_rows(std::string_view operation, const Group& group, Form form, Rows in, Rows out,
                                  const int64_t* in_splits, int64_t* out_splits, int experts, int64_t align) {
-  constexpr int64_t kMostRows = int64_t{1} << 48;  // Sums of a table of these cannot wrap around.
+  constexpr int64_t kMaxRows = int64_t{1} << 48;  // Sums of a table of these cannot wrap around.
   const kernel::Context context = context_for(operation, group);
-  const int most_experts = std::min(kernel::kMaxExperts, kernel::kMaxChunks / count(group));
-  if (experts < 1 || experts > most_experts) {
+  const int max_experts = std::min(kernel::kMaxExperts, kernel::kMaxChunks / count(group));
+  if (experts < 1 || experts > max_experts) {
     throw InputError("{} has {} experts a rank, and {} ranks can have from 1 to {}", operation, experts,
-                     group.size(), most_experts);
+                     group.size(), max_experts);
   }
-  if (align < 1 || align > kMostRows) throw InputError("{} cannot align to {} rows", operation, align);
+  if (align < 1 || align > kMaxRows) throw InputError("{} cannot align to {} rows", operation, align);
   if (in.row_bytes != out.row_bytes) {
     throw InputError("{} has input rows of {} bytes, and output rows of {}", operation, in.row_bytes,
                      out.row_bytes);
   }
-  if (std::min({in.count, out.count, in.row_bytes}) < 0 || in.count > kMostRows)
+  if (std::min({in.count, out.count, in.row_bytes}) < 0 || in.count > kMaxRows)
     throw InputError("{} cannot move {} rows of {} bytes into {}", operation, in.count, in.row_bytes,
                      out.count);
   Scratch scratch(*this);
   const Span target{out.data, checked_mul(out.count, out.row_bytes)};
   const int64_t offset = stage({in.data, checked_mul(in.count, in.row_bytes)}, target, scratch);
   // Only the device knows how much arrives, so the grid is sized for a full output.
-  const Grid grid = grid_for(target.bytes, device_->geometry.most_blocks);
-  const int blocks = std::max(grid.blocks, std::min(count(group) * experts, device_->geometry.most_blocks));
+  const Grid grid = grid_for(target.bytes, device_->geometry.max_blocks);
+  const int blocks = std::max(grid.blocks, std::min(count(group) * experts, device_->geometry.max_blocks));
   run_collective(context,
                  kernel::VariableExchange{form, experts, align, in.row_bytes, offset, in.count, out.data,
                                           out.count, in_splits, out_splits, grid.tile_bytes},

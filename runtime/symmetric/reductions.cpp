@@ -9,7 +9,7 @@ namespace {
 
 /// One shot reads the message from every member, and two shots read it twice but meet twice. This is about
 /// what NVLink carries during one more launch and meeting.
-constexpr int64_t kMostExtraBytesOfOneShot = int64_t{1} << 20;
+constexpr int64_t kMaxExtraBytesOfOneShot = int64_t{1} << 20;
 
 Span span_of(const Tile& tile, DType dtype) {
   if (tile.rows < 0 || tile.columns < 0 || (tile.rows > 1 && tile.stride < tile.columns))
@@ -48,7 +48,7 @@ void Communicator::reduce(const kernel::Context& context, const kernel::TileAddr
   }
   const Geometry& geometry = device_->geometry;
   const int64_t blocks = ceil_div(tile.rows * tile.columns * size, geometry.least_tile_bytes);
-  run_collective(context, kernel, static_cast<int>(std::clamp<int64_t>(blocks, 1, geometry.most_blocks)));
+  run_collective(context, kernel, static_cast<int>(std::clamp<int64_t>(blocks, 1, geometry.max_blocks)));
 }
 
 void Communicator::tile_reduce(const Group& group, Tile in, Tile out, int root, DType dtype,
@@ -107,7 +107,7 @@ void Communicator::all_reduce(const Group& group, const std::byte* in, std::byte
   const int members = count(group), size = size_of(dtype);
   const Span whole = span_of(in, elements, dtype);
   if (shots == Shots::automatic)
-    shots = whole.bytes * (members - 2) <= kMostExtraBytesOfOneShot ? Shots::one : Shots::two;
+    shots = whole.bytes * (members - 2) <= kMaxExtraBytesOfOneShot ? Shots::one : Shots::two;
   Scratch scratch(*this);
   if (shots == Shots::one)
     return reduce(context, one_row(stage(whole, {out, whole.bytes}, scratch), out, elements), dtype,

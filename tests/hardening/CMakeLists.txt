@@ -28,7 +28,7 @@ add_compile_options(${sanitizers} -gline-tables-only -ffp-contract=off)
 add_link_options(${sanitizers})
 add_library(dtplan_checked STATIC ${sources})
 target_include_directories(dtplan_checked PUBLIC ${root})
-target_compile_definitions(dtplan_checked PUBLIC _GLIBCXX_ASSERTIONS DTPLAN_BLAS_LIBRARY="" DTPLAN_MODULE_DIR="")
+target_compile_definitions(dtplan_checked PUBLIC _GLIBCXX_ASSERTIONS ZLIB_CONST DTPLAN_BLAS_LIBRARY="" DTPLAN_MODULE_DIR="")
 target_link_libraries(dtplan_checked PUBLIC
   fmt::fmt spdlog::spdlog nlohmann_json::nlohmann_json simdjson::simdjson dtplan_minizip Threads::Threads ${CMAKE_DL_LIBS})
 dtplan_unity_build(dtplan_checked)

@@ -57,4 +57,6 @@ class ScratchFolder {
   std::filesystem::path path_;
 };
 
+inline const std::vector<std::string> kNoFailures;
+
 }  // namespace dtplan::test

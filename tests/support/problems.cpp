@@ -10,19 +10,19 @@ Table random_table(Dice& dice, int rows, int columns, int bound) {
   return Table::filled(rows, columns, [&](int, int) { return dice.below(bound); });
 }
 
-Problem random_problem(Dice& dice, int nodes, int most_states, int edges) {
+Problem random_problem(Dice& dice, int nodes, int max_states, int edges) {
   Problem problem;
-  problem.moments = 6;
-  for (int node = 0; node < nodes; ++node) problem.add_node(dice.between(1, most_states));
+  problem.time_steps = 6;
+  for (int node = 0; node < nodes; ++node) problem.add_node(dice.between(1, max_states));
   const auto term = [&](int row, int column) {
     const int rows = row == Term::kUnary ? 1 : problem.state_counts[row];
     return Term{row, column, problem.add_table(random_table(dice, rows, problem.state_counts[column], 100))};
   };
   for (int node = 0; node < nodes; ++node) {
     problem.costs.push_back(term(Term::kUnary, node));
-    const int begin = dice.below(problem.moments);
+    const int begin = dice.below(problem.time_steps);
     problem.usages.push_back({term(dice.below(3) == 0 ? dice.below(nodes) : Term::kUnary, node), begin,
-                              dice.between(begin, problem.moments)});
+                              dice.between(begin, problem.time_steps)});
   }
   for (int edge = 0; edge < edges; ++edge) {
     const int row = dice.below(nodes);

@@ -11,7 +11,7 @@ namespace dtplan::test {
 
 solver::Table random_table(Dice& dice, int rows, int columns, int bound);
 /// Values are below 100. Edges may repeat or be loops, and some usages involve two nodes.
-solver::Problem random_problem(Dice& dice, int nodes, int most_states, int edges);
+solver::Problem random_problem(Dice& dice, int nodes, int max_states, int edges);
 /// Some edges come to tie one node to the other, and some lose pairs at random.
 void prohibit_some_pairs(Dice& dice, solver::Problem& problem);
 solver::Choice random_states(Dice& dice, const solver::Problem& problem);

@@ -174,14 +174,14 @@ DecoderLayer layer_of(ConfigKeys& keys, const Family& family, const DecoderConfi
 }
 
 void read_sizes(ConfigKeys& keys, const Family& family, DecoderConfig& config) {
-  constexpr int64_t kMostLayers = 10000;
+  constexpr int64_t kMaxLayers = 10000;
   config.vocabulary = keys.size("vocab_size");
   config.width = keys.size("hidden_size");
   config.positions = keys.size_or("max_position_embeddings", family.positions);
   if (family.has_experts())
     config.experts_a_token = keys.size_or("num_experts_per_tok", family.is("qwen") ? 8 : 2);
   const int64_t layers = keys.size("num_hidden_layers");
-  if (layers > kMostLayers) keys["num_hidden_layers"].fail("{} is over the limit of {}", layers, kMostLayers);
+  if (layers > kMaxLayers) keys["num_hidden_layers"].fail("{} is over the limit of {}", layers, kMaxLayers);
   for (int index = 0; index < layers; ++index) config.layers.push_back(layer_of(keys, family, config, index));
 
   const int64_t heads = config.layers[0].heads;

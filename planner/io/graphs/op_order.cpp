@@ -41,12 +41,12 @@ struct Need {
   auto start =
       static_cast<int>(std::ranges::find_if(waits, [](int number) { return number > 0; }) - waits.begin());
   for (std::vector<bool> is_seen(ops.size()); !is_seen[start]; start = next(start).op) is_seen[start] = true;
-  constexpr size_t kMostShown = 8;
+  constexpr size_t kMaxShown = 8;
   std::vector<std::string> names;
   Need need = next(start);
   for (; need.op != start; need = next(need.op)) {
-    if (names.size() <= kMostShown)
-      names.push_back(names.size() < kMostShown ? fmt::format("'{}'", need.tensor) : "...");
+    if (names.size() <= kMaxShown)
+      names.push_back(names.size() < kMaxShown ? fmt::format("'{}'", need.tensor) : "...");
   }
   names.push_back(fmt::format("'{}'", need.tensor));
   ops[start].fail("the ops form a cycle: '{}' needs {}; make one of them read something else", need.tensor,

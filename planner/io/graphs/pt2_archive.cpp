@@ -95,13 +95,13 @@ Pt2Archive::Pt2Archive(const Path& path) : zip_(unzOpen64(rereadable(path).c_str
     throw InputError("this zip has no models/model.json; write it with torch.export.save, not torch.save");
 }
 
-std::string Pt2Archive::read(const std::string& name, uint64_t most_bytes) const {
+std::string Pt2Archive::read(const std::string& name, uint64_t max_bytes) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) throw InputError("the archive lacks {}; export the model again", name);
   const Entry& entry = found->second;
-  if (entry.size > most_bytes)
+  if (entry.size > max_bytes)
     throw InputError("{} unpacks to {} bytes; the limit is {}; export the model again", name, entry.size,
-                     most_bytes);
+                     max_bytes);
   const unz64_file_pos position{entry.directory_position, entry.number};
   if (unzGoToFilePos64(zip_.get(), &position) != UNZ_OK || unzOpenCurrentFile(zip_.get()) != UNZ_OK)
     fail_as_damaged();

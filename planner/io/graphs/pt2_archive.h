@@ -23,7 +23,7 @@ class Pt2Archive {
   struct Entry {
     uint64_t directory_position, number, size, packed_size;
   };
-  std::string read(const std::string& name, uint64_t most_bytes) const;
+  std::string read(const std::string& name, uint64_t max_bytes) const;
   bool has_only_pickled_weights() const;
   void read_weights(const std::string& folder, NamedArrays& weights) const;
 

@@ -53,7 +53,7 @@ Json attribute_json(const Attribute& attribute) {
 }
 
 /// Its name, then its parameters.
-Json primitive_json(const Step& step) {
+Json primitive_json(const Equation& equation) {
   const auto named = [](const char* name, const auto&... parameters) {
     return Json::array({Json(name), Json(parameters)...});
   };
@@ -61,7 +61,7 @@ Json primitive_json(const Step& step) {
       Overloaded{
           [&](const prim::Input&) { return named("input"); },
           [&](const prim::Constant& p) {
-            return named("constant", is_floating(step.type.dtype) ? number(p.real) : Json(p.integer));
+            return named("constant", is_floating(equation.type.dtype) ? number(p.real) : Json(p.integer));
           },
           [&](const prim::Iota&) { return named("iota"); },
           [&](const prim::Random& p) { return named("random", p.draw); },
@@ -83,7 +83,7 @@ Json primitive_json(const Step& step) {
           },
           [&](const auto&) { return named("opaque"); },
       },
-      step.primitive);
+      equation.primitive);
 }
 
 Json axes_json(AxisSet axes) {
@@ -99,9 +99,9 @@ Json index_or_null(int index) { return index == kNone ? Json() : Json(index); }
 /// By output's name: the part of a dim that runs over the batch's samples, as [dim, period, unit].
 std::map<std::string, Json> sample_dims(const Model& model, const Mesh& mesh) {
   const Graph& graph = model.graph;
-  const Schedule schedule(graph, Pins(model, mesh));
+  const OpOrder op_order(graph, Pins(model, mesh));
   SplitCatalog catalog(graph);
-  CutPropagation propagation(graph, schedule, catalog);
+  CutPropagation propagation(graph, op_order, catalog);
   const int64_t samples = batch_size(graph);
   for (const GraphInput& input : graph.inputs) {
     const Shape& shape = graph.tensors[input.tensor].type.shape;
@@ -185,12 +185,12 @@ class ProgramWriter {
   Json kernel(const Node& node, const ShardedBody& sharded) {
     const Operation& operation = *node.operation;
     Json steps = Json::array();
-    for (int index = 0; index < count(operation.body.steps); ++index) {
-      const Step& step = operation.body.steps[index];
+    for (int index = 0; index < count(operation.body.equations); ++index) {
+      const Equation& equation = operation.body.equations[index];
       const ShardedBody::Entry& entry = sharded.values[index];
-      steps.push_back({{"primitive", primitive_json(step)},
-                       {"operands", step.operands},
-                       {"layout", layout(step.type, entry.made)},
+      steps.push_back({{"primitive", primitive_json(equation)},
+                       {"operands", equation.operands},
+                       {"layout", layout(equation.type, entry.made)},
                        {"filled_axes", axes_json(entry.filled_axes)},
                        {"reduced_axes", axes_json(entry.reduced_axes)}});
     }

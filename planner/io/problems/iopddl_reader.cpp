@@ -78,14 +78,14 @@ class Reader {
   }
 
   std::vector<int> lists(bool may_be_negative) {
-    constexpr size_t kMostEntries = size_t{1} << 26;
+    constexpr size_t kMaxEntries = size_t{1} << 26;
     std::vector<int> result;
     in_.array([&] {
       numbers_.clear();
       in_.array([&] {
         const Wide value = in_.integer();
         if (value < 0 && !may_be_negative) in_.fail("a usage is negative; give the bytes that it takes");
-        if (numbers_.size() == kMostEntries) in_.fail("this list has more than 2^26 entries, the limit");
+        if (numbers_.size() == kMaxEntries) in_.fail("this list has more than 2^26 entries, the limit");
         numbers_.push_back(problem_.lists.pack(value));
       });
       result.push_back(problem_.lists.add(numbers_));

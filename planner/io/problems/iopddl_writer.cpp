@@ -62,9 +62,9 @@ struct Proxy {
   }
 };
 
-class Writer {
+class IopddlWriter {
  public:
-  explicit Writer(const solver::Problem& problem) : problem_(problem) {
+  explicit IopddlWriter(const solver::Problem& problem) : problem_(problem) {
     for (const int states : problem.state_counts) nodes_.push_back({Numbers(states), Numbers(states)});
   }
 
@@ -73,8 +73,9 @@ class Writer {
     if (problem_.constant != 0) nodes_.push_back({{static_cast<int64_t>(problem_.constant)}, {0}});
     if (std::isfinite(limit)) {
       for (const solver::Usage& usage : problem_.usages) add_usage(usage);
-      for (int moment = 0; moment < count(problem_.reserved); ++moment)
-        nodes_.push_back({{0}, {static_cast<int64_t>(problem_.reserved[moment])}, moment, moment + 1});
+      for (int time_step = 0; time_step < count(problem_.reserved); ++time_step)
+        nodes_.push_back(
+            {{0}, {static_cast<int64_t>(problem_.reserved[time_step])}, time_step, time_step + 1});
     }
     std::string out = R"({"problem":{"name":"dtplan")";
     size_t size = 1024 + 256 * nodes_.size();
@@ -145,6 +146,8 @@ class Writer {
 
 }  // namespace
 
-std::string iopddl_text(const solver::Problem& problem, double limit) { return Writer(problem).text(limit); }
+std::string iopddl_text(const solver::Problem& problem, double limit) {
+  return IopddlWriter(problem).text(limit);
+}
 
 }  // namespace dtplan::io

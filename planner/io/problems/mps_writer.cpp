@@ -23,11 +23,11 @@ Problem normalized(const Problem& problem, double limit) {
 }
 
 /// Each cell of an edge is a variable, tied to its nodes by row and column sums, which is the tight
-/// formulation. The memory in use at a moment is that of the moment before plus the changes, so a usage is in
-/// two rows only.
-class Writer {
+/// formulation. The memory in use at a time step is that of the time step before plus the changes, so a usage
+/// is in two rows only.
+class MpsWriter {
  public:
-  Writer(const Problem& problem, double limit)
+  MpsWriter(const Problem& problem, double limit)
       : problem_(normalized(problem, limit)),
         limit_(limit),
         edges_of_(problem.node_count()),
@@ -48,9 +48,9 @@ class Writer {
     for (int node = 0; node < problem_.node_count(); ++node) write_node(node);
     out_ += " m 'MARKER' 'INTEND'\n";
     for (int index = 0; index < count(edges_); ++index) write_edge(index);
-    for (int moment = 0; moment < moments(); ++moment) {
-      line(" live{0} t{0} -1", moment);
-      if (moment + 1 < moments()) line(" live{} t{} 1", moment, moment + 1);
+    for (int time_step = 0; time_step < time_steps(); ++time_step) {
+      line(" live{0} t{0} -1", time_step);
+      if (time_step + 1 < time_steps()) line(" live{} t{} 1", time_step, time_step + 1);
     }
     line(" one cost {}\nRHS", problem_.constant);
     for (int node = 0; node < problem_.node_count(); ++node) line(" rhs n{} 1", node);
@@ -58,8 +58,8 @@ class Writer {
     for (int node = 0; node < problem_.node_count(); ++node) {
       for (int state = 0; state < problem_.state_counts[node]; ++state) line(" UP b x{}_{} 1", node, state);
     }
-    for (int moment = 0; moment < moments(); ++moment)
-      line(" UP b live{} {}", moment, (std::floor(limit_) - problem_.reserved[moment]) * byte_scale_);
+    for (int time_step = 0; time_step < time_steps(); ++time_step)
+      line(" UP b live{} {}", time_step, (std::floor(limit_) - problem_.reserved[time_step]) * byte_scale_);
     return std::move(out_ += "ENDATA\n");
   }
 
@@ -75,7 +75,7 @@ class Writer {
     fmt::format_to(std::back_inserter(out_), format, std::forward<Args>(args)...);
     out_ += '\n';
   }
-  int moments() const { return std::isfinite(limit_) ? problem_.moments : 0; }
+  int time_steps() const { return std::isfinite(limit_) ? problem_.time_steps : 0; }
 
   Edge& edge(const Term& term) {
     return edges_[memoized(edge_ids_, {term.row_node, term.column_node}, [&] {
@@ -91,7 +91,7 @@ class Writer {
       for (int i = 0; i < problem_.state_counts[edges_[index].u]; ++i) line(" E u{}_{}", index, i);
       for (int j = 0; j < problem_.state_counts[edges_[index].v]; ++j) line(" E v{}_{}", index, j);
     }
-    for (int moment = 0; moment < moments(); ++moment) line(" E t{}", moment);
+    for (int time_step = 0; time_step < time_steps(); ++time_step) line(" E t{}", time_step);
   }
 
   void write_usages(const std::string& column, const Usages& usages, int i, int j) {
@@ -101,8 +101,8 @@ class Writer {
       changes[usage->begin] += bytes;
       changes[usage->end] -= bytes;
     }
-    for (const auto& [moment, bytes] : changes) {
-      if (bytes != 0 && moment < moments()) line(" {} t{} {}", column, moment, bytes * byte_scale_);
+    for (const auto& [time_step, bytes] : changes) {
+      if (bytes != 0 && time_step < time_steps()) line(" {} t{} {}", column, time_step, bytes * byte_scale_);
     }
   }
 
@@ -141,6 +141,6 @@ class Writer {
 
 }  // namespace
 
-std::string mps_text(const Problem& problem, double limit) { return Writer(problem, limit).text(); }
+std::string mps_text(const Problem& problem, double limit) { return MpsWriter(problem, limit).text(); }
 
 }  // namespace dtplan::io

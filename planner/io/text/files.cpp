@@ -49,10 +49,10 @@ class Descriptor {
   int number_;
 };
 
-void read_into(std::string& contents, int file, size_t most_bytes) {
-  while (contents.size() < most_bytes) {
+void read_into(std::string& contents, int file, size_t max_bytes) {
+  while (contents.size() < max_bytes) {
     const size_t used = contents.size();
-    contents.resize(used + std::min(kChunk, most_bytes - used));
+    contents.resize(used + std::min(kChunk, max_bytes - used));
     const ssize_t got = ::read(file, contents.data() + used, contents.size() - used);
     if (got < 0 && errno != EINTR) throw InputError("cannot read it: {}; name a file", std::strerror(errno));
     contents.resize(used + std::max<ssize_t>(got, 0));
@@ -157,11 +157,11 @@ bool is_same_file(const Path& one, const Path& other) {
 }
 
 Path link_target(const Path& path) {
-  constexpr int kMostLinks = 40;  // Linux's own limit.
+  constexpr int kMaxLinks = 40;  // Linux's own limit.
   Path target = path;
   std::error_code ignored;
   for (int links = 0; fs::is_symlink(target, ignored) && !is_in_descriptor_folder(target); ++links) {
-    if (links == kMostLinks) throw InputError("{} is a loop of symbolic links; name a file", path.string());
+    if (links == kMaxLinks) throw InputError("{} is a loop of symbolic links; name a file", path.string());
     target = target.parent_path() / fs::read_symlink(target, ignored);
   }
   return target;
@@ -194,12 +194,12 @@ std::string relative_to(const Path& folder, const Path& path) {
   return (leads_there ? as_typed : fs::proximate(fs::absolute(path), base)).generic_string();
 }
 
-std::string read_file(const Path& path, size_t most_bytes) {
-  const Descriptor file(open_to_read(rereadable(path, most_bytes)));
+std::string read_file(const Path& path, size_t max_bytes) {
+  const Descriptor file(open_to_read(rereadable(path, max_bytes)));
   std::string contents;
   if (struct stat status{}; ::fstat(file.number(), &status) == 0 && S_ISREG(status.st_mode))
-    contents.reserve(std::min<size_t>(status.st_size, most_bytes) + kChunk);
-  read_into(contents, file.number(), most_bytes);
+    contents.reserve(std::min<size_t>(status.st_size, max_bytes) + kChunk);
+  read_into(contents, file.number(), max_bytes);
   return contents;
 }
 
@@ -217,10 +217,10 @@ std::string read_text(const Path& path) {
   return bytes;
 }
 
-std::string read_start(const Path& path, int most_bytes) {
+std::string read_start(const Path& path, int max_bytes) {
   const std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file(gzopen(path.c_str(), "rbe"), gzclose);
-  std::string start(most_bytes, '\0');
-  start.resize(file ? std::max(0, gzread(file.get(), start.data(), most_bytes)) : 0);
+  std::string start(max_bytes, '\0');
+  start.resize(file ? std::max(0, gzread(file.get(), start.data(), max_bytes)) : 0);
   return start;
 }
 

@@ -31,11 +31,11 @@ Path rereadable(const Path& path, size_t wanted_bytes = std::string::npos);
 /// How a file in `folder` refers to `path`; kStandardInput for a stream.
 std::string relative_to(const Path& folder, const Path& path);
 
-/// At most `most_bytes` from the start of a file.
-std::string read_file(const Path& path, size_t most_bytes = std::string::npos);
+/// At most `max_bytes` from the start of a file.
+std::string read_file(const Path& path, size_t max_bytes = std::string::npos);
 
 /// The same, after unpacking it if it is gzipped. It is empty if the file cannot be read.
-std::string read_start(const Path& path, int most_bytes);
+std::string read_start(const Path& path, int max_bytes);
 
 /// A JSON file's text as UTF-8, whether it is gzipped, UTF-16 or led by a byte-order mark.
 std::string read_text(const Path& path);

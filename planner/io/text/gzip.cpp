@@ -1,6 +1,5 @@
 #include "planner/io/text/gzip.h"
 
-#define ZLIB_CONST
 #include <zlib.h>
 
 #include <algorithm>
@@ -12,8 +11,8 @@
 namespace dtplan::io {
 namespace {
 
-/// Keeps the first `most_kept` bytes, and counts on until `most_counted` is passed.
-size_t inflate_into(std::string& text, std::string_view packed, size_t most_kept, size_t most_counted) {
+/// Keeps the first `max_kept` bytes, and counts on until `max_counted` is passed.
+size_t inflate_into(std::string& text, std::string_view packed, size_t max_kept, size_t max_counted) {
   z_stream stream{};
   if (inflateInit2(&stream, MAX_WBITS + 16) != Z_OK) throw std::bad_alloc();
   const std::unique_ptr<z_stream, int (*)(z_stream*)> cleanup(&stream, inflateEnd);
@@ -22,7 +21,7 @@ size_t inflate_into(std::string& text, std::string_view packed, size_t most_kept
   std::string chunk(size_t{1} << 18, '\0');
   size_t size = 0;
   PackedJsonMeter meter(packed.size());
-  while (size <= most_counted) {
+  while (size <= max_counted) {
     stream.next_out = reinterpret_cast<Bytef*>(chunk.data());
     stream.avail_out = static_cast<uInt>(chunk.size());
     const int status = inflate(&stream, Z_NO_FLUSH);
@@ -30,7 +29,7 @@ size_t inflate_into(std::string& text, std::string_view packed, size_t most_kept
       throw InputError("the gzip data is cut short or damaged; copy the file again");
     size += chunk.size() - stream.avail_out;
     meter.add(std::string_view(chunk).substr(0, chunk.size() - stream.avail_out));
-    if (size <= most_kept) text.append(chunk, 0, chunk.size() - stream.avail_out);
+    if (size <= max_kept) text.append(chunk, 0, chunk.size() - stream.avail_out);
     if (status != Z_STREAM_END) continue;
     // A file may be several members, one after another.
     if (!is_gzip(packed.substr(packed.size() - stream.avail_in))) break;
@@ -65,11 +64,11 @@ std::string gzip(std::string_view text) {
   return packed;
 }
 
-std::optional<std::string> gunzip(std::string_view packed, size_t most_bytes) {
+std::optional<std::string> gunzip(std::string_view packed, size_t max_bytes) {
   constexpr size_t kKeptOnTrust = size_t{1} << 25;
   std::string text;
-  const size_t size = inflate_into(text, packed, kKeptOnTrust, most_bytes);
-  if (size > most_bytes) return std::nullopt;
+  const size_t size = inflate_into(text, packed, kKeptOnTrust, max_bytes);
+  if (size > max_bytes) return std::nullopt;
   if (size > text.size()) {
     text.clear();
     text.reserve(size);

@@ -17,7 +17,7 @@ using solver::Wide;
 
 constexpr ptrdiff_t kWindow = 1 << 18;
 constexpr ptrdiff_t kLongestNumber = 64;
-constexpr int kMostDigits = 30;
+constexpr int kMaxDigits = 30;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
@@ -115,7 +115,7 @@ void JsonStream::unexpected(std::string_view wanted) {
 }
 
 std::string JsonStream::text() {
-  constexpr size_t kMostKept = 256;
+  constexpr size_t kMaxKept = 256;
   expect('"', "a name in quotes");
   std::string result;
   for (bool is_escaped = false;; ++next_) {
@@ -123,7 +123,7 @@ std::string JsonStream::text() {
     if (next_ == end_) unexpected("a closing quote");
     if (c == '"' && !is_escaped) break;
     is_escaped = c == '\\' && !is_escaped;
-    if (result.size() < kMostKept) result += c;
+    if (result.size() < kMaxKept) result += c;
   }
   ++next_;
   return result;
@@ -178,7 +178,7 @@ Wide JsonStream::unusual_integer() {
     if (exponent.empty()) unexpected("a whole number");
     point += sign * (exponent.size() > 3 ? 1000 : std::stoi(exponent));
   }
-  if (point > kMostDigits || is_digit(*at)) fail("this number has more than 30 digits, the limit");
+  if (point > kMaxDigits || is_digit(*at)) fail("this number has more than 30 digits, the limit");
   point = std::max(point, 0);
   if (mantissa.find_first_not_of('0', point) != std::string::npos)
     fail(fmt::format("{} is not a whole number; use a smaller unit", std::string(next_, at)));

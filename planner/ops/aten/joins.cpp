@@ -52,7 +52,7 @@ Value padded(const Call& c, std::string_view mode, std::string_view amounts_name
     if (mode == "reflect") source = reflected(source, 0, size - 1);
     x = take_along(x, dim, mode == "circular" ? source % size : minimum(maximum(source, 0), size - 1));
   }
-  return x.step().as<prim::Input>() != nullptr ? copy(x) : x;
+  return x.equation().as<prim::Input>() != nullptr ? copy(x) : x;
 }
 
 /// `base` with `source` in place of the call's slice of it.

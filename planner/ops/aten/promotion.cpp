@@ -17,7 +17,7 @@ void pointwise(Registry& registry, std::string_view signature, Promotion promoti
     const bool compares = promotion == Promotion::compare;
     for (Value& value : operands.values) value = cast(value, compares ? dtype : compute_type(dtype));
     const Value result = cast(formula(operands), compares ? DType::boolean : dtype);
-    return result.step().as<prim::Input>() != nullptr ? copy(result) : result;
+    return result.equation().as<prim::Input>() != nullptr ? copy(result) : result;
   });
 }
 

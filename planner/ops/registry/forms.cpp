@@ -28,24 +28,24 @@ Value stored_in(Value target, Value value) {
 
 /// The input under `view`, with `update` in the view's place.
 Value put_back(Value view, Value update) {
-  const Step& step = view.step();
-  if (step.as<prim::Input>() != nullptr) return update;
+  const Equation& equation = view.equation();
+  if (equation.as<prim::Input>() != nullptr) return update;
   const std::vector<Value> values = Trace::values();
-  const Value source = values[step.operands.at(0)];
-  if (const auto* transposed = step.as<prim::Transpose>())
+  const Value source = values[equation.operands.at(0)];
+  if (const auto* transposed = equation.as<prim::Transpose>())
     return put_back(source, permute(update, inverse_order(transposed->order)));
-  if (const auto* sliced = step.as<prim::Slice>())
+  if (const auto* sliced = equation.as<prim::Slice>())
     return put_back(source, with_slice(source, sliced->dim, sliced->start, sliced->step, update));
-  if (const auto* looked_up = step.as<prim::Gather>()) {
+  if (const auto* looked_up = equation.as<prim::Gather>()) {
     std::vector<Value> indices;
-    for (size_t operand = 1; operand < step.operands.size(); ++operand)
-      indices.push_back(values[step.operands[operand]]);
+    for (size_t operand = 1; operand < equation.operands.size(); ++operand)
+      indices.push_back(values[equation.operands[operand]]);
     return put_back(source, scatter(source, looked_up->addressing, indices, update));
   }
   require(source.elements() == view.elements(),
           "it writes to an expanded tensor, whose elements share storage; clone that first");
-  return put_back(source, step.as<prim::Bitcast>() != nullptr ? bitcast(update, source.dtype())
-                                                              : reshape(update, source.shape()));
+  return put_back(source, equation.as<prim::Bitcast>() != nullptr ? bitcast(update, source.dtype())
+                                                                  : reshape(update, source.shape()));
 }
 
 Results backward(const Definition& base, const Call& call) {
@@ -86,8 +86,8 @@ Definition in_place_form(const DefinitionPtr& base) {
     require(!target.is_literal() && results.values.size() == 1,
             "it has no in-place form for these arguments");
     results.values[0] = stored_in(target, results.values[0]);
-    const bool reshapes = results.values[0].step().as<prim::Reshape>() != nullptr ||
-                          results.values[0].step().as<prim::Transpose>() != nullptr;
+    const bool reshapes = results.values[0].equation().as<prim::Reshape>() != nullptr ||
+                          results.values[0].equation().as<prim::Transpose>() != nullptr;
     require(results.values[0].shape() == target.shape() || reshapes,
             "a result of shape {} cannot be written to shape {}", to_string(results.values[0].shape()),
             to_string(target.shape()));

@@ -19,7 +19,7 @@ double number_in(const prim::Constant& constant, DType dtype) {
 
 /// Literals are converted while tracing, so that they are rounded once and integers stay exact.
 Value cast_literal(Value x, DType dtype) {
-  prim::Constant constant = *x.step().as<prim::Constant>();
+  prim::Constant constant = *x.equation().as<prim::Constant>();
   constant.real = number_in(constant, x.dtype());
   if (dtype == DType::boolean) {
     constant.integer = constant.real != 0 ? 1 : 0;
@@ -138,7 +138,7 @@ Value maximum(Value a, Value b) { return apply(Function::maximum, a, b); }
 Value minimum(Value a, Value b) { return apply(Function::minimum, a, b); }
 
 bool is_constant(Value x, double number) {
-  const auto* constant = x.step().as<prim::Constant>();
+  const auto* constant = x.equation().as<prim::Constant>();
   return constant != nullptr && number_in(*constant, x.dtype()) == number;
 }
 

@@ -191,8 +191,8 @@ struct Puller {
   Value operator()(const auto& /*other*/) const { fail(); }
 };
 
-bool is_flat(const Step& step) {
-  const auto* map = step.as<prim::Map>();
+bool is_flat(const Equation& equation) {
+  const auto* map = equation.as<prim::Map>();
   return map != nullptr && map->function >= Function::floor && map->function <= Function::trunc;
 }
 
@@ -208,8 +208,8 @@ std::vector<Value> pull_back(const std::vector<Value>& outputs, const std::vecto
     // Integers vary only in the adjoint of a function of integers.
     const bool can_vary =
         is_floating(value.dtype()) || (!inputs.empty() && value.dtype() == inputs[0].dtype());
-    if (!can_vary || Trace::is_detached(value) || is_flat(value.step())) continue;
-    for (const int operand : value.step().operands)
+    if (!can_vary || Trace::is_detached(value) || is_flat(value.equation())) continue;
+    for (const int operand : value.equation().operands)
       varies[value.id()] = varies[value.id()] || varies[operand];
   }
 
@@ -228,9 +228,9 @@ std::vector<Value> pull_back(const std::vector<Value>& outputs, const std::vecto
   for (int id = count(forward) - 1; id >= 0; --id) {
     if (!gradients[id] || !varies[id] || is_input[id]) continue;
     Puller puller{forward[id], *gradients[id], {}, 0};
-    for (const int operand : forward[id].step().operands) puller.operands.push_back(forward[operand]);
+    for (const int operand : forward[id].equation().operands) puller.operands.push_back(forward[operand]);
     for (; puller.wanted < count(puller.operands); ++puller.wanted) {
-      if (varies[puller.x().id()]) add(puller.x(), std::visit(puller, forward[id].step().primitive));
+      if (varies[puller.x().id()]) add(puller.x(), std::visit(puller, forward[id].equation().primitive));
     }
   }
   std::vector<Value> result;

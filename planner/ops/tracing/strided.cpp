@@ -13,8 +13,8 @@ namespace {
 /// by an offset and a stride for each dim, and a look-up composes the two.
 class LayoutRule {
  public:
-  LayoutRule(const Body& body, const Step& step, const std::vector<std::optional<Strided>>& earlier)
-      : body_(body), step_(step), earlier_(earlier) {}
+  LayoutRule(const Body& body, const Equation& equation, const std::vector<std::optional<Strided>>& earlier)
+      : body_(body), step_(equation), earlier_(earlier) {}
 
   using Result = std::optional<Strided>;
 
@@ -25,7 +25,7 @@ class LayoutRule {
   Result operator()(const prim::Broadcast& /*broadcast*/) const { return broadcast(0); }
 
   Result operator()(const prim::Reshape& /*reshape*/) const {
-    const Shape& source = body_.steps[step_.operands[0]].type.shape;
+    const Shape& source = body_.equations[step_.operands[0]].type.shape;
     const std::optional<Shape> strides = reshaped_strides(source, operand(0).strides, step_.type.shape);
     return strides ? Result({*strides, operand(0).offset}) : std::nullopt;
   }
@@ -82,7 +82,7 @@ class LayoutRule {
   }
 
   const Body& body_;
-  const Step& step_;
+  const Equation& step_;
   const std::vector<std::optional<Strided>>& earlier_;
 };
 
@@ -127,16 +127,16 @@ bool is_dense(const Shape& shape, const Shape& strides) {
 
 std::vector<std::optional<Strided>> view_layouts(const Body& body, const Strided& input) {
   const int viewed = body.first_read_slot();
-  std::vector<std::optional<Strided>> layouts(body.steps.size());
-  for (int value = viewed; value < count(body.steps); ++value) {
-    const Step& step = body.steps[value];
-    if (!std::ranges::all_of(step.operands, [&](int operand) { return layouts[operand].has_value(); }))
+  std::vector<std::optional<Strided>> layouts(body.equations.size());
+  for (int value = viewed; value < count(body.equations); ++value) {
+    const Equation& equation = body.equations[value];
+    if (!std::ranges::all_of(equation.operands, [&](int operand) { return layouts[operand].has_value(); }))
       continue;
     std::optional<Strided>& layout = layouts[value];
-    layout = value == viewed ? input : std::visit(LayoutRule(body, step, layouts), step.primitive);
+    layout = value == viewed ? input : std::visit(LayoutRule(body, equation, layouts), equation.primitive);
     // Nothing steps along a dim of size 1, and a stride of 0 lets it broadcast.
-    for (int dim = 0; layout && dim < step.type.rank(); ++dim) {
-      if (step.type.shape[dim] == 1) layout->strides[dim] = 0;
+    for (int dim = 0; layout && dim < equation.type.rank(); ++dim) {
+      if (equation.type.shape[dim] == 1) layout->strides[dim] = 0;
     }
   }
   std::vector<std::optional<Strided>> results;

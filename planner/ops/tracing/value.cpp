@@ -20,13 +20,13 @@ Value Value::literal(prim::Constant constant, DType dtype) {
 
 Value Value::emit(Primitive primitive, const std::vector<Value>& operands, TensorType type) {
   check_shape(type.shape);
-  std::deque<Step>& steps = Trace::current().steps_;
-  Step& step = steps.emplace_back(Step{std::move(primitive), {}, std::move(type)});
-  for (const Value& operand : operands) step.operands.push_back(operand.id_);
+  std::deque<Equation>& steps = Trace::current().steps_;
+  Equation& equation = steps.emplace_back(Equation{std::move(primitive), {}, std::move(type)});
+  for (const Value& operand : operands) equation.operands.push_back(operand.id_);
   return Value(Id{count(steps) - 1});
 }
 
-const Step& Value::step() const { return Trace::current().steps_[id_]; }
+const Equation& Value::equation() const { return Trace::current().steps_[id_]; }
 
 int64_t Value::size(int64_t dim) const {
   const int wrapped = wrap_dim(dim, rank());
@@ -49,7 +49,7 @@ Trace& Trace::current() {
 }
 
 Body Trace::finish(const std::vector<Value>& results) {
-  body_.steps.assign(std::make_move_iterator(steps_.begin()), std::make_move_iterator(steps_.end()));
+  body_.equations.assign(std::make_move_iterator(steps_.begin()), std::make_move_iterator(steps_.end()));
   for (const Value& result : results) body_.results.push_back(result.id());
   body_.prune(count(inputs_));
   return std::move(body_);

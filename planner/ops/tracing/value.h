@@ -23,8 +23,8 @@ class Value {
 
   int id() const { return id_; }
   bool is_literal() const { return is_literal_; }
-  const Step& step() const;
-  const TensorType& type() const { return step().type; }
+  const Equation& equation() const;
+  const TensorType& type() const { return equation().type; }
   const Shape& shape() const { return type().shape; }
   DType dtype() const { return type().dtype; }
   int rank() const { return type().rank(); }
@@ -81,7 +81,7 @@ class Trace {
   static Trace& current();
 
   Trace* outer_;
-  std::deque<Step> steps_;  ///< A deque, so that references to a value's shape outlive later steps.
+  std::deque<Equation> steps_;  ///< A deque, so that references to a value's shape outlive later steps.
   Body body_;
   std::vector<Value> inputs_;
   int draws_ = 0;

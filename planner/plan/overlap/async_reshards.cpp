@@ -8,9 +8,9 @@
 namespace dtplan {
 namespace {
 
-class TransitFinder {
+class AsyncReshardFinder {
  public:
-  TransitFinder(const Plan& plan, const Program& program)
+  AsyncReshardFinder(const Plan& plan, const Program& program)
       : plan_(plan),
         program_(program),
         graph_(plan.graph()),
@@ -18,14 +18,14 @@ class TransitFinder {
         roots_(storage_roots(graph_)),
         touched_at_(graph_.tensors.size(), kNone) {}
 
-  std::vector<Transit> run() {
-    std::vector<Transit> transits;
+  std::vector<AsyncReshard> run() {
+    std::vector<AsyncReshard> reshards;
     for (int begin = 0, end = 0; begin < count(program_.commands); begin = end) {
       const TensorId root = passed_on(begin);
       for (end = begin + 1; root != kNone && end < count(program_.commands) && passed_on(end) == root;) ++end;
       if (root != kNone) {
-        if (Transit transit = transit_of(root, begin, end); !transit.collectives.empty())
-          transits.push_back(std::move(transit));
+        if (AsyncReshard reshard = reshard_of(root, begin, end); !reshard.collectives.empty())
+          reshards.push_back(std::move(reshard));
       }
       for (const std::vector<int>* values :
            {&program_.commands[end - 1].reads, &program_.commands[end - 1].writes}) {
@@ -34,7 +34,7 @@ class TransitFinder {
         }
       }
     }
-    return transits;
+    return reshards;
   }
 
  private:
@@ -65,34 +65,35 @@ class TransitFinder {
            root_of(program_.commands[index].reads[0]) == root;
   }
 
-  Transit transit_of(TensorId root, int begin, int end) const {
-    Transit transit;
+  AsyncReshard reshard_of(TensorId root, int begin, int end) const {
+    AsyncReshard reshard;
     if (roles_[root] != TensorRole::parameter)
-      transit.kind = accumulates(graph_.tensors[root].producer) ? Transit::of_sum : Transit::of_result;
-    transit.after = touched_at_[root];
+      reshard.kind =
+          accumulates(graph_.tensors[root].producer) ? AsyncReshard::of_sum : AsyncReshard::of_result;
+    reshard.after = touched_at_[root];
     Nanoseconds longest = -1;
     for (int index = begin; index < end; ++index) {
       const Program::Command& command = program_.commands[index];
-      transit.behind.push_back(index);
+      reshard.behind.push_back(index);
       if (plan_.instructions[index].as<Instruction::Redistribution>() == nullptr) continue;
-      if (transit.made_bytes == 0) transit.source_bytes = bytes_of(command.reads[0]);
-      transit.made_bytes += bytes_of(command.writes[0]);
+      if (reshard.made_bytes == 0) reshard.source_bytes = bytes_of(command.reads[0]);
+      reshard.made_bytes += bytes_of(command.writes[0]);
       if (command.collectives.empty()) continue;
-      transit.ahead.insert(transit.ahead.end(), transit.behind.begin(), transit.behind.end());
-      transit.behind.clear();
+      reshard.ahead.insert(reshard.ahead.end(), reshard.behind.begin(), reshard.behind.end());
+      reshard.behind.clear();
       const Program::Collective& collective = command.collectives[0];
-      transit.collectives.push_back(
+      reshard.collectives.push_back(
           {collective.move, bytes_of(command.reads[0]), bytes_of(command.writes[0])});
-      transit.is_once = command.is_once;
-      if (collective.time > longest) transit.lane = lane_of(collective.move.axes, plan_.mesh, plan_.cluster);
+      reshard.is_once = command.is_once;
+      if (collective.time > longest) reshard.lane = lane_of(collective.move.axes, plan_.mesh, plan_.cluster);
       longest = std::max(longest, collective.time);
     }
-    if (transit.kind != Transit::of_weight && only_settles(end, root)) {
-      transit.behind.push_back(end);
+    if (reshard.kind != AsyncReshard::of_weight && only_settles(end, root)) {
+      reshard.behind.push_back(end);
     } else {
-      transit.behind.clear();
+      reshard.behind.clear();
     }
-    return transit;
+    return reshard;
   }
 
   const Plan& plan_;
@@ -105,8 +106,8 @@ class TransitFinder {
 
 }  // namespace
 
-std::vector<Transit> find_transits(const Plan& plan, const Program& program) {
-  return TransitFinder(plan, program).run();
+std::vector<AsyncReshard> find_reshards(const Plan& plan, const Program& program) {
+  return AsyncReshardFinder(plan, program).run();
 }
 
 }  // namespace dtplan

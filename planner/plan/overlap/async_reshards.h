@@ -8,7 +8,7 @@
 namespace dtplan {
 
 /// Consecutive commands that bring one weight, gradient or new weight into another placement.
-struct Transit {
+struct AsyncReshard {
   enum Kind : uint8_t {
     of_weight,  ///< Its source is there long before it is needed.
     of_result,  ///< Its source has just been made, and nothing needs it soon.
@@ -25,6 +25,6 @@ struct Transit {
 };
 
 /// In the order of the commands.
-std::vector<Transit> find_transits(const Plan& plan, const Program& program);
+std::vector<AsyncReshard> find_reshards(const Plan& plan, const Program& program);
 
 }  // namespace dtplan

@@ -7,15 +7,15 @@
 
 namespace dtplan {
 
-/// The memory that is left at each command for transits to be held longer in.
-class Slack {
+/// The memory that is left at each command for reshards to be held longer in.
+class Headroom {
  public:
-  Slack(const Plan& plan, const Program& program, const std::vector<Transit>& transits);
+  Headroom(const Plan& plan, const Program& program, const std::vector<AsyncReshard>& reshards);
 
   /// How far from `from` towards `wanted` there is room for `bytes` more.
-  int reach(int from, int wanted, int64_t bytes, Transit::Kind kind) const;
+  int reach(int from, int wanted, int64_t bytes, AsyncReshard::Kind kind) const;
   /// Holds `bytes` more at the commands beyond `from`, as far as `to`.
-  void take(int from, int to, int64_t bytes, Transit::Kind kind);
+  void take(int from, int to, int64_t bytes, AsyncReshard::Kind kind);
 
  private:
   std::vector<int64_t> free_;

@@ -11,45 +11,48 @@
 namespace dtplan {
 namespace {
 
-/// Durations are stretched by this much, since a transit that ends early costs only memory.
+/// Durations are stretched by this much, since a reshard that ends early costs only memory.
 constexpr double kMargin = 1.2;
 
 /// Gives each command a place: the op of the old order before which it now runs.
 class Placer {
  public:
-  Placer(const Plan& plan, const CostModel& costs, const Program& program, std::vector<Transit> transits)
-      : costs_(costs), program_(program), transits_(std::move(transits)), slack_(plan, program, transits_) {
-    std::vector<bool> is_in_transit(program.commands.size());
-    for (const Transit& transit : transits_) {
-      for (const int index : transit.ahead) is_in_transit[index] = true;
-      for (const int index : transit.behind) is_in_transit[index] = true;
+  Placer(const Plan& plan, const CostModel& costs, const Program& program, std::vector<AsyncReshard> reshards)
+      : costs_(costs),
+        program_(program),
+        reshards_(std::move(reshards)),
+        headroom_(plan, program, reshards_) {
+    std::vector<bool> is_in_reshard(program.commands.size());
+    for (const AsyncReshard& reshard : reshards_) {
+      for (const int index : reshard.ahead) is_in_reshard[index] = true;
+      for (const int index : reshard.behind) is_in_reshard[index] = true;
     }
     clock_.push_back(0);
     for (int index = 0; index < count(program.commands); ++index) {
       keys_.emplace_back(index, kInPlace, index);
       const auto* op = plan.instructions[index].as<Instruction::Op>();
-      if (op != nullptr && !op->is_view && !is_in_transit[index]) gaps_.push_back(index);
-      clock_.push_back(clock_.back() + (is_in_transit[index] ? 0 : program.commands[index].time()));
+      if (op != nullptr && !op->is_view && !is_in_reshard[index]) gaps_.push_back(index);
+      clock_.push_back(clock_.back() + (is_in_reshard[index] ? 0 : program.commands[index].time()));
     }
     gaps_.push_back(count(program.commands));
   }
 
   /// The old indices, in the new order.
   std::vector<int> run() {
-    std::vector<Convoy> gathers = weight_convoys();
-    std::vector<Convoy> results = result_convoys(Transit::of_result);
+    std::vector<BucketGroup> gathers = weight_groups();
+    std::vector<BucketGroup> results = result_groups(AsyncReshard::of_result);
     place_gathers(gathers, results);
     put_off_waits(gathers, results);
-    put_off_waits({}, result_convoys(Transit::of_sum));
+    put_off_waits({}, result_groups(AsyncReshard::of_sum));
     return order();
   }
 
  private:
   enum Turn : uint8_t { kWait, kGather, kSend, kWaitAtOnce, kInPlace };
 
-  /// Transits that go together, with a bucket for each of their collectives.
-  struct Convoy {
-    std::vector<const Transit*> members;
+  /// Reshards that go together, with a bucket for each of their collectives.
+  struct BucketGroup {
+    std::vector<const AsyncReshard*> members;
     int place = 0;
     int earliest = 0;
     std::vector<Bucket> buckets{};
@@ -65,91 +68,92 @@ class Placer {
     return index < gaps_[0] ? kNone : std::ranges::upper_bound(gaps_, index)[-1];
   }
 
-  bool is_small(const Convoy& convoy) const {
-    return std::ranges::all_of(convoy.buckets, [&](const Bucket& bucket) { return bucket.is_small(costs_); });
+  bool is_small(const BucketGroup& group) const {
+    return std::ranges::all_of(group.buckets, [&](const Bucket& bucket) { return bucket.is_small(costs_); });
   }
-  bool takes(const Convoy& convoy, const Transit& transit) const {
+  bool takes(const BucketGroup& group, const AsyncReshard& reshard) const {
     return std::ranges::equal(
-        convoy.buckets, transit.collectives,
+        group.buckets, reshard.collectives,
         [&](const Bucket& bucket, const Bucket& own) { return bucket.takes(own, costs_); });
   }
 
-  static Convoy* latest_like(std::vector<Convoy>& convoys, const Transit& transit) {
-    const auto found = std::find_if(convoys.rbegin(), convoys.rend(), [&](const Convoy& convoy) {
-      return std::ranges::equal(convoy.buckets, transit.collectives, {}, &Bucket::move, &Bucket::move) &&
-             convoy.members[0]->is_once == transit.is_once;
+  static BucketGroup* latest_like(std::vector<BucketGroup>& groups, const AsyncReshard& reshard) {
+    const auto found = std::find_if(groups.rbegin(), groups.rend(), [&](const BucketGroup& group) {
+      return std::ranges::equal(group.buckets, reshard.collectives, {}, &Bucket::move, &Bucket::move) &&
+             group.members[0]->is_once == reshard.is_once;
     });
-    return found == convoys.rend() ? nullptr : &*found;
+    return found == groups.rend() ? nullptr : &*found;
   }
 
-  void join(Convoy& convoy, const Transit& transit, int64_t bytes) const {
-    convoy.buckets.resize(transit.collectives.size());
-    convoy.time = 0;
-    for (size_t step = 0; step < convoy.buckets.size(); ++step) {
-      convoy.buckets[step] = transit.collectives[step].with(convoy.buckets[step]);
-      convoy.time += convoy.buckets[step].time(costs_);
+  void join(BucketGroup& group, const AsyncReshard& reshard, int64_t bytes) const {
+    group.buckets.resize(reshard.collectives.size());
+    group.time = 0;
+    for (size_t step = 0; step < group.buckets.size(); ++step) {
+      group.buckets[step] = reshard.collectives[step].with(group.buckets[step]);
+      group.time += group.buckets[step].time(costs_);
     }
-    convoy.members.push_back(&transit);
-    convoy.bytes += bytes;
-    convoy.earliest = std::max(convoy.earliest, transit.after + 1);
+    group.members.push_back(&reshard);
+    group.bytes += bytes;
+    group.earliest = std::max(group.earliest, reshard.after + 1);
   }
 
-  bool try_holding(int from, int to, int64_t bytes, Transit::Kind kind) {
-    if (slack_.reach(from, to, bytes, kind) != to) return false;
-    slack_.take(from, to, bytes, kind);
+  bool try_holding(int from, int to, int64_t bytes, AsyncReshard::Kind kind) {
+    if (headroom_.reach(from, to, bytes, kind) != to) return false;
+    headroom_.take(from, to, bytes, kind);
     return true;
   }
 
-  /// A convoy of weights is due where its first member is.
-  std::vector<Convoy> weight_convoys() {
-    std::vector<Convoy> convoys;
-    for (const Transit& transit : transits_) {
-      if (transit.kind != Transit::of_weight) continue;
-      Convoy* convoy = latest_like(convoys, transit);
-      if (convoy == nullptr || transit.after >= convoy->place || !takes(*convoy, transit) ||
-          !try_holding(transit.ahead.back(), convoy->place, transit.made_bytes, transit.kind))
-        convoy = &convoys.emplace_back(Convoy{{}, transit.ahead[0]});
-      join(*convoy, transit, transit.made_bytes);
+  /// A group of weights is due where its first member is.
+  std::vector<BucketGroup> weight_groups() {
+    std::vector<BucketGroup> groups;
+    for (const AsyncReshard& reshard : reshards_) {
+      if (reshard.kind != AsyncReshard::of_weight) continue;
+      BucketGroup* group = latest_like(groups, reshard);
+      if (group == nullptr || reshard.after >= group->place || !takes(*group, reshard) ||
+          !try_holding(reshard.ahead.back(), group->place, reshard.made_bytes, reshard.kind))
+        group = &groups.emplace_back(BucketGroup{{}, reshard.ahead[0]});
+      join(*group, reshard, reshard.made_bytes);
     }
-    return convoys;
+    return groups;
   }
 
-  /// A convoy of results leaves when its last member is made.
-  std::vector<Convoy> result_convoys(Transit::Kind kind) {
-    std::vector<std::pair<int, const Transit*>> ready;
-    for (const Transit& transit : transits_) {
-      if (transit.kind != kind) continue;
-      const int old = transit.ahead[0];
-      int place = gap_from(
-          kind == Transit::of_sum ? std::max(std::get<0>(keys_[transit.after]), transit.after + 1) : old);
+  /// A group of results leaves when its last member is made.
+  std::vector<BucketGroup> result_groups(AsyncReshard::Kind kind) {
+    std::vector<std::pair<int, const AsyncReshard*>> ready;
+    for (const AsyncReshard& reshard : reshards_) {
+      if (reshard.kind != kind) continue;
+      const int old = reshard.ahead[0];
+      int place = gap_from(kind == AsyncReshard::of_sum
+                               ? std::max(std::get<0>(keys_[reshard.after]), reshard.after + 1)
+                               : old);
       if (place < old) {
-        place = gap_from(slack_.reach(old, place, transit.made_bytes, kind));
+        place = gap_from(headroom_.reach(old, place, reshard.made_bytes, kind));
         if (place >= old) continue;
-        slack_.take(old, place, transit.made_bytes, kind);
-      } else if (transit.behind.empty() ||
-                 (!try_holding(old, place, transit.source_bytes + transit.made_bytes, kind) &&
-                  kind != Transit::of_sum)) {
+        headroom_.take(old, place, reshard.made_bytes, kind);
+      } else if (reshard.behind.empty() ||
+                 (!try_holding(old, place, reshard.source_bytes + reshard.made_bytes, kind) &&
+                  kind != AsyncReshard::of_sum)) {
         continue;
       }
-      ready.emplace_back(place, &transit);
+      ready.emplace_back(place, &reshard);
     }
-    std::ranges::stable_sort(ready, {}, &std::pair<int, const Transit*>::first);
-    std::vector<Convoy> convoys;
-    for (const auto& [place, transit] : ready) {
-      Convoy* convoy = latest_like(convoys, *transit);
-      if (convoy == nullptr || !is_small(*convoy) || !try_holding(convoy->place, place, convoy->bytes, kind))
-        convoy = &convoys.emplace_back();
-      convoy->place = place;
-      join(*convoy, *transit, transit->behind.empty() ? 0 : transit->source_bytes + transit->made_bytes);
+    std::ranges::stable_sort(ready, {}, &std::pair<int, const AsyncReshard*>::first);
+    std::vector<BucketGroup> groups;
+    for (const auto& [place, reshard] : ready) {
+      BucketGroup* group = latest_like(groups, *reshard);
+      if (group == nullptr || !is_small(*group) || !try_holding(group->place, place, group->bytes, kind))
+        group = &groups.emplace_back();
+      group->place = place;
+      join(*group, *reshard, reshard->behind.empty() ? 0 : reshard->source_bytes + reshard->made_bytes);
     }
-    std::ranges::stable_sort(convoys, {}, &Convoy::place);
-    for (const Convoy& convoy : convoys) issue(convoy, kSend);
-    return convoys;
+    std::ranges::stable_sort(groups, {}, &BucketGroup::place);
+    for (const BucketGroup& group : groups) issue(group, kSend);
+    return groups;
   }
 
   /// Going back from the end, each gather starts as late as lets it, and all after it, arrive in time.
-  std::vector<Nanoseconds> latest_starts(const std::vector<Convoy>& gathers,
-                                         const std::vector<Convoy>& results) const {
+  std::vector<Nanoseconds> latest_starts(const std::vector<BucketGroup>& gathers,
+                                         const std::vector<BucketGroup>& results) const {
     std::vector<Nanoseconds> starts(gathers.size());
     for (int lane = 1; lane < kLanes; ++lane) {
       auto result = results.rbegin();
@@ -171,51 +175,51 @@ class Placer {
     return starts;
   }
 
-  void place_gathers(std::vector<Convoy>& gathers, const std::vector<Convoy>& results) {
+  void place_gathers(std::vector<BucketGroup>& gathers, const std::vector<BucketGroup>& results) {
     const std::vector<Nanoseconds> starts = latest_starts(gathers, results);
     std::array<int, kLanes> previous{};
     for (int index = 0; index < count(gathers); ++index) {
-      Convoy& convoy = gathers[index];
+      BucketGroup& group = gathers[index];
       const auto in_time =
           static_cast<int>(std::ranges::upper_bound(clock_, starts[index]) - clock_.begin()) - 1;
-      const int wanted = std::max({gap_up_to(in_time), convoy.earliest, previous[convoy.lane()]});
+      const int wanted = std::max({gap_up_to(in_time), group.earliest, previous[group.lane()]});
       const int place = gap_from(
-          slack_.reach(convoy.place, std::min(wanted, convoy.place), convoy.bytes, Transit::of_weight));
-      if (place < convoy.place) {
-        slack_.take(convoy.place, place, convoy.bytes, Transit::of_weight);
-        convoy.place = place;
+          headroom_.reach(group.place, std::min(wanted, group.place), group.bytes, AsyncReshard::of_weight));
+      if (place < group.place) {
+        headroom_.take(group.place, place, group.bytes, AsyncReshard::of_weight);
+        group.place = place;
       }
-      previous[convoy.lane()] = convoy.place;
-      issue(convoy, kGather);
+      previous[group.lane()] = group.place;
+      issue(group, kGather);
     }
   }
 
-  void put_off_waits(std::vector<Convoy> gathers, const std::vector<Convoy>& results) {
-    std::ranges::stable_sort(gathers, {}, &Convoy::place);
+  void put_off_waits(std::vector<BucketGroup> gathers, const std::vector<BucketGroup>& results) {
+    std::ranges::stable_sort(gathers, {}, &BucketGroup::place);
     std::array<Nanoseconds, kLanes> free_at{};
-    const auto send = [&](const Convoy& convoy) {
-      return free_at[convoy.lane()] = std::max(free_at[convoy.lane()], clock_[convoy.place]) + convoy.time;
+    const auto send = [&](const BucketGroup& group) {
+      return free_at[group.lane()] = std::max(free_at[group.lane()], clock_[group.place]) + group.time;
     };
     auto gather = gathers.begin();
-    for (const Convoy& convoy : results) {
-      while (gather != gathers.end() && gather->place <= convoy.place) send(*gather++);
-      const Nanoseconds done = send(convoy) + convoy.stretched() - convoy.time;
+    for (const BucketGroup& group : results) {
+      while (gather != gathers.end() && gather->place <= group.place) send(*gather++);
+      const Nanoseconds done = send(group) + group.stretched() - group.time;
       const auto in_time = static_cast<int>(std::ranges::lower_bound(clock_, done) - clock_.begin());
-      const Transit::Kind kind = convoy.members[0]->kind;
-      const int wanted = gap_from(std::clamp(in_time, convoy.place, gaps_.back()));
-      const int place = gap_up_to(slack_.reach(convoy.place, wanted, convoy.bytes, kind));
-      slack_.take(convoy.place, place, convoy.bytes, kind);
-      for (const Transit* member : convoy.members) {
+      const AsyncReshard::Kind kind = group.members[0]->kind;
+      const int wanted = gap_from(std::clamp(in_time, group.place, gaps_.back()));
+      const int place = gap_up_to(headroom_.reach(group.place, wanted, group.bytes, kind));
+      headroom_.take(group.place, place, group.bytes, kind);
+      for (const AsyncReshard* member : group.members) {
         for (const int index : member->behind)
-          keys_[index] = {place, place == convoy.place ? kWaitAtOnce : kWait, issued_++};
+          keys_[index] = {place, place == group.place ? kWaitAtOnce : kWait, issued_++};
       }
     }
   }
 
   /// The members' first collectives come together, then their second ones.
-  void issue(const Convoy& convoy, Turn turn) {
+  void issue(const BucketGroup& group, Turn turn) {
     std::vector<std::tuple<int, bool, int>> steps;
-    for (const Transit* member : convoy.members) {
+    for (const AsyncReshard* member : group.members) {
       int collectives = 0;
       for (const int index : member->ahead) {
         const bool is_collective = !program_.commands[index].collectives.empty();
@@ -224,7 +228,7 @@ class Placer {
       }
     }
     std::ranges::sort(steps);
-    for (const auto& step : steps) keys_[std::get<2>(step)] = {convoy.place, turn, issued_++};
+    for (const auto& step : steps) keys_[std::get<2>(step)] = {group.place, turn, issued_++};
   }
 
   /// By key, but never ahead of what makes a command's operands.
@@ -259,10 +263,10 @@ class Placer {
 
   const CostModel& costs_;
   const Program& program_;
-  std::vector<Transit> transits_;
-  Slack slack_;
+  std::vector<AsyncReshard> reshards_;
+  Headroom headroom_;
   std::vector<int> gaps_;           ///< The ops that stay where they are, and the end.
-  std::vector<Nanoseconds> clock_;  ///< When each command would start if transits took no time.
+  std::vector<Nanoseconds> clock_;  ///< When each command would start if reshards took no time.
   /// By command: its place, its turn there, and its order within that turn.
   std::vector<std::tuple<int, Turn, int>> keys_;
   int issued_ = 0;
@@ -279,15 +283,15 @@ void reorder(std::vector<Item>& items, const std::vector<int>& order) {
 }  // namespace
 
 void overlap_communication(Plan& plan, const CostModel& costs, Program& program) {
-  std::vector<Transit> transits = find_transits(plan, program);
-  if (transits.empty()) return;
+  std::vector<AsyncReshard> reshards = find_reshards(plan, program);
+  if (reshards.empty()) return;
   const auto apply = [&](const std::vector<int>& order) {
     reorder(plan.instructions, order);
     reorder(program.commands, order);
     add_up(plan, costs, program);
   };
   const Nanoseconds before = program.summary.step_time;
-  const std::vector<int> order = Placer(plan, costs, program, std::move(transits)).run();
+  const std::vector<int> order = Placer(plan, costs, program, std::move(reshards)).run();
   apply(order);
   if (program.summary.step_time < before &&
       program.summary.tensor_bytes() <= plan.memory_limit.value_or(INT64_MAX))

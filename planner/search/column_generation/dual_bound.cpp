@@ -18,8 +18,8 @@ void add_scaled(std::vector<double>& target, const std::vector<double>& source, 
 
 }  // namespace
 
-DualBound::DualBound(const Formulation& formulation, const solver::Prices& prices, int margin)
-    : priced_(formulation, prices), folded_(priced_, margin), typical_cost_(priced_.typical_cost()) {
+DualBound::DualBound(const Formulation& formulation, const solver::Multipliers& multipliers, int margin)
+    : priced_(formulation, multipliers), folded_(priced_, margin), typical_cost_(priced_.typical_cost()) {
   for (const FoldedGraph::Node& node : folded_.nodes) regrets_.push_back(priced_.costs(node.example));
   for (const FoldedGraph::Port& port : folded_.ports) messages_.emplace_back(regrets_[port.node].size());
   received_ = previous_ = messages_;
@@ -92,7 +92,7 @@ void DualBound::visit(int node, bool is_forward) {
   const double least = std::ranges::min(regrets);
   for (double& regret : regrets) regret -= least;
   std::vector<double> passed = regrets;
-  for (double& regret : passed) regret = std::min(regret, most_passed_);
+  for (double& regret : passed) regret = std::min(regret, max_passed_);
   // A small tensor is cheap to move, so its edge can pass little on.
   const auto weight = [&](const FoldedGraph::Port& port) {
     return std::sqrt(std::sqrt(1 + priced_.bytes(folded_.edges[port.edge].kind)));
@@ -183,8 +183,8 @@ double DualBound::evaluate(int threads) const {
 
 /// Nesterov's momentum, which starts again whenever the bound falls.
 void DualBound::extrapolate() {
-  constexpr double kMostMomentum = 0.9;
-  const double momentum = std::clamp((rises_ - 1.0) / (rises_ + 3.0), 0.0, kMostMomentum);
+  constexpr double kMaxMomentum = 0.9;
+  const double momentum = std::clamp((rises_ - 1.0) / (rises_ + 3.0), 0.0, kMaxMomentum);
   for (size_t port = 0; port < messages_.size(); ++port) {
     for (size_t state = 0; state < messages_[port].size(); ++state) {
       double& value = messages_[port][state];
@@ -200,7 +200,7 @@ std::optional<double> DualBound::sweep(const solver::Effort& effort) {
   constexpr double kFirstCap = 30;
   constexpr double kLastCap = 0.3;
   constexpr double kDecay = 0.7;
-  most_passed_ = typical_cost_ * std::max(kLastCap, kFirstCap * std::pow(kDecay, sweeps_));
+  max_passed_ = typical_cost_ * std::max(kLastCap, kFirstCap * std::pow(kDecay, sweeps_));
   extrapolate();
   if (!pass(true, effort) || !pass(false, effort)) return std::nullopt;
   update_followers(effort.threads);

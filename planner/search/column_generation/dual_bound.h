@@ -13,7 +13,7 @@ class DualBound {
  public:
   /// The first and last layers have to make up for what the shared messages assume of them. A wider `margin`
   /// (see like_nodes()) leaves them more room to, and costs more.
-  DualBound(const Formulation& formulation, const solver::Prices& prices, int margin);
+  DualBound(const Formulation& formulation, const solver::Multipliers& multipliers, int margin);
 
   const PricedGraph& priced() const { return priced_; }
   const FoldedGraph& folded() const { return folded_; }
@@ -53,7 +53,7 @@ class DualBound {
   FoldedGraph folded_;
   std::vector<std::vector<double>> messages_, received_, previous_, regrets_;
   double typical_cost_;
-  double most_passed_ = 0;
+  double max_passed_ = 0;
   int sweeps_ = 0;
   int rises_ = 0;  ///< Of the bound, since it last fell.
   double latest_ = -std::numeric_limits<double>::infinity();

@@ -5,7 +5,7 @@
 namespace dtplan::lazy {
 namespace {
 
-constexpr int kFewestAlike = 3;
+constexpr int kMinAlike = 3;
 
 /// Colour refinement in which rare differences split nothing. Plain refinement would end by telling every
 /// layer by its distance from the first.
@@ -38,11 +38,11 @@ class Colouring {
       uint64_t key = mix(0, colours_[node]);
       for (const int neighbour : neighbours_[node]) key = mix(key, colours_[neighbour]);
       groups[node] = firsts.try_emplace(key, node).first->second;
-      if (++sizes[groups[node]] == kFewestAlike) large_groups[colours_[node]].push_back(groups[node]);
+      if (++sizes[groups[node]] == kMinAlike) large_groups[colours_[node]].push_back(groups[node]);
     }
     is_odd_.assign(nodes, false);
     for (int node = 0; node < nodes; ++node) {
-      if (sizes[groups[node]] >= kFewestAlike) continue;
+      if (sizes[groups[node]] >= kMinAlike) continue;
       is_odd_[node] = true;
       const std::vector<int>& large = large_groups[colours_[node]];
       groups[node] = large.empty()
@@ -88,10 +88,10 @@ class Colouring {
 }  // namespace
 
 std::vector<int> like_nodes(const PricedGraph& graph, int margin) {
-  constexpr int kMostRounds = 64;
+  constexpr int kMaxRounds = 64;
   Colouring colouring(graph);
   int rounds = 0;
-  while (colouring.refine() && ++rounds < kMostRounds) continue;
+  while (colouring.refine() && ++rounds < kMaxRounds) continue;
   return colouring.classes(margin);
 }
 

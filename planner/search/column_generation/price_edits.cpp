@@ -10,37 +10,38 @@
 namespace dtplan::lazy {
 namespace {
 
-using solver::Prices;
+using solver::Multipliers;
 
-/// Moves one price onto another moment: the least price over the shortest way.
-void merge_one_moment(Prices& prices) {
+/// Moves one price onto another time step: the least price over the shortest way.
+void merge_one_time_step(Multipliers& multipliers) {
   std::tuple<double, int, int> best = {std::numeric_limits<double>::infinity(), 0, 0};
-  for (int from = 0; from < count(prices.moments); ++from) {
-    for (int to = 0; to < count(prices.moments); ++to) {
-      const double shift = prices.per_byte[from] * std::abs(prices.moments[from] - prices.moments[to]);
+  for (int from = 0; from < count(multipliers.time_steps); ++from) {
+    for (int to = 0; to < count(multipliers.time_steps); ++to) {
+      const double shift =
+          multipliers.per_byte[from] * std::abs(multipliers.time_steps[from] - multipliers.time_steps[to]);
       if (from != to) best = std::min(best, {shift, from, to});
     }
   }
   const auto [shift, from, to] = best;
-  prices.per_byte[to] += prices.per_byte[from];
-  prices.per_byte.erase(prices.per_byte.begin() + from);
-  prices.moments.erase(prices.moments.begin() + from);
+  multipliers.per_byte[to] += multipliers.per_byte[from];
+  multipliers.per_byte.erase(multipliers.per_byte.begin() + from);
+  multipliers.time_steps.erase(multipliers.time_steps.begin() + from);
 }
 
 }  // namespace
 
-Prices scaled(Prices prices, double factor) {
-  for (double& price : prices.per_byte) price *= factor;
-  return prices;
+Multipliers scaled(Multipliers multipliers, double factor) {
+  for (double& price : multipliers.per_byte) price *= factor;
+  return multipliers;
 }
 
-Prices merged(Prices prices, int most_moments) {
+Multipliers merged(Multipliers multipliers, int max_time_steps) {
   constexpr double kNegligibleShare = 2e-3;
-  const double least = kNegligibleShare * prices.total();
-  while (count(prices.moments) > most_moments ||
-         (prices.moments.size() > 1 && std::ranges::min(prices.per_byte) < least))
-    merge_one_moment(prices);
-  return prices;
+  const double least = kNegligibleShare * multipliers.total();
+  while (count(multipliers.time_steps) > max_time_steps ||
+         (multipliers.time_steps.size() > 1 && std::ranges::min(multipliers.per_byte) < least))
+    merge_one_time_step(multipliers);
+  return multipliers;
 }
 
 }  // namespace dtplan::lazy

@@ -4,9 +4,9 @@
 
 namespace dtplan::lazy {
 
-solver::Prices scaled(solver::Prices prices, double factor);
+solver::Multipliers scaled(solver::Multipliers multipliers, double factor);
 
-/// The same total on at most `most_moments` moments, none of which has a negligible share.
-solver::Prices merged(solver::Prices prices, int most_moments);
+/// The same total on at most `max_time_steps` time steps, none of which has a negligible share.
+solver::Multipliers merged(solver::Multipliers multipliers, int max_time_steps);
 
 }  // namespace dtplan::lazy

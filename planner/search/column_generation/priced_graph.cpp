@@ -6,23 +6,24 @@
 namespace dtplan::lazy {
 namespace {
 
-double price_during(const solver::Prices& prices, int begin, int end) {
+double price_during(const solver::Multipliers& multipliers, int begin, int end) {
   double total = 0;
-  for (size_t index = 0; index < prices.moments.size(); ++index) {
-    if (begin <= prices.moments[index] && prices.moments[index] < end) total += prices.per_byte[index];
+  for (size_t index = 0; index < multipliers.time_steps.size(); ++index) {
+    if (begin <= multipliers.time_steps[index] && multipliers.time_steps[index] < end)
+      total += multipliers.per_byte[index];
   }
   return total;
 }
 
 }  // namespace
 
-PricedGraph::PricedGraph(const Formulation& formulation, const solver::Prices& prices)
+PricedGraph::PricedGraph(const Formulation& formulation, const solver::Multipliers& multipliers)
     : formulation_(formulation) {
-  price_nodes(prices);
-  price_links(prices);
+  price_nodes(multipliers);
+  price_links(multipliers);
 }
 
-void PricedGraph::price_nodes(const solver::Prices& prices) {
+void PricedGraph::price_nodes(const solver::Multipliers& multipliers) {
   const SearchSpace& space = formulation_.space();
   const std::vector<Formulation::ChoiceNode>& nodes = formulation_.nodes();
   HashMap<int, int> unpriced_ids;
@@ -36,7 +37,7 @@ void PricedGraph::price_nodes(const solver::Prices& prices) {
   }
   HashMap<std::array<double, 5>, int> sum_ids;
   for (const Formulation::Holding& holding : formulation_.holdings()) {
-    const double price = price_during(prices, holding.begin, holding.end);
+    const double price = price_during(multipliers, holding.begin, holding.end);
     if (price == 0) continue;
     int& id = cost_ids_[holding.port.node];
     const std::array key = {static_cast<double>(id), static_cast<double>(space.routes_id(holding.tensor)),
@@ -51,15 +52,15 @@ void PricedGraph::price_nodes(const solver::Prices& prices) {
   }
 }
 
-void PricedGraph::price_links(const solver::Prices& prices) {
+void PricedGraph::price_links(const solver::Multipliers& multipliers) {
   HashMap<std::array<double, 7>, int> ids;
   for (const Formulation::Transfer& transfer : formulation_.transfers()) {
     // An input that is handed back as its own gradient. Leaving a cost out keeps the bound true.
     if (transfer.source.node == transfer.target.node) continue;
     const double weight = formulation_.weight(transfer);
-    const MoveGraph::Tolls tolls{price_during(prices, transfer.stage, transfer.stage + 1) / weight,
+    const MoveGraph::Tolls tolls{price_during(multipliers, transfer.job, transfer.job + 1) / weight,
                                  transfer.must_be_local ? Formulation::kUnaskedCollective / weight : 0};
-    const double copy_price = price_during(prices, transfer.stage + 1, transfer.copy_end) / weight;
+    const double copy_price = price_during(multipliers, transfer.job + 1, transfer.copy_end) / weight;
     const std::array key = {static_cast<double>(transfer.access),
                             static_cast<double>(transfer.source.list),
                             static_cast<double>(transfer.target.list),
@@ -98,7 +99,7 @@ double PricedGraph::typical_cost() const {
 int64_t PricedGraph::position(int node) const {
   const Formulation::ChoiceNode& own = formulation_.nodes()[node];
   const bool is_input = node < count(formulation_.space().graph().inputs);
-  return 3 * int64_t{own.stage} + (is_input ? 0 : 1) + (is_input || own.held != kNone ? 0 : 1);
+  return 3 * int64_t{own.job} + (is_input ? 0 : 1) + (is_input || own.held != kNone ? 0 : 1);
 }
 
 double PricedGraph::bytes(int kind) const {

@@ -19,7 +19,7 @@ class PricedGraph {
   };
 
   /// `formulation` must outlive this.
-  PricedGraph(const Formulation& formulation, const solver::Prices& prices);
+  PricedGraph(const Formulation& formulation, const solver::Multipliers& multipliers);
 
   int node_count() const { return count(cost_ids_); }
   /// Equal for nodes whose states cost the same.
@@ -48,8 +48,8 @@ class PricedGraph {
     double copy_price;
     bool is_direct;
   };
-  void price_nodes(const solver::Prices& prices);
-  void price_links(const solver::Prices& prices);
+  void price_nodes(const solver::Multipliers& multipliers);
+  void price_links(const solver::Multipliers& multipliers);
 
   const Formulation& formulation_;
   std::vector<int> cost_ids_;

@@ -15,7 +15,7 @@
 namespace dtplan::lazy {
 namespace {
 
-using solver::Prices;
+using solver::Multipliers;
 using solver::Solution;
 
 /// Shares of the cost. The search ends at the first gap, and turns to dearer means above the second.
@@ -25,7 +25,7 @@ constexpr double kFairGap = 7.5e-3;
 constexpr int kNarrowMargin = 2, kWideMargin = 6;
 constexpr int kManySweeps = 40;
 /// In arcs followed, of which a core does about 5e8 a second. One round is made whatever it takes.
-constexpr int64_t kLittleWork = 600'000'000, kMostWork = 8'000'000'000;
+constexpr int64_t kLittleWork = 600'000'000, kMaxWork = 8'000'000'000;
 constexpr int64_t kWorkAListedState = 2000;
 
 class ShortlistSearch {
@@ -37,7 +37,7 @@ class ShortlistSearch {
     raise_prices_until_fit();
     solve_shortlists();
     generate_columns();
-    if (work_ < kMostWork && !is_done(kFairGap)) tighten_bound();
+    if (work_ < kMaxWork && !is_done(kFairGap)) tighten_bound();
     best_.solution.lower_bound = std::min(bound_, best_.solution.cost);
     best_.solution.bound_lines = std::move(bound_lines_);
     return std::move(best_);
@@ -51,27 +51,27 @@ class ShortlistSearch {
   }
 
   void generate_columns() {
-    constexpr int kMostRounds = 4;
+    constexpr int kMaxRounds = 4;
     constexpr double kWorthwhileShare = 0.1;
-    for (int round = 0; round < kMostRounds && !is_done(kGoodGap); ++round) {
+    for (int round = 0; round < kMaxRounds && !is_done(kGoodGap); ++round) {
       const double before = best_.solution.cost;
       ascend(latest_prices_, kManySweeps);
       if (is_done(kGoodGap)) return;
       shortlist();
       solve_shortlists();
       const bool has_paid = before - best_.solution.cost >= kWorthwhileShare * gap();
-      if (work_ > kLittleWork && (is_within(kFairGap) || !has_paid || work_ > kMostWork)) return;
+      if (work_ > kLittleWork && (is_within(kFairGap) || !has_paid || work_ > kMaxWork)) return;
     }
   }
 
   /// Widens the margin, and looks for a better level of prices than the shortlists' problem gave.
   void tighten_bound() {
-    constexpr int kMostTrials = 5;
+    constexpr int kMaxTrials = 5;
     margin_ = kWideMargin;
     ascend(best_prices_, kManySweeps);
     shortlist();
     double factor = 1.4;
-    for (int trial = 0; trial < kMostTrials && work_ < kMostWork && !is_done(kFairGap); ++trial) {
+    for (int trial = 0; trial < kMaxTrials && work_ < kMaxWork && !is_done(kFairGap); ++trial) {
       if (best_prices_.total() == 0) break;
       const double before = bound_;
       ascend(scaled(best_prices_, factor), kManySweeps);
@@ -88,36 +88,38 @@ class ShortlistSearch {
     return effort;
   }
 
-  /// Layers on either side of a priced moment are not alike, so prices are merged where many would undo the
-  /// folding. Any prices give a true bound.
-  std::unique_ptr<DualBound> folded_at(Prices& prices) {
+  /// Layers on either side of a priced time step are not alike, so prices are merged where many would undo
+  /// the folding. Any prices give a true bound.
+  std::unique_ptr<DualBound> folded_at(Multipliers& multipliers) {
     constexpr int64_t kSmallWork = 20'000'000;
-    for (int most_moments = count(prices.moments);; most_moments = (count(prices.moments) + 1) / 2) {
-      prices = merged(prices, most_moments);
-      auto dual = std::make_unique<DualBound>(formulation_, prices, margin_);
+    for (int max_time_steps = count(multipliers.time_steps);;
+         max_time_steps = (count(multipliers.time_steps) + 1) / 2) {
+      multipliers = merged(multipliers, max_time_steps);
+      auto dual = std::make_unique<DualBound>(formulation_, multipliers, margin_);
       if (!dual_) unpriced_work_ = dual->work();
-      if (prices.moments.size() <= 1 || dual->work() <= std::max(2 * unpriced_work_, kSmallWork)) return dual;
+      if (multipliers.time_steps.size() <= 1 || dual->work() <= std::max(2 * unpriced_work_, kSmallWork))
+        return dual;
     }
   }
 
-  void ascend(Prices prices, int most_sweeps) {
+  void ascend(Multipliers multipliers, int max_sweeps) {
     constexpr int kPatience = 6;
     constexpr double kWorthwhileShare = 0.1;
     constexpr double kNearPrices = 4;
-    std::unique_ptr<DualBound> next = folded_at(prices);
-    if (dual_ && price_ <= kNearPrices * prices.total()) next->start_from(*dual_);
+    std::unique_ptr<DualBound> next = folded_at(multipliers);
+    if (dual_ && price_ <= kNearPrices * multipliers.total()) next->start_from(*dual_);
     dual_ = std::move(next);
-    price_ = prices.total();
+    price_ = multipliers.total();
 
-    const double refund = prices.moments.empty() ? 0 : price_ * options_.memory_limit;
+    const double refund = multipliers.time_steps.empty() ? 0 : price_ * options_.memory_limit;
     const solver::Effort effort = effort_for_messages();
     std::vector<double> bests = {-solver::kUnlimited};
-    while (count(bests) <= most_sweeps && !is_within(kGoodGap)) {
+    while (count(bests) <= max_sweeps && !is_within(kGoodGap)) {
       const std::optional<double> priced = dual_->sweep(effort);
       if (!priced) break;
       work_ += dual_->work();
       bests.push_back(std::max(bests.back(), *priced - refund));
-      if (bests.back() > bound_) best_prices_ = prices;
+      if (bests.back() > bound_) best_prices_ = multipliers;
       bound_ = std::max(bound_, bests.back());
       if (count(bests) <= kPatience || !best_.solution.fits) continue;
       if (bests.back() - bests.end()[-1 - kPatience] <
@@ -126,7 +128,7 @@ class ShortlistSearch {
     }
     bound_lines_.push_back({bests.back() + refund, price_});
     spdlog::debug("{} sweeps over {} folded nodes, at {} prices adding to {:.4g}: bound {:.6g}",
-                  bests.size() - 1, dual_->folded().nodes.size(), prices.moments.size(), price_,
+                  bests.size() - 1, dual_->folded().nodes.size(), multipliers.time_steps.size(), price_,
                   bests.back());
     report();
   }
@@ -144,16 +146,16 @@ class ShortlistSearch {
   /// The first shortlists must hold a plan that fits. The prices do not depend on the limit, so the least
   /// memory that a failed search names is found again when it is given.
   void raise_prices_until_fit() {
-    constexpr int kMostRises = 5;
+    constexpr int kMaxRises = 5;
     constexpr int kFewSweeps = 6;
-    Prices prices;
-    for (int rise = 0; rise <= kMostRises; ++rise) {
-      ascend(prices, kFewSweeps);
+    Multipliers multipliers;
+    for (int rise = 0; rise <= kMaxRises; ++rise) {
+      ascend(multipliers, kFewSweeps);
       shortlist();
       const Appraisal suggested = appraise(formulation_, suggested_, options_.effort.threads);
       if (suggested.peak <= options_.memory_limit || options_.effort.is_out_of_time()) return;
-      prices.moments.push_back(suggested.peak_moment);
-      prices.per_byte.push_back(suggested.cost / suggested.peak * std::pow(4, rise - 1));
+      multipliers.time_steps.push_back(suggested.peak_time_step);
+      multipliers.per_byte.push_back(suggested.cost / suggested.peak * std::pow(4, rise - 1));
     }
   }
 
@@ -176,7 +178,7 @@ class ShortlistSearch {
     Solution found = solve_within(formulation_, shortlists, options);
     spdlog::debug("shortlists of {} states a node: cost {:.6g}, peak {:.6g}, bound {:.6g}",
                   states / shortlists.size(), found.cost, found.peak, found.lower_bound);
-    if (found.fits) latest_prices_ = found.prices;
+    if (found.fits) latest_prices_ = found.multipliers;
     if (is_better(found, best_.solution)) best_ = {std::move(found), std::move(shortlists)};
     report();
   }
@@ -196,7 +198,7 @@ class ShortlistSearch {
   HashMap<int, std::set<int>> by_kind_;
   solver::Choice suggested_;  ///< By the latest messages.
   size_t listed_states_ = 0;
-  Prices latest_prices_, best_prices_;
+  Multipliers latest_prices_, best_prices_;
   double bound_ = 0;
   std::vector<Solution::BoundLine> bound_lines_;
   ShortlistSolution best_;

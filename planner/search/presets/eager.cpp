@@ -55,12 +55,12 @@ solver::Choice eager_choice(const Formulation& formulation, const solver::Choice
   }
 
   HashMap<std::vector<int>, int> decided;  // By the op and its operands' placements, as DTensor caches it.
-  for (int stage = 0; stage < count(space.schedule().stages()); ++stage) {
-    const auto [node, output] = space.schedule().stages()[stage];
-    const int own = node == kNone ? formulation.output_port(output).node : formulation.op_node(stage);
+  for (int job = 0; job < count(space.op_order().jobs()); ++job) {
+    const auto [node, output] = space.op_order().jobs()[job];
+    const int own = node == kNone ? formulation.output_port(output).node : formulation.op_node(job);
     std::vector<const Transfer*> operands;
     std::vector<int> key;
-    for (const Transfer& transfer : formulation.transfers(stage)) {
+    for (const Transfer& transfer : formulation.transfers(job)) {
       const int state = formulation.state(transfer.source, choice);
       if (transfer.target.node != own) {
         choice[transfer.target.node] = index_or_first(formulation.states(transfer.target), state);

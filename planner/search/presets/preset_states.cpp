@@ -186,14 +186,14 @@ Candidates output_states(const Formulation& formulation, int output, const Layou
 
 /// A tensor is held as it is made, or as one of its readers takes it.
 void restrict_holders(const Formulation& formulation, Shortlists& allowed) {
-  const Schedule& schedule = formulation.space().schedule();
+  const OpOrder& op_order = formulation.space().op_order();
   const std::vector<Formulation::ChoiceNode>& nodes = formulation.nodes();
   std::vector<std::vector<int>> met(formulation.space().graph().tensors.size());
   for (const Formulation::Transfer& transfer : formulation.transfers()) {
     const Formulation::Port source = transfer.source;
     const Formulation::Port target = transfer.target;
     if (nodes[source.node].held == kNone && nodes[target.node].held == kNone) continue;
-    std::vector<int>& states = met[schedule.root(transfer.tensor)];
+    std::vector<int>& states = met[op_order.root(transfer.tensor)];
     const auto meet = [&](int state) {
       const auto place = std::ranges::lower_bound(states, state);
       if (state >= 0 && (place == states.end() || *place != state)) states.insert(place, state);
@@ -222,13 +222,13 @@ Shortlists allowed_states(const Formulation& formulation, const WeightRoles& rol
       allowed[holder] = {formulation.states(port)[allowed[port.node].front()]};
     }
   }
-  const std::vector<Schedule::Stage>& stages = space.schedule().stages();
+  const std::vector<OpOrder::Job>& jobs = space.op_order().jobs();
   HashMap<std::vector<uint64_t>, std::vector<int>> known;
-  for (int stage = 0; stage < count(stages); ++stage) {
-    const int node = stages[stage].node;
-    const int output = stages[stage].output;
+  for (int job = 0; job < count(jobs); ++job) {
+    const int node = jobs[job].node;
+    const int output = jobs[job].output;
     if (node != kNone) {
-      allowed[formulation.op_node(stage)] = memoized(
+      allowed[formulation.op_node(job)] = memoized(
           known, op_key(space, node, roles), [&] { return op_states(space, node, roles, layout).states(); });
     } else if (std::vector<int>& states = allowed[formulation.output_port(output).node]; states.empty()) {
       states = output_states(formulation, output, layout).states();
@@ -243,7 +243,7 @@ double stored_bytes(const Formulation& formulation, const WeightRoles& roles, co
   double bytes = 0;
   for (int input = 0; input < count(space.graph().inputs); ++input) {
     const TensorId tensor = space.graph().inputs[input].tensor;
-    if (space.schedule().uses(tensor).empty()) continue;
+    if (space.op_order().uses(tensor).empty()) continue;
     const Candidates candidates = input_states(formulation, input, roles, layout);
     int64_t least = INT64_MAX;
     for (const int state : candidates.states())

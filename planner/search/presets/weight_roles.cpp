@@ -35,7 +35,7 @@ std::vector<TensorId> parameters_of(const Graph& graph) {
 
 WeightRoles::WeightRoles(SearchSpace& space)
     : space_(space),
-      batch_(space.graph(), space.schedule(), space.catalog()),
+      batch_(space.graph(), space.op_order(), space.catalog()),
       is_parameter_(space.graph().tensors.size()),
       parameter_of_(parameters_of(space.graph())),
       column_dims_(is_parameter_.size()) {
@@ -55,7 +55,7 @@ WeightRoles::WeightRoles(SearchSpace& space)
   batch_.spread();
   const std::vector<Sources> sources = tensor_sources(graph);
   for (int node = 0; node < count(graph.nodes); ++node) {
-    if (!space.schedule().is_live(node)) continue;
+    if (!space.op_order().is_live(node)) continue;
     // A table of positions is looked up alike for every sample, and stays whole.
     const bool is_layer = graph.nodes[node].body().contains<prim::Contract>() ||
                           (graph.nodes[node].body().contains<prim::Gather>() &&
@@ -83,15 +83,15 @@ int WeightRoles::parallel_dim(TensorId parameter) const {
 }
 
 int WeightRoles::parallel_dim_in_view(TensorId tensor) const {
-  const int dim = parallel_dim(space_.schedule().root(tensor));
+  const int dim = parallel_dim(space_.op_order().root(tensor));
   return dim == kNone ? kNone : dim_in_view(tensor, dim);
 }
 
 int WeightRoles::dim_in_view(TensorId tensor, int root_dim) const {
   const Graph& graph = space_.graph();
-  SubDim cut = SubDim::whole(graph.tensors[space_.schedule().root(tensor)].type.shape, root_dim);
+  SubDim cut = SubDim::whole(graph.tensors[space_.op_order().root(tensor)].type.shape, root_dim);
   if (cut.size() < 2) return kNone;
-  for (const Schedule::ViewStep& view : space_.schedule().views(tensor)) {
+  for (const OpOrder::ViewStep& view : space_.op_order().views(tensor)) {
     const Body& body = graph.nodes[view.node].body();
     OperationSplits& splits = space_.catalog().of(view.node);
     const int id = splits.sharding(body.first_read_slot(), cut);
@@ -107,16 +107,16 @@ const Split* WeightRoles::choose_weight_split(int node) const {
   const bool multiplies = body.contains<prim::Contract>();
   int weight = 0;
   while (weight < body.input_count() &&
-         !(is_parameter(op.inputs[weight]) && body.steps[weight].type.rank() >= 2))
+         !(is_parameter(op.inputs[weight]) && body.equations[weight].type.rank() >= 2))
     ++weight;
-  if (weight == body.input_count() || parallel_dims_.contains(space_.schedule().root(op.inputs[weight])))
+  if (weight == body.input_count() || parallel_dims_.contains(space_.op_order().root(op.inputs[weight])))
     return nullptr;
 
   const Split* by_columns = nullptr;
   for (const int id : space_.splits(node)) {
     const Split& split = space_.catalog().of(node)[id];
     const AxisPlacement& own = split.values[weight].made;
-    if (!own.is_shard() || own.sub_dim != SubDim::whole(body.steps[weight].type.shape, own.sub_dim.dim))
+    if (!own.is_shard() || own.sub_dim != SubDim::whole(body.equations[weight].type.shape, own.sub_dim.dim))
       continue;
     bool splits_activation = false;
     for (int slot = 0; slot < body.input_count(); ++slot) {
@@ -137,7 +137,7 @@ void WeightRoles::assign(int node, const Split& split) {
     if (!made.is_shard()) return;
     if (space_.graph().tensors[tensor].producer == node) column_dims_[tensor] |= 1U << made.sub_dim.dim;
     if (!is_parameter(tensor)) return;
-    const TensorId root = space_.schedule().root(tensor);
+    const TensorId root = space_.op_order().root(tensor);
     for (int dim = 0; dim < space_.graph().tensors[root].type.rank(); ++dim) {
       if (dim_in_view(tensor, dim) == made.sub_dim.dim) parallel_dims_.emplace(root, dim);
     }

@@ -25,7 +25,7 @@ class WeightRoles {
   TensorId parameter_of(TensorId tensor) const { return parameter_of_[tensor]; }
 
  private:
-  bool is_parameter(TensorId tensor) const { return is_parameter_[space_.schedule().root(tensor)]; }
+  bool is_parameter(TensorId tensor) const { return is_parameter_[space_.op_order().root(tensor)]; }
   int dim_in_view(TensorId tensor, int root_dim) const;
   const Split* choose_weight_split(int node) const;
   void assign(int node, const Split& split);

@@ -11,15 +11,15 @@ namespace {
 using Port = MessagePassing::Port;
 
 /// A node, and its parent's port towards it.
-struct Branch {
+struct Candidate {
   int node, parent;
   const Port* from_parent;
 };
 
 /// Grows trees that do not touch, parents first.
-std::vector<Branch> random_forest(const MessagePassing& graph, int nodes, Random& random) {
-  std::vector<Branch> forest;
-  std::vector<Branch> frontier;
+std::vector<Candidate> random_forest(const MessagePassing& graph, int nodes, Random& random) {
+  std::vector<Candidate> forest;
+  std::vector<Candidate> frontier;
   std::vector<int> touched(nodes);  // By how many of the forest's nodes; a member counts as many.
   const int first = random.below(nodes);
   for (int offset = 0; offset < nodes; ++offset) {
@@ -27,7 +27,7 @@ std::vector<Branch> random_forest(const MessagePassing& graph, int nodes, Random
     if (touched[root] == 0) frontier.push_back({root, -1, nullptr});
     while (!frontier.empty()) {
       std::swap(frontier[random.below(count(frontier))], frontier.back());
-      const Branch branch = frontier.back();
+      const Candidate branch = frontier.back();
       frontier.pop_back();
       if (touched[branch.node] > 1) continue;
       touched[branch.node] = 2;
@@ -44,11 +44,11 @@ std::vector<Branch> random_forest(const MessagePassing& graph, int nodes, Random
 
 void improve_forest(const PairwiseModel& model, const MessagePassing& graph, Random& random, Choice& choice) {
   if (choice.empty()) return;
-  const std::vector<Branch> forest = random_forest(graph, count(choice), random);
+  const std::vector<Candidate> forest = random_forest(graph, count(choice), random);
   std::vector<int> start(choice.size(), -1);
   int cells = 0;
   int widest = 0;
-  for (const Branch& branch : forest) {
+  for (const Candidate& branch : forest) {
     const int stride = model.nodes[branch.node].costs->stride();
     start[branch.node] = std::exchange(cells, cells + stride);
     widest = std::max(widest, stride);
@@ -71,7 +71,7 @@ void improve_forest(const PairwiseModel& model, const MessagePassing& graph, Ran
     lanes::add_scaled<2>(&scores[start[branch->parent]], message.data(), port.weight,
                          port.from_other->stride());
   }
-  for (const Branch& branch : forest) {
+  for (const Candidate& branch : forest) {
     double* score = &scores[start[branch.node]];
     const int states = model.nodes[branch.node].states();
     for (int state = 0; branch.parent >= 0 && state < states; ++state)

@@ -10,7 +10,7 @@
 namespace dtplan::solver {
 namespace {
 
-using Trial = PriceSearch::Trial;
+using Trial = CuttingPlanes::Trial;
 
 /// Costs are whole numbers, so a bound is rounded up, after this much is taken off for rounding errors.
 constexpr double kMargin = 0.25;
@@ -39,15 +39,15 @@ class Bounder {
         problem_(presolved.problem),
         options_(options),
         result_(result),
-        prices_(branch.prices.from_original(problem_)),
+        multipliers_(branch.multipliers.from_original(problem_)),
         relaxation_(problem_, options.limit, options.seed),
-        search_(problem_, options.limit, prices_),
+        search_(problem_, options.limit, multipliers_),
         bound_(branch.bound) {
     for (const int states : problem_.state_counts) state_bounds_.emplace_back(states, branch.bound);
   }
 
   void run() {
-    search_prices();
+    search_multipliers();
     if (!is_closed()) mix_trials();
     if (!is_closed()) split();
     result_.work += relaxation_.work();
@@ -64,32 +64,32 @@ class Bounder {
     result_.best_cost = cost;
   }
 
-  void search_prices() {
-    constexpr int kMostRounds = 24;
+  void search_multipliers() {
+    constexpr int kMaxRounds = 24;
     constexpr double kClose = 0.05;
-    for (int round = 0; round < kMostRounds; ++round) {
-      relaxation_.set_prices(prices_);
+    for (int round = 0; round < kMaxRounds; ++round) {
+      relaxation_.set_multipliers(multipliers_);
       if (round > 0) relaxation_.offer(search_.cheapest().choice);
       relaxation_.descend(closing_bound(), precision_, options_.effort);
       note_bounds();
       const Trial& trial = search_.add(relaxation_.best());
       if (trial.peak <= options_.limit) offer(trial.choice, trial.cost);
-      result_.work += 5 * (count(problem_.costs) + count(problem_.usages) + problem_.moments) + 3000;
+      result_.work += 5 * (count(problem_.costs) + count(problem_.usages) + problem_.time_steps) + 3000;
       if (options_.on_progress) options_.on_progress(result_, std::min(bound_, result_.best_cost));
       if (is_closed() || options_.effort.is_out_of_time()) return;
-      const std::optional<Prices> next =
+      const std::optional<Multipliers> next =
           search_.next(kClose * gap_to_close(bound_, closing_bound(), problem_));
-      if ((!next && precision_ == kFine) || relaxation_.work() > options_.most_work) return;
-      // Rough answers are enough while the prices are far from the best.
+      if ((!next && precision_ == kFine) || relaxation_.work() > options_.max_work) return;
+      // Rough answers are enough while the multipliers are far from the best.
       if (!next || search_.promise() < kClose * (bound_ - problem_.constant)) precision_ = kFine;
-      prices_ = next.value_or(search_.best_prices());
+      multipliers_ = next.value_or(search_.best_multipliers());
     }
   }
 
   void note_bounds() {
     if (relaxation_.bound() > own_bound_) {
       own_bound_ = relaxation_.bound();
-      best_prices_ = prices_;
+      best_multipliers_ = multipliers_;
       unsettled_ = relaxation_.value() - relaxation_.bound();
       doubtful_ = split_by_doubt(problem_, relaxation_);
     }
@@ -101,7 +101,7 @@ class Bounder {
     }
   }
 
-  /// Prices find choices on either side of the limit, and the best usually lies between them.
+  /// Multipliers find choices on either side of the limit, and the best usually lies between them.
   void mix_trials() {
     const Trial* base = nullptr;
     for (const Trial& trial : search_.trials()) {
@@ -136,7 +136,7 @@ class Bounder {
 
   template <class IsKept>
   void add_child(const Substitution& origin, const IsKept& is_kept) {
-    Branch child{{}, best_prices_.to_original(problem_), bound_};
+    Branch child{{}, best_multipliers_.to_original(problem_), bound_};
     for (int node = 0; node < problem_.node_count(); ++node) {
       double least = std::numeric_limits<double>::infinity();
       for (int state = 0; state < problem_.state_counts[node]; ++state) {
@@ -163,13 +163,13 @@ class Bounder {
   const Problem& problem_;
   const BoundingOptions& options_;
   Bounded& result_;
-  Prices prices_, best_prices_;
+  Multipliers multipliers_, best_multipliers_;
   Relaxation relaxation_;
-  PriceSearch search_;
-  double precision_ = prices_.total() > 0 ? kFine : kRough;
+  CuttingPlanes search_;
+  double precision_ = multipliers_.total() > 0 ? kFine : kRough;
   double bound_;
   double own_bound_ = -std::numeric_limits<double>::infinity();  ///< Without the parent's.
-  double unsettled_ = 0;  ///< How far the best choice was above the bound, at the best prices.
+  double unsettled_ = 0;  ///< How far the best choice was above the bound, at the best multipliers.
   Split doubtful_;
   std::vector<std::vector<double>> state_bounds_;
 };

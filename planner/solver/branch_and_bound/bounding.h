@@ -12,7 +12,7 @@ namespace dtplan::solver {
 /// The choices that use only some of each node's states.
 struct Branch {
   std::vector<bool> is_allowed;  ///< By node, then state.
-  Prices prices;                 ///< Where to start, by original moments.
+  Multipliers multipliers;       ///< Where to start, by original time steps.
   double bound;                  ///< A whole number. No choice here that fits costs less.
 };
 
@@ -22,7 +22,7 @@ struct Bounded {
   /// They hold a best choice of the branch, if that costs less than `best_cost`. The more promising comes
   /// first.
   std::vector<Branch> children{};
-  std::vector<Choice> near_misses{};  ///< Cheapest at prices near the best, whether they fit or not.
+  std::vector<Choice> near_misses{};  ///< Cheapest at multipliers near the best, whether they fit or not.
   double work = 0;
 };
 
@@ -31,13 +31,13 @@ struct BoundingOptions {
   double cutoff;  ///< Only choices that cost less are of interest. It is finite.
   uint64_t seed;
   Effort effort;
-  double most_work = std::numeric_limits<double>::infinity();  ///< For the prices of one branch.
+  double max_work = std::numeric_limits<double>::infinity();  ///< For the multipliers of one branch.
   /// Told the result so far and the branch's bound.
   std::function<void(const Bounded&, double)> on_progress{};
 };
 
-/// One step of branch and bound: presolves the branch, finds its prices, drops the states that these rule
-/// out, and splits what is left in two.
+/// One step of branch and bound: presolves the branch, finds its multipliers, drops the states that these
+/// rule out, and splits what is left in two.
 Bounded bound_branch(const Problem& problem, const Branch& branch, const BoundingOptions& options);
 
 }  // namespace dtplan::solver

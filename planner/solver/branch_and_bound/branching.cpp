@@ -6,21 +6,21 @@
 
 namespace dtplan::solver {
 
-using Trial = PriceSearch::Trial;
+using Trial = CuttingPlanes::Trial;
 
-std::optional<Split> split_by_memory(const Problem& problem, double limit, const PriceSearch& search) {
-  Prices prices = search.best_prices();
-  // A moment that has no price yet may be all that keeps the mixture from being one choice.
-  const double trace = prices.total() > 0 ? prices.total() / 100 : 1;
+std::optional<Split> split_by_memory(const Problem& problem, double limit, const CuttingPlanes& search) {
+  Multipliers multipliers = search.best_multipliers();
+  // A time step that has no price yet may be all that keeps the mixture from being one choice.
+  const double trace = multipliers.total() > 0 ? multipliers.total() / 100 : 1;
   std::vector<const Trial*> mixture;
   for (const Trial& trial : search.trials()) {
     if (trial.weight == 0) continue;
     mixture.push_back(&trial);
-    if (trial.peak > limit) prices.add(overflows(trial.profile, limit)[0], trace);
+    if (trial.peak > limit) multipliers.add(overflows(trial.profile, limit)[0], trace);
   }
   if (mixture.size() < 2) return std::nullopt;
   const Choice& main_choice = std::ranges::max(mixture, {}, &Trial::weight)->choice;
-  const std::vector<double> of_usage = prices.of_usages(problem);
+  const std::vector<double> of_usage = multipliers.of_usages(problem);
   const Incidence incidence(problem);
 
   std::optional<Split> best;

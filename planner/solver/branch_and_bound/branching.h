@@ -17,10 +17,10 @@ struct Split {
 
 /// Only a mixture of choices fits at the bound's cost: takes the node whose priced memory varies most over
 /// the mixture, and parts its lighter states from its heavier.
-std::optional<Split> split_by_memory(const Problem& problem, double limit, const PriceSearch& search);
+std::optional<Split> split_by_memory(const Problem& problem, double limit, const CuttingPlanes& search);
 
-/// No choice reaches the bound even at its prices: takes a node with many neighbours that the relaxation is
-/// unsure of, and parts its best state from the rest.
+/// No choice reaches the bound even at its multipliers: takes a node with many neighbours that the relaxation
+/// is unsure of, and parts its best state from the rest.
 Split split_by_doubt(const Problem& problem, const Relaxation& relaxation);
 
 }  // namespace dtplan::solver

@@ -33,7 +33,7 @@ class Improver {
         effort_(effort),
         on_progress_(on_progress),
         best_(std::move(start)),
-        tree_(problem, best_.prices, best_.bound),
+        tree_(problem, best_.multipliers, best_.bound),
         neighbourhoods_(problem) {}
 
   Standing run() {
@@ -45,7 +45,7 @@ class Improver {
       for (Task& task : tasks) read_back(task, before);
       best_.bound = std::max(best_.bound, std::min(tree_.bound(), best_.cost));
       if (is_first && tasks[0].branch && !tasks[0].bounded.children.empty())
-        best_.prices = tasks[0].bounded.children[0].prices;
+        best_.multipliers = tasks[0].bounded.children[0].multipliers;
       report();
     }
     spdlog::debug("end: cost {:.0f}, bound {:.0f}, work {:.3g}", best_.cost, best_.bound, work());
@@ -53,7 +53,7 @@ class Improver {
   }
 
  private:
-  /// With neither a branch nor a kind, it escalates prices.
+  /// With neither a branch nor a kind, it escalates multipliers.
   struct Task {
     uint64_t seed;
     std::optional<Branch> branch{};
@@ -69,7 +69,7 @@ class Improver {
            effort_.is_out_of_time();
   }
   /// From 0 when searches of neighbourhoods are finding gains, towards 1 as they stop.
-  double staleness() const { return 1 - (local_work_at_gain_ + kLeastBudget) / (local_work_ + kLeastBudget); }
+  double staleness() const { return 1 - (local_work_at_gain_ + kMinBudget) / (local_work_ + kMinBudget); }
 
   std::vector<Task> first_tasks() {
     std::vector<Task> tasks;
@@ -85,7 +85,7 @@ class Improver {
     std::vector<Task> tasks;
     if (!best_.choice) tasks.push_back({random_.next()});
     if (tree_work_ <= tree_share * work() && !tree_.is_full()) {
-      const int wanted = branch_work_ > 8 * kLeastBudget ? width : 4 * width;
+      const int wanted = branch_work_ > 8 * kMinBudget ? width : 4 * width;
       while (count(tasks) < wanted && tree_.bound() < best_.cost)
         tasks.push_back({random_.next(), tree_.take(best_.cost)});
     }
@@ -102,19 +102,19 @@ class Improver {
     if (task.branch) {
       if (is_first && on_progress_) {
         options.on_progress = [&](const Bounded& so_far, double bound) {
-          on_progress_(so_far.best ? Standing{so_far.best, so_far.best_cost, bound, best_.prices}
-                                   : Standing{best_.choice, best_.cost, bound, best_.prices});
+          on_progress_(so_far.best ? Standing{so_far.best, so_far.best_cost, bound, best_.multipliers}
+                                   : Standing{best_.choice, best_.cost, bound, best_.multipliers});
         };
       }
       task.bounded = bound_branch(problem_, *task.branch, options);
     } else if (task.kind) {
       Random random(task.seed);
       // The longer nothing is gained, the deeper each search goes.
-      const double budget = std::max(kLeastBudget, (local_work_ - local_work_at_gain_) / 50);
+      const double budget = std::max(kMinBudget, (local_work_ - local_work_at_gain_) / 50);
       task.finding = search_part(problem_, neighbourhoods_.draw(*task.kind, *best_.choice, random),
-                                 best_.prices, budget, options);
+                                 best_.multipliers, budget, options);
     } else {
-      task.finding = escalate_prices(problem_, limit_, best_.prices, task.seed, effort_);
+      task.finding = escalate_multipliers(problem_, limit_, best_.multipliers, task.seed, effort_);
     }
   }
 
@@ -165,7 +165,7 @@ class Improver {
   }
 
   /// For the search of one neighbourhood.
-  static constexpr double kLeastBudget = 2e7;
+  static constexpr double kMinBudget = 2e7;
 
   const Problem& problem_;
   double limit_;

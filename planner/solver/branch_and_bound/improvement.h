@@ -13,7 +13,7 @@ struct Standing {
   std::optional<Choice> choice;  ///< It fits.
   double cost;                   ///< That of `choice`; with none, the least cost that is of no interest.
   double bound;                  ///< No choice that fits costs less.
-  Prices prices;                 ///< By original moments.
+  Multipliers multipliers;       ///< By original time steps.
 };
 
 /// Closes the gap of a problem in normal form from both sides: by branch and bound, and by searching

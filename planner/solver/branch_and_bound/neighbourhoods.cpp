@@ -24,31 +24,31 @@ Neighbourhoods::Neighbourhoods(const Problem& problem) : problem_(problem), inci
 
 void Neighbourhoods::remember(Choice choice, Random& random) {
   constexpr int kMost = 24;
-  constexpr int kKeptForGood = 4;  // The first come from the whole problem's prices.
+  constexpr int kKeptForGood = 4;  // The first come from the whole problem's multipliers.
   if (std::ranges::count(others_, choice) > 0) return;
   if (count(others_) < kMost) return others_.push_back(std::move(choice));
   others_[kKeptForGood + random.below(kMost - kKeptForGood)] = std::move(choice);
 }
 
 double Neighbourhoods::share(int kind) const {
-  constexpr double kLeastShare = 0.25;
+  constexpr double kMinShare = 0.25;
   double best_rate = 0;
   for (const Record& record : records_) best_rate = std::max(best_rate, record.gain / record.work);
-  return kLeastShare + (best_rate > 0 ? records_[kind].gain / records_[kind].work / best_rate : 0);
+  return kMinShare + (best_rate > 0 ? records_[kind].gain / records_[kind].work / best_rate : 0);
 }
 
 std::vector<Neighbourhoods::Kind> Neighbourhoods::next_kinds(int threads, double longest,
                                                              double total) const {
-  constexpr int kLeastAThread = 4;
-  constexpr int kMostAThread = 64;
+  constexpr int kMinAThread = 4;
+  constexpr int kMaxAThread = 64;
   constexpr double kNever = std::numeric_limits<double>::infinity();
   std::vector<double> turns;
   for (const Record& record : records_) turns.push_back(record.turn);
   if (others_.empty()) turns[crossover] = kNever;
   if (hubs_.empty()) turns[below_hubs] = kNever;
-  const int least = total > 0 ? 0 : kLeastAThread * threads;
+  const int least = total > 0 ? 0 : kMinAThread * threads;
   std::vector<Kind> kinds;
-  while (count(kinds) < least || (total < threads * longest && count(kinds) < kMostAThread * threads)) {
+  while (count(kinds) < least || (total < threads * longest && count(kinds) < kMaxAThread * threads)) {
     const Kind kind = kinds.emplace_back(static_cast<Kind>(argmin(turns.data(), count(turns))));
     const double work = records_[kind].work;
     turns[kind] += work / share(kind);

@@ -24,7 +24,7 @@ class Neighbourhoods {
   /// `problem` is in normal form, and must outlive this.
   explicit Neighbourhoods(const Problem& problem);
 
-  /// Keeps a choice that is good at some prices, to cross with and to show where to look.
+  /// Keeps a choice that is good at some multipliers, to cross with and to show where to look.
   void remember(Choice choice, Random& random);
   /// Searches that will keep `threads` busy beside one task of `longest` work, of `total` with its fellows.
   /// The longest come first.

@@ -167,12 +167,12 @@ class Normalizer {
 
   void add_usages(double limit) {
     struct Change {
-      int node, moment, view;
+      int node, time_step, view;
       double sign;
     };
     std::vector<View> views;
     std::vector<Change> changes;
-    least_.assign(old_.moments + 1, 0);
+    least_.assign(old_.time_steps + 1, 0);
     most_ = least_;
     for (const Usage& usage : old_.usages) {
       const View view = view_of(usage.bytes);
@@ -192,7 +192,7 @@ class Normalizer {
       }
     }
     std::ranges::sort(changes, {},
-                      [](const Change& change) { return std::pair(change.node, change.moment); });
+                      [](const Change& change) { return std::pair(change.node, change.time_step); });
     Table live;
     for (size_t index = 0; index + 1 < changes.size(); ++index) {
       const Change& change = changes[index];
@@ -200,48 +200,50 @@ class Normalizer {
       if (index == 0 || changes[index - 1].node != change.node)
         live = Table(1, new_.state_counts[change.node]);
       add_row(views[change.view], change.sign, live.row(0));
-      if (next.node == change.node && next.moment > change.moment && !live.is_zero())
-        add_usage(Term::kUnary, change.node, live, change.moment, next.moment);
+      if (next.node == change.node && next.time_step > change.time_step && !live.is_zero())
+        add_usage(Term::kUnary, change.node, live, change.time_step, next.time_step);
     }
     for (std::vector<double>* profile : {&least_, &most_}) {
       std::partial_sum(profile->begin(), profile->end(), profile->begin());
-      for (size_t moment = 0; moment < old_.reserved.size(); ++moment)
-        (*profile)[moment] += old_.reserved[moment];
+      for (size_t time_step = 0; time_step < old_.reserved.size(); ++time_step)
+        (*profile)[time_step] += old_.reserved[time_step];
     }
-    keep_moments(telling_moments(limit));
+    keep_time_steps(telling_time_steps(limit));
   }
 
-  /// Drops each moment that cannot pass the limit, or that holds no more than a neighbour whatever is chosen.
-  std::vector<int> telling_moments(double limit) const {
-    std::vector<bool> begins(old_.moments + 1);
-    std::vector<bool> ends(old_.moments + 1);
+  /// Drops each time step that cannot pass the limit, or that holds no more than a neighbour whatever is
+  /// chosen.
+  std::vector<int> telling_time_steps(double limit) const {
+    std::vector<bool> begins(old_.time_steps + 1);
+    std::vector<bool> ends(old_.time_steps + 1);
     for (const Usage& usage : new_.usages) begins[usage.begin] = ends[usage.end] = true;
     std::vector<int> kept;
     bool has_begun = false;
-    bool has_ended = false;  // Both since the last moment kept.
-    for (int moment = 0; moment < old_.moments; ++moment) {
-      has_begun |= begins[moment];
-      has_ended |= ends[moment];
-      if (most_[moment] <= limit) continue;
-      if (!kept.empty() && !has_begun && least_[moment] <= least_[kept.back()]) continue;
-      if (!kept.empty() && !has_ended && least_[moment] >= least_[kept.back()]) kept.pop_back();
-      kept.push_back(moment);
+    bool has_ended = false;  // Both since the last time step kept.
+    for (int time_step = 0; time_step < old_.time_steps; ++time_step) {
+      has_begun |= begins[time_step];
+      has_ended |= ends[time_step];
+      if (most_[time_step] <= limit) continue;
+      if (!kept.empty() && !has_begun && least_[time_step] <= least_[kept.back()]) continue;
+      if (!kept.empty() && !has_ended && least_[time_step] >= least_[kept.back()]) kept.pop_back();
+      kept.push_back(time_step);
       has_begun = has_ended = false;
     }
     return kept;
   }
 
-  void keep_moments(const std::vector<int>& kept) {
-    std::vector<int> kept_before(old_.moments + 1);
-    for (const int moment : kept) {
-      new_.reserved.push_back(least_[moment]);
-      new_.original_moments.push_back(old_.original_moments.empty() ? moment : old_.original_moments[moment]);
-      kept_before[moment + 1] = 1;
+  void keep_time_steps(const std::vector<int>& kept) {
+    std::vector<int> kept_before(old_.time_steps + 1);
+    for (const int time_step : kept) {
+      new_.reserved.push_back(least_[time_step]);
+      new_.original_time_steps.push_back(
+          old_.original_time_steps.empty() ? time_step : old_.original_time_steps[time_step]);
+      kept_before[time_step + 1] = 1;
     }
     std::partial_sum(kept_before.begin(), kept_before.end(), kept_before.begin());
-    new_.moments = std::max(1, count(kept));
-    new_.reserved.resize(new_.moments);
-    new_.original_moments.resize(new_.moments);
+    new_.time_steps = std::max(1, count(kept));
+    new_.reserved.resize(new_.time_steps);
+    new_.original_time_steps.resize(new_.time_steps);
     for (Usage& usage : new_.usages) usage = {usage.bytes, kept_before[usage.begin], kept_before[usage.end]};
     std::erase_if(new_.usages, [](const Usage& usage) { return usage.begin == usage.end; });
   }
@@ -251,7 +253,7 @@ class Normalizer {
   Problem new_;
   std::vector<size_t> unary_start_;
   std::vector<double> unary_;
-  std::vector<double> least_, most_;  ///< By moment; at first as differences.
+  std::vector<double> least_, most_;  ///< By time step; at first as differences.
 };
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace dtplan::solver {
 /// - costs[n] is node n's only unary cost, and its least entry is zero;
 /// - the other costs are edges from a lower node to a higher, one a pair, with a zero in each row and column;
 /// - each usage has a zero, and a node's unary usages do not overlap and come together, in order of time;
-/// - a moment remains only if it might pass `limit` while its neighbours do not.
+/// - a time step remains only if it might pass `limit` while its neighbours do not.
 Problem substitute(const Problem& problem, const Substitution& substitution, double limit);
 
 }  // namespace dtplan::solver

@@ -5,14 +5,14 @@
 
 namespace dtplan::solver {
 
-Finding search_part(const Problem& problem, const StateLists& states, const Prices& prices, double budget,
-                    BoundingOptions options) {
+Finding search_part(const Problem& problem, const StateLists& states, const Multipliers& multipliers,
+                    double budget, BoundingOptions options) {
   Finding finding;
   const std::optional<Presolved> part = presolve(problem, Substitution::keeping(states), options.limit,
                                                  options.cutoff, options.effort, finding.work);
   finding.is_complete = !part;
   if (!part) return finding;
-  TreeSearch tree(part->problem, prices, 0);
+  TreeSearch tree(part->problem, multipliers, 0);
   std::optional<Branch> branch = tree.take(options.cutoff);
   bool is_first = true;
   while (branch && !options.effort.is_out_of_time()) {

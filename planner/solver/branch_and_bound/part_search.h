@@ -16,8 +16,8 @@ struct Finding {
 };
 
 /// Searches the choices that use only `states` by branch and bound, until it has done about `budget` work.
-/// `prices` are where to start, by original moments.
-Finding search_part(const Problem& problem, const StateLists& states, const Prices& prices, double budget,
-                    BoundingOptions options);
+/// `multipliers` are where to start, by original time steps.
+Finding search_part(const Problem& problem, const StateLists& states, const Multipliers& multipliers,
+                    double budget, BoundingOptions options);
 
 }  // namespace dtplan::solver

@@ -97,7 +97,7 @@ Substitution Presolved::composed() const {
 
 std::optional<Presolved> presolve(const Problem& problem, Substitution first, double limit, double cutoff,
                                   const Effort& effort, double& work) {
-  work += 20 * (count(problem.costs) + count(problem.usages) + problem.moments);
+  work += 20 * (count(problem.costs) + count(problem.usages) + problem.time_steps);
   Presolved result{substitute(problem, first, limit), {}};
   result.steps.push_back(std::move(first));
   for (bool is_last = false;;) {

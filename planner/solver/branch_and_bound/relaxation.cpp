@@ -57,8 +57,8 @@ const PairwiseModel& Relaxation::build_model() {
   return model_;
 }
 
-void Relaxation::set_prices(const Prices& prices) {
-  const std::vector<double> of_usage = prices.of_usages(problem_);
+void Relaxation::set_multipliers(const Multipliers& multipliers) {
+  const std::vector<double> of_usage = multipliers.of_usages(problem_);
   for (int node = 0; node < problem_.node_count(); ++node)
     unaries_[node] = problem_.tables[problem_.costs[node].table];
   for (size_t index = 0; index < of_usage.size(); ++index) {
@@ -69,15 +69,15 @@ void Relaxation::set_prices(const Prices& prices) {
   for (PricedEdge& edge : priced_edges_) {
     std::vector<double> wanted;
     for (const int usage : edge.usages) wanted.push_back(of_usage[usage]);
-    if (wanted == edge.prices) continue;
+    if (wanted == edge.multipliers) continue;
     edge.from_u =
         edge.table >= 0 ? problem_.tables[edge.table] : Table(edge.from_u.rows(), edge.from_u.columns());
     for (const int usage : edge.usages)
       edge.from_u.add(problem_.tables[problem_.usages[usage].bytes.table], of_usage[usage]);
     edge.from_v = edge.from_u.transposed();
-    edge.prices = std::move(wanted);
+    edge.multipliers = std::move(wanted);
   }
-  const double refund = prices.refund(problem_, limit_);
+  const double refund = multipliers.refund(problem_, limit_);
   model_.constant = problem_.constant - refund;
   rounding_ = 1e-12 * (problem_.constant + refund);
   messages_.restart();
@@ -94,14 +94,14 @@ void Relaxation::offer(const Choice& choice) {
 
 void Relaxation::descend(double cutoff, double precision, const Effort& effort) {
   constexpr int kSweepsARound = 6;
-  constexpr int kMostRounds = 100;
+  constexpr int kMaxRounds = 100;
   constexpr int kForests = 2;
   const auto least_gain = [&] { return precision * gap_to_close(bound_, cutoff, problem_); };
   const auto is_over = [&] {
     return bound_ >= cutoff || value_ - bound_ <= least_gain() || effort.is_out_of_time();
   };
   Choice decoded;
-  for (int round = 0; round < kMostRounds; ++round) {
+  for (int round = 0; round < kMaxRounds; ++round) {
     const double before = bound_;
     for (int sweep = 0; sweep < kSweepsARound && (sweep == 0 || !is_over()); ++sweep) {
       const double bound = messages_.sweep();

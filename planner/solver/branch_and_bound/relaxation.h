@@ -13,8 +13,8 @@ namespace dtplan::solver {
 /// The scale against which gains in a bound are judged: its distance from `cutoff`, unless that is far off.
 double gap_to_close(double bound, double cutoff, const Problem& problem);
 
-/// A problem in normal form with its memory limit priced. Only tables change with the prices, so the messages
-/// and the best choice carry over from one set to the next.
+/// A problem in normal form with its memory limit priced. Only tables change with the multipliers, so the
+/// messages and the best choice carry over from one set to the next.
 class Relaxation {
  public:
   /// `problem` must outlive this.
@@ -22,14 +22,14 @@ class Relaxation {
   Relaxation(const Relaxation&) = delete;
   Relaxation& operator=(const Relaxation&) = delete;
 
-  void set_prices(const Prices& prices);
+  void set_multipliers(const Multipliers& multipliers);
   /// Takes what is better in `choice` into best().
   void offer(const Choice& choice);
   /// Works on the bound and the choice until they meet, the bound reaches `cutoff`, or a sweep gains less
   /// than `precision` of gap_to_close().
   void descend(double cutoff, double precision, const Effort& effort);
 
-  /// The best choice known at these prices, and its Lagrangian value.
+  /// The best choice known at these multipliers, and its Lagrangian value.
   const Choice& best() const { return best_; }
   double value() const { return value_; }
   /// No choice that fits costs less.
@@ -46,7 +46,7 @@ class Relaxation {
   struct PricedEdge {
     int edge, table;  ///< The table is negative if the edge has no cost of its own.
     std::vector<int> usages;
-    std::vector<double> prices;
+    std::vector<double> multipliers;
     Table from_u, from_v;
   };
   const PairwiseModel& build_model();

@@ -9,15 +9,16 @@ bool comes_later(const Branch& a, const Branch& b) { return a.bound > b.bound; }
 
 }  // namespace
 
-TreeSearch::TreeSearch(const Problem& problem, Prices prices, double bound) {
+TreeSearch::TreeSearch(const Problem& problem, Multipliers multipliers, double bound) {
   const int states = std::reduce(problem.state_counts.begin(), problem.state_counts.end());
-  open_.push_back({std::vector<bool>(states, true), std::move(prices), std::max(bound, problem.constant)});
+  open_.push_back(
+      {std::vector<bool>(states, true), std::move(multipliers), std::max(bound, problem.constant)});
 }
 
 bool TreeSearch::is_full() const {
-  constexpr size_t kMostBytes = size_t{1} << 29;
+  constexpr size_t kMaxBytes = size_t{1} << 29;
   constexpr size_t kOverhead = 400;
-  return !open_.empty() && open_.size() * (open_[0].is_allowed.size() / 8 + kOverhead) > kMostBytes;
+  return !open_.empty() && open_.size() * (open_[0].is_allowed.size() / 8 + kOverhead) > kMaxBytes;
 }
 
 double TreeSearch::bound() const {

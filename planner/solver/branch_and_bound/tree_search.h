@@ -11,8 +11,8 @@ namespace dtplan::solver {
 /// it goes.
 class TreeSearch {
  public:
-  /// Starts with one branch, the whole problem. `prices` are by original moments.
-  TreeSearch(const Problem& problem, Prices prices, double bound);
+  /// Starts with one branch, the whole problem. `multipliers` are by original time steps.
+  TreeSearch(const Problem& problem, Multipliers multipliers, double bound);
 
   /// Whether the open branches take so much memory that no more should be split.
   bool is_full() const;

@@ -6,30 +6,31 @@
 
 namespace dtplan::solver {
 
-PriceSearch::PriceSearch(const Problem& problem, double limit, const Prices& start)
+CuttingPlanes::CuttingPlanes(const Problem& problem, double limit, const Multipliers& start)
     : problem_(problem), limit_(limit) {
-  for (size_t m = 0; m < start.moments.size(); ++m) {
-    const double price = start.per_byte[m];
-    coordinates_.push_back({start.moments[m], price, 0.5 * price + 0.05 * start.total(), price});
+  for (size_t m = 0; m < start.time_steps.size(); ++m) {
+    const double multiplier = start.per_byte[m];
+    coordinates_.push_back(
+        {start.time_steps[m], multiplier, 0.5 * multiplier + 0.05 * start.total(), multiplier});
   }
 }
 
-Prices PriceSearch::prices_at(double Coordinate::*point) const {
-  Prices prices;
+Multipliers CuttingPlanes::multipliers_at(double Coordinate::*point) const {
+  Multipliers multipliers;
   for (const Coordinate& coordinate : coordinates_) {
-    if (coordinate.*point > 0) prices.add(coordinate.moment, coordinate.*point);
+    if (coordinate.*point > 0) multipliers.add(coordinate.time_step, coordinate.*point);
   }
-  return prices;
+  return multipliers;
 }
 
-double PriceSearch::value_at(const Trial& trial, double Coordinate::*point) const {
+double CuttingPlanes::value_at(const Trial& trial, double Coordinate::*point) const {
   double value = trial.cost;
   for (const Coordinate& coordinate : coordinates_)
-    value += coordinate.*point * (trial.profile[coordinate.moment] - limit_);
+    value += coordinate.*point * (trial.profile[coordinate.time_step] - limit_);
   return value;
 }
 
-std::pair<int, double> PriceSearch::cheapest_at(double Coordinate::*point) const {
+std::pair<int, double> CuttingPlanes::cheapest_at(double Coordinate::*point) const {
   std::pair best(0, value_at(trials_[0], point));
   for (int index = 1; index < count(trials_); ++index) {
     if (const double value = value_at(trials_[index], point); value <= best.second) best = {index, value};
@@ -37,22 +38,23 @@ std::pair<int, double> PriceSearch::cheapest_at(double Coordinate::*point) const
   return best;
 }
 
-void PriceSearch::watch_overflows(const Trial& trial) {
-  constexpr int kMostAtOnce = 8;
-  const double total = best_prices().total();
+void CuttingPlanes::watch_overflows(const Trial& trial) {
+  constexpr int kMaxAtOnce = 8;
+  const double total = best_multipliers().total();
   int added = 0;
-  for (const int moment : overflows(trial.profile, limit_)) {
-    if (std::ranges::count(coordinates_, moment, &Coordinate::moment) > 0) continue;
-    // With no prices to go by, the memory that depends on the choice is worth a fraction of the cost that
-    // does.
-    const double bytes = trial.profile[moment] - (problem_.reserved.empty() ? 0 : problem_.reserved[moment]);
+  for (const int time_step : overflows(trial.profile, limit_)) {
+    if (std::ranges::count(coordinates_, time_step, &Coordinate::time_step) > 0) continue;
+    // With no multipliers to go by, the memory that depends on the choice is worth a fraction of the cost
+    // that does.
+    const double bytes =
+        trial.profile[time_step] - (problem_.reserved.empty() ? 0 : problem_.reserved[time_step]);
     const double guess = std::max(trial.cost - problem_.constant, 1.0) / bytes / 4;
-    coordinates_.push_back({moment, 0, total > 0 ? 0.1 * total : guess, 0});
-    if (++added == kMostAtOnce) break;
+    coordinates_.push_back({time_step, 0, total > 0 ? 0.1 * total : guess, 0});
+    if (++added == kMaxAtOnce) break;
   }
 }
 
-const PriceSearch::Trial& PriceSearch::add(Choice choice) {
+const CuttingPlanes::Trial& CuttingPlanes::add(Choice choice) {
   std::vector<double> profile = problem_.profile(choice);
   const double cost = problem_.cost(choice);
   const double peak = std::ranges::max(profile);
@@ -67,10 +69,10 @@ const PriceSearch::Trial& PriceSearch::add(Choice choice) {
   return trials_.back();
 }
 
-std::optional<Prices> PriceSearch::next(double tolerance) {
-  constexpr int kMostWidenings = 24;
+std::optional<Multipliers> CuttingPlanes::next(double tolerance) {
+  constexpr int kMaxWidenings = 24;
   const double at_centre = best_value();
-  for (int widening = 0; widening < kMostWidenings; ++widening) {
+  for (int widening = 0; widening < kMaxWidenings; ++widening) {
     // The variables are the bound's excess over its value at the box's low corner, then each price's share of
     // the box.
     std::vector<double> widths;
@@ -78,14 +80,14 @@ std::optional<Prices> PriceSearch::next(double tolerance) {
     for (Coordinate& coordinate : coordinates_) {
       coordinate.last = std::max(0.0, coordinate.centre - coordinate.radius);
       widths.push_back(coordinate.centre + coordinate.radius - coordinate.last);
-      unit = std::max(unit, widths.back() * std::abs(trials_.back().profile[coordinate.moment] - limit_));
+      unit = std::max(unit, widths.back() * std::abs(trials_.back().profile[coordinate.time_step] - limit_));
     }
     const double at_corner = cheapest_at(&Coordinate::last).second;
     std::vector<std::vector<double>> rows;
     for (const Trial& trial : trials_) {
       std::vector<double>& row = rows.emplace_back(1, 1.0);
       for (size_t m = 0; m < widths.size(); ++m)
-        row.push_back(widths[m] * (limit_ - trial.profile[coordinates_[m].moment]) / unit);
+        row.push_back(widths[m] * (limit_ - trial.profile[coordinates_[m].time_step]) / unit);
       row.push_back((value_at(trial, &Coordinate::last) - at_corner) / unit);
     }
     for (size_t m = 0; m < widths.size(); ++m) {
@@ -100,7 +102,8 @@ std::optional<Prices> PriceSearch::next(double tolerance) {
       Coordinate& coordinate = coordinates_[m];
       const double share = solution.values[m + 1];
       double over = 0;
-      for (const Trial& trial : trials_) over += trial.weight * (trial.profile[coordinate.moment] - limit_);
+      for (const Trial& trial : trials_)
+        over += trial.weight * (trial.profile[coordinate.time_step] - limit_);
       coordinate.is_at_edge =
           std::abs(over) > 1e-7 * limit_ && (share > 0.999 || (share < 0.001 && coordinate.last > 0));
       coordinate.last += share * widths[m];
@@ -108,18 +111,20 @@ std::optional<Prices> PriceSearch::next(double tolerance) {
     }
     promise_ = at_corner + solution.values[0] * unit - at_centre;
     if (promise_ > tolerance) {
-      // With many prices, the program's answers swing from corner to corner. Half a step keeps some of each.
-      constexpr size_t kFewPrices = 3;
+      // With many multipliers, the program's answers swing from corner to corner. Half a step keeps some of
+      // each.
+      constexpr size_t kFewMultipliers = 3;
       for (Coordinate& coordinate : coordinates_) {
-        if (coordinates_.size() > kFewPrices) coordinate.last = (coordinate.centre + coordinate.last) / 2;
+        if (coordinates_.size() > kFewMultipliers)
+          coordinate.last = (coordinate.centre + coordinate.last) / 2;
       }
-      return prices_at(&Coordinate::last);
+      return multipliers_at(&Coordinate::last);
     }
     if (!is_held_back) break;
     for (Coordinate& coordinate : coordinates_) coordinate.radius *= coordinate.is_at_edge ? 4 : 1;
   }
   for (Coordinate& coordinate : coordinates_)
-    coordinate = {coordinate.moment, coordinate.centre, coordinate.radius, coordinate.centre};
+    coordinate = {coordinate.time_step, coordinate.centre, coordinate.radius, coordinate.centre};
   return std::nullopt;
 }
 

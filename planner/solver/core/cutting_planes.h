@@ -7,10 +7,10 @@
 
 namespace dtplan::solver {
 
-/// Looks for the prices that give the best bound. Each choice seen so far caps the bound that any prices can
-/// give, and a small linear program picks the prices that look best in that light, in a box around the best
-/// so far. Only moments at which some choice overflowed are priced.
-class PriceSearch {
+/// Looks for the multipliers that give the best bound. Each choice seen so far caps the bound that any
+/// multipliers can give, and a small linear program picks the multipliers that look best in that light, in a
+/// box around the best so far. Only time steps at which some choice overflowed are priced.
+class CuttingPlanes {
  public:
   struct Trial {
     Choice choice;
@@ -20,29 +20,29 @@ class PriceSearch {
   };
 
   /// `problem` must outlive this. `start` is where the first trial was found.
-  PriceSearch(const Problem& problem, double limit, const Prices& start);
+  CuttingPlanes(const Problem& problem, double limit, const Multipliers& start);
 
-  /// Records the choice found at the last prices.
+  /// Records the choice found at the last multipliers.
   const Trial& add(Choice choice);
-  /// Nothing if no prices can gain more than `tolerance`.
-  std::optional<Prices> next(double tolerance);
+  /// Nothing if no multipliers can gain more than `tolerance`.
+  std::optional<Multipliers> next(double tolerance);
 
   /// What the last next() hoped to gain.
   double promise() const { return promise_; }
-  Prices best_prices() const { return prices_at(&Coordinate::centre); }
-  /// The cap on the bound at best_prices().
+  Multipliers best_multipliers() const { return multipliers_at(&Coordinate::centre); }
+  /// The cap on the bound at best_multipliers().
   double best_value() const { return cheapest_at(&Coordinate::centre).second; }
-  /// The trial that is cheapest at the last prices.
+  /// The trial that is cheapest at the last multipliers.
   const Trial& cheapest() const { return trials_[cheapest_at(&Coordinate::last).first]; }
   const std::vector<Trial>& trials() const { return trials_; }
 
  private:
   struct Coordinate {
-    int moment;
+    int time_step;
     double centre, radius, last;
     bool is_at_edge = false;
   };
-  Prices prices_at(double Coordinate::*point) const;
+  Multipliers multipliers_at(double Coordinate::*point) const;
   std::pair<int, double> cheapest_at(double Coordinate::*point) const;
   double value_at(const Trial& trial, double Coordinate::*point) const;
   void watch_overflows(const Trial& trial);

@@ -97,8 +97,8 @@ std::vector<std::vector<int>> LocalSearch::differences(const Choice& a, const Ch
 
 /// A group lists its nodes outwards from the first, so either end of it is a run of whole layers.
 void LocalSearch::take_best_end(Walk& walk, std::vector<int> group, const Choice& donor) {
-  constexpr int kLeastToCut = 8;
-  if (count(group) < kLeastToCut) return;
+  constexpr int kMinToCut = 8;
+  if (count(group) < kMinToCut) return;
   const Choice base = walk.choice;
   std::vector<int> best;
   double best_change = 0;
@@ -139,13 +139,13 @@ Choice LocalSearch::recombine(const Choice& base, const Choice& donor) const {
 }
 
 Choice LocalSearch::polish(Choice choice) const {
-  constexpr int kMostPasses = 3;
+  constexpr int kMaxPasses = 3;
   Walk walk(*this, std::move(choice));
   // A node that has no cheaper state has none until a neighbour changes.
   std::vector<bool> may_gain(problem_.node_count(), true);
   std::vector<double> costs;
   bool improved = true;
-  for (int pass = 0; pass < kMostPasses && std::exchange(improved, false); ++pass) {
+  for (int pass = 0; pass < kMaxPasses && std::exchange(improved, false); ++pass) {
     for (int node = 0; node < problem_.node_count(); ++node) {
       if (!may_gain[node]) continue;
       may_gain[node] = false;

@@ -6,7 +6,7 @@
 
 namespace dtplan::solver {
 
-/// Improves choices under the true memory limit. Prices alone find plans on either side of the limit;
+/// Improves choices under the true memory limit. Multipliers alone find plans on either side of the limit;
 /// this finds the ones in between.
 class LocalSearch {
  public:

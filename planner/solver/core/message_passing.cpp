@@ -116,9 +116,9 @@ struct MessagePassing::Sweeper {
 };
 
 double MessagePassing::sweep() {
-  constexpr double kMostMomentum = 0.92;
+  constexpr double kMaxMomentum = 0.92;
   const double steps = std::max(run_length_ - 1, 0);
-  const double bound = Sweeper::fastest(*this, std::min(kMostMomentum, steps / (steps + 2)));
+  const double bound = Sweeper::fastest(*this, std::min(kMaxMomentum, steps / (steps + 2)));
   run_length_ = run_length_ > 0 && bound < last_bound_ ? 1 : run_length_ + 1;
   last_bound_ = bound;
   return bound;

@@ -4,49 +4,49 @@
 
 namespace dtplan::solver {
 
-double Prices::total() const { return std::accumulate(per_byte.begin(), per_byte.end(), 0.0); }
+double Multipliers::total() const { return std::accumulate(per_byte.begin(), per_byte.end(), 0.0); }
 
-void Prices::add(int moment, double price) {
-  const auto found = std::ranges::find(moments, moment);
-  if (found != moments.end()) {
-    per_byte[found - moments.begin()] += price;
+void Multipliers::add(int time_step, double multiplier) {
+  const auto found = std::ranges::find(time_steps, time_step);
+  if (found != time_steps.end()) {
+    per_byte[found - time_steps.begin()] += multiplier;
   } else {
-    moments.push_back(moment);
-    per_byte.push_back(price);
+    time_steps.push_back(time_step);
+    per_byte.push_back(multiplier);
   }
 }
 
-std::vector<double> Prices::of_usages(const Problem& problem, double floor) const {
-  std::vector<double> before(problem.moments + 1);
-  for (size_t m = 0; m < moments.size(); ++m) before[moments[m] + 1] += per_byte[m];
+std::vector<double> Multipliers::of_usages(const Problem& problem, double floor) const {
+  std::vector<double> before(problem.time_steps + 1);
+  for (size_t m = 0; m < time_steps.size(); ++m) before[time_steps[m] + 1] += per_byte[m];
   std::partial_sum(before.begin(), before.end(), before.begin());
-  std::vector<double> prices;
-  prices.reserve(problem.usages.size());
+  std::vector<double> multipliers;
+  multipliers.reserve(problem.usages.size());
   for (const Usage& usage : problem.usages)
-    prices.push_back(floor + (before[usage.end] - before[usage.begin]));
-  return prices;
+    multipliers.push_back(floor + (before[usage.end] - before[usage.begin]));
+  return multipliers;
 }
 
-double Prices::refund(const Problem& problem, double limit) const {
+double Multipliers::refund(const Problem& problem, double limit) const {
   double worth = 0;
-  for (size_t m = 0; m < moments.size(); ++m)
-    worth += per_byte[m] * (problem.reserved.empty() ? limit : limit - problem.reserved[moments[m]]);
+  for (size_t m = 0; m < time_steps.size(); ++m)
+    worth += per_byte[m] * (problem.reserved.empty() ? limit : limit - problem.reserved[time_steps[m]]);
   return worth;
 }
 
-Prices Prices::to_original(const Problem& problem) const {
-  Prices result = *this;
-  if (problem.original_moments.empty()) return result;
-  for (int& moment : result.moments) moment = problem.original_moments[moment];
+Multipliers Multipliers::to_original(const Problem& problem) const {
+  Multipliers result = *this;
+  if (problem.original_time_steps.empty()) return result;
+  for (int& time_step : result.time_steps) time_step = problem.original_time_steps[time_step];
   return result;
 }
 
-Prices Prices::from_original(const Problem& problem) const {
-  const std::vector<int>& kept = problem.original_moments;
-  Prices result;
-  for (size_t m = 0; m < moments.size() && !problem.usages.empty(); ++m) {
-    auto nearest = std::lower_bound(kept.begin(), kept.end() - 1, moments[m]);
-    if (nearest != kept.begin() && moments[m] - nearest[-1] < *nearest - moments[m]) --nearest;
+Multipliers Multipliers::from_original(const Problem& problem) const {
+  const std::vector<int>& kept = problem.original_time_steps;
+  Multipliers result;
+  for (size_t m = 0; m < time_steps.size() && !problem.usages.empty(); ++m) {
+    auto nearest = std::lower_bound(kept.begin(), kept.end() - 1, time_steps[m]);
+    if (nearest != kept.begin() && time_steps[m] - nearest[-1] < *nearest - time_steps[m]) --nearest;
     result.add(static_cast<int>(nearest - kept.begin()), per_byte[m]);
   }
   return result;
@@ -54,12 +54,12 @@ Prices Prices::from_original(const Problem& problem) const {
 
 std::vector<int> overflows(const std::vector<double>& profile, double limit) {
   std::vector<int> peaks;
-  for (int moment = 0; moment < count(profile); ++moment) {
-    if (profile[moment] <= limit) continue;
-    if (moment == 0 || profile[moment - 1] <= limit) peaks.push_back(moment);
-    if (profile[moment] > profile[peaks.back()]) peaks.back() = moment;
+  for (int time_step = 0; time_step < count(profile); ++time_step) {
+    if (profile[time_step] <= limit) continue;
+    if (time_step == 0 || profile[time_step - 1] <= limit) peaks.push_back(time_step);
+    if (profile[time_step] > profile[peaks.back()]) peaks.back() = time_step;
   }
-  std::ranges::stable_sort(peaks, {}, [&](int moment) { return -profile[moment]; });
+  std::ranges::stable_sort(peaks, {}, [&](int time_step) { return -profile[time_step]; });
   return peaks;
 }
 

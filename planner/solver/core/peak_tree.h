@@ -18,7 +18,7 @@ class PeakTree {
 
   double peak() const { return peak_[1]; }
 
-  /// Adds `bytes` to moments [begin, end).
+  /// Adds `bytes` to time steps [begin, end).
   void add(int begin, int end, double bytes) {
     if (begin >= end) return;
     for (size_t low = leaves_ + begin, high = leaves_ + end; low < high; low /= 2, high /= 2) {

@@ -37,7 +37,7 @@ double Problem::cost(const Choice& choice) const {
 }
 
 std::vector<double> Problem::profile(const Choice& choice) const {
-  std::vector<double> in_use(moments + 1);
+  std::vector<double> in_use(time_steps + 1);
   for (const Usage& usage : usages) {
     const double bytes = value(usage.bytes, choice);
     in_use[usage.begin] += bytes;
@@ -45,13 +45,14 @@ std::vector<double> Problem::profile(const Choice& choice) const {
   }
   in_use.pop_back();
   std::partial_sum(in_use.begin(), in_use.end(), in_use.begin());
-  for (size_t moment = 0; moment < reserved.size(); ++moment) in_use[moment] += reserved[moment];
+  for (size_t time_step = 0; time_step < reserved.size(); ++time_step)
+    in_use[time_step] += reserved[time_step];
   return in_use;
 }
 
 Problem Problem::restricted(const std::vector<std::vector<int>>& allowed) const {
   Problem smaller;
-  smaller.moments = moments;
+  smaller.time_steps = time_steps;
   smaller.constant = constant;
   smaller.reserved = reserved;
   smaller.prohibitive = prohibitive;

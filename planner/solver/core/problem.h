@@ -22,7 +22,7 @@ struct Term {
   bool is_unary() const { return row_node == kUnary; }
 };
 
-/// Memory that is in use during moments [begin, end).
+/// Memory that is in use during time steps [begin, end).
 struct Usage {
   Term bytes;
   int begin = 0;
@@ -30,16 +30,16 @@ struct Usage {
 };
 
 /// Pick a state for each node, so that the costs add up to the least while the usages stay within a limit at
-/// every moment. Values are whole numbers, and not negative.
+/// every time step. Values are whole numbers, and not negative.
 struct Problem {
   std::vector<int> state_counts;
   std::vector<Table> tables;
   std::vector<Term> costs;
   std::vector<Usage> usages;
-  int moments = 1;
-  double constant = 0;                  ///< A cost that every choice has.
-  std::vector<double> reserved{};       ///< By moment, if not empty: memory that every choice has in use.
-  std::vector<int> original_moments{};  ///< If some were dropped: what each one was at first.
+  int time_steps = 1;
+  double constant = 0;             ///< A cost that every choice has.
+  std::vector<double> reserved{};  ///< By time step, if not empty: memory that every choice has in use.
+  std::vector<int> original_time_steps{};  ///< If some were dropped: what each one was at first.
   /// A cost that is more than all smaller ones can add up to. It is paid only if nothing else fits.
   double prohibitive = std::numeric_limits<double>::infinity();
 
@@ -55,7 +55,7 @@ struct Problem {
     return tables[term.table](term.is_unary() ? 0 : choice[term.row_node], choice[term.column_node]);
   }
   double cost(const Choice& choice) const;
-  /// The memory in use at each moment.
+  /// The memory in use at each time step.
   std::vector<double> profile(const Choice& choice) const;
   double peak(const Choice& choice) const { return std::ranges::max(profile(choice)); }
 

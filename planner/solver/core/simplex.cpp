@@ -10,7 +10,7 @@ namespace dtplan::solver {
 
 LinearSolution maximize_first(std::vector<std::vector<double>> rows) {
   constexpr double kEpsilon = 1e-11;
-  constexpr int kMostPivots = 2000;
+  constexpr int kMaxPivots = 2000;
   const int constraints = count(rows);
   const int variables = count(rows[0]) - 1;
   std::vector<int> basic(constraints);
@@ -19,13 +19,13 @@ LinearSolution maximize_first(std::vector<std::vector<double>> rows) {
   std::iota(basic.begin(), basic.end(), variables);
   rows.emplace_back(variables + 1).front() = -1;
 
-  for (int pivots = 0; pivots < kMostPivots; ++pivots) {
+  for (int pivots = 0; pivots < kMaxPivots; ++pivots) {
     int column = -1;
     for (int j = 0; j < variables; ++j) {
       if (rows.back()[j] >= -kEpsilon) continue;
       // The steepest column is the quicker rule, and Bland's cannot cycle.
       if (column < 0 ||
-          (pivots < kMostPivots / 4 ? rows.back()[j] < rows.back()[column] : free[j] < free[column]))
+          (pivots < kMaxPivots / 4 ? rows.back()[j] < rows.back()[column] : free[j] < free[column]))
         column = j;
     }
     if (column < 0) break;

@@ -18,19 +18,19 @@ struct Solution {
   double lower_bound = 0;  ///< No choice within the limit costs less.
   /// If false, nothing was found within the limit, and `choice` is the one that needs the least memory.
   bool fits = false;
-  Prices prices{};  ///< The memory prices that gave the best bound.
+  Multipliers multipliers{};  ///< The memory multipliers that gave the best bound.
 
   /// A Lagrangian bound holds for every limit: no choice costs less than `priced - price * limit`.
   struct BoundLine {
-    double priced, price;
+    double priced, multiplier;
   };
   std::vector<BoundLine> bound_lines{};
 
   /// The bound for another limit than `searched`, within which it was found.
   double bound_within(double limit, double searched) const {
     double bound = limit <= searched ? lower_bound : 0;
-    for (const auto& [priced, price] : bound_lines)
-      bound = std::max(bound, price == 0 ? priced : priced - price * limit);
+    for (const auto& [priced, multiplier] : bound_lines)
+      bound = std::max(bound, multiplier == 0 ? priced : priced - multiplier * limit);
     return bound;
   }
 };

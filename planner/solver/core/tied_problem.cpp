@@ -19,15 +19,16 @@ Choice TiedProblem::expand(const Choice& tied) const {
   return choice;
 }
 
-bool TiedProblem::watch(int moment) {
-  if (std::ranges::count(watched_, moment) > 0) return false;
-  watched_.push_back(moment);
-  tied_.moments = count(watched_);
+bool TiedProblem::watch(int time_step) {
+  if (std::ranges::count(watched_, time_step) > 0) return false;
+  watched_.push_back(time_step);
+  tied_.time_steps = count(watched_);
   std::vector<Term> in_use;
   for (const Usage& usage : whole_.usages) {
-    if (usage.begin <= moment && moment < usage.end) in_use.push_back(usage.bytes);
+    if (usage.begin <= time_step && time_step < usage.end) in_use.push_back(usage.bytes);
   }
-  for (const Term& term : merged(in_use)) tied_.usages.push_back({term, tied_.moments - 1, tied_.moments});
+  for (const Term& term : merged(in_use))
+    tied_.usages.push_back({term, tied_.time_steps - 1, tied_.time_steps});
   return true;
 }
 

@@ -8,7 +8,7 @@
 
 namespace dtplan::solver {
 
-/// The quotient of a problem in which the nodes of each class must take one state. It has only the moments
+/// The quotient of a problem in which the nodes of each class must take one state. It has only the time steps
 /// that have been asked for, so a choice's peak is checked in the whole problem.
 class TiedProblem {
  public:
@@ -20,8 +20,8 @@ class TiedProblem {
   Choice expand(const Choice& tied) const;
 
   void add_costs(std::span<const Term> of_whole);
-  /// Adds a moment of the whole problem. Returns false if it was there already.
-  bool watch(int moment);
+  /// Adds a time step of the whole problem. Returns false if it was there already.
+  bool watch(int time_step);
 
  private:
   /// Equal terms are added up into one.

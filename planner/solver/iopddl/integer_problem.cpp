@@ -22,7 +22,7 @@ class Narrowing {
     const auto measure = [&](int list) {
       const Range& range = range_of(list);
       offset_ += range.least.forbidden * kForbidden + range.least.ordinary;
-      ordinary += range.most_ordinary - range.least.ordinary;
+      ordinary += range.max_ordinary - range.least.ordinary;
     };
     for (const IntegerProblem::Node& node : exact.nodes) measure(node.costs);
     for (const IntegerProblem::Edge& edge : exact.edges) measure(edge.costs);
@@ -72,7 +72,7 @@ class Narrowing {
 
   struct Range {
     Parts least;
-    Wide most_ordinary;
+    Wide max_ordinary;
   };
   const Range& range_of(int list) {
     return memoized(ranges_, list, [&] {
@@ -81,7 +81,7 @@ class Narrowing {
       for (size_t i = 1; i < exact_.lists.size(list); ++i) {
         const auto [forbidden, ordinary] = split(exact_.lists.at(list, i));
         range = {{std::min(range.least.forbidden, forbidden), std::min(range.least.ordinary, ordinary)},
-                 std::max(range.most_ordinary, ordinary)};
+                 std::max(range.max_ordinary, ordinary)};
       }
       return range;
     });
@@ -105,10 +105,10 @@ class Narrowing {
     for (const IntegerProblem::Node& node : exact_.nodes) starts.push_back(node.begin);
     std::ranges::sort(starts);
     starts.erase(std::unique(starts.begin(), starts.end()), starts.end());
-    const auto moment = [&](int64_t time) {
+    const auto time_step = [&](int64_t time) {
       return static_cast<int>(std::ranges::lower_bound(starts, time) - starts.begin());
     };
-    problem.moments = std::max(1, count(starts));
+    problem.time_steps = std::max(1, count(starts));
     // Any usage past the limit is as bad as any other.
     const Wide ceiling = std::max<Wide>(usage_limit + 1, Wide{1} << 40);
     HashMap<int, int> tables;
@@ -123,7 +123,7 @@ class Narrowing {
       const double* bytes = problem.tables[table].row(0);
       largest.push_back(static_cast<int>(std::max_element(bytes, bytes + exact_.strategies(index)) - bytes));
       if (node.begin < node.end)
-        problem.usages.push_back({{Term::kUnary, index, table}, moment(node.begin), moment(node.end)});
+        problem.usages.push_back({{Term::kUnary, index, table}, time_step(node.begin), time_step(node.end)});
     }
     if (exact_.peak(largest) <= usage_limit) return;
     if (problem.peak(largest) >= kLargestExact)

@@ -38,11 +38,11 @@ class Descent {
     if (!best_.empty()) energy_ = model.energy(best_);
   }
 
-  void run(int most_sweeps, const Effort& effort) {
+  void run(int max_sweeps, const Effort& effort) {
     constexpr int kSweepsARound = 5;
-    for (int sweeps = 0; sweeps < most_sweeps; sweeps += kSweepsARound) {
+    for (int sweeps = 0; sweeps < max_sweeps; sweeps += kSweepsARound) {
       const double before = bound_;
-      for (int i = 0; i < std::min(kSweepsARound, most_sweeps); ++i)
+      for (int i = 0; i < std::min(kSweepsARound, max_sweeps); ++i)
         bound_ = std::max(bound_, messages_.sweep());
       latest_ = messages_.decode();
       offer(latest_);
@@ -95,8 +95,8 @@ class Descent {
 
 }  // namespace
 
-PricedSolver::Answer PricedSolver::solve(const std::vector<double>& usage_prices, Depth depth) {
-  const ReducedProblem reduced(problem_, usage_prices, effort_.threads);
+LagrangianSolver::Answer LagrangianSolver::solve(const std::vector<double>& usage_multipliers, Depth depth) {
+  const ReducedProblem reduced(problem_, usage_multipliers, effort_.threads);
   const PairwiseModel& core = reduced.core();
   if (const std::optional<Choice> exact = solve_exactly(core)) {
     return {reduced.expand(*exact), core.energy(*exact), core.energy(*exact)};

@@ -8,8 +8,8 @@
 namespace dtplan::solver {
 
 /// Minimises a problem's costs plus a price on each usage, with no limit.
-/// Each call starts from the last one's messages and choice, since prices change little between calls.
-class PricedSolver {
+/// Each call starts from the last one's messages and choice, since multipliers change little between calls.
+class LagrangianSolver {
  public:
   enum class Depth {
     quick,    ///< Repeated blocks make the same choices, and the bound may be loose.
@@ -22,9 +22,9 @@ class PricedSolver {
   };
 
   /// `problem` must outlive this.
-  PricedSolver(const Problem& problem, Effort effort) : problem_(problem), effort_(effort) {}
+  LagrangianSolver(const Problem& problem, Effort effort) : problem_(problem), effort_(effort) {}
 
-  Answer solve(const std::vector<double>& usage_prices, Depth depth);
+  Answer solve(const std::vector<double>& usage_multipliers, Depth depth);
 
  private:
   const Problem& problem_;

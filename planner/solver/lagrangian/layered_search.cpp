@@ -12,8 +12,8 @@
 namespace dtplan::solver {
 namespace {
 
-using Depth = PricedSolver::Depth;
-using Trial = PriceSearch::Trial;
+using Depth = LagrangianSolver::Depth;
+using Trial = CuttingPlanes::Trial;
 
 class Search {
  public:
@@ -25,9 +25,9 @@ class Search {
         search_(problem, limit_, {}) {}
 
   Solution run() {
-    try_prices({}, limit_ == kUnlimited ? Depth::thorough : Depth::quick);
-    if (best_.fits && limit_ != kUnlimited && !is_settled()) try_prices({}, Depth::thorough);
-    if (!is_settled() && search_.trials().back().peak > limit_) search_prices();
+    try_multipliers({}, limit_ == kUnlimited ? Depth::thorough : Depth::quick);
+    if (best_.fits && limit_ != kUnlimited && !is_settled()) try_multipliers({}, Depth::thorough);
+    if (!is_settled() && search_.trials().back().peak > limit_) search_multipliers();
     if (!best_.fits && !is_cut_off()) try_least_memory();
     if (best_.fits && !is_settled() && search_.trials().size() > mixed_trials_) mix_choices();
 
@@ -49,41 +49,42 @@ class Search {
 
   void consider(const Choice& choice, double cost, double peak) {
     if (peak <= limit_ && cost < best_.cost)
-      best_ = {choice, cost, peak, best_.lower_bound, true, best_.prices};
+      best_ = {choice, cost, peak, best_.lower_bound, true, best_.multipliers};
     if (options_.on_progress) options_.on_progress(best_);
   }
   void consider(const Choice& choice) { consider(choice, problem_.cost(choice), problem_.peak(choice)); }
 
-  void try_prices(const Prices& prices, Depth depth) {
-    PricedSolver::Answer answer = solver_.solve(prices.of_usages(problem_), depth);
-    const double refund = prices.refund(problem_, limit_);
+  void try_multipliers(const Multipliers& multipliers, Depth depth) {
+    LagrangianSolver::Answer answer = solver_.solve(multipliers.of_usages(problem_), depth);
+    const double refund = multipliers.refund(problem_, limit_);
     const double bound = answer.bound - refund - 1e-12 * (std::abs(answer.bound) + refund);
-    bound_lines_.push_back({prices.total() == 0 ? bound : bound + prices.total() * limit_, prices.total()});
-    if (bound > best_.lower_bound) best_.prices = prices;
+    bound_lines_.push_back(
+        {multipliers.total() == 0 ? bound : bound + multipliers.total() * limit_, multipliers.total()});
+    if (bound > best_.lower_bound) best_.multipliers = multipliers;
     best_.lower_bound = std::max(best_.lower_bound, std::ceil(bound - 0.25));
     const Trial& trial = search_.add(std::move(answer.choice));
     consider(trial.choice, trial.cost, trial.peak);
     spdlog::debug("{} prices adding to {:.4g}: cost {:.6g}, peak {:.6g}, dual {:.6g}, bound {:.6g}",
-                  prices.moments.size(), prices.total(), trial.cost, trial.peak, answer.energy - refund,
-                  bound);
+                  multipliers.time_steps.size(), multipliers.total(), trial.cost, trial.peak,
+                  answer.energy - refund, bound);
   }
 
-  void search_prices() {
-    constexpr int kMostRounds = 24;
+  void search_multipliers() {
+    constexpr int kMaxRounds = 24;
     constexpr int kRoundsBeforeDoubt = 5;
-    for (int round = 0; round < kMostRounds && !is_settled(); ++round) {
+    for (int round = 0; round < kMaxRounds && !is_settled(); ++round) {
       if (round == kRoundsBeforeDoubt && !best_.fits && !try_least_memory()) return;
-      const std::optional<Prices> next = search_.next(kGap * std::abs(search_.best_value()));
+      const std::optional<Multipliers> next = search_.next(kGap * std::abs(search_.best_value()));
       if (!next) break;
-      try_prices(*next, Depth::quick);
+      try_multipliers(*next, Depth::quick);
     }
     if (is_settled()) return;
     // The thorough solve mostly raises the bound, and costs as much as all the quick ones.
     if (best_.fits && options_.goal.gap > 0) mix_choices();
     if (!problem_.is_small() && is_within(options_.goal.gap / 2)) {
-      best_.prices = search_.best_prices();
+      best_.multipliers = search_.best_multipliers();
     } else {
-      try_prices(search_.best_prices(), Depth::thorough);
+      try_multipliers(search_.best_multipliers(), Depth::thorough);
     }
   }
 
@@ -120,8 +121,8 @@ class Search {
   const Problem& problem_;
   const SolveOptions& options_;
   double limit_;
-  PricedSolver solver_;
-  PriceSearch search_;
+  LagrangianSolver solver_;
+  CuttingPlanes search_;
   Solution best_;
   std::optional<Solution> smallest_;
   std::vector<Solution::BoundLine> bound_lines_;

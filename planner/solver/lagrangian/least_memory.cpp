@@ -9,50 +9,52 @@
 namespace dtplan::solver {
 namespace {
 
-/// The prices on `moments`, adding up to `total`, at which the lightest of the profiles is heaviest.
-Prices hardest_prices(const std::vector<std::vector<double>>& profiles, const std::vector<int>& moments,
-                      double total) {
+/// The multipliers on `time_steps`, adding up to `total`, at which the lightest of the profiles is heaviest.
+Multipliers hardest_multipliers(const std::vector<std::vector<double>>& profiles,
+                                const std::vector<int>& time_steps, double total) {
   const double unit = std::max(std::ranges::max(profiles.back()), 1.0);
   std::vector<std::vector<double>> rows;
   for (const std::vector<double>& profile : profiles) {
     std::vector<double>& row = rows.emplace_back(1, 1.0);
-    for (const int moment : moments) row.push_back(-profile[moment] / unit);
+    for (const int time_step : time_steps) row.push_back(-profile[time_step] / unit);
     row.push_back(0);
   }
-  rows.emplace_back(moments.size() + 2, 1.0).front() = 0;
+  rows.emplace_back(time_steps.size() + 2, 1.0).front() = 0;
   const std::vector<double> shares = maximize_first(std::move(rows)).values;
-  Prices prices;
-  for (size_t m = 0; m < moments.size(); ++m) {
-    if (shares[m + 1] > 0) prices.add(moments[m], shares[m + 1] * total);
+  Multipliers multipliers;
+  for (size_t m = 0; m < time_steps.size(); ++m) {
+    if (shares[m + 1] > 0) multipliers.add(time_steps[m], shares[m + 1] * total);
   }
-  return prices;
+  return multipliers;
 }
 
-Choice lightest_by_prices(const Problem& problem, const Effort& effort) {
+Choice lightest_by_multipliers(const Problem& problem, const Effort& effort) {
   constexpr int kRounds = 8;
   // Memory is priced so far above time that time only breaks ties.
   Choice best(problem.node_count());
-  const double price = 1e6 * std::max(problem.cost(best), 1.0) / std::max(problem.peak(best), 1.0);
-  PricedSolver solver(problem, effort);
-  Prices prices;
+  const double multiplier = 1e6 * std::max(problem.cost(best), 1.0) / std::max(problem.peak(best), 1.0);
+  LagrangianSolver solver(problem, effort);
+  Multipliers multipliers;
   std::vector<std::vector<double>> profiles;
-  std::vector<int> moments;
+  std::vector<int> time_steps;
   double least_peak = std::numeric_limits<double>::infinity();
   for (int round = 0; round < kRounds; ++round) {
-    // The floor keeps buffers small at the moments that are not priced yet.
-    const double floor = round == 0 ? price : price / 256;
-    Choice choice = solver.solve(prices.of_usages(problem, floor), PricedSolver::Depth::quick).choice;
+    // The floor keeps buffers small at the time steps that are not priced yet.
+    const double floor = round == 0 ? multiplier : multiplier / 256;
+    Choice choice =
+        solver.solve(multipliers.of_usages(problem, floor), LagrangianSolver::Depth::quick).choice;
     const std::vector<double>& profile = profiles.emplace_back(problem.profile(choice));
-    const int moment = static_cast<int>(std::ranges::max_element(profile) - profile.begin());
-    if (std::ranges::count(moments, moment) == 0) moments.push_back(moment);
-    if (profile[moment] < least_peak) {
-      least_peak = profile[moment];
+    const int time_step = static_cast<int>(std::ranges::max_element(profile) - profile.begin());
+    if (std::ranges::count(time_steps, time_step) == 0) time_steps.push_back(time_step);
+    if (profile[time_step] < least_peak) {
+      least_peak = profile[time_step];
       best = std::move(choice);
     }
-    const Prices next = hardest_prices(profiles, moments, price);
-    if ((next.moments == prices.moments && next.per_byte == prices.per_byte) || effort.is_out_of_time())
+    const Multipliers next = hardest_multipliers(profiles, time_steps, multiplier);
+    if ((next.time_steps == multipliers.time_steps && next.per_byte == multipliers.per_byte) ||
+        effort.is_out_of_time())
       break;
-    prices = next;
+    multipliers = next;
   }
   return best;
 }
@@ -78,7 +80,7 @@ Choice lighten_exactly(Problem problem, Choice best, const Effort& effort) {
 }  // namespace
 
 Choice least_memory_choice(const Problem& problem, const Effort& effort) {
-  Choice best = lightest_by_prices(problem, effort);
+  Choice best = lightest_by_multipliers(problem, effort);
   return problem.is_small() ? lighten_exactly(problem, std::move(best), effort) : best;
 }
 

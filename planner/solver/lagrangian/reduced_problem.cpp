@@ -96,12 +96,13 @@ class ReducedProblem::Eliminator {
   HashMap<uint64_t, int> edge_ids_;
 };
 
-ReducedProblem::ReducedProblem(const Problem& problem, const std::vector<double>& usage_prices, int threads)
+ReducedProblem::ReducedProblem(const Problem& problem, const std::vector<double>& usage_multipliers,
+                               int threads)
     : node_count_(problem.node_count()), algebra_(problem.tables) {
   Eliminator graph(problem, algebra_);
   for (const Term& term : problem.costs) graph.add(term, 1);
   for (size_t index = 0; index < problem.usages.size(); ++index) {
-    if (usage_prices[index] != 0) graph.add(problem.usages[index].bytes, usage_prices[index]);
+    if (usage_multipliers[index] != 0) graph.add(problem.usages[index].bytes, usage_multipliers[index]);
   }
   eliminated_ = graph.run();
   std::erase_if(graph.edges, [](const Eliminator::Edge& edge) { return !edge.alive; });

@@ -11,8 +11,8 @@ namespace dtplan::solver {
 /// neighbours eliminated exactly. What is left is its core.
 class ReducedProblem {
  public:
-  /// `usage_prices` has the cost of a byte for each of the problem's usages.
-  ReducedProblem(const Problem& problem, const std::vector<double>& usage_prices, int threads);
+  /// `usage_multipliers` has the cost of a byte for each of the problem's usages.
+  ReducedProblem(const Problem& problem, const std::vector<double>& usage_multipliers, int threads);
 
   const PairwiseModel& core() const { return core_; }
   Choice project(const Choice& choice) const;

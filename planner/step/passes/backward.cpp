@@ -15,8 +15,8 @@ constexpr int kMaxSeparateGradients = 16;
 
 /// A product's gradients are products of their own, each best sharded in its own way.
 bool has_separate_gradients(const Body& body) {
-  const auto is_product = [](const Step& step) { return step.as<prim::Contract>() != nullptr; };
-  return std::ranges::count_if(body.steps, is_product) < 2 && !body.contains<prim::Reduce>();
+  const auto is_product = [](const Equation& equation) { return equation.as<prim::Contract>() != nullptr; };
+  return std::ranges::count_if(body.equations, is_product) < 2 && !body.contains<prim::Reduce>();
 }
 
 /// For an op under no_grad: the tensor that this result is a new version of, or kNone. Autograd does not see
@@ -170,7 +170,7 @@ class BackwardPass {
   bool slice_gradient(const Node& node, const std::vector<int>& slots) {
     const std::string& op = node.operation->name;
     const bool is_stack = op == "aten.stack.default";
-    const auto* joined = node.body().steps[node.body().results[0]].as<prim::Concat>();
+    const auto* joined = node.body().equations[node.body().results[0]].as<prim::Concat>();
     const auto is_empty = [&](TensorId id) { return element_count(graph_.tensors[id].type.shape) == 0; };
     if ((!is_stack && op != "aten.cat.default" && op != "aten.concat.default") || joined == nullptr ||
         std::ranges::any_of(node.inputs, is_empty))
@@ -203,7 +203,7 @@ class BackwardPass {
   bool join_gradients(const Node& node) {
     const std::string& op = node.operation->name;
     const bool is_unbind = op == "aten.unbind.int";
-    const std::vector<Step>& steps = node.body().steps;
+    const std::vector<Equation>& steps = node.body().equations;
     const auto* cut = steps.size() > 1 ? steps[1].as<prim::Slice>() : nullptr;
     if ((!is_unbind && !op.starts_with("aten.split") && op != "aten.chunk.default") || cut == nullptr)
       return false;

@@ -56,10 +56,10 @@ class Chains {
 
   /// Whether it only adds contractions' results, which then need one reduction between them.
   bool sums_partials(int index, const std::vector<TensorId>& operands) const {
-    const auto adds = [](const Step& step) {
-      return step.as<prim::Map>() != nullptr && step.as<prim::Map>()->function == prim::Function::add;
+    const auto adds = [](const Equation& equation) {
+      return equation.as<prim::Map>() != nullptr && equation.as<prim::Map>()->function == prim::Function::add;
     };
-    return operands.size() > 1 && std::ranges::any_of(graph_.nodes[index].body().steps, adds) &&
+    return operands.size() > 1 && std::ranges::any_of(graph_.nodes[index].body().equations, adds) &&
            std::ranges::all_of(operands, [&](TensorId root) {
              return graph_.tensors[root].producer != kNone && may_be_partial_[graph_.tensors[root].producer];
            });
@@ -73,13 +73,14 @@ class Chains {
       return false;
     // Masks and labels are small, and are cut and shifted in ways that would keep the whole chain unsharded.
     const int64_t elements = element_count(graph_.tensors[operand].type.shape);
-    return sources_[operand] == kActivation || std::ranges::all_of(node.body().steps, [&](const Step& step) {
-             return element_count(step.type.shape) <= elements;
+    return sources_[operand] == kActivation ||
+           std::ranges::all_of(node.body().equations, [&](const Equation& equation) {
+             return element_count(equation.type.shape) <= elements;
            });
   }
 
   void add(int index) {
-    constexpr size_t kMostMembers = 48;
+    constexpr size_t kMaxMembers = 48;
     const Node& node = graph_.nodes[index];
     const std::vector<TensorId> operands = operand_roots(index);
     const bool fuses = is_fusible(node, sources_);
@@ -92,7 +93,7 @@ class Chains {
       const int chain = chain_of(root);
       if (chain == kNone || !is_open_[chain]) continue;
       is_open_[chain] = false;
-      if (members.size() + members_[chain].size() > kMostMembers) continue;
+      if (members.size() + members_[chain].size() > kMaxMembers) continue;
       members.insert(members.end(), members_[chain].begin(), members_[chain].end());
       members_[chain].clear();
     }
@@ -133,8 +134,8 @@ class Kernel {
     Body body;
     std::map<TensorId, int> values;
     for (const TensorId operand : operands_) {
-      values[operand] = count(body.steps);
-      body.steps.push_back({prim::Input{count(body.steps)}, {}, graph_.tensors[operand].type});
+      values[operand] = count(body.equations);
+      body.equations.push_back({prim::Input{count(body.equations)}, {}, graph_.tensors[operand].type});
     }
     for (const int index : nodes_) {
       const Node& node = graph_.nodes[index];
@@ -142,9 +143,10 @@ class Kernel {
       std::vector<int> ids;
       for (int slot = 0; slot < part.input_count(); ++slot)
         ids.push_back(part.reads[slot] ? values.at(node.inputs[slot]) : kNone);
-      for (int value = part.input_count(); value < count(part.steps); ++value) {
-        ids.push_back(count(body.steps));
-        for (int& operand : body.steps.emplace_back(part.steps[value]).operands) operand = ids[operand];
+      for (int value = part.input_count(); value < count(part.equations); ++value) {
+        ids.push_back(count(body.equations));
+        for (int& operand : body.equations.emplace_back(part.equations[value]).operands)
+          operand = ids[operand];
       }
       for (const ValueDim& whole : part.whole_dims) {
         if (ids[whole.value] != kNone) body.whole_dims.push_back({ids[whole.value], whole.dim});

@@ -38,10 +38,10 @@ void widen_gradients(Graph& graph, const std::vector<int>& outputs) {
       node.operation = memoized(widened, {node.operation, result}, [&] {
         Body body = node.body();
         if (body.is_view()) {
-          for (Step& step : body.steps) step.type.dtype = DType::float32;
+          for (Equation& equation : body.equations) equation.type.dtype = DType::float32;
         } else {
-          body.steps.push_back({prim::Cast{}, {body.results[result]}, graph.tensors[tensor].type});
-          body.results[result] = count(body.steps) - 1;
+          body.equations.push_back({prim::Cast{}, {body.results[result]}, graph.tensors[tensor].type});
+          body.results[result] = count(body.equations) - 1;
         }
         return with_body(*node.operation, std::move(body));
       });

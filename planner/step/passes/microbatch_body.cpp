@@ -20,25 +20,25 @@ class Localiser {
       : body_(body), split_(split), sources_(sources), microbatches_(microbatches) {}
 
   std::optional<MicrobatchBody> run(const std::vector<int>& results) {
-    std::vector<bool> is_needed(body_.steps.size());
-    std::vector<bool> is_operand(body_.steps.size());
+    std::vector<bool> is_needed(body_.equations.size());
+    std::vector<bool> is_operand(body_.equations.size());
     for (const int result : results) is_needed[result] = true;
-    for (int value = count(body_.steps) - 1; value >= 0; --value) {
+    for (int value = count(body_.equations) - 1; value >= 0; --value) {
       is_operand[value] = value < body_.input_count() || (is_needed[value] && needs_all_samples(value));
       if (!is_needed[value]) continue;
       if (!is_possible(value, is_operand[value])) return std::nullopt;
-      for (const int operand : body_.steps[value].operands)
+      for (const int operand : body_.equations[value].operands)
         is_needed[operand] = is_needed[operand] || !is_operand[value];
     }
 
-    ids_.assign(body_.steps.size(), kNone);
-    for (int value = 0; value < count(body_.steps); ++value) {
+    ids_.assign(body_.equations.size(), kNone);
+    for (int value = 0; value < count(body_.equations); ++value) {
       if (!is_operand[value]) continue;
       ids_[value] = append({prim::Input{count(made_.operands)}, {}, type_of(value)});
       made_.operands.push_back({value, held(value)});
     }
-    for (int value = 0; value < count(body_.steps); ++value) {
-      if (is_needed[value] && !is_operand[value]) ids_[value] = append(local_step(value));
+    for (int value = 0; value < count(body_.equations); ++value) {
+      if (is_needed[value] && !is_operand[value]) ids_[value] = append(local_equation(value));
     }
     Body& local = made_.body;
     for (const int result : results) local.results.push_back(ids_[result]);
@@ -54,25 +54,26 @@ class Localiser {
 
  private:
   AxisPlacement held(int value) const { return split_.values[value].held(); }
-  TensorType type_of(int value) const { return shard_type(body_.steps[value].type, held(value)); }
+  TensorType type_of(int value) const { return shard_type(body_.equations[value].type, held(value)); }
 
-  int append(Step step) {
-    made_.body.steps.push_back(std::move(step));
-    return count(made_.body.steps) - 1;
+  int append(Equation equation) {
+    made_.body.equations.push_back(std::move(equation));
+    return count(made_.body.equations) - 1;
   }
 
   /// Whether it adds samples up before it is read, or goes by their positions in the whole batch.
   bool needs_all_samples(int value) const {
-    const Step& step = body_.steps[value];
+    const Equation& equation = body_.equations[value];
     const Split::Entry& entry = split_.values[value];
     const auto is_indexed = [](const std::vector<int>& addressing, const AxisPlacement& table) {
       return table.is_shard() && addressing[table.sub_dim.dim] == prim::kIndexed;
     };
     if (entry.reduced_at_once || entry.routed_blocks > 0) return true;
-    if (const auto* gather = step.as<prim::Gather>())
-      return is_indexed(gather->addressing, held(step.operands[0]));
-    if (const auto* scatter = step.as<prim::Scatter>()) return is_indexed(scatter->addressing, entry.made);
-    return step.as<prim::Iota>() != nullptr && entry.made.is_shard();
+    if (const auto* gather = equation.as<prim::Gather>())
+      return is_indexed(gather->addressing, held(equation.operands[0]));
+    if (const auto* scatter = equation.as<prim::Scatter>())
+      return is_indexed(scatter->addressing, entry.made);
+    return equation.as<prim::Iota>() != nullptr && entry.made.is_shard();
   }
 
   bool is_possible(int value, bool is_operand) const {
@@ -80,29 +81,29 @@ class Localiser {
     if (is_operand && value >= body_.input_count())
       return sources_[value] != kActivation && !placement.is_partial();
     return !placement.is_partial() ||
-           (placement.reduction == Reduction{} && is_floating(body_.steps[value].type.dtype));
+           (placement.reduction == Reduction{} && is_floating(body_.equations[value].type.dtype));
   }
 
   /// Each micro-batch adds its share of an operand that the whole step adds once.
   int share_of(int local) {
-    const TensorType type = made_.body.steps[local].type;
+    const TensorType type = made_.body.equations[local].type;
     const int factor = append({prim::Constant{1.0 / microbatches_, 0}, {}, {{}, type.dtype}});
     return append({prim::Map{prim::Function::mul}, {local, factor}, type});
   }
 
-  Step local_step(int value) {
-    const Step& whole = body_.steps[value];
-    Step step{whole.primitive, {}, type_of(value)};
+  Equation local_equation(int value) {
+    const Equation& whole = body_.equations[value];
+    Equation equation{whole.primitive, {}, type_of(value)};
     for (int operand = 0; operand < count(whole.operands); ++operand) {
       const int source = whole.operands[operand];
       const bool is_shared = split_.values[value].fills_operands && is_data_operand(whole, operand) &&
                              held(source).is_replicate();
-      step.operands.push_back(is_shared ? share_of(ids_[source]) : ids_[source]);
+      equation.operands.push_back(is_shared ? share_of(ids_[source]) : ids_[source]);
     }
-    if (auto* slice = std::get_if<prim::Slice>(&step.primitive);
+    if (auto* slice = std::get_if<prim::Slice>(&equation.primitive);
         slice != nullptr && held(value).is_shard() && held(value).sub_dim.dim == slice->dim)
       slice->start /= microbatches_;
-    if (auto* custom = std::get_if<prim::Custom>(&step.primitive)) {
+    if (auto* custom = std::get_if<prim::Custom>(&equation.primitive)) {
       auto kernel = std::make_shared<prim::CustomKernel>(*custom->kernel);
       for (int operand = 0; operand < count(whole.operands); ++operand) {
         const AxisPlacement placement = held(whole.operands[operand]);
@@ -112,7 +113,7 @@ class Localiser {
       }
       custom->kernel = std::move(kernel);
     }
-    return step;
+    return equation;
   }
 
   const Body& body_;

@@ -16,9 +16,9 @@ namespace {
 std::vector<Sources> value_sources_with_draws(const Node& node, const std::vector<Sources>& of_tensors) {
   std::vector<Sources> sources = value_sources(node, of_tensors);
   for (int value = 0; value < count(sources); ++value) {
-    const Step& step = node.body().steps[value];
-    if (step.as<prim::Random>() != nullptr) sources[value] = kActivation;
-    for (const int operand : step.operands) sources[value] |= sources[operand];
+    const Equation& equation = node.body().equations[value];
+    if (equation.as<prim::Random>() != nullptr) sources[value] = kActivation;
+    for (const int operand : equation.operands) sources[value] |= sources[operand];
   }
   return sources;
 }
@@ -115,9 +115,9 @@ class Microbatcher {
       if (!cut) return Local{};
       made.operation = with_body(*node.operation, std::move(cut->body));
       made.operands = std::move(cut->operands);
-      for (int value = 0; value < count(body.steps); ++value) {
-        if (body.steps[value].as<prim::Random>() != nullptr && split->values[value].made.is_shard())
-          made.draws.emplace_back(body.steps[value].type.shape, split->values[value].made);
+      for (int value = 0; value < count(body.equations); ++value) {
+        if (body.equations[value].as<prim::Random>() != nullptr && split->values[value].made.is_shard())
+          made.draws.emplace_back(body.equations[value].type.shape, split->values[value].made);
       }
       return made;
     });
@@ -130,10 +130,11 @@ class Microbatcher {
     if (forward == arguments.end() || forward->value.as<int64_t>() == nullptr) return {};
     const auto cut = cut_draws_.find(*forward->value.as<int64_t>());
     if (cut == cut_draws_.end()) return {};
-    for (int value = 0; value < count(node.body().steps); ++value) {
-      const Step& step = node.body().steps[value];
+    for (int value = 0; value < count(node.body().equations); ++value) {
+      const Equation& equation = node.body().equations[value];
       for (const auto& [shape, placement] : cut->second) {
-        if (step.as<prim::Random>() != nullptr && step.type.shape == shape) return {{value, placement}};
+        if (equation.as<prim::Random>() != nullptr && equation.type.shape == shape)
+          return {{value, placement}};
       }
     }
     return {};

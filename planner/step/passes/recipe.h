@@ -5,7 +5,7 @@
 
 namespace dtplan {
 
-constexpr int kMostMicrobatches = 4096;
+constexpr int kMaxMicrobatches = 4096;
 
 enum class Optimizer : uint8_t { none, sgd, adamw };
 
@@ -32,7 +32,7 @@ struct Recipe {
 
   bool recomputes() const { return recomputed_blocks > 0 || others != Recompute::none; }
   /// The highest level that any block is at.
-  Recompute most_recompute() const { return recomputed_blocks > 0 ? recompute : others; }
+  Recompute max_recompute() const { return recomputed_blocks > 0 ? recompute : others; }
   /// Whether the step is the graph itself.
   bool is_plain() const {
     return optimizer == Optimizer::none && !is_fused && microbatches == 1 && !recomputes();

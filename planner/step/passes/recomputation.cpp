@@ -46,7 +46,7 @@ class Keeping {
   static double growth(const Body& body) {
     int64_t largest = 1;
     for (int slot = 0; slot < body.input_count(); ++slot) {
-      if (body.reads[slot]) largest = std::max(largest, element_count(body.steps[slot].type.shape));
+      if (body.reads[slot]) largest = std::max(largest, element_count(body.equations[slot].type.shape));
     }
     return static_cast<double>(element_count(body.result_type(0).shape)) / static_cast<double>(largest);
   }

@@ -79,10 +79,10 @@ std::pair<int, int> repeats_at(const std::vector<Stretch>& stretches, int first,
 
 std::vector<Sources> value_sources(const Node& node, const std::vector<Sources>& of_tensors) {
   const Body& body = node.body();
-  std::vector<Sources> sources(body.steps.size());
+  std::vector<Sources> sources(body.equations.size());
   for (int value = 0; value < count(sources); ++value) {
     if (value < body.input_count() && body.reads[value]) sources[value] = of_tensors[node.inputs[value]];
-    for (const int operand : body.steps[value].operands) sources[value] |= sources[operand];
+    for (const int operand : body.equations[value].operands) sources[value] |= sources[operand];
   }
   return sources;
 }
@@ -140,10 +140,10 @@ bool is_fusible(const Node& node, const std::vector<Sources>& sources) {
   if (is_heavy(body) || body.contains<prim::Random>() || body.contains<prim::Scan>() || is_redistribute(node))
     return false;
   // An embedding and its gradient end in a collective of their own when the table is sharded.
-  return std::ranges::none_of(body.steps, [&](const Step& step) {
-    if (const auto* scatter = step.as<prim::Scatter>()) return scatter->combine.has_value();
-    return step.as<prim::Gather>() != nullptr && step.operands[0] < body.input_count() &&
-           sources[node.inputs[step.operands[0]]] == kFromWeights;
+  return std::ranges::none_of(body.equations, [&](const Equation& equation) {
+    if (const auto* scatter = equation.as<prim::Scatter>()) return scatter->combine.has_value();
+    return equation.as<prim::Gather>() != nullptr && equation.operands[0] < body.input_count() &&
+           sources[node.inputs[equation.operands[0]]] == kFromWeights;
   });
 }
 

@@ -32,12 +32,12 @@ void Evaluator::over_row(const std::function<void(const Index&, const std::strin
     return Index::variable(pack, rows_.packs, Index::with_thread) * text_.lanes() +
            Index::lane(text_.lanes());
   };
-  if (rows_.threads == kMostRowThreads) {
+  if (rows_.threads == kMaxRowThreads) {
     const std::string pack = text_.new_name();
     text_.open_scope();
     visit(column(pack), "true");
     text_.close_scope(fmt::format("_Pragma(\"unroll 2\") for (Index {0} = member; {0} < {1}; {0} += {2})",
-                                  pack, rows_.packs, kMostRowThreads));
+                                  pack, rows_.packs, kMaxRowThreads));
     return;
   }
   for (int64_t first = 0; first < rows_.packs; first += rows_.threads) {
@@ -52,13 +52,13 @@ void Evaluator::over_row(const std::function<void(const Index&, const std::strin
 }
 
 Variable Evaluator::value_at(const Lazy& lazy, const Position& position) {
-  constexpr int kMostRepeats = 48;  // Reading one value at many places can grow a kernel exponentially.
+  constexpr int kMaxRepeats = 48;  // Reading one value at many places can grow a kernel exponentially.
   text_.note_size(lazy->elements());
   if (const auto* stored = lazy->as<Stored>()) return compute(*stored, lazy, position);
   std::string key = fmt::format("{}", static_cast<const void*>(lazy.get()));
   for (const Index& index : position) key += "," + index.text();
   if (const Variable* known = text_.recall(key)) return *known;
-  if (++repeats_[lazy.get()] > kMostRepeats && !lazy->operands.empty()) throw Unfusable{lazy};
+  if (++repeats_[lazy.get()] > kMaxRepeats && !lazy->operands.empty()) throw Unfusable{lazy};
   const auto write = [&] {
     return text_.remember(
         key, std::visit([&](const auto& form) { return compute(form, lazy, position); }, lazy->form));

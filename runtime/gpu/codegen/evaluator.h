@@ -7,7 +7,7 @@
 
 namespace dtplan::runtime::gpu {
 
-constexpr int kMostRowThreads = 1024;
+constexpr int kMaxRowThreads = 1024;
 
 /// How a kernel's threads share the rows of a fold.
 struct RowLayout {

@@ -117,10 +117,10 @@ std::string map_text(prim::Function function, DType dtype, const std::vector<std
 
 bool is_special(prim::Function function) { return kSpecial.contains(function); }
 
-bool needs_host(const Step& step) {
-  const auto* map = step.as<prim::Map>();
-  if (map == nullptr) return step.as<prim::Linalg>() != nullptr;
-  if (map->function == nextafter) return compute_type(step.type.dtype) != step.type.dtype;
+bool needs_host(const Equation& equation) {
+  const auto* map = equation.as<prim::Map>();
+  if (map == nullptr) return equation.as<prim::Linalg>() != nullptr;
+  if (map->function == nextafter) return compute_type(equation.type.dtype) != equation.type.dtype;
   return map->function != where && !kPlain.contains(map->function) && !is_special(map->function);
 }
 

@@ -19,6 +19,6 @@ std::string map_text(prim::Function function, DType dtype, const std::vector<std
 bool is_special(prim::Function function);
 
 /// Whether the step has no GPU kernel, so that its operands go to the host and its result comes back.
-bool needs_host(const Step& step);
+bool needs_host(const Equation& equation);
 
 }  // namespace dtplan::runtime::gpu

@@ -90,9 +90,9 @@ std::optional<Crossing> crossing_of(const Lazy& value, const Shape& shape, int l
 }
 
 RowLayout rows_of(const Lazy& fold, int64_t packs) {
-  constexpr int kMostPacksInRegisters = 4;
-  const auto threads = std::bit_ceil<uint64_t>(ceil_div(packs, packs <= 32 ? 1 : kMostPacksInRegisters));
-  return {fold, packs, static_cast<int>(std::min<uint64_t>(kMostRowThreads, threads))};
+  constexpr int kMaxPacksInRegisters = 4;
+  const auto threads = std::bit_ceil<uint64_t>(ceil_div(packs, packs <= 32 ? 1 : kMaxPacksInRegisters));
+  return {fold, packs, static_cast<int>(std::min<uint64_t>(kMaxRowThreads, threads))};
 }
 
 /// With a leading fold, some threads share each of its rows, and pass over the row once a fold and once to

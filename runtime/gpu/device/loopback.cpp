@@ -4,7 +4,7 @@
 
 namespace dtplan::runtime::gpu {
 
-void StandIn::start(std::span<const Message> bucket, Stream stream, const std::string& /*label*/) {
+void LoopbackTransport::start(std::span<const Message> bucket, Stream stream, const std::string& /*label*/) {
   for (const auto& [collective, input, output] : bucket) {
     const Stretch own = std::ranges::max(collective.sends, {}, &Stretch::bytes);
     for (const auto& [offset, bytes] : collective.receives) {
@@ -15,8 +15,8 @@ void StandIn::start(std::span<const Message> bucket, Stream stream, const std::s
   }
 }
 
-bool StandIn::start_rows(const RowExchange& exchange, Memory input, Memory /*table*/, Memory output,
-                         Stream stream, const std::string& /*label*/) {
+bool LoopbackTransport::start_rows(const RowExchange& exchange, Memory input, Memory /*table*/, Memory output,
+                                   Stream stream, const std::string& /*label*/) {
   if (const int64_t bytes = std::min(exchange.in_rows(), exchange.out_rows()) * exchange.row_bytes; bytes > 0)
     device_.copy(output, input, bytes, stream);
   return true;

@@ -6,9 +6,9 @@ namespace dtplan::runtime::gpu {
 
 /// In place of every collective, copies this rank's own data to where the others' would land. Values stay
 /// like real ones, and no other rank is needed.
-class StandIn : public Transport {
+class LoopbackTransport : public Transport {
  public:
-  explicit StandIn(Device& device) : device_(device) {}
+  explicit LoopbackTransport(Device& device) : device_(device) {}
   void start(std::span<const Message> bucket, Stream stream, const std::string& label) override;
   bool start_rows(const RowExchange& exchange, Memory input, Memory table, Memory output, Stream stream,
                   const std::string& label) override;

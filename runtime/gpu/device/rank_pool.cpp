@@ -15,7 +15,7 @@ Link::~Link() {
   transport_->abort();
 }
 
-TransportKind Seat::choose(TransportKind wanted) const {
+TransportKind RankContext::choose(TransportKind wanted) const {
   if (wanted == TransportKind::automatic)
     return can_use_nccl && !shares_gpus() ? TransportKind::nccl : TransportKind::symmetric;
   if (wanted == TransportKind::nccl && !can_use_nccl) {
@@ -27,15 +27,16 @@ TransportKind Seat::choose(TransportKind wanted) const {
   return wanted;
 }
 
-std::vector<int64_t> Seat::from_all(int64_t mine, std::string_view what) const {
+std::vector<int64_t> RankContext::from_all(int64_t mine, std::string_view what) const {
   std::vector<int64_t> all;
   for (const std::string& text : ranks.all_gather(ranks.everyone(), std::to_string(mine), what))
     all.push_back(std::stoll(text));
   return all;
 }
 
-Link Seat::connect(TransportKind kind, const std::vector<Group>& groups, int64_t largest_input_bytes) const {
-  if (groups.empty()) return {std::make_unique<StandIn>(device), has_failed};
+Link RankContext::connect(TransportKind kind, const std::vector<Group>& groups,
+                          int64_t largest_input_bytes) const {
+  if (groups.empty()) return {std::make_unique<LoopbackTransport>(device), has_failed};
   const int64_t largest = std::ranges::max(from_all(largest_input_bytes, "the start of the transport"));
   try {
     return {device.connect(ranks, {kind, groups, largest, timeout}), has_failed};
@@ -46,8 +47,8 @@ Link Seat::connect(TransportKind kind, const std::vector<Group>& groups, int64_t
   }
 }
 
-void on_every_rank(Driver& driver, int ranks, const CrewOptions& options,
-                   const std::function<void(const Seat&)>& act) {
+void on_every_rank(Driver& driver, int ranks, const RankPoolOptions& options,
+                   const std::function<void(const RankContext&)>& act) {
   const int gpus = std::min({driver.device_count(), options.gpus, ranks});
   std::atomic<bool> has_failed = false;
   const auto sit = [&](Bootstrap& world, int index) {

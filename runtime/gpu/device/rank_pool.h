@@ -8,7 +8,7 @@
 /// Starting ranks on GPUs, and ending them all when one fails.
 namespace dtplan::runtime::gpu {
 
-struct CrewOptions {
+struct RankPoolOptions {
   int gpus = 1;  ///< The most to use on a node.
   Nanoseconds timeout = kDefaultTimeout;
   /// If set, this process is one rank of that world, and the `local_rank`-th on its node.
@@ -34,7 +34,7 @@ class Link {
 };
 
 /// What one rank is given.
-struct Seat {
+struct RankContext {
   Bootstrap& ranks;
   Device& device;
   int gpus;                ///< How many all the ranks are on.
@@ -55,7 +55,7 @@ struct Seat {
 };
 
 /// Runs `act` as each of `ranks` ranks on a thread of its own, or as this process's rank of the world.
-void on_every_rank(Driver& driver, int ranks, const CrewOptions& options,
-                   const std::function<void(const Seat&)>& act);
+void on_every_rank(Driver& driver, int ranks, const RankPoolOptions& options,
+                   const std::function<void(const RankContext&)>& act);
 
 }  // namespace dtplan::runtime::gpu

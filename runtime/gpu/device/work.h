@@ -63,10 +63,10 @@ struct TripleSort {
   auto operator<=>(const TripleSort&) const = default;
 };
 
-struct Layout {
+struct TensorDescriptor {
   DType dtype;
   Shape sizes, strides;
-  auto operator<=>(const Layout&) const = default;
+  auto operator<=>(const TensorDescriptor&) const = default;
 };
 
 /// Tensors are [batch, heads, rows, features].
@@ -78,7 +78,7 @@ struct Attention {
   bool is_backward, has_bias;
   Causal causal;
   float scale;
-  std::vector<Layout> tensors;
+  std::vector<TensorDescriptor> tensors;
   auto operator<=>(const Attention&) const = default;
 };
 
@@ -88,7 +88,7 @@ struct Convolution {
   enum Pass : uint8_t { forward, input_gradient, weight_gradient };
   Pass pass;
   Shape stride, dilation, padding;
-  std::vector<Layout> tensors;
+  std::vector<TensorDescriptor> tensors;
   auto operator<=>(const Convolution&) const = default;
 };
 

@@ -7,7 +7,7 @@
 namespace dtplan::runtime::gpu {
 namespace {
 
-bool is_bucket(const Call& call) { return std::holds_alternative<Bucket>(call.work); }
+bool is_bucket(const Call& call) { return std::holds_alternative<CollectiveBatch>(call.work); }
 
 template <class Item>
 void append(std::vector<Item>& to, const std::vector<Item>& more) {
@@ -16,28 +16,28 @@ void append(std::vector<Item>& to, const std::vector<Item>& more) {
 
 }  // namespace
 
-int Tape::join_bucket(int bucket, int first) {
+int CommandBuffer::join_bucket(int bucket, int first) {
   const auto found = std::find_if(calls.begin() + first, calls.end(), is_bucket);
   if (found == calls.end()) return bucket;
   const auto own = static_cast<int>(found - calls.begin());
-  if (bucket < 0 || calls[bucket].origin.stream != found->origin.stream ||
-      calls[bucket].origin.is_once != found->origin.is_once)
+  if (bucket < 0 || calls[bucket].site.stream != found->site.stream ||
+      calls[bucket].site.is_once != found->site.is_once)
     return own;
   Call& joined = calls[bucket];
-  append(std::get<Bucket>(joined.work), std::get<Bucket>(found->work));
+  append(std::get<CollectiveBatch>(joined.work), std::get<CollectiveBatch>(found->work));
   append(joined.reads, found->reads);
   append(joined.writes, found->writes);
-  const Origin head = joined.origin;
-  Origin whole = head;
-  whole.bytes += found->origin.bytes;
+  const CallSite head = joined.site;
+  CallSite whole = head;
+  whole.bytes += found->site.bytes;
   calls.erase(found);
-  for (int index = count(calls) - 1; index >= first || (index >= 0 && calls[index].origin == head); --index)
-    calls[index].origin = whole;
+  for (int index = count(calls) - 1; index >= first || (index >= 0 && calls[index].site == head); --index)
+    calls[index].site = whole;
   std::rotate(calls.begin() + bucket, calls.begin() + first, calls.begin() + own);
   return bucket + own - first;
 }
 
-void Tape::update_in_place() {
+void CommandBuffer::update_in_place() {
   std::vector<int> first_use(buffers.size(), -1), last_use(buffers.size(), -1);
   for (int index = 0; index < count(calls); ++index) {
     calls[index].for_each_buffer([&](int buffer, bool /*is_written*/) {
@@ -50,8 +50,8 @@ void Tape::update_in_place() {
   for (const auto& [input, update] : std::exchange(updates, {})) {
     const int made_at = first_use[update];
     if (buffers[update].is_kept || home[update] != update || buffers[input].is_output ||
-        (microbatches > 1 && !calls[made_at].origin.is_once) ||
-        buffers[input].bytes != buffers[update].bytes || last_use[input] > made_at ||
+        (microbatches > 1 && !calls[made_at].site.is_once) || buffers[input].bytes != buffers[update].bytes ||
+        last_use[input] > made_at ||
         (last_use[input] == made_at && std::ranges::count(calls[made_at].overwritable, input) == 0))
       continue;
     home[update] = input;

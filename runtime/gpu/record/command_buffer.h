@@ -19,7 +19,7 @@ struct HostStep {
 };
 
 /// What a call is part of, for timing and for messages.
-struct Origin {
+struct CallSite {
   static constexpr int kSetUp = -1;
   int command = kSetUp;
   int collective = -1;  ///< Among the command's.
@@ -29,21 +29,21 @@ struct Origin {
   Stream stream = Stream::compute;
   bool is_once = false;  ///< It is left out of all micro-batches but the last.
 
-  bool operator==(const Origin&) const = default;
+  bool operator==(const CallSite&) const = default;
 };
 
 /// Collectives that start together. Each has the read and the write of its own index.
-using Bucket = std::vector<Collective>;
+using CollectiveBatch = std::vector<Collective>;
 
 struct Call {
-  std::variant<Routine*, Bucket, RowExchange, HostStep> work;
+  std::variant<Routine*, CollectiveBatch, RowExchange, HostStep> work;
   std::vector<Place> reads, writes;
   Place workspace;
-  Origin origin;
+  CallSite site;
   std::vector<int> overwritable{};  ///< Buffers that it reads, and that one of its results may lie in.
 
   bool communicates() const {
-    return std::holds_alternative<Bucket>(work) || std::holds_alternative<RowExchange>(work);
+    return std::holds_alternative<CollectiveBatch>(work) || std::holds_alternative<RowExchange>(work);
   }
   template <class Visit>
   void for_each_buffer(Visit&& visit) const {
@@ -57,7 +57,7 @@ struct Call {
 };
 
 /// One rank's last micro-batch, recorded once. The others are the same calls, less those that run once.
-struct Tape {
+struct CommandBuffer {
   struct Buffer {
     int64_t bytes;
     bool is_kept = false;                 ///< It keeps its values between micro-batches and steps.
@@ -66,7 +66,7 @@ struct Tape {
     std::optional<int> handed_over_at{};  ///< Of an output: the call before which the program gives it.
     int64_t offset = 0;                   ///< In the arena.
   };
-  /// An int64 that the player sets before each micro-batch.
+  /// An int64 that the replayer sets before each micro-batch.
   struct Varying {
     Place place;
     std::vector<int64_t> by_microbatch;
@@ -82,7 +82,7 @@ struct Tape {
 
   /// What arrived in a RowExchange is known only once its table has been read back.
   struct Routed {
-    Origin origin;
+    CallSite site;
     RowExchange exchange;
     Place table;
     int64_t bytes_received = 0;

@@ -51,7 +51,7 @@ Lazy multiply(Recorder& recorder, Lazy a, Lazy b) {
 
 /// Operands are copied only if strides cannot make matrices of them.
 Lazy contract(Recorder& recorder, const prim::Contract& labels, const Lazy& lhs, const Lazy& rhs) {
-  const BatchedProduct product = as_batched_product(labels, lhs->shape(), rhs->shape());
+  const BatchedMatmul product = as_batched_matmul(labels, lhs->shape(), rhs->shape());
   const Lazy a = reshape(transpose(lhs, product.lhs_order), {product.batches, product.m, product.k});
   const Lazy b = reshape(transpose(rhs, product.rhs_order), {product.batches, product.k, product.n});
   const Lazy matrices = deferred({{product.batches, product.m, product.n}, lhs->type.dtype},

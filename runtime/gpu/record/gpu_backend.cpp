@@ -43,13 +43,13 @@ struct OwnedRegion {
 
 }  // namespace
 
-Tape::Buffer* GpuBackend::buffer_of(const Lazy& stored) {
+CommandBuffer::Buffer* GpuBackend::buffer_of(const Lazy& stored) {
   const int buffer = where_is(stored).place.buffer;
-  return buffer < 0 ? nullptr : &recorder_.tape().buffers[buffer];
+  return buffer < 0 ? nullptr : &recorder_.recording().buffers[buffer];
 }
 
 Array GpuBackend::as_input(const Lazy& stored) {
-  if (Tape::Buffer* buffer = buffer_of(stored)) buffer->is_kept = true;
+  if (CommandBuffer::Buffer* buffer = buffer_of(stored)) buffer->is_kept = true;
   return as_array(stored);
 }
 
@@ -59,7 +59,7 @@ Lazy GpuBackend::parameter(int64_t number) {
 
 Lazy GpuBackend::varying(std::vector<int64_t> by_microbatch) {
   const Lazy number = recorder_.new_tensor({{}, DType::int64});
-  recorder_.tape().varying.push_back({where_is(number).place, std::move(by_microbatch)});
+  recorder_.recording().varying.push_back({where_is(number).place, std::move(by_microbatch)});
   return as_lazy(as_input(number));
 }
 
@@ -93,15 +93,17 @@ Array GpuBackend::seeded(int input, const Seeding& seeding, uint64_t seed) {
 Array GpuBackend::upload(const Array& host) {
   if (seeded_.contains(host.storage)) return host;
   const Lazy stored = recorder_.new_tensor(host.type);
-  recorder_.tape().uploads.push_back({host, where_is(stored)});
+  recorder_.recording().uploads.push_back({host, where_is(stored)});
   return as_input(stored);
 }
 
 Array GpuBackend::download(const Array& device) {
   const Stored& stored = where_is(as_lazy(device));
-  if (Tape::Buffer* buffer = buffer_of(as_lazy(device))) buffer->is_output = true;
+  if (CommandBuffer::Buffer* buffer = buffer_of(as_lazy(device))) buffer->is_output = true;
   if (leaves_outputs_on_device) return {};
-  return recorder_.tape().downloads.emplace_back(Tape::Transfer{Array::allocate(device.type), stored}).host;
+  return recorder_.recording()
+      .downloads.emplace_back(CommandBuffer::Transfer{Array::allocate(device.type), stored})
+      .host;
 }
 
 Lazy GpuBackend::on_host(const Launch& launch, const std::vector<Lazy>& operands) {
@@ -110,7 +112,7 @@ Lazy GpuBackend::on_host(const Launch& launch, const std::vector<Lazy>& operands
   for (const Lazy& operand : operands) step.operands.push_back(operand->type);
   for (const Region& region : launch.regions) regions.push_back({region.whole, region.placement});
   regions.push_back({launch.result.whole, launch.result.placement});
-  step.run = [regions, step = launch.step, &mesh = plan_.mesh, rank = rank_, seed = launch.seed,
+  step.run = [regions, step = launch.equation, &mesh = plan_.mesh, rank = rank_, seed = launch.seed,
               node = launch.node](std::vector<Array> arrays) {
     Launch again{step, std::move(arrays),
                  {},   {regions.back().whole, regions.back().placement, mesh, rank},
@@ -130,7 +132,7 @@ Lazy GpuBackend::on_host(const Launch& launch, const std::vector<Lazy>& operands
 }
 
 Lazy GpuBackend::lower(const Launch& launch, const std::vector<Lazy>& operands) {
-  if (needs_host(launch.step)) return on_host(launch, operands);
+  if (needs_host(launch.equation)) return on_host(launch, operands);
   const TensorType type = cpu::result_type(launch);
   const Shape& shape = type.shape;
   const auto node = [&](const auto& form) { return make({form, type, operands}); };
@@ -166,7 +168,7 @@ Lazy GpuBackend::lower(const Launch& launch, const std::vector<Lazy>& operands) 
           [&](const prim::Scatter& form) { return scatter(recorder_, form, operands, launch.result); },
           [](const auto&) -> Lazy { throw std::logic_error("a primitive has no GPU kernel"); },
       },
-      launch.step.primitive);
+      launch.equation.primitive);
 }
 
 Array GpuBackend::compute(const Launch& launch) {
@@ -176,33 +178,33 @@ Array GpuBackend::compute(const Launch& launch) {
   return as_array(value);
 }
 
-Origin GpuBackend::next_collective(int64_t bytes) {
-  Origin origin = recorder_.origin;
-  origin.collective = collectives_++;
-  origin.bytes = bytes;
-  const AxisSet axes = program_.commands[origin.command].collectives.at(origin.collective).move.axes;
+CallSite GpuBackend::next_collective(int64_t bytes) {
+  CallSite site = recorder_.site;
+  site.collective = collectives_++;
+  site.bytes = bytes;
+  const AxisSet axes = program_.commands[site.command].collectives.at(site.collective).move.axes;
   const bool leaves_node = lane_of(axes, plan_.mesh, plan_.cluster) == Lane::network;
-  origin.stream =
-      leaves_node && recorder_.tape().uses_network_stream ? Stream::network : Stream::communication;
-  return origin;
+  site.stream =
+      leaves_node && recorder_.recording().uses_network_stream ? Stream::network : Stream::communication;
+  return site;
 }
 
 Array GpuBackend::redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) {
   const Lazy value = as_lazy(shard);
   if (!move.is_collective()) return as_array(move_locally(recorder_, value, move.axes, from, to));
   if (value) recorder_.store({value});
-  const Origin outer = recorder_.origin;
+  const CallSite outer = recorder_.site;
   const int64_t elements = std::max(element_count(from.shape()), element_count(to.shape()));
-  recorder_.origin = next_collective(elements * size_of(shard.type.dtype));
-  const std::vector<Call>& calls = recorder_.tape().calls;
+  recorder_.site = next_collective(elements * size_of(shard.type.dtype));
+  const std::vector<Call>& calls = recorder_.recording().calls;
   const size_t first = calls.size();
   const Lazy result = move_across(recorder_, value, shard.type.dtype, move, from, to);
   for (size_t index = first; index < calls.size(); ++index) {
-    if (const auto* bucket = std::get_if<Bucket>(&calls[index].work))
+    if (const auto* bucket = std::get_if<CollectiveBatch>(&calls[index].work))
       bytes_received_ +=
           bucket->front().bytes_received() * program_.commands[outer.command].runs(plan_.graph());
   }
-  recorder_.origin = outer;
+  recorder_.site = outer;
   return as_array(result);
 }
 
@@ -210,22 +212,22 @@ Array GpuBackend::exchange_rows(const RowExchange& exchange, const Array& rows, 
   const Lazy input = recorder_.dense(as_lazy(rows));
   const Lazy sizes = recorder_.dense(as_lazy(table));
   const Lazy output = recorder_.new_tensor({{exchange.out_rows(), rows.shape()[1]}, rows.type.dtype});
-  const Origin outer = recorder_.origin;
-  recorder_.origin = next_collective(std::min(rows.type.bytes(), output->type.bytes()));
+  const CallSite outer = recorder_.site;
+  recorder_.site = next_collective(std::min(rows.type.bytes(), output->type.bytes()));
   recorder_.add(exchange, {input, sizes}, {output});
-  recorder_.origin = outer;
-  if (Tape::Buffer* buffer = buffer_of(sizes); buffer != nullptr && !leaves_outputs_on_device) {
+  recorder_.site = outer;
+  if (CommandBuffer::Buffer* buffer = buffer_of(sizes); buffer != nullptr && !leaves_outputs_on_device) {
     buffer->is_output = true;
-    recorder_.tape().routed.push_back({outer, exchange, where_is(sizes).place});
+    recorder_.recording().routed.push_back({outer, exchange, where_is(sizes).place});
   }
   return as_array(output);
 }
 
 void GpuBackend::begin_command(int index) {
   const Program::Command& command = program_.commands[index];
-  recorder_.origin = {.command = index, .is_once = command.is_once};
+  recorder_.site = {.command = index, .is_once = command.is_once};
   collectives_ = 0;
-  first_call_ = count(recorder_.tape().calls);
+  first_call_ = count(recorder_.recording().calls);
   if (!command.joins_bucket) bucket_ = -1;
 }
 
@@ -239,15 +241,15 @@ void GpuBackend::note_tensors(const std::vector<int>& values, const std::vector<
 
 void GpuBackend::hand_over(const GraphOutput& output, const Lazy& tensor) {
   if (!tensor || buffer_of(tensor) == nullptr) return;
-  Tape& tape = recorder_.tape();
-  if (!buffer_of(tensor)->handed_over_at) buffer_of(tensor)->handed_over_at = count(tape.calls);
+  CommandBuffer& recording = recorder_.recording();
+  if (!buffer_of(tensor)->handed_over_at) buffer_of(tensor)->handed_over_at = count(recording.calls);
   if (replaces_input(plan_.graph(), output) && input_buffers_[output.updates] >= 0 && tensor->is_dense())
-    tape.updates.push_back({input_buffers_[output.updates], where_is(tensor).place.buffer});
+    recording.updates.push_back({input_buffers_[output.updates], where_is(tensor).place.buffer});
 }
 
 void GpuBackend::end_command(const std::vector<Array>& operands, std::vector<Array>& made) {
   std::vector<Lazy> results = as_lazy(made);
-  const int command = recorder_.origin.command;
+  const int command = recorder_.site.command;
   if (const auto* op = plan_.instructions[command].as<Instruction::Op>(); op != nullptr && !made.empty()) {
     LocalOp local{*plan_.graph().nodes[op->node].operation,
                   *program_.commands[command].sharded,
@@ -267,7 +269,7 @@ void GpuBackend::end_command(const std::vector<Array>& operands, std::vector<Arr
   if (const auto* output = plan_.instructions[command].as<Instruction::Output>())
     hand_over(plan_.graph().outputs[output->index], as_lazy(operands[0]));
   if (plan_.instructions[command].as<Instruction::Redistribution>() != nullptr)
-    bucket_ = recorder_.tape().join_bucket(bucket_, first_call_);
+    bucket_ = recorder_.recording().join_bucket(bucket_, first_call_);
 }
 
 }  // namespace dtplan::runtime::gpu

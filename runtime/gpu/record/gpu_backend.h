@@ -8,14 +8,14 @@
 namespace dtplan::runtime::gpu {
 
 /// Records what the executor asks of it. Its arrays stand for expressions, and what download() gives is
-/// filled in only when the tape has been played.
+/// filled in only when the command buffer has been played.
 class GpuBackend : public Backend {
  public:
-  GpuBackend(const Plan& plan, const Program& program, int rank, Tape& tape, Device& device)
+  GpuBackend(const Plan& plan, const Program& program, int rank, CommandBuffer& recording, Device& device)
       : plan_(plan),
         program_(program),
         rank_(rank),
-        recorder_(tape, device),
+        recorder_(recording, device),
         input_buffers_(plan.inputs.size(), -1) {}
 
   /// This rank's shard of an input, made on the device. upload() lets it through.
@@ -26,7 +26,7 @@ class GpuBackend : public Backend {
   Array compute(const Launch& launch) override;
   Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) override;
   Array exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) override;
-  /// Over all micro-batches, and without the routed rows; see Tape::Routed.
+  /// Over all micro-batches, and without the routed rows; see CommandBuffer::Routed.
   int64_t bytes_received() const override { return bytes_received_; }
   Array repeated_index() override;
   void begin_command(int index) override;
@@ -39,9 +39,9 @@ class GpuBackend : public Backend {
   Lazy lower(const Launch& launch, const std::vector<Lazy>& operands);
   Lazy on_host(const Launch& launch, const std::vector<Lazy>& operands);
   /// Null for an empty tensor.
-  Tape::Buffer* buffer_of(const Lazy& stored);
+  CommandBuffer::Buffer* buffer_of(const Lazy& stored);
   Array as_input(const Lazy& stored);
-  Origin next_collective(int64_t bytes);
+  CallSite next_collective(int64_t bytes);
   void note_tensors(const std::vector<int>& values, const std::vector<Lazy>& tensors);
   void hand_over(const GraphOutput& output, const Lazy& tensor);
   /// A number in memory. It stays out of a kernel's text, so that calls which differ only in it share one.

@@ -42,12 +42,12 @@ Lazy* LocalOp::gradient_of(std::string_view name, int position) {
   return nullptr;
 }
 
-std::vector<Layout> layouts_of(const std::vector<Lazy>& reads, const std::vector<Lazy>& writes) {
-  std::vector<Layout> layouts;
+std::vector<TensorDescriptor> layouts_of(const std::vector<Lazy>& reads, const std::vector<Lazy>& writes) {
+  std::vector<TensorDescriptor> layouts;
   for (const std::vector<Lazy>* tensors : {&reads, &writes}) {
     for (const Lazy& tensor : *tensors) {
-      Layout& layout =
-          layouts.emplace_back(Layout{tensor->type.dtype, tensor->shape(), where_is(tensor).strides});
+      TensorDescriptor& layout = layouts.emplace_back(
+          TensorDescriptor{tensor->type.dtype, tensor->shape(), where_is(tensor).strides});
       // A view leaves any stride on a dim of size 1, and cuDNN reads a layout off them all.
       for (int dim = tensor->type.rank() - 1, last = dim; dim >= 0; --dim) {
         if (layout.sizes[dim] == 1)

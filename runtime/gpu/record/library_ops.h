@@ -29,7 +29,7 @@ struct LocalOp {
   /// Likewise: the result that is the gradient of `name`, which ATen's own op has at `position`. May be null.
   Lazy* gradient_of(std::string_view name, int position);
   Region region(int value) const {
-    return {operation.body.steps[value].type.shape, sharded.values[value].made, mesh, rank};
+    return {operation.body.equations[value].type.shape, sharded.values[value].made, mesh, rank};
   }
   Region region(std::string_view name) const { return region(argument(name)->as<Slot>()->index); }
 };
@@ -40,6 +40,6 @@ void use_libraries(Recorder& recorder, LocalOp& op);
 void use_attention_library(Recorder& recorder, LocalOp& op, bool is_backward);
 void use_convolution_library(Recorder& recorder, LocalOp& op, bool is_backward);
 
-std::vector<Layout> layouts_of(const std::vector<Lazy>& reads, const std::vector<Lazy>& writes);
+std::vector<TensorDescriptor> layouts_of(const std::vector<Lazy>& reads, const std::vector<Lazy>& writes);
 
 }  // namespace dtplan::runtime::gpu

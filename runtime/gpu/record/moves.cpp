@@ -175,7 +175,7 @@ class GroupMove {
   Lazy run(Collective::Kind kind, const Lazy& input, const Stretches& sends, const TensorType& type,
            const Stretches& receives, int root = 0) const {
     Lazy output = recorder_.new_tensor(type);
-    recorder_.add(Bucket{{kind, group_, member_, dtype_, sends, receives, root}}, {input}, {output});
+    recorder_.add(CollectiveBatch{{kind, group_, member_, dtype_, sends, receives, root}}, {input}, {output});
     return output;
   }
 

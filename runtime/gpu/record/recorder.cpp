@@ -41,8 +41,8 @@ int64_t parts_for(const Expression& fold) {
 
 Place Recorder::new_buffer(int64_t bytes) {
   if (bytes == 0) return {};
-  tape_.buffers.push_back({bytes});
-  return {count(tape_.buffers) - 1, 0};
+  recording_.buffers.push_back({bytes});
+  return {count(recording_.buffers) - 1, 0};
 }
 
 Lazy Recorder::new_tensor(const TensorType& type) {
@@ -50,10 +50,10 @@ Lazy Recorder::new_tensor(const TensorType& type) {
 }
 
 bool Recorder::run_at(const Work& work, std::vector<Place> reads, std::vector<Place> writes) {
-  Routine* routine = memoized(tape_.routines, work, [&] { return device_.prepare(work); }).get();
+  Routine* routine = memoized(recording_.routines, work, [&] { return device_.prepare(work); }).get();
   if (routine == nullptr) return false;
-  tape_.calls.push_back(
-      {routine, std::move(reads), std::move(writes), new_buffer(routine->workspace_bytes()), origin});
+  recording_.calls.push_back(
+      {routine, std::move(reads), std::move(writes), new_buffer(routine->workspace_bytes()), site});
   return true;
 }
 
@@ -63,7 +63,7 @@ bool Recorder::run(const Work& work, const std::vector<Lazy>& reads, const std::
 
 void Recorder::add(decltype(Call::work) work, const std::vector<Lazy>& reads,
                    const std::vector<Lazy>& writes) {
-  tape_.calls.push_back({std::move(work), places_of(reads), places_of(writes), {}, origin});
+  recording_.calls.push_back({std::move(work), places_of(reads), places_of(writes), {}, site});
 }
 
 /// Leaves under `value` only what a generated kernel can compute.
@@ -121,20 +121,20 @@ void Recorder::launch(const FusedKernel& fused, const std::vector<Assignment>& a
   std::vector<Place> writes;
   for (const Assignment& assignment : assignments) writes.push_back(assignment.target.place);
   if (fused.checks_indices) {
-    if (tape_.fault_buffer < 0) {
-      tape_.fault_buffer = count(tape_.buffers);
-      tape_.buffers.push_back({0, true});
+    if (recording_.fault_buffer < 0) {
+      recording_.fault_buffer = count(recording_.buffers);
+      recording_.buffers.push_back({0, true});
     }
-    int64_t& bytes = tape_.buffers[tape_.fault_buffer].bytes;
-    writes.push_back({tape_.fault_buffer, bytes});
+    int64_t& bytes = recording_.buffers[recording_.fault_buffer].bytes;
+    writes.push_back({recording_.fault_buffer, bytes});
     bytes += sizeof(IndexFault);
-    tape_.fault_commands.push_back(origin.command);
+    recording_.fault_commands.push_back(site.command);
   }
   run_at(fused.kernel, fused.inputs, writes);
 }
 
 void Recorder::compute(std::vector<Lazy> values) {
-  constexpr int kMostOutputs = 6;
+  constexpr int kMaxOutputs = 6;
   std::ranges::stable_sort(values, std::greater(), &Expression::elements);
   for (;;) {
     for (const Lazy& value : values) resolve(value);
@@ -145,7 +145,7 @@ void Recorder::compute(std::vector<Lazy> values) {
     for (const Lazy& value : values) {
       const bool fits =
           value->elements() == values[0]->elements() || (fold && value->elements() == fold->elements());
-      if (fits && count(assignments) < kMostOutputs &&
+      if (fits && count(assignments) < kMaxOutputs &&
           std::ranges::count(assignments, value, &Assignment::value) == 0)
         assignments.push_back({value, {{}, strides_of(value->shape())}});
     }
@@ -154,7 +154,7 @@ void Recorder::compute(std::vector<Lazy> values) {
       for (Assignment& assignment : assignments)
         assignment.target.place = new_buffer(assignment.value->type.bytes());
       launch(fused, assignments);
-      tape_.calls.back().overwritable = fused.overwritable;
+      recording_.calls.back().overwritable = fused.overwritable;
       for (const Assignment& assignment : assignments)
         *assignment.value = {assignment.target, assignment.value->type};
     } catch (const Unfusable& obstacle) {
@@ -200,7 +200,7 @@ void Recorder::assign(const Assignment& assignment) {
 Lazy Recorder::accumulate(const Lazy& term, const Lazy& is_first) {
   Lazy sum = new_tensor(term->type);
   if (sum->elements() == 0) return sum;
-  tape_.buffers[where_is(sum).place.buffer].is_kept = true;
+  recording_.buffers[where_is(sum).place.buffer].is_kept = true;
   resolve(term);
   if (leading_fold(term)) store({term});  // A kernel that works by rows must not write what it reads.
   assign(

@@ -7,14 +7,14 @@
 
 namespace dtplan::runtime::gpu {
 
-/// Puts calls on a tape, and turns expressions into the calls that store them.
+/// Puts calls on a command buffer, and turns expressions into the calls that store them.
 class Recorder {
  public:
-  Recorder(Tape& tape, Device& device) : tape_(tape), device_(device) {}
+  Recorder(CommandBuffer& recording, Device& device) : recording_(recording), device_(device) {}
 
-  Origin origin;  ///< Of the calls that follow.
+  CallSite site;  ///< Of the calls that follow.
 
-  Tape& tape() { return tape_; }
+  CommandBuffer& recording() { return recording_; }
   /// Dense, and not yet written.
   Lazy new_tensor(const TensorType& type);
   /// The tensors are stored. False if the device does not take the work.
@@ -40,7 +40,7 @@ class Recorder {
   bool run_at(const Work& work, std::vector<Place> reads, std::vector<Place> writes);
   Place new_buffer(int64_t bytes);
 
-  Tape& tape_;
+  CommandBuffer& recording_;
   Device& device_;
 };
 

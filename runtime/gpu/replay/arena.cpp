@@ -15,19 +15,20 @@ struct Box {
 };
 
 /// By call: the first call on the compute stream that needs what it leads to.
-std::vector<int> first_needs(const Tape& tape) {
+std::vector<int> first_needs(const CommandBuffer& recording) {
   constexpr int kNever = INT32_MAX;
   std::vector<int> needed_at;
-  for (const Tape::Buffer& buffer : tape.buffers) needed_at.push_back(buffer.handed_over_at.value_or(kNever));
-  std::vector<int> needs(tape.calls.size());
-  for (int index = count(tape.calls) - 1; index >= 0; --index) {
-    const Call& call = tape.calls[index];
+  for (const CommandBuffer::Buffer& buffer : recording.buffers)
+    needed_at.push_back(buffer.handed_over_at.value_or(kNever));
+  std::vector<int> needs(recording.calls.size());
+  for (int index = count(recording.calls) - 1; index >= 0; --index) {
+    const Call& call = recording.calls[index];
     int need = kNever;
     call.for_each_buffer([&](int buffer, bool is_written) {
       if (is_written) need = std::min(need, needed_at[buffer]);
     });
-    if (need == kNever || call.origin.stream == Stream::compute) need = index;
-    needs[index] = std::clamp(need, index, count(tape.calls) - 1);
+    if (need == kNever || call.site.stream == Stream::compute) need = index;
+    needs[index] = std::clamp(need, index, count(recording.calls) - 1);
     for (const Place& place : call.reads) {
       if (place.buffer >= 0) needed_at[place.buffer] = std::min(needed_at[place.buffer], need);
     }
@@ -35,30 +36,30 @@ std::vector<int> first_needs(const Tape& tape) {
   return needs;
 }
 
-std::vector<Box> lifetimes(const Tape& tape, bool overlaps) {
-  const std::vector<int> needs = first_needs(tape);
+std::vector<Box> lifetimes(const CommandBuffer& recording, bool overlaps) {
+  const std::vector<int> needs = first_needs(recording);
   std::vector<Box> boxes;
-  for (int buffer = 0; buffer < count(tape.buffers); ++buffer) boxes.push_back({buffer});
-  for (int index = 0; index < count(tape.calls); ++index) {
-    tape.calls[index].for_each_buffer([&](int buffer, bool /*is_written*/) {
+  for (int buffer = 0; buffer < count(recording.buffers); ++buffer) boxes.push_back({buffer});
+  for (int index = 0; index < count(recording.calls); ++index) {
+    recording.calls[index].for_each_buffer([&](int buffer, bool /*is_written*/) {
       Box& box = boxes[buffer];
       box.first = std::min(box.first, index);
-      box.last = std::max(box.last, overlaps || tape.buffers[buffer].is_tensor ? needs[index] : index);
+      box.last = std::max(box.last, overlaps || recording.buffers[buffer].is_tensor ? needs[index] : index);
     });
   }
   for (Box& box : boxes) {
-    const Tape::Buffer& buffer = tape.buffers[box.buffer];
+    const CommandBuffer::Buffer& buffer = recording.buffers[box.buffer];
     if (buffer.is_kept) box.first = 0;
-    if (buffer.is_kept || buffer.is_output) box.last = count(tape.calls);
+    if (buffer.is_kept || buffer.is_output) box.last = count(recording.calls);
   }
   std::erase_if(boxes, [](const Box& box) { return box.last < box.first; });
   return boxes;
 }
 
-int64_t peak_of(const Tape& tape, const std::vector<Box>& boxes, bool only_tensors) {
-  std::vector<int64_t> changes(tape.calls.size() + 2);
+int64_t peak_of(const CommandBuffer& recording, const std::vector<Box>& boxes, bool only_tensors) {
+  std::vector<int64_t> changes(recording.calls.size() + 2);
   for (const Box& box : boxes) {
-    const Tape::Buffer& buffer = tape.buffers[box.buffer];
+    const CommandBuffer::Buffer& buffer = recording.buffers[box.buffer];
     if (only_tensors && !buffer.is_tensor) continue;
     changes[box.first] += buffer.bytes;
     changes[box.last + 1] -= buffer.bytes;
@@ -70,13 +71,13 @@ int64_t peak_of(const Tape& tape, const std::vector<Box>& boxes, bool only_tenso
 }
 
 /// Largest first, each at the lowest offset that is free for its whole life.
-std::vector<Box> place(std::vector<Box> boxes, const Tape& tape) {
+std::vector<Box> place(std::vector<Box> boxes, const CommandBuffer& recording) {
   std::ranges::stable_sort(boxes, std::greater(), [&](const Box& box) {
-    return std::pair(tape.buffers[box.buffer].is_kept, tape.buffers[box.buffer].bytes);
+    return std::pair(recording.buffers[box.buffer].is_kept, recording.buffers[box.buffer].bytes);
   });
   std::vector<Box> placed;
   for (Box box : boxes) {
-    const int64_t bytes = ceil_div(tape.buffers[box.buffer].bytes, kAlignment) * kAlignment;
+    const int64_t bytes = ceil_div(recording.buffers[box.buffer].bytes, kAlignment) * kAlignment;
     for (const Box& other : placed) {
       if (other.begin >= box.begin + bytes) break;
       if (other.first <= box.last && box.first <= other.last) box.begin = std::max(box.begin, other.end);
@@ -89,11 +90,11 @@ std::vector<Box> place(std::vector<Box> boxes, const Tape& tape) {
 
 }  // namespace
 
-ArenaSize lay_out(Tape& tape, bool overlaps) {
-  const std::vector<Box> boxes = lifetimes(tape, overlaps);
-  ArenaSize size{peak_of(tape, boxes, true), peak_of(tape, boxes, false), kAlignment};
-  for (const Box& box : place(boxes, tape)) {
-    tape.buffers[box.buffer].offset = box.begin;
+ArenaSize lay_out(CommandBuffer& recording, bool overlaps) {
+  const std::vector<Box> boxes = lifetimes(recording, overlaps);
+  ArenaSize size{peak_of(recording, boxes, true), peak_of(recording, boxes, false), kAlignment};
+  for (const Box& box : place(boxes, recording)) {
+    recording.buffers[box.buffer].offset = box.begin;
     size.bytes = std::max(size.bytes, box.end);
   }
   return size;

@@ -2,7 +2,7 @@
 
 #include "runtime/gpu/record/command_buffer.h"
 
-/// Where a tape's buffers lie.
+/// Where a command buffer's buffers lie.
 namespace dtplan::runtime::gpu {
 
 /// Each figure is a peak over the step, and includes the one before.
@@ -14,6 +14,6 @@ struct ArenaSize {
 
 /// Gives each buffer an offset, so that those which are live together do not meet. If `overlaps`, all that a
 /// collective touches stays live until compute needs its result, so that compute never waits for the bytes.
-ArenaSize lay_out(Tape& tape, bool overlaps);
+ArenaSize lay_out(CommandBuffer& recording, bool overlaps);
 
 }  // namespace dtplan::runtime::gpu

@@ -8,30 +8,30 @@ namespace dtplan::runtime::gpu {
 namespace {
 
 /// Well under what a stream's queue holds, past which a launch would block.
-constexpr int kMostCallsAhead = 160;
+constexpr int kMaxCallsAhead = 160;
 constexpr int kCallsBetweenMarks = 32;
 
 }  // namespace
 
-Progress::Progress(const Tape& tape, Device& device, const Watch& watch)
-    : tape_(tape), device_(device), watch_(watch), ends_(tape.calls.size()) {
+Progress::Progress(const CommandBuffer& recording, Device& device, const Watch& watch)
+    : recording_(recording), device_(device), watch_(watch), ends_(recording.calls.size()) {
   for (Device::Event& end : ends_) end = device.new_event();
 }
 
 void Progress::mark_latest(Queue& queue) {
   if (queue.marked == queue.latest.position) return;
-  device_.record(ends_[queue.latest.call], tape_.calls[queue.latest.call].origin.stream);
+  device_.record(ends_[queue.latest.call], recording_.calls[queue.latest.call].site.stream);
   queue.marks.push_back(queue.latest);
   queue.marked = queue.latest.position;
 }
 
 void Progress::started(int call, bool needs_end, Transport& transport) {
-  Queue& queue = queues_[static_cast<int>(tape_.calls[call].origin.stream)];
+  Queue& queue = queues_[static_cast<int>(recording_.calls[call].site.stream)];
   queue.latest = {call, queue.latest.position + 1};
-  if (needs_end || tape_.calls[call].communicates() ||
+  if (needs_end || recording_.calls[call].communicates() ||
       queue.latest.position - queue.marked >= kCallsBetweenMarks)
     mark_latest(queue);
-  wait_for(queue, queue.latest.position - kMostCallsAhead, transport);
+  wait_for(queue, queue.latest.position - kMaxCallsAhead, transport);
 }
 
 void Progress::join_streams() {
@@ -63,9 +63,9 @@ const Call& Progress::culprit() const {
   for (const Queue& queue : queues_) {
     if (queue.marks.empty()) continue;
     const int call = queue.marks.front().call;
-    earliest = std::min(earliest, {tape_.calls[call].origin.collective < 0, call});
+    earliest = std::min(earliest, {recording_.calls[call].site.collective < 0, call});
   }
-  return tape_.calls[earliest.second];
+  return recording_.calls[earliest.second];
 }
 
 void Progress::wait_for(const Queue& queue, int64_t position, Transport& transport) {
@@ -81,7 +81,7 @@ void Progress::wait_for(const Queue& queue, int64_t position, Transport& transpo
       if (waited > patience) {
         throw Rejection(
             "{} did not finish on rank {} within {}; a rank has died or hangs, or --timeout is too short",
-            watch_.describe(culprit().origin), watch_.rank, format_time(watch_.timeout));
+            watch_.describe(culprit().site), watch_.rank, format_time(watch_.timeout));
       }
       if (waited > std::chrono::microseconds(200)) std::this_thread::sleep_for(std::chrono::microseconds(50));
     }

@@ -13,15 +13,15 @@ struct Watch {
   int rank;
   Nanoseconds timeout;
   const std::atomic<bool>& has_another_failed;
-  std::function<std::string(const Origin&)> describe;
+  std::function<std::string(const CallSite&)> describe;
 };
 
-/// Follows a tape's calls through the streams. The host never blocks on the device: it stays a bounded number
-/// of calls ahead of each stream and polls, so that it can always give up.
+/// Follows a command buffer's calls through the streams. The host never blocks on the device: it stays a
+/// bounded number of calls ahead of each stream and polls, so that it can always give up.
 class Progress {
  public:
   /// The arguments must outlive this.
-  Progress(const Tape& tape, Device& device, const Watch& watch);
+  Progress(const CommandBuffer& recording, Device& device, const Watch& watch);
 
   /// Call it after each start. end_of() that call is recorded if `needs_end`.
   void started(int call, bool needs_end, Transport& transport);
@@ -50,7 +50,7 @@ class Progress {
   /// The earliest collective that has not ended, since it holds up the rest; failing that, the earliest call.
   const Call& culprit() const;
 
-  const Tape& tape_;
+  const CommandBuffer& recording_;
   Device& device_;
   const Watch& watch_;
   std::vector<Device::Event> ends_;

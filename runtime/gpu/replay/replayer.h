@@ -6,8 +6,8 @@
 
 namespace dtplan::runtime::gpu {
 
-/// Plays a tape on its device, in one arena. Micro-batches do not overlap one another.
-class Player {
+/// Plays a command buffer on its device, in one arena. Micro-batches do not overlap one another.
+class Replayer {
  public:
   enum class Pass : uint8_t {
     rehearsal,  ///< The last micro-batch alone.
@@ -16,13 +16,13 @@ class Player {
     profiled,  ///< With events round each Span of the last micro-batch.
   };
   struct Span {
-    Origin origin;
+    CallSite site;
     Nanoseconds start, duration;
   };
 
   /// Lays the arena out, compiles the kernels, and puts the inputs in place. `reserved` bytes of the
   /// GPU are left for what the libraries allocate later.
-  Player(Tape& tape, Device& device, Watch watch, int64_t reserved = 0);
+  Replayer(CommandBuffer& recording, Device& device, Watch watch, int64_t reserved = 0);
 
   const ArenaSize& arena_size() const { return size_; }
   /// Loads every kernel, which can stall the whole GPU, while no rank waits for another.
@@ -32,7 +32,7 @@ class Player {
   /// The runs of calls with one origin, in the last pass, which was profiled. Times count from the start of
   /// its last micro-batch.
   std::vector<Span> spans();
-  /// Throws if an index was out of range, and otherwise fills the tape's downloads.
+  /// Throws if an index was out of range, and otherwise fills the command buffer's downloads.
   void collect();
 
  private:
@@ -46,7 +46,7 @@ class Player {
   void count_routed_bytes(bool is_last);
   bool begins_span(int index) const;
 
-  Tape& tape_;
+  CommandBuffer& recording_;
   Device& device_;
   Watch watch_;
   ArenaSize size_;

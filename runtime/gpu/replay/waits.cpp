@@ -16,7 +16,7 @@ void raise_to(Waits& waits, const Waits& others) {
 class Uses {
  public:
   /// Those so far in the buffer's bytes, to which the call is added.
-  Waits add(const Tape::Buffer& buffer, int stream, int call) {
+  Waits add(const CommandBuffer::Buffer& buffer, int stream, int call) {
     const auto first = cut_at(buffer.offset), end = cut_at(buffer.offset + buffer.bytes);
     Waits before = kNoWaits;
     for (auto stretch = first; stretch != end; ++stretch) {
@@ -39,18 +39,18 @@ class Uses {
 
 /// A call waits for the other streams' last writes of what it reads, and for their last uses of the bytes
 /// that it writes, which may have been as another buffer.
-std::vector<Waits> waits_of(const Tape& tape, bool is_last) {
-  std::vector<Waits> waits(tape.calls.size(), kNoWaits);
-  std::vector<Waits> written(tape.buffers.size(), kNoWaits);
+std::vector<Waits> waits_of(const CommandBuffer& recording, bool is_last) {
+  std::vector<Waits> waits(recording.calls.size(), kNoWaits);
+  std::vector<Waits> written(recording.buffers.size(), kNoWaits);
   std::array<Waits, kStreams> awaited = {kNoWaits, kNoWaits, kNoWaits};
   Uses uses;
-  for (int index = 0; index < count(tape.calls); ++index) {
-    const Call& call = tape.calls[index];
-    if (call.origin.command == Origin::kSetUp || (call.origin.is_once && !is_last)) continue;
-    const auto own = static_cast<int>(call.origin.stream);
+  for (int index = 0; index < count(recording.calls); ++index) {
+    const Call& call = recording.calls[index];
+    if (call.site.command == CallSite::kSetUp || (call.site.is_once && !is_last)) continue;
+    const auto own = static_cast<int>(call.site.stream);
     Waits needed = kNoWaits;
     call.for_each_buffer([&](int buffer, bool is_written) {
-      const Waits used = uses.add(tape.buffers[buffer], own, index);
+      const Waits used = uses.add(recording.buffers[buffer], own, index);
       raise_to(needed, is_written ? used : written[buffer]);
       if (is_written) written[buffer][own] = index;
     });

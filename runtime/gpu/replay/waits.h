@@ -5,13 +5,13 @@
 
 #include "runtime/gpu/record/command_buffer.h"
 
-/// What keeps a tape's streams from racing over its buffers.
+/// What keeps a command buffer's streams from racing over its buffers.
 namespace dtplan::runtime::gpu {
 
 /// By stream: the call that one must wait for, or -1.
 using Waits = std::array<int, kStreams>;
 
-/// By call, for a tape that is laid out: in the last micro-batch, or in one before it.
-std::vector<Waits> waits_of(const Tape& tape, bool is_last);
+/// By call, for a command buffer that is laid out: in the last micro-batch, or in one before it.
+std::vector<Waits> waits_of(const CommandBuffer& recording, bool is_last);
 
 }  // namespace dtplan::runtime::gpu

@@ -22,8 +22,6 @@ using namespace dtplan::test;
 
 namespace {
 
-const std::vector<std::string> kNoFailures;
-
 /// The example rules, with one piece of their text replaced.
 CustomRules example_rules(const std::string& from = "ops", const std::string& to = "ops") {
   std::string text = io::read_text(source_path("examples/custom/rules.json"));

@@ -120,19 +120,19 @@ TEST_CASE("a link's messages never exceed those of its dense, priced table") {
     Dice dice(seed);
     const Formulated made(random_model(dice, 6), "x=2,y=3", Formulated::slow_cluster(), seed % 4 == 0);
     const solver::Problem problem = made.formulation.problem();
-    solver::Prices prices;
-    for (int moment = 0; moment < problem.moments; moment += 2) {
-      prices.moments.push_back(moment);
-      prices.per_byte.push_back(dice.between(0, 300));
+    solver::Multipliers multipliers;
+    for (int time_step = 0; time_step < problem.time_steps; time_step += 2) {
+      multipliers.time_steps.push_back(time_step);
+      multipliers.per_byte.push_back(dice.between(0, 300));
     }
-    const lazy::PricedGraph priced(made.formulation, prices);
+    const lazy::PricedGraph priced(made.formulation, multipliers);
     for (int trial = 0; trial < 20; ++trial) {
       solver::Choice choice;
       for (const int states : problem.state_counts) choice.push_back(dice.below(states));
       double dense = problem.cost(choice);
       const std::vector<double> profile = problem.profile(choice);
-      for (size_t at = 0; at < prices.moments.size(); ++at)
-        dense += prices.per_byte[at] * profile[prices.moments[at]];
+      for (size_t at = 0; at < multipliers.time_steps.size(); ++at)
+        dense += multipliers.per_byte[at] * profile[multipliers.time_steps[at]];
 
       double relaxed = 0;
       for (int node = 0; node < priced.node_count(); ++node) relaxed += priced.costs(node)[choice[node]];
@@ -178,14 +178,14 @@ TEST_CASE("the folded bound holds for the dense problem, whatever the margin, an
   const double limit = 0.97 * solver::solve(problem, {}).peak;
   const solver::Solution dense = solver::solve(problem, {limit});
   REQUIRE(dense.fits);
-  REQUIRE(dense.prices.total() > 0);
+  REQUIRE(dense.multipliers.total() > 0);
   for (const int margin : {0, 2, 6}) {
     CAPTURE(margin);
-    lazy::DualBound dual(made.formulation, dense.prices, margin);
+    lazy::DualBound dual(made.formulation, dense.multipliers, margin);
     CHECK(2 * count(dual.folded().nodes) < problem.node_count());
     double bound = 0;
     for (int sweep = 0; sweep < 40; ++sweep)
-      bound = std::max(bound, dual.sweep({}).value() - dense.prices.total() * limit);
+      bound = std::max(bound, dual.sweep({}).value() - dense.multipliers.total() * limit);
     CHECK(bound <= dense.cost * kRounding);
     if (margin > 0) CHECK(bound >= 0.99 * dense.lower_bound);
   }

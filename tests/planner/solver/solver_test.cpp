@@ -39,7 +39,7 @@ Problem stack_of_blocks(Dice& dice, int blocks) {
   constexpr int kNodes = 5;
   constexpr int kStates = 12;
   Problem problem;
-  problem.moments = blocks;
+  problem.time_steps = blocks;
   std::vector<int> tables;
   for (int table = 0; table < 2 * kNodes; ++table) {
     const int weight = dice.between(5, 40);
@@ -145,7 +145,7 @@ TEST_CASE("at any prices, no choice that fits costs less than the bound of any o
     const Problem problem = substitute(whole, Substitution::keeping(whole.all_states()), limit);
     Relaxation relaxation(problem, limit, seed);
     for (int round = 0; round < 3; ++round) {
-      relaxation.set_prices({{dice.below(problem.moments)}, {dice.below(20) / 10.0}});
+      relaxation.set_multipliers({{dice.below(problem.time_steps)}, {dice.below(20) / 10.0}});
       relaxation.descend(kUnlimited, round == 0 ? 100 : 0.001, {});
       double closest = kUnlimited;
       for_each_choice(problem, [&](const Choice& choice) {

@@ -14,8 +14,6 @@ using namespace dtplan::test;
 
 namespace {
 
-const std::vector<std::string> kNoFailures;
-
 PlannedProgram training_step(const std::string& graph, const std::string& mesh, const RecipeOptions& recipes,
                              uint64_t seed) {
   Model model = model_from(graph);

@@ -16,8 +16,6 @@ using namespace dtplan::test;
 
 namespace {
 
-const std::vector<std::string> kNoFailures;
-
 /// y = relu(x @ w + b), with the contraction split: a partial sum meets a bias, then a curve.
 PlannedProgram row_parallel_layer() {
   return plan_on(model_from(R"j({
@@ -119,7 +117,7 @@ TEST_CASE("a partial input is dealt in unequal parts of both signs") {
   std::vector<double> parts;
   for (int rank = 0; rank < 2; ++rank) {
     parts.push_back(runtime::cpu::numbers_of<double>(
-        runtime::deal(whole, {AxisPlacement::pending({})}, Mesh::parse("x=2"), rank))[0]);
+        runtime::scatter_shard(whole, {AxisPlacement::pending({})}, Mesh::parse("x=2"), rank))[0]);
   }
   CHECK(parts[0] + parts[1] == 3);
   CHECK(parts[0] * parts[1] < 0);

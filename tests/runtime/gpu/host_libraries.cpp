@@ -22,7 +22,7 @@ Array array_at(const Memory& memory, int64_t length, DType dtype) {
 /// A strided tensor as doubles. One that is written starts as zeros, and goes back when this ends.
 class Numbers {
  public:
-  Numbers(const Layout& layout, const Memory& memory, bool is_written = false)
+  Numbers(const TensorDescriptor& layout, const Memory& memory, bool is_written = false)
       : layout_(layout), is_written_(is_written) {
     int64_t last = 0;
     for (size_t dim = 0; dim < layout.sizes.size(); ++dim)
@@ -46,7 +46,7 @@ class Numbers {
   }
 
  private:
-  Layout layout_;
+  TensorDescriptor layout_;
   bool is_written_;
   Array array_;
   std::vector<double> values_;
@@ -60,8 +60,8 @@ void for_each_position(const Shape& shape, const std::function<void(const Shape&
   }
 }
 
-Layout layout_of(const Gemm& gemm, const Gemm::Operand& operand, const Memory& memory, int64_t rows,
-                 int64_t columns) {
+TensorDescriptor layout_of(const Gemm& gemm, const Gemm::Operand& operand, const Memory& memory, int64_t rows,
+                           int64_t columns) {
   if (reinterpret_cast<uintptr_t>(memory.data) % operand.alignment != 0 ||
       operand.leading < (operand.is_row_major ? columns : rows))
     throw std::logic_error("cuBLAS would refuse a matrix");

@@ -23,8 +23,6 @@ using namespace dtplan::runtime::gpu;
 
 namespace {
 
-const std::vector<std::string> kNoFailures;
-
 /// A copy from one placement to another.
 Trial move_of(const std::string& mesh, const std::string& input, const PlacementText& to) {
   Model model = one_op("clone", {input});
@@ -43,17 +41,17 @@ PlannedProgram large_step(const std::string& strategy, const RecipeOptions& reci
   return step_trial(example_model("llama3-8b-train.json.gz"), "dp=8,tp=8", strategy, recipes).planned;
 }
 
-Tape tape_of(FakeDriver& driver, Device& device, const PlannedProgram& planned) {
-  Tape tape;
-  tape.uses_network_stream = true;
+CommandBuffer recording_of(FakeDriver& driver, Device& device, const PlannedProgram& planned) {
+  CommandBuffer recording;
+  recording.uses_network_stream = true;
   driver.prepared.clear();
-  record(tape, device, planned.plan, planned.program, 0, nullptr, 0);
-  return tape;
+  record(recording, device, planned.plan, planned.program, 0, nullptr, 0);
+  return recording;
 }
 
-int64_t launches_in(const Tape& tape) {
-  return std::ranges::count_if(tape.calls,
-                               [](const runtime::gpu::Call& call) { return call.origin.command >= 0; });
+int64_t launches_in(const CommandBuffer& recording) {
+  return std::ranges::count_if(recording.calls,
+                               [](const runtime::gpu::Call& call) { return call.site.command >= 0; });
 }
 
 }  // namespace
@@ -75,7 +73,7 @@ TEST_CASE("softmax and norms are one kernel each, and a view is none") {
   FakeDriver driver;
   const std::unique_ptr<Device> device = driver.open(0);
   const auto launches = [&](const Model& model) {
-    return launches_in(tape_of(driver, *device, plan_on(model, "x=1")));
+    return launches_in(recording_of(driver, *device, plan_on(model, "x=1")));
   };
   CHECK(launches(one_op("_softmax", {"self:bfloat16[4096,4096]"}, R"("dim": 1, "half_to_float": false)")) ==
         1);
@@ -141,32 +139,32 @@ TEST_CASE("the arena is as small as the plan says, and no live buffers meet") {
                                          {"fsdp+tp", {Optimizer::adamw, true, false, 4, Recompute::full}}}));
   CAPTURE(strategy, recipes.microbatches.value_or(0));
   const PlannedProgram planned = large_step(strategy, recipes);
-  Tape tape = tape_of(driver, *device, planned);
-  const ArenaSize size = lay_out(tape, true);
+  CommandBuffer recording = recording_of(driver, *device, planned);
+  const ArenaSize size = lay_out(recording, true);
   const auto peak = static_cast<double>(planned.plan.summary.peak_memory_bytes);
   CHECK(size.tensors == Approx(peak).epsilon(0.01));
   CHECK(size.bytes == Approx(peak).epsilon(0.1));
   // What a call reads must still be what was last written to those bytes.
   std::map<int64_t, int> by_offset;
-  for (int buffer = 0; buffer < count(tape.buffers); ++buffer) {
-    if (tape.buffers[buffer].is_kept) by_offset[tape.buffers[buffer].offset] = buffer;
+  for (int buffer = 0; buffer < count(recording.buffers); ++buffer) {
+    if (recording.buffers[buffer].is_kept) by_offset[recording.buffers[buffer].offset] = buffer;
   }
   int overwritten = 0;
   int host_steps = 0;
-  for (const runtime::gpu::Call& call : tape.calls) {
+  for (const runtime::gpu::Call& call : recording.calls) {
     for (const Place& place : call.writes) {
-      const Tape::Buffer& buffer = tape.buffers[place.buffer];
+      const CommandBuffer::Buffer& buffer = recording.buffers[place.buffer];
       auto first = by_offset.lower_bound(buffer.offset);
       if (first != by_offset.begin() &&
-          std::prev(first)->first + tape.buffers[std::prev(first)->second].bytes > buffer.offset)
+          std::prev(first)->first + recording.buffers[std::prev(first)->second].bytes > buffer.offset)
         --first;
       by_offset.erase(first, by_offset.lower_bound(buffer.offset + buffer.bytes));
       by_offset[buffer.offset] = place.buffer;
     }
     for (const Place& place : call.reads) {
-      const auto found = by_offset.find(tape.buffers[place.buffer].offset);
+      const auto found = by_offset.find(recording.buffers[place.buffer].offset);
       const bool is_intact = found != by_offset.end() && found->second == place.buffer;
-      overwritten += is_intact || call.origin.command == Origin::kSetUp ? 0 : 1;
+      overwritten += is_intact || call.site.command == CallSite::kSetUp ? 0 : 1;
     }
     host_steps += std::holds_alternative<HostStep>(call.work) ? 1 : 0;
   }
@@ -179,8 +177,8 @@ TEST_CASE("compute waits for a collective only when the program first needs its 
   const std::unique_ptr<Device> device = driver.open(0);
   const PlannedProgram planned = large_step("fsdp+tp", {Optimizer::adamw, true, true, 1});
   const auto& [plan, program] = planned;
-  Tape tape = tape_of(driver, *device, planned);
-  lay_out(tape, true);
+  CommandBuffer recording = recording_of(driver, *device, planned);
+  lay_out(recording, true);
   // By command: the first op or output that reads what it leads to.
   std::vector<int> needed_at(program.commands.size(), INT32_MAX), read_at(program.values.size(), INT32_MAX);
   for (int index = count(program.commands) - 1; index >= 0; --index) {
@@ -194,18 +192,18 @@ TEST_CASE("compute waits for a collective only when the program first needs its 
       if (value != kNone) read_at[value] = std::min(read_at[value], needed_at[index]);
     }
   }
-  const std::vector<Waits> waits = waits_of(tape, true);
+  const std::vector<Waits> waits = waits_of(recording, true);
   int early = 0;
   int overlapped = 0;
   for (int index = 0; index < count(waits); ++index) {
-    const Origin& origin = tape.calls[index].origin;
+    const CallSite& site = recording.calls[index].site;
     for (const int awaited : waits[index]) {
-      if (awaited < 0 || origin.stream != Stream::compute) continue;
-      early += origin.command < needed_at[tape.calls[awaited].origin.command] ? 1 : 0;
+      if (awaited < 0 || site.stream != Stream::compute) continue;
+      early += site.command < needed_at[recording.calls[awaited].site.command] ? 1 : 0;
       const bool has_compute_between =
-          std::any_of(tape.calls.begin() + awaited, tape.calls.begin() + index,
-                      [](const runtime::gpu::Call& call) { return call.origin.stream == Stream::compute; });
-      overlapped += has_compute_between && tape.calls[awaited].origin.stream == Stream::network ? 1 : 0;
+          std::any_of(recording.calls.begin() + awaited, recording.calls.begin() + index,
+                      [](const runtime::gpu::Call& call) { return call.site.stream == Stream::compute; });
+      overlapped += has_compute_between && recording.calls[awaited].site.stream == Stream::network ? 1 : 0;
     }
   }
   CHECK(early == 0);
@@ -238,13 +236,13 @@ TEST_CASE("an update takes its input's place only if nothing needs the old value
                                         {"elements are read out of order", {}, false, false},
                                         {"a later call reads the input", {0}, true, false}}));
   CAPTURE(row.why);
-  Tape tape;
-  tape.buffers = {{512, true}, {512, false, true}, {512}};
-  tape.calls.push_back({nullptr, {{0, 0}}, {{1, 0}}, {}, {0}, row.overwritable});
-  tape.calls.push_back({nullptr, {{row.is_read_later ? 0 : 1, 0}}, {{2, 0}}, {}, {1}});
-  tape.updates = {{0, 1}};
-  tape.update_in_place();
-  CHECK(lay_out(tape, true).bytes == (row.is_in_place ? 1024 : 1536));
+  CommandBuffer recording;
+  recording.buffers = {{512, true}, {512, false, true}, {512}};
+  recording.calls.push_back({nullptr, {{0, 0}}, {{1, 0}}, {}, {0}, row.overwritable});
+  recording.calls.push_back({nullptr, {{row.is_read_later ? 0 : 1, 0}}, {{2, 0}}, {}, {1}});
+  recording.updates = {{0, 1}};
+  recording.update_in_place();
+  CHECK(lay_out(recording, true).bytes == (row.is_in_place ? 1024 : 1536));
 }
 
 TEST_CASE("a collective that fails or never ends stops every rank, and is named") {
@@ -346,7 +344,7 @@ TEST_CASE("generated kernels compile for sm_80 and sm_90") {
                R"("dim": 0, "reduce": "amax")"),
         one_op("index_add", {"self:int64[9]", "index:int64[5]", "source:int64[5]"}, R"("dim": 0)"),
         transposed_copy("int16[1,96,80]"), one_op("mul", {"self:float8_e5m2[4]", "other:float8_e5m2[4]"})}) {
-    for (const auto& [work, routine] : tape_of(driver, *device, plan_on(model, "x=1")).routines) {
+    for (const auto& [work, routine] : recording_of(driver, *device, plan_on(model, "x=1")).routines) {
       const auto* kernel = std::get_if<Kernel>(&work);
       if (kernel != nullptr && std::ranges::count(kernels, kernel->name(), &Kernel::name) == 0)
         kernels.push_back(*kernel);

@@ -28,7 +28,7 @@ Trial gathers_on_nodes_of(int gpus) {
 }
 
 /// Runs `act` as four launched processes, of which each node has `per_node` and a GPU for each.
-void as_processes(int per_node, const std::function<void(const CrewOptions&)>& act) {
+void as_processes(int per_node, const std::function<void(const RankPoolOptions&)>& act) {
   runtime::ThreadGroup(4).run([&](runtime::Bootstrap& world) {
     act({64, runtime::kDefaultTimeout, &world, world.rank() % per_node});
   });
@@ -37,7 +37,7 @@ void as_processes(int per_node, const std::function<void(const CrewOptions&)>& a
 /// One of several nodes, whose GPUs are its own.
 class NodeDriver : public FakeDriver {
  public:
-  explicit NodeDriver(const CrewOptions& crew) : first_(crew.world->rank() - crew.local_rank) {}
+  explicit NodeDriver(const RankPoolOptions& pool) : first_(pool.world->rank() - pool.local_rank) {}
   std::unique_ptr<Device> open(int index) override { return FakeDriver::open(first_ + index); }
   bool overlaps_communicators() const override { return false; }
 
@@ -45,8 +45,8 @@ class NodeDriver : public FakeDriver {
   int first_;
 };
 
-BenchOptions small_sweep(const CrewOptions& crew) {
-  return {crew, 4, TransportKind::automatic, {MoveKind::all_gather}, 64, 256, 4, false, false};
+BenchOptions small_sweep(const RankPoolOptions& pool) {
+  return {pool, 4, TransportKind::automatic, {MoveKind::all_gather}, 64, 256, 4, false, false};
 }
 
 }  // namespace
@@ -103,10 +103,10 @@ TEST_CASE("bench keeps its collectives when a later part fails") {
 TEST_CASE("calibrate finds the nodes that bench ran on, though they have one host name") {
   const int per_node = GENERATE(1, 2);
   BenchReport report;
-  as_processes(per_node, [&](const CrewOptions& crew) {
-    NodeDriver driver(crew);
-    BenchReport mine = bench(driver, small_sweep(crew));
-    if (crew.world->rank() == 0) report = std::move(mine);
+  as_processes(per_node, [&](const RankPoolOptions& pool) {
+    NodeDriver driver(pool);
+    BenchReport mine = bench(driver, small_sweep(pool));
+    if (pool.world->rank() == 0) report = std::move(mine);
   });
   const ScratchFolder folder;
   for (const std::string& text : {io::bench_json(report), io::bench_text(report)}) {
@@ -121,10 +121,10 @@ TEST_CASE("ranks must lie on the nodes as the plan has them") {
   const auto run = [](int planned_per_node, int per_node) {
     const PlannedProgram planned = gathers_on_nodes_of(planned_per_node).planned;
     std::string text;
-    as_processes(per_node, [&](const CrewOptions& crew) {
-      NodeDriver driver(crew);
-      const GpuRun done = run_on_gpus(driver, planned.plan, planned.program, nullptr, {crew});
-      if (crew.world->rank() == 0) text = io::gpu_times_text(planned.plan, planned.program, done.measurement);
+    as_processes(per_node, [&](const RankPoolOptions& pool) {
+      NodeDriver driver(pool);
+      const GpuRun done = run_on_gpus(driver, planned.plan, planned.program, nullptr, {pool});
+      if (pool.world->rank() == 0) text = io::gpu_times_text(planned.plan, planned.program, done.measurement);
     });
     return text;
   };

@@ -34,9 +34,10 @@ std::string failures_of(const std::vector<Trial>& trials) {
   for (const Trial& trial : trials) {
     const std::vector<Array> inputs = inputs_of(trial);
     for (int rank = 0; rank < trial.planned.plan.mesh.rank_count(); ++rank) {
-      runtime::gpu::Tape tape;
-      at_place([&] { return trial.name; },
-               [&] { record(tape, *device, trial.planned.plan, trial.planned.program, rank, &inputs, 1); });
+      runtime::gpu::CommandBuffer recording;
+      at_place(
+          [&] { return trial.name; },
+          [&] { record(recording, *device, trial.planned.plan, trial.planned.program, rank, &inputs, 1); });
     }
   }
   device->compile();

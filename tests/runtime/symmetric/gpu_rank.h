@@ -31,7 +31,7 @@ class GpuRank {
   void spin_among(int sharers) {
     runtime::symmetric::Geometry& geometry = communicator->device().geometry;
     geometry.spins = true;
-    geometry.most_blocks = std::max(1, multiprocessors * runtime::cuda::kSymmetricBlocksAnSm / sharers - 1);
+    geometry.max_blocks = std::max(1, multiprocessors * runtime::cuda::kSymmetricBlocksAnSm / sharers - 1);
   }
 
   cudaStream_t stream = nullptr;

@@ -177,12 +177,12 @@ void time_against_copies(int ranks, int gpus) {
     const runtime::symmetric::Geometry used = geometry;
     for (const Case& timed : cases_for(comm, bootstrap.everyone(), in, rank.outside, bytes)) {
       geometry = used;
-      if (ranks == 1) geometry.most_blocks = geometry.most_copy_blocks;  // It has no one to leave room for.
+      if (ranks == 1) geometry.max_blocks = geometry.max_copy_blocks;  // It has no one to leave room for.
       const double seconds = seconds_for(bootstrap, rank, kCalls, timed.work);
       say(fmt::format("{:<30} {:>9.1f} {:>6.1f}", timed.name, seconds * 1e6,
                       100 * timed.traffic * copy / seconds));
       for (const int halves : {1, 4, 8, 32, 128}) {
-        geometry.most_blocks = geometry.most_copy_blocks = halves * rank.multiprocessors / 2;
+        geometry.max_blocks = geometry.max_copy_blocks = halves * rank.multiprocessors / 2;
         say(fmt::format(" {:>6.1f}",
                         100 * timed.traffic * copy / seconds_for(bootstrap, rank, kCalls, timed.work)));
       }

@@ -14,12 +14,12 @@ struct Routing {
   Routing(Rig& rig, const Group& team, int experts) : members(count(team)), experts(experts) {
     constexpr std::array<int64_t, 6> kRowBytes = {1, 2, 4, 12, 16, 48};
     row_bytes = kRowBytes[rig.below(kRowBytes.size())];
-    const int64_t most_rows = 1 + rig.scale / (row_bytes * experts);
+    const int64_t max_rows = 1 + rig.scale / (row_bytes * experts);
     const int64_t idle_expert = rig.below(2 * members * experts), idle_rank = rig.below(2 * rig.world);
     std::vector<Counts> all(rig.world, Counts(members * experts));
     for (int rank = 0; rank < rig.world; ++rank) {
       for (int chunk = 0; chunk < members * experts; ++chunk)
-        all[rank][chunk] = rig.size_up_to(most_rows) * (chunk != idle_expert && rank != idle_rank ? 1 : 0);
+        all[rank][chunk] = rig.size_up_to(max_rows) * (chunk != idle_expert && rank != idle_rank ? 1 : 0);
       in_rows = std::max(in_rows, sum(all[rank]));
     }
     const std::vector<Bytes> noise = rig.noises(rig.everyone(), in_rows * row_bytes);
