@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "planner/sharding/linearity.h"
-#include "planner/step/tensor_roles.h"
+#include "planner/step/training_step.h"
 #include "runtime/host/elements.h"
 #include "runtime/memory_meter.h"
 #include "runtime/routing.h"
@@ -107,10 +107,9 @@ class BodyRun {
 /// Runs the commands once for each micro-batch.
 class StepRun {
  public:
-  StepRun(const Plan& plan, const Program& program, int rank, Backend& backend, const Observer& observer)
-      : plan_(plan),
-        graph_(plan.graph()),
-        program_(program),
+  StepRun(const Program& program, int rank, Backend& backend, const Observer& observer)
+      : program_(program),
+        graph_(program.graph()),
         rank_(rank),
         backend_(backend),
         observer_(observer),
@@ -148,7 +147,7 @@ class StepRun {
  private:
   Region region_of(int value) const {
     const auto& [tensor, placement] = program_.values[value];
-    return {graph_.tensors[tensor].type.shape, placement, plan_.mesh, rank_};
+    return {graph_.tensors[tensor].type.shape, placement, program_.mesh, rank_};
   }
 
   void set_index(int64_t microbatch, const Array& repeated) {
@@ -163,8 +162,8 @@ class StepRun {
   std::vector<Array> run_op(int node, const Program::Command& command, std::vector<Array>& operands,
                             uint64_t seed) {
     const Operation& operation = *graph_.nodes[node].operation;
-    std::vector<Array> results = BodyRun(operation.body, *command.sharded, plan_.mesh, rank_, backend_)
-                                     .run(operands, seed, source_node(plan_, node));
+    std::vector<Array> results = BodyRun(operation.body, *command.sharded, program_.mesh, rank_, backend_)
+                                     .run(operands, seed, program_.graph().nodes[node].origin);
     if (!operation.accumulates || !values_[command.writes[0]].storage) return results;
     const Array& sum = values_[command.writes[0]];
     operands.push_back(sum);
@@ -175,14 +174,14 @@ class StepRun {
 
   void run_command(int index, uint64_t seed) {
     const Program::Command& command = program_.commands[index];
-    const Instruction& instruction = plan_.instructions[index];
+    const Program::Command& instruction = program_.commands[index];
     const int64_t received_before = backend_.bytes_received();
     std::vector<Array> operands;
     for (const int value : command.reads) operands.push_back(value == kNone ? Array{} : values_[value]);
     std::vector<Array> made;
     backend_.begin_command(index);
     const auto is_here = [&](int value) {
-      return value != kNone && takes_part(program_.values[value].placement, plan_.mesh, rank_);
+      return value != kNone && takes_part(program_.values[value].placement, program_.mesh, rank_);
     };
     if (std::ranges::none_of(command.writes.empty() ? command.reads : command.writes, is_here)) {
       // It is on a submesh that this rank is not in.
@@ -198,7 +197,7 @@ class StepRun {
       result_.outputs[output] = backend_.download(operands[0]);
       if (!replaces_input(graph_, graph_.outputs[output])) kept_.push_back(claims_[command.reads[0]]);
     }
-    at_place([&] { return describe_instruction(plan_, index); },
+    at_place([&] { return describe_command(program_, index); },
              [&] { backend_.end_command(operands, made); });
     for (size_t result = 0; result < made.size(); ++result)
       store(index, command.writes[result], std::move(made[result]));
@@ -208,11 +207,11 @@ class StepRun {
   void store(int index, int value, Array made) {
     if (made.shape() != region_of(value).shape()) {
       throw Rejection("{} made a shard of shape {} on rank {}, where its placement has {}",
-                      describe_instruction(plan_, index), to_string(made.shape()), rank_,
+                      describe_command(program_, index), to_string(made.shape()), rank_,
                       to_string(region_of(value).shape()));
     }
     if (observer_) observer_(rank_, value, backend_.download(made));
-    const auto* op = plan_.instructions[index].as<Instruction::Op>();
+    const auto* op = program_.commands[index].as<Instruction::Op>();
     if (op != nullptr && op->is_view) {
       claims_[value] = claims_[std::ranges::max(program_.commands[index].reads)];
     } else if (op == nullptr || !graph_.nodes[op->node].operation->accumulates || graph_.microbatches == 1) {
@@ -224,9 +223,8 @@ class StepRun {
     values_[value] = std::move(made);
   }
 
-  const Plan& plan_;
-  const Graph& graph_;
   const Program& program_;
+  const Graph& graph_;
   int rank_;
   Backend& backend_;
   const Observer& observer_;
@@ -244,9 +242,9 @@ uint64_t microbatch_seed(uint64_t seed, int microbatch) {
   return microbatch == 0 ? seed : mix(seed, microbatch);
 }
 
-RankResult execute(const Plan& plan, const Program& program, int rank, Backend& backend,
-                   std::vector<Array> inputs, uint64_t seed, const Observer& observer) {
-  return StepRun(plan, program, rank, backend, observer).run(std::move(inputs), seed);
+RankResult execute(const Program& program, int rank, Backend& backend, std::vector<Array> inputs,
+                   uint64_t seed, const Observer& observer) {
+  return StepRun(program, rank, backend, observer).run(std::move(inputs), seed);
 }
 
 }  // namespace dtplan::runtime

@@ -21,7 +21,7 @@ struct RankResult {
 uint64_t microbatch_seed(uint64_t seed, int microbatch);
 
 /// Runs the program as one rank. `inputs` are its shards; one that nothing reads may be left unallocated.
-RankResult execute(const Plan& plan, const Program& program, int rank, Backend& backend,
-                   std::vector<Array> inputs, uint64_t seed, const Observer& observer);
+RankResult execute(const Program& program, int rank, Backend& backend, std::vector<Array> inputs,
+                   uint64_t seed, const Observer& observer);
 
 }  // namespace dtplan::runtime

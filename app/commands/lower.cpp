@@ -12,8 +12,8 @@ void lower_file(const std::string& path) {
   Plan plan = std::get<Plan>(io::open_plan(path).contents);
   print(io::in_file(path, [&] {
     const Program program = reprice(plan);
-    check_pytorch_can_run(plan, program);
-    return io::program_to_json(plan, program);
+    check_pytorch_can_run(program);
+    return io::program_to_json(program);
   }));
 }
 

@@ -32,7 +32,7 @@ PricedPlan open_priced(const std::string& path, int threads, ProgressLine& progr
   const auto was_fixed = [&](std::string_view flag) {
     return options.is_for_pytorch || given(flag) != "auto";
   };
-  const Recipe& recipe = plan.recipe;
+  const Recipe& recipe = plan.recipe();
   options.recipes = {recipe.optimizer, recipe.is_mixed, recipe.is_fused, {}, {}};
   if (plan.outside_state) {
     options.is_optimizer_outside = true;

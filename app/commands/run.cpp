@@ -147,7 +147,7 @@ class Run {
     RunReport report = flags_.checks() ? prove(planned, document.weights) : only_time(planned);
     if (!flags_.save.empty() && leads()) io::write_safetensors(flags_.save, report.outputs);
     if (!flags_.timeline.empty() && leads())
-      io::write_text(flags_.timeline, io::timeline_text(plan, planned.program, *report.gpu));
+      io::write_text(flags_.timeline, io::timeline_text(planned.program, *report.gpu));
     return {std::move(planned), std::move(report)};
   }
 
@@ -155,7 +155,7 @@ class Run {
     const auto& [plan, program] = planned;
     const int ranks = plan.mesh.rank_count();
     if (flags_.checks())
-      runtime::check_runnable(plan, program, {world_ ? world_->local_size() : 0, driver_ != nullptr});
+      runtime::check_runnable(program, {world_ ? world_->local_size() : 0, driver_ != nullptr});
     runtime::check_bodies(plan);
     if (flags_.replayed_rank) {
       if (world_) throw InputError("--replay-rank runs one rank alone; start it without mpirun or srun");
@@ -163,7 +163,7 @@ class Run {
         throw InputError("there is no rank {}: mesh {} has ranks 0 to {}", *flags_.replayed_rank,
                          to_string(plan.mesh), ranks - 1);
     } else if (world_) {
-      runtime::mpi::check_job(*world_, plan, program);
+      runtime::mpi::check_job(*world_, program);
     } else if (ranks > limits::kCpuRanks) {
       throw MachineError(
           "the mesh has {} ranks, and at most {} run in one process; use mpirun, or --replay-rank", ranks,
@@ -184,8 +184,8 @@ class Run {
     RunReport report;
     report.is_checked = false;
     report.gpu = flags_.replayed_rank
-                     ? runtime::gpu::replay_rank(*driver_, plan, program, *flags_.replayed_rank, options)
-                     : runtime::gpu::run_on_gpus(*driver_, plan, program, nullptr, options).measurement;
+                     ? runtime::gpu::replay_rank(*driver_, program, *flags_.replayed_rank, options)
+                     : runtime::gpu::run_on_gpus(*driver_, program, nullptr, options).measurement;
     return report;
   }
 
@@ -203,16 +203,16 @@ class Run {
       if (driver_ == nullptr) {
         const runtime::cpu::RankOptions options{flags_.ranks.transport == "symmetric",
                                                 flags_.ranks.timeout()};
-        return world_ ? runtime::mpi::run_as_rank(*world_, plan, program, inputs, seed, options)
-                      : runtime::cpu::run_on_threads(plan, program, inputs, seed, observer, options);
+        return world_ ? runtime::mpi::run_as_rank(*world_, program, inputs, seed, options)
+                      : runtime::cpu::run_on_threads(program, inputs, seed, observer, options);
       }
       runtime::gpu::GpuRun run = runtime::gpu::run_on_gpus(
-          *driver_, plan, program, &inputs, gpu_options(observer ? 0 : flags_.timed_steps), observer);
+          *driver_, program, &inputs, gpu_options(observer ? 0 : flags_.timed_steps), observer);
       if (!observer) measured = std::move(run.measurement);
       if (world_) run.results.ranks = world_->gather_results(run.results.ranks[world_->rank()]);
       return std::move(run.results);
     };
-    RunReport report = runtime::prove(plan, program, inputs, expected, seed, {launch, !world_});
+    RunReport report = runtime::prove(program, inputs, expected, seed, {launch, !world_});
     report.gpu = std::move(measured);
     if (flags_.gradcheck) runtime::check_gradients(plan, inputs, seed, report);
     return report;

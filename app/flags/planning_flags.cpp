@@ -8,7 +8,6 @@
 #include "planner/base/text.h"
 #include "planner/compare/reordering.h"
 #include "planner/search/presets/presets.h"
-#include "planner/search/presets/strategy_names.h"
 #include "planner/step/passes/backward.h"
 
 namespace dtplan::app {
@@ -29,7 +28,7 @@ std::string check_memory(const std::string& text) {
 
 void PlanningFlags::add_to(CLI::App& command) {
   std::vector<std::string> strategies = {"auto", "eager", "random"};
-  strategies.insert(strategies.end(), layout_names().begin(), layout_names().end());
+  for (const Preset& preset : presets()) strategies.emplace_back(preset.name);
   // Any other subcommand would go on to use the plan, which is not what Ctrl-C means.
   keeps_best_on_interrupt_ = command.get_name() == "plan" || command.get_name() == "search";
   threads_ = available_threads();
@@ -125,7 +124,7 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
 
 void PlanningFlags::trace(const PlannedProgram& planned, bool is_json) const {
   if (!trace_) return;
-  const std::string text = io::trace_text(planned.plan, planned.program) + "\n";
+  const std::string text = io::trace_text(planned.program) + "\n";
   if (is_json) {
     std::fputs(text.c_str(), stderr);
   } else {

@@ -22,15 +22,15 @@ struct Part {
   int64_t runs = 1;  ///< In a step.
 };
 
-std::string name_of(const Plan& plan, const Program& program, int command, int collective) {
-  if (collective >= 0) return to_string(program.commands[command].collectives[collective].move, plan.mesh);
-  const auto* op = plan.instructions[command].as<Instruction::Op>();
-  return op != nullptr ? plan.graph().nodes[op->node].operation->name : "local move";
+std::string name_of(const Program& program, int command, int collective) {
+  if (collective >= 0) return to_string(program.commands[command].collectives[collective].move, program.mesh);
+  const auto* op = program.commands[command].as<Instruction::Op>();
+  return op != nullptr ? program.graph().nodes[op->node].operation->name : "local move";
 }
 
 /// An op takes as long as on its slowest rank. A collective's time includes the wait for the last rank to
 /// arrive, so it is that of the rank which took least.
-std::vector<Part> parts_of(const Plan& plan, const Program& program, const GpuMeasurement& measured) {
+std::vector<Part> parts_of(const Program& program, const GpuMeasurement& measured) {
   std::map<std::pair<int, int>, std::map<int, Nanoseconds>> by_rank;
   std::map<std::pair<int, int>, int64_t> bytes;
   for (int command = 0; command < count(program.commands); ++command) {
@@ -48,7 +48,7 @@ std::vector<Part> parts_of(const Plan& plan, const Program& program, const GpuMe
     const auto [command, collective] = key;
     Part part{command,
               collective,
-              name_of(plan, program, command, collective),
+              name_of(program, command, collective),
               program.commands[command].compute,
               collective < 0 ? 0 : INT64_MAX,
               bytes[key]};
@@ -61,9 +61,9 @@ std::vector<Part> parts_of(const Plan& plan, const Program& program, const GpuMe
            ++next)
         part.predicted += program.commands[next].time();
       part.bus_bytes = static_cast<double>(part.bytes) *
-                       bus_factor(priced.move.kind, plan.mesh.group_size(priced.move.axes));
+                       bus_factor(priced.move.kind, program.mesh.group_size(priced.move.axes));
     }
-    part.runs = program.commands[command].runs(plan.graph());
+    part.runs = program.commands[command].runs(program.graph());
     parts.push_back(std::move(part));
   }
   return parts;
@@ -136,9 +136,9 @@ double bus_factor(MoveKind kind, int ranks) {
   return (kind == MoveKind::all_reduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
 }
 
-std::string gpu_times_text(const Plan& plan, const Program& program, const GpuMeasurement& measured) {
-  const std::vector<Part> parts = parts_of(plan, program, measured);
-  const Summary& summary = plan.summary;
+std::string gpu_times_text(const Program& program, const GpuMeasurement& measured) {
+  const std::vector<Part> parts = parts_of(program, measured);
+  const Summary& summary = program.summary;
   Rows rows = {{"", "predicted", "measured", "ratio"}};
   const auto add_time = [&](const char* what, Nanoseconds predicted, Nanoseconds time) {
     if (measured.timed_steps > 0)
@@ -154,8 +154,8 @@ std::string gpu_times_text(const Plan& plan, const Program& program, const GpuMe
   add_memory("  with scratch", "", measured.live_bytes);
   add_memory("  as allocated", "", measured.arena_bytes);
   std::string text = format_table("<>>>", rows) + "\n";
-  text += printable(fmt::format("Predicted for {} x {}. A step is {} launches a rank", plan.mesh.rank_count(),
-                                plan.cluster.gpu.name, measured.launches));
+  text += printable(fmt::format("Predicted for {} x {}. A step is {} launches a rank",
+                                program.mesh.rank_count(), program.cluster.gpu.name, measured.launches));
   text += measured.timed_steps > 0
               ? fmt::format("; times are medians of {} steps, after a warm-up.\n", measured.timed_steps)
               : ".\n";
@@ -167,14 +167,14 @@ std::string gpu_times_text(const Plan& plan, const Program& program, const GpuMe
     text += fmt::format("The plan is for {} nodes and ran on {}, so these times are not its cluster's.\n",
                         measured.planned_nodes, measured.nodes);
   }
-  if (const int microbatches = plan.graph().microbatches; microbatches > 1 && measured.timed_steps > 0)
+  if (const int microbatches = program.graph().microbatches; microbatches > 1 && measured.timed_steps > 0)
     text += fmt::format("Ops and collectives were timed in the last of {} micro-batches.\n", microbatches);
   if (measured.host_steps > 0)
     text += fmt::format("{} steps have no GPU kernel, and ran on the host.\n", measured.host_steps);
   return measured.timed_steps == 0 ? text : text + table_by_name(parts, false) + table_by_name(parts, true);
 }
 
-Json gpu_times_json(const Plan& plan, const Program& program, const GpuMeasurement& measured) {
+Json gpu_times_json(const Program& program, const GpuMeasurement& measured) {
   Json json = {{"device", measured.device},
                {"gpus", measured.gpus},
                {"ranks", measured.ranks},
@@ -190,7 +190,7 @@ Json gpu_times_json(const Plan& plan, const Program& program, const GpuMeasureme
                {"timed_steps", measured.timed_steps}};
   if (measured.replayed_rank) json["replayed_rank"] = *measured.replayed_rank;
   if (measured.timed_steps == 0) return json;
-  const std::vector<Part> parts = parts_of(plan, program, measured);
+  const std::vector<Part> parts = parts_of(program, measured);
   json["compute_us"] = to_microseconds(measured_total(parts, false));
   if (!measured.replayed_rank) {
     json["step_time_us"] = to_microseconds(measured.step_time);
@@ -212,7 +212,7 @@ Json gpu_times_json(const Plan& plan, const Program& program, const GpuMeasureme
   return json;
 }
 
-std::string timeline_text(const Plan& plan, const Program& program, const GpuMeasurement& measured) {
+std::string timeline_text(const Program& program, const GpuMeasurement& measured) {
   std::vector<std::string> events;
   const auto name_process = [&](int process, const std::string& name) {
     events.push_back(
@@ -228,12 +228,12 @@ std::string timeline_text(const Plan& plan, const Program& program, const GpuMea
                        Nanoseconds duration) {
     const bool is_loopback = process > 0 && collective >= 0 && measured.replayed_rank;
     events.push_back(compact(
-        trace_event((is_loopback ? "copies in place of " : "") + name_of(plan, program, command, collective),
-                    describe_instruction(plan, command), process, lane, start, duration)));
+        trace_event((is_loopback ? "copies in place of " : "") + name_of(program, command, collective),
+                    describe_command(program, command), process, lane, start, duration)));
   };
   name_process(0, "predicted");
   std::vector<int> sent(program.commands.size());
-  for (const auto& [command, start, end, lane] : simulate(plan, program).spans)
+  for (const auto& [command, start, end, lane] : simulate(program).spans)
     add(0, command, lane == Lane::compute ? -1 : sent[command]++, lane, start, end - start);
   int named = -1;
   for (const TimedSpan& span : measured.spans) {

@@ -11,11 +11,11 @@
 namespace dtplan::io {
 
 /// The step, then tables by operator and by collective.
-std::string gpu_times_text(const Plan& plan, const Program& program, const GpuMeasurement& measured);
+std::string gpu_times_text(const Program& program, const GpuMeasurement& measured);
 /// With a row for each op and each collective.
-Json gpu_times_json(const Plan& plan, const Program& program, const GpuMeasurement& measured);
+Json gpu_times_json(const Program& program, const GpuMeasurement& measured);
 /// The last step, and the predicted one, in the Trace Event format that Perfetto reads.
-std::string timeline_text(const Plan& plan, const Program& program, const GpuMeasurement& measured);
+std::string timeline_text(const Program& program, const GpuMeasurement& measured);
 
 /// What nccl-tests multiplies a collective's bytes a second by, so that it reads as the speed of a link.
 double bus_factor(MoveKind kind, int ranks);

@@ -23,7 +23,7 @@ std::string run_title(const Plan& plan, const RunReport& report) {
 }  // namespace
 
 std::string run_text(const Plan& plan, const Program& program, const RunReport& report) {
-  if (!report.is_checked) return run_title(plan, report) + gpu_times_text(plan, program, *report.gpu);
+  if (!report.is_checked) return run_title(plan, report) + gpu_times_text(program, *report.gpu);
   const Summary& summary = plan.summary;
   std::string against = report.expected_outputs == 0
                             ? ""
@@ -43,8 +43,7 @@ std::string run_text(const Plan& plan, const Program& program, const RunReport& 
                                 plan.cluster.gpu.name)}};
   if (!report.gpu) return run_title(plan, report) + format_table("<<", rows);
   rows.resize(3);
-  return run_title(plan, report) + format_table("<<", rows) + "\n" +
-         gpu_times_text(plan, program, *report.gpu);
+  return run_title(plan, report) + format_table("<<", rows) + "\n" + gpu_times_text(program, *report.gpu);
 }
 
 std::string run_json(const Plan& plan, const Program& program, const RunReport& report) {
@@ -59,7 +58,7 @@ std::string run_json(const Plan& plan, const Program& program, const RunReport& 
                  {"unsharded_time_us", to_microseconds(report.unsharded_time)}});
   }
   json.update({{"failures", report.failures}, {"summary", summary_json(plan)}});
-  if (report.gpu) json["gpu"] = gpu_times_json(plan, program, *report.gpu);
+  if (report.gpu) json["gpu"] = gpu_times_json(program, *report.gpu);
   return compact(json) + "\n";
 }
 

@@ -70,7 +70,7 @@ std::string headline_table(const Plan& plan) {
       {"", "",
        overhead_parts(summary, {Overhead::optimizer_state, Overhead::allocator_waste, Overhead::workspaces})},
       {"", "", overhead_parts(summary, {Overhead::nccl, Overhead::cuda_context})}};
-  if (!plan.recipe.is_plain()) rows.push_back({"recipe", "", describe(plan.recipe)});
+  if (!plan.recipe().is_plain()) rows.push_back({"recipe", "", describe(plan.recipe())});
   if (plan.is_cut_short)
     rows.push_back({"cut short", "", "the search ended early; a whole one may find a better plan"});
   if (plan.strategy != "random" && plan.strategy != "eager" &&
@@ -81,7 +81,7 @@ std::string headline_table(const Plan& plan) {
   }
   if (summary.fallback_ops > 0)
     rows.push_back({"fallback ops", std::to_string(summary.fallback_ops), "replicated for want of a rule"});
-  for (const auto& [name, size] : plan.model.assumed_dims) {
+  for (const auto& [name, size] : plan.model().assumed_dims) {
     rows.push_back({"size " + name, std::to_string(size),
                     fmt::format("the export's example; set it with --dim {}=SIZE", name)});
   }
@@ -132,7 +132,7 @@ std::vector<WeightGroup> weight_groups(const Plan& plan, const Program& program,
   const Graph& graph = plan.graph();
   std::vector<const Placement*> first_use(graph.tensors.size());
   for (size_t index = 0; index < program.commands.size(); ++index) {
-    const auto* op = plan.instructions[index].as<Instruction::Op>();
+    const auto* op = program.commands[index].as<Instruction::Op>();
     if (op == nullptr || graph.nodes[op->node].phase == Phase::update) continue;
     for (const int read : program.commands[index].reads) {
       if (read != kNone && first_use[program.values[read].tensor] == nullptr)

@@ -97,14 +97,11 @@ Recipe with_old_choices(Recipe fresh, const Recipe& old, const RecipeOptions& op
 std::optional<PlannedProgram> old_steps_if_tied(const Plan& old, const Plan& fresh,
                                                 const RecipeOptions& recipes) {
   const GraphMatch match = match_graphs(old.source_model(), fresh.source_model());
-  if (!match.is_same || with_old_choices(fresh.recipe, old.recipe, recipes) != old.recipe)
+  if (!match.is_same || with_old_choices(fresh.recipe(), old.recipe(), recipes) != old.recipe())
     return std::nullopt;
   Plan target = fresh;
-  if (old.recipe != fresh.recipe) {
-    Plan blank = blank_plan(fresh.source_model(), old.recipe, fresh.mesh, fresh.cluster);
-    target.model = std::move(blank.model);
-    target.source = blank.source;
-    target.recipe = old.recipe;
+  if (old.recipe() != fresh.recipe()) {
+    target.step = with_recipe(fresh.step, old.recipe());
     target.background_weight = old.background_weight;
     target.summary.lower_bound = std::min(old.summary.lower_bound, fresh.summary.lower_bound);
   }
@@ -113,7 +110,7 @@ std::optional<PlannedProgram> old_steps_if_tied(const Plan& old, const Plan& fre
   const Summary& kept = same->plan.summary;
   if (is_tie(kept.step_time, fresh.summary.step_time)) return same;
   const bool is_as_good = kept.step_time < fresh.summary.step_time ||
-                          (old.recipe == fresh.recipe && is_tie(kept.objective, fresh.summary.objective));
+                          (old.recipe() == fresh.recipe() && is_tie(kept.objective, fresh.summary.objective));
   const bool is_reordered =
       !std::ranges::is_sorted(match.inputs.to_new) || !std::ranges::is_sorted(match.outputs.to_new);
   return is_as_good && is_reordered ? same : std::nullopt;
@@ -123,7 +120,7 @@ PlannedProgram keep_ties(const PlannedProgram& old, PlannedProgram fresh, const 
   const Plan& plan = fresh.plan;
   if (std::optional<PlannedProgram> same = old_steps_if_tied(old.plan, plan, options.recipes))
     return std::move(*same);
-  StepPlanner planner(blank_plan(plan.source_model(), plan.recipe, plan.mesh, plan.cluster), options);
+  StepPlanner planner(plan.step, plan.mesh, options);
   Solution kept = solve_like(old, planner.formulation(), options);
   Solution found = solve_like(fresh, planner.formulation(), options);
   if (!found.fits) return fresh;
@@ -145,21 +142,21 @@ PlannedProgram keep_ties(const PlannedProgram& old, PlannedProgram fresh, const 
 PlannedProgram keep_all(const PlannedProgram& old, const Model& model, const Mesh& mesh,
                         PlanOptions options) {
   const RecipeOptions given = options.recipes;
-  const Recipe& was = old.plan.recipe;
+  const Recipe& was = old.plan.recipe();
   options.recipes.microbatches = given.microbatches.value_or(was.microbatches);
   options.recipes.recompute = given.recompute.value_or(was.max_recompute());
   const ProblemObserver on_problem = std::exchange(options.on_problem, {});
   const Plan fresh = make_plan(model, mesh, options).plan;  // For its bound.
   const bool has_same_blocks = match_graphs(old.plan.source_model(), fresh.source_model()).has_same_form;
-  const Recipe recipe = has_same_blocks ? with_old_choices(fresh.recipe, was, given) : fresh.recipe;
+  const Recipe recipe = has_same_blocks ? with_old_choices(fresh.recipe(), was, given) : fresh.recipe();
 
-  StepPlanner planner(blank_plan(fresh.source_model(), recipe, mesh, options.cluster), options);
+  StepPlanner planner(with_recipe(fresh.step, recipe), mesh, options);
   if (on_problem)
     on_problem(planner.formulation().problem(old_choices(planner.formulation(), old)),
                limit_of(options, old));
   Solution kept = solve_like(old, planner.formulation(), options);
   kept.lower_bound =
-      static_cast<double>(recipe == fresh.recipe ? fresh.summary.lower_bound : planner.least_compute());
+      static_cast<double>(recipe == fresh.recipe() ? fresh.summary.lower_bound : planner.least_compute());
   PlannedProgram planned = planner.adopt(std::move(kept));
   // The same choices may take other routes on another cluster, so the old steps go first if they make them.
   std::optional<PlannedProgram> same = transplant(old.plan, planned.plan);

@@ -33,8 +33,8 @@ PlanDiff::GraphEdits edits_between(const Model& before, const Model& after, cons
 }
 
 PlanDiff::Side side_of(const Plan& plan) {
-  return {plan.summary,      plan.summary,  plan.mesh,   plan.cluster,
-          plan.memory_limit, plan.strategy, plan.recipe, plan.fits_gpu};
+  return {plan.summary,      plan.summary,  plan.mesh,     plan.cluster,
+          plan.memory_limit, plan.strategy, plan.recipe(), plan.fits_gpu};
 }
 
 bool is_stale(const PlanDiff::Side& side) {
@@ -217,7 +217,7 @@ PlanDiff diff_plans(const PlannedProgram& before, const PlannedProgram& after) {
   PlanDiff diff = diff_totals(before.plan, after.plan);
   diff.before.priced_now = before.program.summary;
   diff.after.priced_now = after.program.summary;
-  diff.changes = ChangeFinder(before, after, match_graphs(before.plan.model, after.plan.model)).run();
+  diff.changes = ChangeFinder(before, after, match_graphs(before.plan.model(), after.plan.model())).run();
   diff.rank_by(Metric::time);
   // Two plans that are both older than this build may still share a cost model.
   const bool has_same_question = !diff.graph.any && diff.before.cluster == diff.after.cluster &&

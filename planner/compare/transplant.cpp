@@ -51,18 +51,12 @@ void copy_steps(const Plan& old, const GraphMatch& match, Plan& plan) {
 }  // namespace
 
 std::optional<PlannedProgram> transplant(const Plan& old, Plan target) {
-  const GraphMatch match = match_graphs(old.model, target.model);
+  const GraphMatch match = match_graphs(old.model(), target.model());
   if (!match.has_same_form) return std::nullopt;
   try {
     copy_steps(old, match, target);
     Program program = lower(target);
-    for (size_t index = 0; index < target.instructions.size(); ++index) {
-      target.instructions[index].time = program.commands[index].time();
-      target.instructions[index].comm_bytes = program.commands[index].comm_bytes(target.mesh);
-    }
-    const Nanoseconds bound = std::min(target.summary.lower_bound, program.summary.objective);
-    target.summary = program.summary;
-    target.summary.lower_bound = bound;
+    record_program(program, target.summary.lower_bound, target);
     if (target.fits_gpu)
       target.memory_limit = room_for_tensors(target.cluster.gpu, target.summary.overhead(Overhead::nccl));
     verify(target);

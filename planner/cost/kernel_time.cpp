@@ -56,18 +56,6 @@ double other_flops(const Equation& equation, const std::vector<Shape>& local) {
   return flops;
 }
 
-/// Several contractions round a softmax, in a kernel that keeps keys whole.
-bool is_attention(const Body& body) {
-  int contractions = 0;
-  bool has_softmax = false;
-  for (const Equation& equation : body.equations) {
-    const auto* map = equation.as<prim::Map>();
-    has_softmax = has_softmax || (map != nullptr && map->function == prim::Function::exp);
-    contractions += equation.as<prim::Contract>() != nullptr ? 1 : 0;
-  }
-  return contractions >= 2 && has_softmax && !body.whole_dims.empty();
-}
-
 /// The share of a causal problem's work that the rank with the last rows cannot skip.
 double causal_share(const Body& body, const std::vector<Shape>& local) {
   if (!body.causal_rows) return 1;
@@ -89,7 +77,6 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
   if (!body.contains<prim::Contract>() && !body.contains<prim::Linalg>() && !body.contains<prim::Custom>())
     return 0;
   const std::vector<int> widths = significant_widths(body);
-  const bool attends = is_attention(body);
   std::optional<std::pair<Product, int>> scores;
   double attention_flops = 0;
   double time = 0;
@@ -101,7 +88,7 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
       continue;
     }
     const Product product = product_of(*contract, local[equation.operands[0]], local[equation.operands[1]]);
-    if (attends) {
+    if (body.is_attention) {
       if (!scores) scores = {product, width};
       attention_flops += product.flops();
     } else {

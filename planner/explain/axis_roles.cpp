@@ -35,7 +35,7 @@ AxisRoles::AxisRoles(const PlanIndex& index)
 
 void AxisRoles::follow_input_dims() {
   const Graph& graph = index_.graph();
-  const OpOrder op_order(graph, Pins(index_.plan().model, index_.plan().mesh));
+  const OpOrder op_order(graph, Pins(index_.plan().model(), index_.plan().mesh));
   SplitCatalog catalog(graph);
   CutPropagation batch(graph, op_order, catalog);
   CutPropagation sequence(graph, op_order, catalog);
@@ -63,7 +63,7 @@ void AxisRoles::find_uses() {
     if (graph.inputs[input].kind == InputKind::parameter) weights_[graph.inputs[input].tensor] = input;
   }
   for (int command = 0; command < count(commands); ++command) {
-    const auto* op = index_.plan().instructions[command].as<Instruction::Op>();
+    const auto* op = index_.program().commands[command].as<Instruction::Op>();
     if (op == nullptr) continue;
     const Node& node = graph.nodes[op->node];
     if (node.body().is_view() || only_converts(node)) {
@@ -106,8 +106,10 @@ AxisRole AxisRoles::of_split_weight(int input, int axis) const {
   const bool multiplies = body.contains<prim::Contract>();
   if (shape.size() < 2 || !(multiplies || body.contains<prim::Gather>())) return AxisRole::features;
 
+  const OpKind kind = node.operation->traits.kind;
   const bool is_stack = index_.graph().tensors[index_.graph().inputs[input].tensor].type.rank() == 3 &&
-                        shape.size() == 3 && node.operation->name.find("conv") == std::string::npos;
+                        shape.size() == 3 && kind != OpKind::convolution &&
+                        kind != OpKind::transposed_convolution;
   if (is_stack && dim == 0) return AxisRole::expert;
   const bool splits_result = sharded.values[body.results[0]].made[axis].is_shard();
   if (!multiplies) return splits_result ? AxisRole::features : AxisRole::vocabulary;
@@ -158,7 +160,7 @@ AxisRole AxisRoles::of_op(int command, int axis) const {
 AxisRole AxisRoles::of_compute(int axis) const {
   std::array<Nanoseconds, kAxisRoleNames.size()> times{};
   for (int command = 0; command < count(index_.program().commands); ++command) {
-    const auto* op = index_.plan().instructions[command].as<Instruction::Op>();
+    const auto* op = index_.program().commands[command].as<Instruction::Op>();
     if (op != nullptr && index_.phase(op->node) == Phase::forward)
       times[static_cast<size_t>(of_activations(command, axis))] += index_.program().commands[command].compute;
   }

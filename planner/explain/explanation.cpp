@@ -15,7 +15,7 @@ void describe_input(const PlanIndex& index, int input, Explanation& out) {
 }
 
 void describe_op(const PlanIndex& index, int command, Explanation& out) {
-  const auto& op = *index.plan().instructions[command].as<Instruction::Op>();
+  const auto& op = *index.program().commands[command].as<Instruction::Op>();
   const Node& node = index.graph().nodes[op.node];
   out.kind = op.is_view ? Explanation::Kind::view : Explanation::Kind::op;
   for (int slot = 0; slot < count(node.inputs); ++slot) {

@@ -8,7 +8,7 @@
 #include "planner/base/text.h"
 #include "planner/explain/weight_labels.h"
 #include "planner/step/passes/recipe_text.h"
-#include "planner/step/tensor_roles.h"
+#include "planner/step/training_step.h"
 
 namespace dtplan {
 namespace {
@@ -20,12 +20,6 @@ bool is_norm_scale(const Node& node, int slot) {
   };
   return body.equations[slot].type.rank() == 1 && !body.contains<prim::Contract>() &&
          std::ranges::any_of(body.equations, scales);
-}
-
-bool is_attention(const Node& node) {
-  const Body& body = node.body();
-  const auto multiplies = [](const Equation& equation) { return equation.as<prim::Contract>() != nullptr; };
-  return std::ranges::count_if(body.equations, multiplies) >= 2 && body.contains<prim::Reduce>();
 }
 
 class LayoutReader {
@@ -42,10 +36,10 @@ class LayoutReader {
         weights_.push_back(input);
       if (is_norm_scale(*index_.computing_node(command), slot)) norms_.push_back(command);
     }
-    for (int command = 0; command < count(plan_.instructions); ++command) {
+    for (int command = 0; command < count(index_.program().commands); ++command) {
       const Node* node = index_.computing_node(command);
       if (node != nullptr) ops_.push_back(command);
-      if (node != nullptr && is_attention(*node)) attentions_.push_back(command);
+      if (node != nullptr && node->body().is_attention) attentions_.push_back(command);
     }
     for (const GraphOutput& output : graph_.outputs) {
       is_training_ = is_training_ || output.gradient_of != kNone || replaces_input(graph_, output);
@@ -100,7 +94,7 @@ class LayoutReader {
   AxisSet zero_axes(int input) const {
     if (!updates_.contains(input)) return 0;
     const int command = index_.command_of(graph_.nodes[updates_.at(input)].outputs[0]);
-    const Placement& updated = plan_.instructions[command].as<Instruction::Op>()->strategy.outputs[0];
+    const Placement& updated = index_.program().commands[command].as<Instruction::Op>()->strategy.outputs[0];
     return axes_of_kind(updated, AxisPlacement::shard) &
            ~axes_of_kind(plan_.inputs[input], AxisPlacement::shard);
   }
@@ -108,7 +102,7 @@ class LayoutReader {
   /// Job 2 also has the gradient in shards while it waits for the update.
   int zero_job(int input, AxisSet axes) const {
     const int sum = index_.command_of(graph_.nodes[updates_.at(input)].inputs[0]);
-    const Placement& kept = plan_.instructions[sum].as<Instruction::Op>()->strategy.outputs[0];
+    const Placement& kept = index_.program().commands[sum].as<Instruction::Op>()->strategy.outputs[0];
     return (axes_of_kind(kept, AxisPlacement::shard) & axes) != 0 ? 2 : 1;
   }
 
@@ -185,8 +179,8 @@ class LayoutReader {
   }
 
   void say_recipe() {
-    if (plan_.recipe.recomputes())
-      phrases_.push_back({"recomputation: " + describe_recomputation(plan_.recipe)});
+    if (plan_.recipe().recomputes())
+      phrases_.push_back({"recomputation: " + describe_recomputation(plan_.recipe())});
     if (graph_.microbatches > 1) phrases_.push_back({fmt::format("{} micro-batches", graph_.microbatches)});
   }
 

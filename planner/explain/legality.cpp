@@ -171,7 +171,7 @@ Legality legality_of(const Operation& operation, const Mesh& mesh) {
 
 Legality legality_of_input(const Plan& plan, int input) {
   const GraphInput& own = plan.graph().inputs[input];
-  if (plan.model.tensor_pins.contains(own.tensor))
+  if (plan.model().tensor_pins.contains(own.tensor))
     return {{}, {{"anything else", "it is pinned to " + to_string(plan.input_text(input))}}};
   const Shape& shape = plan.graph().tensors[own.tensor].type.shape;
   const Mesh pair({{"axis", 2}});

@@ -180,7 +180,7 @@ class Stretches {
     const Body& body = node.body();
     const Idiom before = tensors_[operand].idiom;
     if (body.contains<prim::Contract>()) return before == Idiom::folded ? Idiom::product : Idiom::none;
-    if (node.operation->name.starts_with("aten.expand")) {
+    if (node.is(OpKind::expand)) {
       const int dim = split.values[body.results[0]].made.sub_dim.dim;
       const bool keeps_split_dim =
           shape_of(node.outputs[0])[dim] == shape_of(operand)[tensors_[operand].placement.sub_dim.dim];

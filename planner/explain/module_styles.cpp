@@ -46,7 +46,7 @@ void choose_style(const AxisRoles& roles, int axis, ModuleStyle& style) {
   };
   const auto moves_along = [&](int move) {
     return move < command &&
-           has_axis(index.plan().instructions[move].as<Instruction::Redistribution>()->move.axes, axis);
+           has_axis(index.program().commands[move].as<Instruction::Redistribution>()->move.axes, axis);
   };
   // A Linear's weight is [out, in], and an Embedding's [rows, out].
   const int result_dim = looks_up ? 1 : 0;

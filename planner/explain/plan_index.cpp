@@ -5,7 +5,7 @@
 #include "planner/base/error.h"
 #include "planner/base/text.h"
 #include "planner/explain/layer_names.h"
-#include "planner/step/tensor_roles.h"
+#include "planner/step/training_step.h"
 
 namespace dtplan {
 namespace {
@@ -65,8 +65,8 @@ PlanIndex::PlanIndex(const PlannedProgram& planned)
     : planned_(planned),
       plan_(planned.plan),
       program_(planned.program),
-      timeline_(simulate(plan_, program_)),
-      memory_(memory_profile(plan_, program_)),
+      timeline_(simulate(program_)),
+      memory_(memory_profile(program_)),
       tensors_(graph().tensors.size()),
       makers_(program_.values.size(), kNone),
       phases_(phases_of(graph())),
@@ -83,9 +83,9 @@ void PlanIndex::index_commands() {
   for (int index = 0; index < count(program_.commands); ++index) {
     const Program::Command& command = program_.commands[index];
     for (const int value : command.writes) makers_[value] = index;
-    if (const auto* move = plan_.instructions[index].as<Instruction::Redistribution>())
+    if (const auto* move = program_.commands[index].as<Instruction::Redistribution>())
       tensors_[root(move->tensor)].moves.push_back(index);
-    const auto* op = plan_.instructions[index].as<Instruction::Op>();
+    const auto* op = program_.commands[index].as<Instruction::Op>();
     if (op == nullptr) continue;
     const Node& node = graph().nodes[op->node];
     for (const TensorId output : node.outputs) {
@@ -139,7 +139,7 @@ std::vector<int> PlanIndex::moves_before(int command) const {
   for (int value : program_.commands[command].reads) {
     while (value != kNone && makers_[value] != kNone && computing_node(makers_[value]) == nullptr) {
       const int maker = makers_[value];
-      if (plan_.instructions[maker].as<Instruction::Redistribution>() != nullptr) moves.push_back(maker);
+      if (program_.commands[maker].as<Instruction::Redistribution>() != nullptr) moves.push_back(maker);
       value = std::ranges::max(program_.commands[maker].reads);
     }
   }
@@ -154,7 +154,7 @@ TensorId PlanIndex::tensor_of(int command) const {
 }
 
 const Node* PlanIndex::computing_node(int command) const {
-  const auto* op = plan_.instructions[command].as<Instruction::Op>();
+  const auto* op = program_.commands[command].as<Instruction::Op>();
   return op == nullptr || op->is_view ? nullptr : &graph().nodes[op->node];
 }
 

@@ -10,10 +10,10 @@ namespace dtplan {
 namespace {
 
 bool are_the_same(const std::string& a, const std::string& b, const Plan& plan) {
-  const auto is_layout = [](const std::string& name) { return std::ranges::count(layout_names(), name) > 0; };
+  const auto is_layout = [](const std::string& name) { return find_preset(name) != nullptr; };
   const auto layout = [&](const std::string& name) {
-    Layout own = layout_named(name, plan.mesh);
-    if (plan.recipe.optimizer == Optimizer::none) own.state_axes = own.gradient_axes = own.sharding_axes;
+    PresetAxes own = preset_named(name).on(plan.mesh);
+    if (plan.recipe().optimizer == Optimizer::none) own.state_axes = own.gradient_axes = own.sharding_axes;
     return own;
   };
   return a == b || (is_layout(a) && is_layout(b) && layout(a) == layout(b));
@@ -30,9 +30,9 @@ PlannedProgram plan_with_pins(const PlannedProgram& planned, const std::vector<s
 }
 
 std::vector<Rival> plan_rivals(const Plan& plan, const PlanOptions& options) {
-  std::vector<Rival> rivals = {{{plan.strategy}, plan.summary, plan.recipe}};
+  std::vector<Rival> rivals = {{{plan.strategy}, plan.summary, plan.recipe()}};
   std::vector<std::string> names = {"auto"};
-  names.insert(names.end(), layout_names().begin(), layout_names().end());
+  for (const Preset& preset : presets()) names.emplace_back(preset.name);
   for (const std::string& name : names) {
     const auto same = std::ranges::find_if(
         rivals, [&](const Rival& rival) { return are_the_same(rival.strategies[0], name, plan); });
@@ -54,7 +54,7 @@ std::vector<Rival> plan_rivals(const Plan& plan, const PlanOptions& options) {
     try {
       const Plan made = make_plan(plan.source_model(), plan.mesh, own).plan;
       rival.summary = made.summary;
-      rival.recipe = made.recipe;
+      rival.recipe = made.recipe();
     } catch (const Rejection& rejection) {
       rival.refusal = rejection.what();
     }

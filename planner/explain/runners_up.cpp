@@ -236,15 +236,15 @@ std::vector<RunnersUp> find_runners_up(const PlanIndex& index, const std::vector
   if (tensors.empty()) return {};
   const int threads = options.threads;
   const Plan& plan = index.plan();
-  const Pins pins(plan.model, plan.mesh);
+  const Pins pins(plan.model(), plan.mesh);
   const CostModel costs(plan.mesh, plan.cluster);
-  SearchSpace space(plan.graph(), pins, costs, threads, options.is_for_pytorch ? pytorch_can_split : nullptr);
+  SearchSpace space(*plan.step, pins, costs, threads, options.is_for_pytorch ? pytorch_can_split : nullptr);
   Formulation formulation(space, plan.is_explicit, threads);
   formulation.set_background_weight(plan.background_weight);
   if (plan.outside_state) formulation.reserve(*plan.outside_state);
   Shortlists allowed;
-  if (std::ranges::count(layout_names(), plan.strategy) > 0)
-    allowed = allowed_states(formulation, WeightRoles(space), layout_named(plan.strategy, plan.mesh));
+  if (find_preset(plan.strategy) != nullptr)
+    allowed = allowed_states(formulation, WeightRoles(space), preset_named(plan.strategy).on(plan.mesh));
   std::optional<solver::Choice> choice = choice_of(index.planned(), formulation, threads);
   if (!choice) return {};
   return RunnerUpSearch(index, formulation, std::move(allowed), std::move(*choice))

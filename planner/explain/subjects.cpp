@@ -46,7 +46,7 @@ std::vector<int> places_in_modules(const Graph& graph) {
 void add_moves(const PlanIndex& index, const std::vector<int>& commands, std::vector<uint64_t>& key) {
   key.push_back(commands.size());
   for (const int command : commands) {
-    const auto& move = *index.plan().instructions[command].as<Instruction::Redistribution>();
+    const auto& move = *index.program().commands[command].as<Instruction::Redistribution>();
     key.insert(key.end(), {Hash{}(move.from), Hash{}(move.to)});
   }
 }
@@ -65,7 +65,7 @@ std::vector<uint64_t> likeness(const PlanIndex& index, const std::vector<int>& p
               static_cast<uint64_t>(places[own.producer]),
               static_cast<uint64_t>(std::ranges::find(node.outputs, tensor) - node.outputs.begin())});
   if (const int command = index.command_of(tensor); command != kNone) {
-    const Strategy& strategy = index.plan().instructions[command].as<Instruction::Op>()->strategy;
+    const Strategy& strategy = index.program().commands[command].as<Instruction::Op>()->strategy;
     key.insert(key.end(), {Hash{}(strategy.inputs), Hash{}(strategy.outputs)});
     add_moves(index, index.moves_before(command), key);
     for (const TensorId output : node.outputs) add_moves(index, index.moves_of(output), key);

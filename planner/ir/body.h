@@ -37,6 +37,8 @@ struct Body {
   std::optional<ValueDim> causal_rows;
   /// The share of its contractions' arithmetic that is not on zeros, which the fused kernel skips.
   double dense_share = 1;
+  /// Its contractions are those of one fused attention kernel, or of that kernel's backward pass.
+  bool is_attention = false;
 
   int input_count() const { return count(reads); }
   const TensorType& result_type(int index) const { return equations[results[index]].type; }

@@ -13,6 +13,42 @@ namespace dtplan {
 using TensorId = int;
 constexpr int kNone = -1;
 
+/// What passes and backends need to know of an operator, beyond what its body shows. Its definition states
+/// it.
+enum class OpKind : uint8_t {
+  other,
+  attention,  ///< Its arguments have the names of PyTorch's, so that a library's kernel can stand in for it.
+  convolution,  ///< Likewise.
+  transposed_convolution,
+  detach,
+  contiguous,
+  clone,
+  expand,
+  as_strided,  ///< It addresses its argument's storage, not its elements.
+  cat,
+  stack,
+  split,
+  unbind,
+  redistribute,     ///< The graph itself asks for a move.
+  take_microbatch,  ///< Made by the micro-batch pass.
+};
+
+enum class OpForm : uint8_t {
+  forward,
+  backward,          ///< PyTorch's own backward op of that kind.
+  derived_backward,  ///< backward(NAME), which PyTorch does not have.
+  write_back,        ///< write_back(VIEW), nor that.
+};
+
+struct OpTraits {
+  OpKind kind = OpKind::other;
+  OpForm form = OpForm::forward;
+  /// PyTorch returns the argument itself, and not a view of it, when the op has nothing to do.
+  bool may_return_self = false;
+
+  bool is_derived() const { return form == OpForm::derived_backward || form == OpForm::write_back; }
+};
+
 /// An operator with its arguments and input types. Nodes that agree in all of those share one.
 struct Operation {
   std::string name;
@@ -30,6 +66,7 @@ struct Operation {
   bool aliases_input = false;
   /// Its result is the sum of what its body gives in every micro-batch.
   bool accumulates = false;
+  OpTraits traits{};
 
   bool is_fallback() const { return !fallback_reason.empty(); }
 };
@@ -53,8 +90,15 @@ struct Node {
   std::string module;  ///< The dotted path of the module that it belongs to; may be empty.
   Phase phase = Phase::forward;
   Autograd autograd = Autograd::tracked;
+  /// In a TrainingStep: the node of the user's graph that this is, repeats or is a part of, whose random
+  /// stream it draws from. kNone for one that a pass made up.
+  int origin = kNone;
 
   const Body& body() const { return operation->body; }
+  /// Whether it is the forward form of such an operator.
+  bool is(OpKind kind) const {
+    return operation->traits.kind == kind && operation->traits.form == OpForm::forward;
+  }
   /// For a view: the tensor that it looks at.
   TensorId viewed() const { return inputs[body().first_read_slot()]; }
 };

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "planner/ops/registry/operator_names.h"
-
 namespace dtplan {
 namespace {
 
@@ -15,7 +13,7 @@ bool is_elementwise(const Body& body) {
 }
 
 bool stops_gradients(const Node& view) {
-  return view.autograd == Autograd::no_grad || is_detach(view.operation->name);
+  return view.autograd == Autograd::no_grad || view.is(OpKind::detach);
 }
 
 }  // namespace
@@ -109,8 +107,7 @@ void Aliases::record_views(const Node& node, TensorId viewed) {
   const std::vector<std::optional<Strided>> layouts = view_layouts(node.body(), layout_of(viewed));
   const TensorId owner = entries_[viewed].owner;
   // PyTorch copies in this case, and where no strides suit a reshape, so the result has storage of its own.
-  if (!entries_[viewed].layout.strides.empty() && node.operation->name.starts_with("aten.contiguous."))
-    return;
+  if (!entries_[viewed].layout.strides.empty() && node.is(OpKind::contiguous)) return;
   for (size_t result = 0; result < layouts.size(); ++result) {
     const std::optional<Strided>& layout = layouts[result];
     if (!layout) continue;
@@ -122,7 +119,7 @@ void Aliases::record_views(const Node& node, TensorId viewed) {
 
 void Aliases::inherit_layout(const Node& node, const std::vector<TensorId>& named) {
   // `clone` is how contiguous() reaches the dispatcher, and a graph drops the memory format that says so.
-  if (node.outputs.size() != 1 || node.operation->name.starts_with("aten.clone.")) return;
+  if (node.outputs.size() != 1 || node.is(OpKind::clone)) return;
   const Shape& shape = graph_.tensors[node.outputs[0]].type.shape;
   for (int slot = 0; slot < count(named); ++slot) {
     if (!node.body().reads[slot] || graph_.tensors[named[slot]].type.shape != shape) continue;

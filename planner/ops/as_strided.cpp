@@ -23,10 +23,6 @@ TensorId add_permutation(GraphBuilder& builder, TensorId tensor, const Dims& ord
 
 }  // namespace
 
-bool addresses_storage(std::string_view op) {
-  return op == "aten.as_strided.default" || op == "aten.as_strided_.default";
-}
-
 void point_at_storage(GraphBuilder& builder, const Signature& signature, NodeSpec& spec) {
   const Call call(signature, spec.arguments, {});
   const auto* self = call.attribute("self").as<Slot>();

@@ -4,9 +4,6 @@
 
 namespace dtplan {
 
-/// Whether the operator, by its full name, counts positions in its input's storage and not in the input.
-bool addresses_storage(std::string_view op);
-
 /// The body of `as_strided` takes a contiguous input that starts its storage. This changes a call's arguments
 /// so that it gets one: the input if that holds all that is read, or else the tensor that owns the storage,
 /// with its dims permuted into the order in which they lie.

@@ -125,6 +125,7 @@ Operation GraphBuilder::trace(const NodeSpec& spec, const Resolution& resolution
       operation.writes.push_back({write.target.id(), write.result});
     }
     operation.aliases_input = made.aliases_input;
+    operation.traits = definition.traits;
     results = std::move(made.values);
   } else {
     if (operation.fallback_reason.empty()) operation.fallback_reason = "no rule is known for it";
@@ -167,7 +168,9 @@ void GraphBuilder::add_node(const NodeSpec& spec) {
               std::ranges::none_of(spec.arguments, &Attribute::holds_tensor, &Argument::value),
           "it returns no tensor, so it must write to one, and no rule says how; use a form that returns its "
           "results, or call run_decompositions() on the export");
-  if (!resolution.definition || !addresses_storage(resolution.name)) return add_resolved(spec, resolution);
+  if (!resolution.definition || resolution.definition->traits.kind != OpKind::as_strided ||
+      resolution.definition->traits.is_derived())
+    return add_resolved(spec, resolution);
   NodeSpec direct = spec;
   direct.op = resolution.name;
   point_at_storage(*this, resolution.definition->signature, direct);
@@ -212,7 +215,7 @@ void GraphBuilder::add_resolved(const NodeSpec& spec, const Resolution& resoluti
   aliases_.record(index, named);
   // An op that hands its argument back does not reach autograd, whatever the mode.
   Node& added = graph_.nodes[index];
-  if (added.autograd != Autograd::tracked && may_return_self(resolution.name) &&
+  if (added.autograd != Autograd::tracked && added.operation->traits.may_return_self &&
       added.body().results == std::vector{0} && storage_of(added.outputs[0]).owner != added.outputs[0])
     added.autograd = Autograd::tracked;
 }

@@ -31,15 +31,15 @@ constexpr int kMaxPeerBuffers = 7;
 /// A permute sends to one peer, and receives from one.
 constexpr int kPeersOfPermute = 2;
 
-int64_t outside_state_bytes(const Plan& plan) {
-  if (!plan.outside_state) return 0;
-  const Graph& graph = plan.graph();
+int64_t outside_state_bytes(const Program& program) {
+  if (!program.outside_state) return 0;
+  const Graph& graph = program.graph();
   int64_t bytes = 0;
   for (const int input : trained_inputs(graph)) {
     const TensorType& type = graph.tensors[graph.inputs[input].tensor].type;
-    const Placement& placement = plan.inputs[input];
-    const double own = state_per_parameter(*plan.outside_state, type.dtype, placement, plan.mesh) *
-                       static_cast<double>(local_bytes(type, placement, plan.mesh));
+    const Placement& placement = program.inputs[input];
+    const double own = state_per_parameter(*program.outside_state, type.dtype, placement, program.mesh) *
+                       static_cast<double>(local_bytes(type, placement, program.mesh));
     bytes = checked_add(bytes, std::llround(std::min(std::ceil(own), 9e18)));
   }
   return bytes;
@@ -89,17 +89,17 @@ int64_t nccl_bytes(const std::vector<Move>& collectives, const Mesh& mesh, const
   return bytes;
 }
 
-Overheads overheads_of(const Plan& plan, const Program& program, int64_t peak_bytes) {
+Overheads overheads_of(const Program& program, int64_t peak_bytes) {
   std::vector<Move> collectives;
   for (const Program::Command& command : program.commands) {
     for (const Program::Collective& collective : command.collectives) {
       if (std::ranges::count(collectives, collective.move) == 0) collectives.push_back(collective.move);
     }
   }
-  const int64_t state = outside_state_bytes(plan);
+  const int64_t state = outside_state_bytes(program);
   const int64_t tensors = checked_add(peak_bytes, state);
-  return {state, kWorkspaces, tensors / 100 * kWastePercent, nccl_bytes(collectives, plan.mesh, plan.cluster),
-          kCudaContext};
+  return {state, kWorkspaces, tensors / 100 * kWastePercent,
+          nccl_bytes(collectives, program.mesh, program.cluster), kCudaContext};
 }
 
 int64_t room_for_tensors(const Gpu& gpu, int64_t nccl) {

@@ -8,27 +8,27 @@
 namespace dtplan {
 namespace {
 
-bool ends_stage(const Instruction& instruction) {
+bool ends_stage(const Program::Command& instruction) {
   const auto* op = instruction.as<Instruction::Op>();
   return op != nullptr ? !op->is_view : instruction.as<Instruction::Output>() != nullptr;
 }
 
 }  // namespace
 
-void check_only_explicit_moves(const Plan& plan, const Program& program) {
-  const Graph& graph = plan.graph();
-  const std::vector<Instruction>& steps = plan.instructions;
+void check_only_explicit_moves(const Program& program) {
+  const Graph& graph = program.graph();
+  const std::vector<Program::Command>& steps = program.commands;
   for (int index = 0; index < count(steps); ++index) {
     if (program.commands[index].collectives.empty()) continue;
     const int last =
         static_cast<int>(std::find_if(steps.begin() + index, steps.end(), ends_stage) - steps.begin());
     const auto* reader = last < count(steps) ? steps[last].as<Instruction::Op>() : nullptr;
-    if (reader != nullptr && is_redistribute(graph.nodes[reader->node])) continue;
+    if (reader != nullptr && graph.nodes[reader->node].is(OpKind::redistribute)) continue;
     const std::string who = reader != nullptr ? graph.describe(reader->node)
-                                              : describe_instruction(plan, std::min(last, count(steps) - 1));
+                                              : describe_command(program, std::min(last, count(steps) - 1));
 
     const Program::Value& start = program.values[std::ranges::max(program.commands[index].reads)];
-    const std::string has = to_string(plan.text(start.tensor, start.placement));
+    const std::string has = to_string(program.text(start.tensor, start.placement));
     const Move& move = program.commands[index].collectives[0].move;
     Placement needed = start.placement;
     for (int axis = 0; axis < count(needed) && index == last; ++axis)
@@ -40,8 +40,8 @@ void check_only_explicit_moves(const Plan& plan, const Program& program) {
     throw Rejection(
         "{} needs '{}' in {}, but it is in {}. That takes {}, which --explicit forbids; add a "
         "redistribute op",
-        who, graph.tensors[start.tensor].name, to_string(plan.text(start.tensor, needed)), has,
-        to_string(move, plan.mesh));
+        who, graph.tensors[start.tensor].name, to_string(program.text(start.tensor, needed)), has,
+        to_string(move, program.mesh));
   }
 }
 

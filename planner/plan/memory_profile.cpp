@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/step/tensor_roles.h"
+#include "planner/step/training_step.h"
 
 namespace dtplan {
 namespace {
@@ -22,16 +22,16 @@ MemoryKind kind_of(TensorRole role, bool is_moved_copy) {
   }
 }
 
-std::vector<MemoryProfile::Block> blocks_of(const Plan& plan, const Program& program) {
-  const Graph& graph = plan.graph();
+std::vector<MemoryProfile::Block> blocks_of(const Program& program) {
+  const Graph& graph = program.graph();
   const int end = count(program.commands) - 1;
-  const std::vector<TensorRole> roles = tensor_roles(graph);
+  const std::vector<TensorRole>& roles = program.step->roles;
   std::vector<MemoryProfile::Block> blocks;
   std::vector<int> block_of(program.values.size(), kNone);
   const auto add = [&](int value, int first, int last, bool is_moved_copy) {
     const auto& [tensor, placement] = program.values[value];
     block_of[value] = count(blocks);
-    blocks.push_back({value, local_bytes(graph.tensors[tensor].type, placement, plan.mesh), first, last,
+    blocks.push_back({value, local_bytes(graph.tensors[tensor].type, placement, program.mesh), first, last,
                       kind_of(roles[tensor], is_moved_copy)});
   };
   for (int index = 0; index <= end; ++index) {
@@ -40,9 +40,9 @@ std::vector<MemoryProfile::Block> blocks_of(const Plan& plan, const Program& pro
     for (const int value : command.reads) {
       if (value != kNone && block_of[value] == kNone) add(value, 0, end, false);
     }
-    const auto* op = plan.instructions[index].as<Instruction::Op>();
+    const auto* op = command.as<Instruction::Op>();
     for (const int value : command.writes) {
-      if (op != nullptr && op->is_view) {
+      if (command.is_view()) {
         block_of[value] = block_of[std::ranges::max(command.reads)];
       } else if (op != nullptr && graph.nodes[op->node].operation->accumulates && graph.microbatches > 1) {
         add(value, 0, end, false);
@@ -52,7 +52,7 @@ std::vector<MemoryProfile::Block> blocks_of(const Plan& plan, const Program& pro
     }
     for (const int value : command.frees)
       blocks[block_of[value]].last = std::max(blocks[block_of[value]].last, index);
-    if (const auto* output = plan.instructions[index].as<Instruction::Output>();
+    if (const auto* output = command.as<Instruction::Output>();
         output != nullptr && !replaces_input(graph, graph.outputs[output->index]))
       blocks[block_of[command.reads[0]]].last = end;
   }
@@ -61,8 +61,8 @@ std::vector<MemoryProfile::Block> blocks_of(const Plan& plan, const Program& pro
 
 }  // namespace
 
-MemoryProfile memory_profile(const Plan& plan, const Program& program) {
-  MemoryProfile profile{blocks_of(plan, program), std::vector<MemoryParts>(program.commands.size() + 1)};
+MemoryProfile memory_profile(const Program& program) {
+  MemoryProfile profile{blocks_of(program), std::vector<MemoryParts>(program.commands.size() + 1)};
   for (const MemoryProfile::Block& block : profile.blocks) {
     const auto kind = static_cast<size_t>(block.kind);
     profile.in_use[block.first][kind] = checked_add(profile.in_use[block.first][kind], block.bytes);

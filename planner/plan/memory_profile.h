@@ -20,7 +20,7 @@ struct MemoryProfile {
   int peak_command = 0;
 };
 
-MemoryProfile memory_profile(const Plan& plan, const Program& program);
+MemoryProfile memory_profile(const Program& program);
 int64_t total(const MemoryParts& parts);
 
 }  // namespace dtplan

@@ -9,10 +9,9 @@
 
 #include "planner/base/units.h"
 #include "planner/cost/cluster.h"
-#include "planner/models/model.h"
 #include "planner/sharding/move.h"
 #include "planner/sharding/sharded_body.h"
-#include "planner/step/passes/recipe.h"
+#include "planner/step/training_step.h"
 
 namespace dtplan {
 
@@ -32,13 +31,15 @@ struct Instruction {
     int index;
   };
 
-  std::variant<Op, Redistribution, Output> action;
+  using Action = std::variant<Op, Redistribution, Output>;
+
+  Action action;
   Nanoseconds time = 0;
   int64_t comm_bytes = 0;
 
-  template <class Action>
-  const Action* as() const {
-    return std::get_if<Action>(&action);
+  template <class Kind>
+  const Kind* as() const {
+    return std::get_if<Kind>(&action);
   }
 };
 
@@ -59,7 +60,7 @@ using Overheads = std::array<int64_t, kOverheadNames.size()>;
 /// Bytes are per rank: memory on the fullest, and traffic as the mean that a rank receives.
 struct Summary {
   Nanoseconds step_time = 0;    ///< Of the simulated Timeline.
-  Nanoseconds objective = 0;    ///< What the search adds up; see Plan::background_weight.
+  Nanoseconds objective = 0;    ///< What the search adds up; see ShardedStep::background_weight.
   Nanoseconds lower_bound = 0;  ///< On the objective.
   Nanoseconds compute = 0;
   Nanoseconds comm = 0;
@@ -88,42 +89,41 @@ struct OutsideState {
   bool operator==(const OutsideState&) const = default;
 };
 
-struct Plan {
-  Model model;  ///< The step that runs: `source`, with `recipe` applied.
+/// A training step on a mesh: what a Plan and its Program have in common.
+struct ShardedStep {
+  StepPtr step;
   Mesh mesh;
   Cluster cluster;
-  std::optional<int64_t> memory_limit{};  ///< On Summary::tensor_bytes().
-  std::string strategy{};
-  uint64_t seed = 0;
-  bool is_explicit = false;  ///< Only the graph's own redistribute ops communicate.
-  bool is_narrowed = false;  ///< See PlacementOptions::is_narrowed().
-  Recipe recipe{};
-  std::shared_ptr<const Model> source{};  ///< Null if the recipe is plain.
-  /// The share of its time at which the objective counts a move that can run behind compute.
+  /// The share of its time at which the objective counts a move that can overlap with compute.
   double background_weight = 1;
   std::optional<OutsideState> outside_state{};
-  bool fits_gpu = false;      ///< The limit is what the GPU has left after this plan's overheads.
-  bool is_cut_short = false;  ///< A time limit or a signal ended the search early.
-
   std::vector<Placement> inputs{};   ///< Parallel to the graph's inputs.
   std::vector<Placement> outputs{};  ///< Parallel to the graph's outputs.
-  std::vector<Instruction> instructions{};
-  Summary summary{};
 
-  const Graph& graph() const { return model.graph; }
+  const Model& model() const { return *step->model; }
+  const Graph& graph() const { return step->graph(); }
+  const Recipe& recipe() const { return step->recipe; }
   /// The model that the user gave.
-  const Model& source_model() const { return source ? *source : model; }
+  const Model& source_model() const { return *step->source; }
+
   PlacementText text(TensorId tensor, const Placement& placement) const;
   /// These give a pin back as it was written, though an axis of size 1 makes S(0) the same as R.
   PlacementText input_text(int input) const;
   PlacementText output_text(int output) const;
 };
 
-/// A plan with no choices yet, whose step is `source` with `recipe` applied. Throws if the recipe does not
-/// suit the graph.
-Plan blank_plan(Model source, const Recipe& recipe, const Mesh& mesh, const Cluster& cluster);
+/// The planner's answer, as a plan file holds it. Its prices are claims, which verify() checks.
+struct Plan : ShardedStep {
+  std::vector<Instruction> instructions{};
+  Summary summary{};
 
-/// The node of the source graph that one of the step is or repeats. A random op draws as that one does.
-int source_node(const Plan& plan, int node);
+  std::optional<int64_t> memory_limit{};  ///< On Summary::tensor_bytes().
+  bool fits_gpu = false;                  ///< The limit is what the GPU has left after this plan's overheads.
+  std::string strategy{};
+  uint64_t seed = 0;
+  bool is_explicit = false;   ///< Only the graph's own redistribute ops communicate.
+  bool is_narrowed = false;   ///< See PlacementOptions::is_narrowed().
+  bool is_cut_short = false;  ///< A time limit or a signal ended the search early.
+};
 
 }  // namespace dtplan

@@ -11,12 +11,28 @@
 namespace dtplan {
 namespace {
 
+std::string describe(const Graph& graph, const Instruction::Action& action, int index) {
+  const std::string what = std::visit(
+      Overloaded{
+          [&](const Instruction::Op& op) { return graph.describe(op.node); },
+          [&](const Instruction::Redistribution& step) {
+            return fmt::format("{} of '{}'", to_string(step.move.kind), graph.tensors[step.tensor].name);
+          },
+          [&](const Instruction::Output& output) {
+            return fmt::format("output '{}'", graph.outputs[output.index].name);
+          },
+      },
+      action);
+  return fmt::format("step {} ({})", index, what);
+}
+
 class Lowering {
  public:
   explicit Lowering(const Plan& plan)
       : plan_(plan),
         graph_(plan.graph()),
         costs_(plan.mesh, plan.cluster),
+        program_{plan},
         made_(graph_.tensors.size()),
         delivered_(graph_.outputs.size()) {}
 
@@ -24,17 +40,17 @@ class Lowering {
     for (int input = 0; input < count(graph_.inputs); ++input)
       write(graph_.inputs[input].tensor, plan_.inputs[input]);
     for (int index = 0; index < count(plan_.instructions); ++index) {
-      at_place(
-          [&] { return describe_instruction(plan_, index); },
-          [&] {
-            program_.commands.push_back(std::visit([&](const auto& action) { return command_for(action); },
-                                                   plan_.instructions[index].action));
-          });
+      const Instruction::Action& action = plan_.instructions[index].action;
+      Program::Command command =
+          at_place([&] { return describe(graph_, action, index); },
+                   [&] { return std::visit([&](const auto& kind) { return command_for(kind); }, action); });
+      command.action = action;
+      program_.commands.push_back(std::move(command));
     }
     for (int output = 0; output < count(graph_.outputs); ++output) {
       if (!delivered_[output]) throw Rejection("no step hands over output '{}'", graph_.outputs[output].name);
     }
-    add_up(plan_, costs_, program_);
+    add_up(costs_, program_);
     return std::move(program_);
   }
 
@@ -183,20 +199,18 @@ int64_t Program::Command::comm_bytes(const Mesh& mesh) const {
 
 Program lower(const Plan& plan) { return Lowering(plan).run(); }
 
-std::string describe_instruction(const Plan& plan, int index) {
-  const Graph& graph = plan.graph();
-  const std::string what = std::visit(
-      Overloaded{
-          [&](const Instruction::Op& op) { return graph.describe(op.node); },
-          [&](const Instruction::Redistribution& step) {
-            return fmt::format("{} of '{}'", to_string(step.move.kind), graph.tensors[step.tensor].name);
-          },
-          [&](const Instruction::Output& output) {
-            return fmt::format("output '{}'", graph.outputs[output.index].name);
-          },
-      },
-      plan.instructions[index].action);
-  return fmt::format("step {} ({})", index, what);
+void record_program(const Program& program, Nanoseconds lower_bound, Plan& plan) {
+  static_cast<ShardedStep&>(plan) = program;
+  plan.instructions.clear();
+  plan.instructions.reserve(program.commands.size());
+  for (const Program::Command& command : program.commands)
+    plan.instructions.push_back({command.action, command.time(), command.comm_bytes(program.mesh)});
+  plan.summary = program.summary;
+  plan.summary.lower_bound = std::clamp<Nanoseconds>(lower_bound, 0, program.summary.objective);
+}
+
+std::string describe_command(const Program& program, int index) {
+  return describe(program.graph(), program.commands[index].action, index);
 }
 
 }  // namespace dtplan

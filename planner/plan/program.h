@@ -7,8 +7,9 @@
 
 namespace dtplan {
 
-/// A plan with every name resolved and every step priced. Each rank runs the same commands on its own shards.
-struct Program {
+/// A plan with every name resolved and every line priced: all that it takes to simulate or to execute the
+/// step. It is SPMD: each rank runs the same commands on its own shards.
+struct Program : ShardedStep {
   /// A tensor in one placement.
   struct Value {
     TensorId tensor;
@@ -20,8 +21,8 @@ struct Program {
     double total_bytes;      ///< Over all ranks.
     bool is_routed = false;  ///< The data decides what moves, so its bytes are an estimate.
   };
-  /// Parallel to the plan's instructions.
   struct Command {
+    Instruction::Action action = Instruction::Output{};
     std::vector<int> reads;  ///< Values; kNone for a slot that is not read.
     std::vector<int> writes;
     std::vector<int> frees;                      ///< Values that are not needed after this.
@@ -33,23 +34,32 @@ struct Program {
     /// A collective that is sent in one bucket with that of the command before. Its time is what it adds.
     bool joins_bucket = false;
 
+    template <class Kind>
+    const Kind* as() const {
+      return std::get_if<Kind>(&action);
+    }
+    bool is_view() const { return as<Instruction::Op>() != nullptr && as<Instruction::Op>()->is_view; }
     int runs(const Graph& graph) const { return is_once ? 1 : graph.microbatches; }
     Nanoseconds time() const;
     /// The mean that a rank receives, rounded up.
     int64_t comm_bytes(const Mesh& mesh) const;
   };
 
-  std::vector<Value> values;  ///< The graph's inputs come first.
-  std::vector<Command> commands;
+  std::vector<Value> values{};  ///< The graph's inputs come first.
+  std::vector<Command> commands{};
   /// Everything but the lower bound, which only a search can give.
-  Summary summary;
+  Summary summary{};
 };
 
 /// Throws a Rejection that names the instruction if an op's placements are illegal, a move is not the one
 /// step that it claims to be, or an operand or an output was never made.
 Program lower(const Plan& plan);
 
+/// The reverse: writes the program's placements, commands and prices into `plan`, with a lower bound of at
+/// most `lower_bound`.
+void record_program(const Program& program, Nanoseconds lower_bound, Plan& plan);
+
 /// "step 12 (all_gather of 'w')", for messages.
-std::string describe_instruction(const Plan& plan, int index);
+std::string describe_command(const Program& program, int index);
 
 }  // namespace dtplan

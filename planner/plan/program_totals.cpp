@@ -8,18 +8,14 @@
 #include "planner/plan/device_memory.h"
 #include "planner/plan/memory_profile.h"
 #include "planner/plan/timeline.h"
-#include "planner/step/tensor_roles.h"
+#include "planner/step/training_step.h"
 
 namespace dtplan {
 namespace {
 
-const Instruction::Redistribution* move_at(const Plan& plan, int index) {
-  return plan.instructions[index].as<Instruction::Redistribution>();
-}
-
 /// A move or a view is repeated unless only what runs once reads it. Its reader may find another copy in the
 /// same placement, as when an op takes one tensor twice. It then runs as often as if that had read it.
-void mark_once(const Plan& plan, Program& program) {
+void mark_once(Program& program) {
   std::vector<bool> is_read(program.values.size());
   std::vector<bool> is_read_each_time(program.values.size());
   const auto is_next_read_once = [&](int index, const Program::Value& made) {
@@ -34,9 +30,9 @@ void mark_once(const Plan& plan, Program& program) {
   };
   for (int index = count(program.commands) - 1; index >= 0; --index) {
     Program::Command& command = program.commands[index];
-    const auto* op = plan.instructions[index].as<Instruction::Op>();
+    const auto* op = command.as<Instruction::Op>();
     if (op != nullptr && !op->is_view) {
-      command.is_once = plan.graph().nodes[op->node].phase == Phase::update;
+      command.is_once = program.graph().nodes[op->node].phase == Phase::update;
     } else if (std::ranges::any_of(command.writes, [&](int value) { return is_read[value]; })) {
       command.is_once =
           std::ranges::none_of(command.writes, [&](int value) { return is_read_each_time[value]; });
@@ -54,16 +50,16 @@ void mark_once(const Plan& plan, Program& program) {
 }
 
 /// A collective may still be reading its source until compute waits for its result.
-void mark_last_uses(const Plan& plan, Program& program) {
+void mark_last_uses(Program& program) {
   const int never = count(program.commands);
   std::vector<int> awaited(program.values.size(), never);
   std::vector<int> last_use(program.values.size(), kNone);
   for (int index = never - 1; index >= 0; --index) {
     Program::Command& command = program.commands[index];
     command.frees.clear();
-    const auto* op = plan.instructions[index].as<Instruction::Op>();
-    const bool is_async = move_at(plan, index) != nullptr && !command.collectives.empty();
-    int done = is_async || (op != nullptr && op->is_view) ? never : index;
+    const bool is_async =
+        command.as<Instruction::Redistribution>() != nullptr && !command.collectives.empty();
+    int done = is_async || command.is_view() ? never : index;
     for (const int value : command.writes) {
       last_use[value] = std::max(last_use[value], index);
       done = std::min(done, awaited[value]);
@@ -81,23 +77,23 @@ void mark_last_uses(const Plan& plan, Program& program) {
 
 /// Prices the collectives that move weights, gradients and state, with each run of like ones as one bucket
 /// for as long as latency counts. Returns the objective, which knows only a typical bucket.
-Nanoseconds price_in_buckets(const Plan& plan, const CostModel& costs, Program& program) {
+Nanoseconds price_in_buckets(const CostModel& costs, Program& program) {
   Bucket bucket;
   int first = kNone;
   int last = kNone;
-  const std::vector<TensorRole> roles = tensor_roles(plan.graph());
-  const std::vector<bool> is_background = background_tensors(plan.graph(), roles);
-  const CostModel typical = costs.in_buckets_of(typical_bucket(plan.graph()));
+  const std::vector<TensorRole>& roles = program.step->roles;
+  const std::vector<bool>& is_background = program.step->is_background;
+  const CostModel typical = costs.in_buckets_of(program.step->typical_bucket);
   std::vector<int> made_at(program.values.size(), kNone);
   std::array<Nanoseconds, 2> sums{};  // In the foreground, and in the background.
   for (int index = 0; index < count(program.commands); ++index) {
     Program::Command& command = program.commands[index];
-    const Instruction::Redistribution* step = move_at(plan, index);
+    const Instruction::Redistribution* step = command.as<Instruction::Redistribution>();
     Nanoseconds counted = command.time();
     if (step != nullptr && step->move.is_collective() && roles[step->tensor] != TensorRole::activation) {
-      const TensorType& type = plan.graph().tensors[step->tensor].type;
-      const Bucket own{step->move, local_bytes(type, step->from, plan.mesh),
-                       local_bytes(type, step->to, plan.mesh)};
+      const TensorType& type = program.graph().tensors[step->tensor].type;
+      const Bucket own{step->move, local_bytes(type, step->from, program.mesh),
+                       local_bytes(type, step->to, program.mesh)};
       counted = own.time(typical);
       command.joins_bucket = last != kNone && last == index - 1 && bucket.move == own.move &&
                              program.commands[last].is_once == command.is_once &&
@@ -111,33 +107,33 @@ Nanoseconds price_in_buckets(const Plan& plan, const CostModel& costs, Program& 
       last = made_at[command.writes[0]] = index;
     }
     Nanoseconds& sum = sums[step != nullptr && is_background[step->tensor] ? 1 : 0];
-    sum = checked_add(sum, checked_mul(counted, command.runs(plan.graph())));
+    sum = checked_add(sum, checked_mul(counted, command.runs(program.graph())));
   }
-  return checked_add(sums[0], std::llround(plan.background_weight * static_cast<double>(sums[1])));
+  return checked_add(sums[0], std::llround(program.background_weight * static_cast<double>(sums[1])));
 }
 
 }  // namespace
 
-void add_up(const Plan& plan, const CostModel& costs, Program& program) {
-  mark_once(plan, program);
-  mark_last_uses(plan, program);
+void add_up(const CostModel& costs, Program& program) {
+  mark_once(program);
+  mark_last_uses(program);
   Summary summary;
   summary.fallback_ops = program.summary.fallback_ops;
-  summary.objective = price_in_buckets(plan, costs, program);
+  summary.objective = price_in_buckets(costs, program);
   for (const Program::Command& command : program.commands) {
     const auto add = [&](int64_t& sum, int64_t each) {
-      sum = checked_add(sum, checked_mul(each, command.runs(plan.graph())));
+      sum = checked_add(sum, checked_mul(each, command.runs(program.graph())));
     };
     add(summary.compute, command.compute);
     add(summary.comm, command.time() - command.compute);
-    add(summary.comm_bytes, command.comm_bytes(plan.mesh));
+    add(summary.comm_bytes, command.comm_bytes(program.mesh));
     add(summary.collectives, count(command.collectives));
   }
-  summary.step_time = simulate(plan, program).step_time;
-  const MemoryProfile profile = memory_profile(plan, program);
+  summary.step_time = simulate(program).step_time;
+  const MemoryProfile profile = memory_profile(program);
   if (!profile.in_use.empty()) summary.memory = profile.in_use[profile.peak_command];
   summary.peak_memory_bytes = total(summary.memory);
-  summary.overheads = overheads_of(plan, program, summary.peak_memory_bytes);
+  summary.overheads = overheads_of(program, summary.peak_memory_bytes);
   program.summary = summary;
 }
 

@@ -122,12 +122,13 @@ void check_op(const Model& model, const Node& node, const ShardedBody& sharded) 
     throw Rejection("PyTorch's kernel cannot run it on these shards; pin its inputs to R");
 }
 
-void check_boundary(const Plan& plan, TensorId id, const Placement& placement, const std::string& label) {
-  if (!as_plain(placement, plan.graph().tensors[id].type.shape, plan.mesh) ||
+void check_boundary(const Program& program, TensorId id, const Placement& placement,
+                    const std::string& label) {
+  if (!as_plain(placement, program.graph().tensors[id].type.shape, program.mesh) ||
       axes_of_kind(placement, AxisPlacement::partial) != 0) {
     throw Rejection(
         "'{}' is pinned to {}, but PyTorch takes and gives tensors only in R and S(d); change the pin", label,
-        to_string(plan.text(id, placement)));
+        to_string(program.text(id, placement)));
   }
 }
 
@@ -135,7 +136,7 @@ void check_boundary(const Plan& plan, TensorId id, const Placement& placement, c
 
 bool is_plain_call(const Model& model, const Node& node, const ShardedBody& sharded) {
   const Body& body = node.body();
-  if (node.operation->name.ends_with(')')) return false;  // A derived form, which PyTorch does not have.
+  if (node.operation->traits.is_derived()) return false;
   for (int index = 0; index < count(body.equations); ++index) {
     if (depends_on_rank(body, sharded, index)) return false;
   }
@@ -149,26 +150,28 @@ bool pytorch_can_split(const Body& body, const Split& split) {
   return !splits_fused_positions(body, [&](int value) { return split.values[value].made.is_shard(); });
 }
 
-void check_pytorch_can_run(const Plan& plan, const Program& program) {
-  const Graph& graph = plan.graph();
-  if (plan.recipe.optimizer != Optimizer::none)
+void check_pytorch_can_run(const Program& program) {
+  const Graph& graph = program.graph();
+  if (program.recipe().optimizer != Optimizer::none)
     throw Rejection("it holds an optimizer step, which is left to PyTorch; {}", kRemedy);
   for (const Program::Value& value : program.values) {
     if (axes_of_kind(value.placement, AxisPlacement::single) == 0) continue;
     throw Rejection("'{}' is on a submesh, in {}, which PyTorch cannot run; take out the pins to At(i)",
-                    graph.tensors[value.tensor].name, to_string(plan.text(value.tensor, value.placement)));
+                    graph.tensors[value.tensor].name, to_string(program.text(value.tensor, value.placement)));
   }
   for (int input = 0; input < count(graph.inputs); ++input)
-    check_boundary(plan, graph.inputs[input].tensor, plan.inputs[input], graph.label(graph.inputs[input]));
+    check_boundary(program, graph.inputs[input].tensor, program.inputs[input],
+                   graph.label(graph.inputs[input]));
   for (int output = 0; output < count(graph.outputs); ++output)
-    check_boundary(plan, graph.outputs[output].tensor, plan.outputs[output], graph.outputs[output].name);
+    check_boundary(program, graph.outputs[output].tensor, program.outputs[output],
+                   graph.outputs[output].name);
   std::unordered_set<const ShardedBody*> checked;
   for (int index = 0; index < count(program.commands); ++index) {
-    const auto* op = plan.instructions[index].as<Instruction::Op>();
+    const auto* op = program.commands[index].as<Instruction::Op>();
     const ShardedBody* sharded = program.commands[index].sharded.get();
     if (op == nullptr || !checked.insert(sharded).second) continue;
-    at_place([&] { return describe_instruction(plan, index); },
-             [&] { check_op(plan.model, graph.nodes[op->node], *sharded); });
+    at_place([&] { return describe_command(program, index); },
+             [&] { check_op(program.model(), graph.nodes[op->node], *sharded); });
   }
 }
 

@@ -14,6 +14,6 @@ bool is_plain_call(const Model& model, const Node& node, const ShardedBody& shar
 bool pytorch_can_split(const Body& body, const Split& split);
 
 /// Throws a Rejection that names the first tensor or step which PyTorch cannot hold or run.
-void check_pytorch_can_run(const Plan& plan, const Program& program);
+void check_pytorch_can_run(const Program& program);
 
 }  // namespace dtplan

@@ -9,12 +9,11 @@ namespace {
 /// One micro-batch.
 class Simulation {
  public:
-  Simulation(const Plan& plan, const Program& program, bool is_last)
-      : plan_(plan), program_(program), ready_(program.values.size()) {
+  Simulation(const Program& program, bool is_last) : program_(program), ready_(program.values.size()) {
     for (int index = 0, end = 0; index < count(program.commands); index = end) {
       for (end = index + 1; end < count(program.commands) && program.commands[end].joins_bucket;) ++end;
       if (program.commands[index].is_once && !is_last) continue;
-      const bool is_move = plan.instructions[index].as<Instruction::Redistribution>() != nullptr;
+      const bool is_move = program.commands[index].as<Instruction::Redistribution>() != nullptr;
       if (is_move && !program.commands[index].collectives.empty()) {
         issue_bucket(index, end);
       } else {
@@ -45,14 +44,14 @@ class Simulation {
   }
 
   Nanoseconds send(int index, const Program::Collective& collective, Nanoseconds earliest) {
-    const Lane lane = lane_of(collective.move.axes, plan_.mesh, plan_.cluster);
+    const Lane lane = lane_of(collective.move.axes, program_.mesh, program_.cluster);
     const Nanoseconds start = std::max(earliest, free_at(lane));
     spans_.push_back({index, start, start + collective.time, lane});
     return free_at(lane) = start + collective.time;
   }
 
   void issue_bucket(int begin, int end) {
-    Nanoseconds time = std::max(free_at(Lane::compute), issued(plan_.cluster.host.collective_us));
+    Nanoseconds time = std::max(free_at(Lane::compute), issued(program_.cluster.host.collective_us));
     for (int index = begin; index < end; ++index) time = std::max(time, operands_ready(index));
     for (int index = begin; index < end; ++index)
       time = send(index, program_.commands[index].collectives[0], time);
@@ -61,25 +60,24 @@ class Simulation {
 
   void compute(int index) {
     const Program::Command& command = program_.commands[index];
-    if (const auto* op = plan_.instructions[index].as<Instruction::Op>(); op != nullptr && op->is_view) {
+    if (command.is_view()) {
       finish(index, operands_ready(index));
       return;
     }
     Nanoseconds time = std::max(free_at(Lane::compute), operands_ready(index));
     if (command.compute > 0) {
-      time = std::max(time, issued(plan_.cluster.host.op_us));
+      time = std::max(time, issued(program_.cluster.host.op_us));
       const Nanoseconds shared = std::clamp<Nanoseconds>(end() - time, 0, command.compute);
       const Nanoseconds duration =
-          command.compute + std::llround(plan_.cluster.gpu.overlap_slowdown * static_cast<double>(shared));
+          command.compute + std::llround(program_.cluster.gpu.overlap_slowdown * static_cast<double>(shared));
       spans_.push_back({index, time, time + duration, Lane::compute});
       time += duration;
     }
     for (const Program::Collective& collective : command.collectives)
-      time = send(index, collective, std::max(time, issued(plan_.cluster.host.collective_us)));
+      time = send(index, collective, std::max(time, issued(program_.cluster.host.collective_us)));
     finish(index, free_at(Lane::compute) = time);
   }
 
-  const Plan& plan_;
   const Program& program_;
   std::vector<Nanoseconds> ready_;  ///< By value.
   std::array<Nanoseconds, kLanes> free_at_{};
@@ -99,11 +97,11 @@ Lane lane_of(AxisSet axes, const Mesh& mesh, const Cluster& cluster) {
   return domain == 0 || mesh.rank_count() <= domain || domain % span == 0 ? Lane::node : Lane::network;
 }
 
-Timeline simulate(const Plan& plan, const Program& program) {
-  Simulation last(plan, program, true);
+Timeline simulate(const Program& program) {
+  Simulation last(program, true);
   Timeline timeline{last.take_spans(), 0, last.end()};
-  if (const int others = plan.graph().microbatches - 1; others > 0) {
-    timeline.earlier_microbatch = Simulation(plan, program, false).end();
+  if (const int others = program.graph().microbatches - 1; others > 0) {
+    timeline.earlier_microbatch = Simulation(program, false).end();
     timeline.step_time = checked_add(timeline.step_time, checked_mul(timeline.earlier_microbatch, others));
   }
   return timeline;

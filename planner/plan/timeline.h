@@ -33,6 +33,6 @@ struct Timeline {
   Nanoseconds step_time = 0;
 };
 
-Timeline simulate(const Plan& plan, const Program& program);
+Timeline simulate(const Program& program);
 
 }  // namespace dtplan

@@ -11,7 +11,7 @@ namespace {
 
 void check_placements(const Plan& plan, const Program& program) {
   const Graph& graph = plan.graph();
-  const Pins pins(plan.model, plan.mesh);
+  const Pins pins(plan.model(), plan.mesh);
   const auto reject = [&](TensorId tensor, const Placement& placement, const std::string& rule) {
     throw Rejection("'{}' is in {}, but {}", graph.tensors[tensor].name,
                     to_string(plan.text(tensor, placement)), rule);
@@ -52,7 +52,7 @@ void check_placements(const Plan& plan, const Program& program) {
       if (read == kNone || !pins.tensors.contains(program.values[read].tensor)) continue;
       const auto& [tensor, placement] = program.values[read];
       reached_pin[tensor] = reached_pin[tensor] || placement == pins.tensors.at(tensor);
-      if (!reached_pin[tensor] && plan.instructions[index].as<Instruction::Redistribution>() == nullptr) {
+      if (!reached_pin[tensor] && program.commands[index].as<Instruction::Redistribution>() == nullptr) {
         expect(tensor, placement, pins.tensors.at(tensor), "it is pinned to");
       }
     }
@@ -71,7 +71,7 @@ void check_count(std::string_view field, int64_t claimed, int64_t actual) {
 
 void check_prices(const Plan& plan, const Program& program) {
   for (int index = 0; index < count(program.commands); ++index) {
-    at_place([&] { return describe_instruction(plan, index); },
+    at_place([&] { return describe_command(program, index); },
              [&] {
                check_time("time_us", plan.instructions[index].time, program.commands[index].time());
                check_count("comm_bytes", plan.instructions[index].comm_bytes,
@@ -113,7 +113,7 @@ void check_prices(const Plan& plan, const Program& program) {
 Program lower_if_legal(const Plan& plan) {
   Program program = lower(plan);
   check_placements(plan, program);
-  if (plan.is_explicit) check_only_explicit_moves(plan, program);
+  if (plan.is_explicit) check_only_explicit_moves(program);
   return program;
 }
 
@@ -127,14 +127,11 @@ Program verify(const Plan& plan) {
 
 Program reprice(Plan& plan) {
   Program program = lower_if_legal(plan);
-  for (size_t index = 0; index < plan.instructions.size(); ++index) {
-    plan.instructions[index].time = program.commands[index].time();
-    plan.instructions[index].comm_bytes = program.commands[index].comm_bytes(plan.mesh);
-  }
-  const Summary recorded = std::exchange(plan.summary, program.summary);
-  const bool bound_holds = recorded.objective == plan.summary.objective && recorded.lower_bound >= 0 &&
-                           recorded.lower_bound <= recorded.objective;
-  plan.summary.lower_bound = program.summary.lower_bound = bound_holds ? recorded.lower_bound : 0;
+  const Summary& recorded = plan.summary;
+  const bool bound_holds =
+      recorded.objective == program.summary.objective && recorded.lower_bound <= recorded.objective;
+  record_program(program, bound_holds ? recorded.lower_bound : 0, plan);
+  program.summary = plan.summary;
   if (plan.memory_limit && plan.summary.tensor_bytes() > *plan.memory_limit) {
     spdlog::warn("the plan now needs {}, over the limit of {} that it was made for; plan again to keep to it",
                  format_bytes(plan.summary.tensor_bytes()), format_bytes(*plan.memory_limit));

@@ -32,7 +32,6 @@ size_t first_late_use(std::span<const OpOrder::Use> uses) {
 Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
     : space_(space),
       is_explicit_(is_explicit),
-      is_background_(background_tensors(space.graph(), space.roles())),
       access_of_tensor_(space.graph().tensors.size(), kNone),
       input_ports_(space.graph().inputs.size()),
       input_holders_(input_ports_.size()),
@@ -270,9 +269,9 @@ void Formulation::serve(Port holder, Uses uses) {
 void Formulation::add_transfer(Port source, Port target, TensorId tensor, int job) {
   const int reader = nodes_[target.node].op;
   const bool must_be_local =
-      is_explicit_ && (reader == kNone || !is_redistribute(space_.graph().nodes[reader]));
+      is_explicit_ && (reader == kNone || !space_.graph().nodes[reader].is(OpKind::redistribute));
   transfers_.push_back({source, target, tensor, access_id(tensor), job, must_be_local, 0,
-                        runs(space_.op_order().jobs()[job].node), is_background_[tensor]});
+                        runs(space_.op_order().jobs()[job].node), space_.step().is_background[tensor]});
 }
 
 void Formulation::add_holding(Port port, TensorId tensor, int begin, int end) {

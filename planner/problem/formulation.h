@@ -130,7 +130,6 @@ class Formulation {
   SearchSpace& space_;
   bool is_explicit_;
   double background_weight_ = 1;
-  std::vector<bool> is_background_;
   std::vector<ChoiceNode> nodes_;
   std::vector<Transfer> transfers_;
   std::vector<Holding> holdings_;

@@ -74,12 +74,10 @@ class InstructionWriter {
 
 }  // namespace
 
-void read_back(const Formulation& formulation, const solver::Choice& choice, Plan& plan) {
+Plan read_back(const Formulation& formulation, const solver::Choice& choice, const ShardedStep& setting) {
   const SearchSpace& space = formulation.space();
   const Graph& graph = space.graph();
-  plan.inputs.clear();
-  plan.outputs.clear();
-  plan.instructions.clear();
+  Plan plan{setting};
   for (int input = 0; input < count(graph.inputs); ++input) {
     plan.inputs.push_back(space.routes(graph.inputs[input].tensor)
                               .placement(formulation.state(formulation.input_port(input), choice)));
@@ -90,6 +88,7 @@ void read_back(const Formulation& formulation, const solver::Choice& choice, Pla
   }
   InstructionWriter writer(formulation, choice, plan.instructions);
   for (int job = 0; job < count(space.op_order().jobs()); ++job) writer.write_job(job);
+  return plan;
 }
 
 }  // namespace dtplan

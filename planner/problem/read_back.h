@@ -5,7 +5,7 @@
 
 namespace dtplan {
 
-/// Fills in the plan's placements and instructions with the very moves that `choice` was charged for.
-void read_back(const Formulation& formulation, const solver::Choice& choice, Plan& plan);
+/// The plan of `setting` that makes the very moves that `choice` was charged for. It has no prices yet.
+Plan read_back(const Formulation& formulation, const solver::Choice& choice, const ShardedStep& setting);
 
 }  // namespace dtplan

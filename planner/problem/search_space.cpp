@@ -9,18 +9,18 @@
 
 namespace dtplan {
 
-SearchSpace::SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads,
+SearchSpace::SearchSpace(const TrainingStep& step, const Pins& pins, const CostModel& costs, int threads,
                          SplitFilter allows, AxisGroups groups)
-    : graph_(graph),
+    : step_(step),
+      graph_(step.graph()),
       pins_(pins),
       costs_(costs),
-      bucketed_costs_(costs.in_buckets_of(typical_bucket(graph))),
-      roles_(tensor_roles(graph)),
-      op_order_(graph, pins),
-      catalog_(graph, allows),
-      options_(graph, pins, costs.mesh(), op_order_, catalog_, std::move(groups)),
-      routes_ids_(graph.tensors.size(), kNone),
-      strategies_ids_(graph.nodes.size(), kNone) {
+      bucketed_costs_(costs.in_buckets_of(step.typical_bucket)),
+      op_order_(graph_, pins),
+      catalog_(graph_, allows),
+      options_(graph_, pins, costs.mesh(), op_order_, catalog_, std::move(groups)),
+      routes_ids_(graph_.tensors.size(), kNone),
+      strategies_ids_(graph_.nodes.size(), kNone) {
   build_route_tables(threads);
   build_strategy_sets(threads);
 }
@@ -29,7 +29,7 @@ void SearchSpace::build_route_tables(int threads) {
   std::vector<TensorId> examples;
   HashMap<std::vector<double>, int> ids;
   std::vector<double> key;
-  const auto is_bucketed = [&](TensorId tensor) { return roles_[tensor] != TensorRole::activation; };
+  const auto is_bucketed = [&](TensorId tensor) { return step_.roles[tensor] != TensorRole::activation; };
   const auto need = [&](TensorId tensor) {
     if (routes_ids_[tensor] != kNone) return;
     const TensorType& type = graph_.tensors[tensor].type;

@@ -5,7 +5,7 @@
 
 #include "planner/cost/route_table.h"
 #include "planner/problem/placement_options.h"
-#include "planner/step/tensor_roles.h"
+#include "planner/step/training_step.h"
 
 namespace dtplan {
 
@@ -24,13 +24,14 @@ struct StrategySet {
 class SearchSpace {
  public:
   /// The arguments must outlive this.
-  SearchSpace(const Graph& graph, const Pins& pins, const CostModel& costs, int threads,
+  SearchSpace(const TrainingStep& step, const Pins& pins, const CostModel& costs, int threads,
               SplitFilter allows = nullptr, AxisGroups groups = {});
 
+  const TrainingStep& step() const { return step_; }
   const Graph& graph() const { return graph_; }
   const Pins& pins() const { return pins_; }
   const Mesh& mesh() const { return costs_.mesh(); }
-  const std::vector<TensorRole>& roles() const { return roles_; }
+  const std::vector<TensorRole>& roles() const { return step_.roles; }
   const OpOrder& op_order() const { return op_order_; }
   SplitCatalog& catalog() { return catalog_; }
   const SplitCatalog& catalog() const { return catalog_; }
@@ -53,11 +54,11 @@ class SearchSpace {
 
   StrategySet strategies_of(int node) const;
 
+  const TrainingStep& step_;
   const Graph& graph_;
   const Pins& pins_;
   const CostModel& costs_;
   CostModel bucketed_costs_;
-  std::vector<TensorRole> roles_;
   OpOrder op_order_;
   SplitCatalog catalog_;
   PlacementOptions options_;

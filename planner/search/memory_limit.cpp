@@ -24,8 +24,8 @@ std::optional<OutsideState> outside_state(const Graph& graph, const Mesh& mesh, 
   // torch.optim.AdamW keeps two tensors like each parameter, whatever the strategy.
   if (options.is_for_pytorch) return OutsideState{false};
   OutsideState state{options.recipes.is_mixed};
-  if (std::ranges::count(layout_names(), options.strategy) > 0) {
-    const Layout layout = layout_named(options.strategy, mesh);
+  if (find_preset(options.strategy) != nullptr) {
+    const PresetAxes layout = preset_named(options.strategy).on(mesh);
     state.split_axes = layout.state_axes & ~layout.sharding_axes;
   }
   return state;

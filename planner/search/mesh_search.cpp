@@ -31,13 +31,13 @@ std::vector<int> proper_divisors(int number) {
   return divisors;
 }
 
-RankedMesh ranked(const Plan& plan, const Summary& summary, std::optional<int64_t> memory_limit) {
-  return {plan.mesh, plan.recipe, summary,
+RankedMesh ranked(const ShardedStep& plan, const Summary& summary, std::optional<int64_t> memory_limit) {
+  return {plan.mesh, plan.recipe(), summary,
           throughput(plan.source_model().graph, summary.step_time, plan.mesh, plan.cluster), memory_limit};
 }
 
 RankedMesh ranked(const StepPlanner& planner) {
-  return ranked(planner.plan(), planner.summary(), planner.memory_limit());
+  return ranked(planner.setting(), planner.summary(), planner.memory_limit());
 }
 
 class MeshSearch {
@@ -53,9 +53,8 @@ class MeshSearch {
     serial_.on_progress = nullptr;
     const int domain = options.cluster.levels.front().gpus;
     domain_ = domain == 0 ? search.gpus : domain;
-    const std::string& strategy = options.strategy;
-    const bool is_layout = std::ranges::count(layout_names(), strategy) > 0;
-    wanted_axes_ = is_layout ? axes_needed(strategy) : kNone;
+    const Preset* preset = find_preset(options.strategy);
+    wanted_axes_ = preset != nullptr ? preset->axes_needed() : kNone;
   }
 
   MeshRanking run() {
@@ -104,7 +103,7 @@ class MeshSearch {
                              [&](int inner) { return std::max(inner, domain_) / std::min(inner, domain_); });
     std::vector<Mesh> meshes;
     for (const int inner : inners) meshes.push_back(mesh_of({search_.gpus / inner, inner}));
-    if (wanted_axes_ != 2 || options_.strategy == "tp" || meshes.empty())
+    if (wanted_axes_ != 2 || preset_named(options_.strategy).is_pure_tp() || meshes.empty())
       meshes.insert(meshes.begin() + std::min(1, count(meshes)), mesh_of({search_.gpus}));
     return meshes;
   }
@@ -249,7 +248,12 @@ MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSea
   if (!model.tensor_pins.empty() || !model.output_pins.empty())
     throw InputError("a pinned placement holds for one mesh only; take the pins out, or use 'dtplan plan'");
   model.mesh.reset();
-  return MeshSearch(std::move(model), options, search).run();
+  MeshRanking ranking = MeshSearch(model, options, search).run();
+  // As from make_plan(), the plan's graph names its mesh.
+  auto& [plan, program] = ranking.best;
+  model.mesh = plan.mesh;
+  plan.step = program.step = make_step(std::move(model), plan.recipe());
+  return ranking;
 }
 
 }  // namespace dtplan

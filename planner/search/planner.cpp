@@ -22,7 +22,7 @@ AxisSet working_axes(const Mesh& mesh) {
 }
 
 /// The axes that have one job in a hand-written layout.
-AxisGroups groups_by_job(const Layout& layout, AxisSet working) {
+AxisGroups groups_by_job(const PresetAxes& layout, AxisSet working) {
   std::map<std::array<bool, 4>, AxisSet> jobs;
   for (AxisSet rest = working; rest != 0; rest &= rest - 1) {
     const int axis = std::countr_zero(rest);
@@ -41,8 +41,8 @@ std::vector<AxisGroups> coarse_views(const Mesh& mesh, int64_t batch, const Plan
   const AxisSet working = working_axes(mesh);
   const int axes = std::popcount(working);
   if (axes <= 2 || options.is_explicit) return {};
-  if (std::ranges::count(layout_names(), options.strategy) > 0) {
-    const AxisGroups groups = groups_by_job(layout_named(options.strategy, mesh), working);
+  if (find_preset(options.strategy) != nullptr) {
+    const AxisGroups groups = groups_by_job(preset_named(options.strategy).on(mesh), working);
     return count(groups) < axes ? std::vector<AxisGroups>{groups} : std::vector<AxisGroups>{};
   }
   AxisSet outer = working & ~std::bit_floor(working);

@@ -24,7 +24,7 @@ constexpr double kStepTie = 0.005;
 struct PlanOptions {
   Cluster cluster = cluster_presets().front();
   std::optional<int64_t> memory_limit{};  ///< On a rank's tensors, in bytes.
-  std::string strategy = "auto";          ///< "auto", "eager", "random", or one of layout_names().
+  std::string strategy = "auto";          ///< "auto", "eager", "random", or one of presets().
   uint64_t seed = 0;
   int threads = 1;
   std::optional<double> time_limit_s{};

@@ -201,7 +201,7 @@ std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
   const std::string doing = fmt::format("planning {} on {}", describe(recipe), to_string(mesh_));
   spdlog::debug("{}", doing);
   if (options_.on_progress) options_.on_progress(doing);
-  auto planner = std::make_unique<StepPlanner>(steps_.blank(recipe, mesh_), options_, terms_.groups);
+  auto planner = std::make_unique<StepPlanner>(steps_.step(recipe), mesh_, options_, terms_.groups);
   const int level = steps_.level_of(recipe);
   const double in_one_part =
       static_cast<double>(planner->least_compute()) / splitting_cost(recipe.microbatches) -
@@ -346,10 +346,10 @@ PlannedProgram RecipeSearch::finish_as_draft(const RecipeSearch& full) {
   is_cut_short_ = true;
   PlannedProgram planned = finish();
   Plan& plan = planned.plan;
-  const bool is_bounded = full.best_ && full.best_->recipe() == plan.recipe;
+  const bool is_bounded = full.best_ && full.best_->recipe() == plan.recipe();
   const double bound = is_bounded ? full.best_->lower_bound(plan.memory_limit) : 0;
   plan.summary.lower_bound = std::min<Nanoseconds>(std::llround(bound), plan.summary.objective);
-  plan.is_narrowed = is_bounded && full.best_->plan().is_narrowed;
+  plan.is_narrowed = is_bounded && full.best_->is_narrowed();
   return planned;
 }
 

@@ -50,17 +50,17 @@ Shortlists states_for(const Formulation& formulation, const std::string& strateg
   if (strategy == "eager") return only(eager_choice(formulation));
   if (strategy == "random") return only(random_choice(formulation, seed));
   return allowed_states(formulation, WeightRoles(formulation.space()),
-                        layout_named(strategy, formulation.space().mesh()));
+                        preset_named(strategy).on(formulation.space().mesh()));
 }
 
-std::vector<Shortlists> states_of_layouts(const Formulation& formulation, double memory_limit) {
+std::vector<Shortlists> states_of_presets(const Formulation& formulation, double memory_limit) {
   const WeightRoles roles(formulation.space());
   const Graph& graph = formulation.space().graph();
   const bool has_updates = !graph.nodes.empty() && graph.nodes.back().phase == Phase::update;
-  std::vector<Layout> layouts;
+  std::vector<PresetAxes> layouts;
   std::vector<Shortlists> states;
-  for (const std::string& name : layout_names()) {
-    Layout layout = layout_named(name, formulation.space().mesh());
+  for (const Preset& preset : presets()) {
+    PresetAxes layout = preset.on(formulation.space().mesh());
     if (!has_updates) layout.state_axes = layout.gradient_axes = layout.sharding_axes;
     if (std::ranges::count(layouts, layout) > 0) continue;
     layouts.push_back(layout);
@@ -84,7 +84,7 @@ Shortlists states_near(const Formulation& formulation, const Shortlists& found, 
   const WeightRoles roles(formulation.space());
   for (const char* name : {"fsdp", "fsdp+tp"}) {
     const Shortlists sharded =
-        allowed_states(formulation, roles, layout_named(name, formulation.space().mesh()));
+        allowed_states(formulation, roles, preset_named(name).on(formulation.space().mesh()));
     for (size_t node = 0; node < lists.size(); ++node) {
       if (count(sharded[node]) > kFewStates) continue;
       for (const int state : sharded[node]) add_state(lists[node], state);

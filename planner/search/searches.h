@@ -12,7 +12,7 @@ ShortlistSolution solve_freely(const Formulation& formulation, const solver::Sol
 /// The states that a strategy other than "auto" leaves: for "eager" and "random", one a node.
 Shortlists states_for(const Formulation& formulation, const std::string& strategy, uint64_t seed);
 /// Those of each hand-written layout that differs from the others on this mesh, and whose inputs alone fit.
-std::vector<Shortlists> states_of_layouts(const Formulation& formulation, double memory_limit);
+std::vector<Shortlists> states_of_presets(const Formulation& formulation, double memory_limit);
 
 /// `lists`, and the states of `choice` too.
 Shortlists with_states(Shortlists lists, const solver::Choice& choice);

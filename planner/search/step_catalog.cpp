@@ -9,17 +9,17 @@
 #include "planner/step/passes/dead_code.h"
 #include "planner/step/passes/microbatches.h"
 #include "planner/step/passes/structure.h"
-#include "planner/step/tensor_roles.h"
 #include "planner/step/training_step.h"
 
 namespace dtplan {
 namespace {
 
-StepSize measure(const Graph& graph, const Cluster& cluster) {
+StepSize measure(const TrainingStep& step, const Cluster& cluster) {
+  const Graph& graph = step.graph();
   const CostModel costs(Mesh({{"rank", 1}}), cluster);
   const std::vector<bool> live = live_nodes(graph);
-  const std::vector<TensorId> roots = storage_roots(graph);
-  const std::vector<TensorRole> roles = tensor_roles(graph);
+  const std::vector<TensorId>& roots = step.roots;
+  const std::vector<TensorRole>& roles = step.roles;
   StepSize size;
   std::unordered_map<const Operation*, Nanoseconds> times;
   std::vector<int> last_use(graph.tensors.size(), kNone);
@@ -57,19 +57,14 @@ StepSize measure(const Graph& graph, const Cluster& cluster) {
   return size;
 }
 
-std::shared_ptr<const Model> with_phases(Model model) {
-  mark_phases(model.graph);
-  return std::make_shared<const Model>(std::move(model));
-}
-
 }  // namespace
 
 StepCatalog::StepCatalog(Model source, const RecipeOptions& options, Cluster cluster)
-    : source_(with_phases(std::move(source))),
+    : plain_(make_step(std::move(source))),
       options_(options),
       cluster_(std::move(cluster)),
       levels_{options.recompute.value_or(Recompute::none)} {
-  if (!options.recompute && has_gradients(source_->graph))
+  if (!options.recompute && has_gradients(plain_->graph()))
     levels_ = {Recompute::none, Recompute::pointwise, Recompute::selective, Recompute::full};
   if (levels_[0] != Recompute::none && blocks() == 0)
     spdlog::warn("nothing is recomputed: that takes a backward pass, and two or more layers");
@@ -82,7 +77,7 @@ int StepCatalog::level_of(const Recipe& recipe) const {
 
 int StepCatalog::blocks() {
   const std::scoped_lock lock(mutex_);
-  if (!blocks_) blocks_ = has_gradients(source_->graph) ? find_blocks(source_->graph).count : 0;
+  if (!blocks_) blocks_ = has_gradients(source()) ? find_blocks(source()).count : 0;
   return *blocks_;
 }
 
@@ -98,18 +93,16 @@ Recipe StepCatalog::recipe(int level, int microbatches) {
 
 const StepSize& StepCatalog::size(int level) {
   const std::scoped_lock lock(mutex_);
-  return memoized(sizes_, level, [&] { return measure(step(recipe(level, 1))->graph, cluster_); });
+  return memoized(sizes_, level, [&] { return measure(*step(recipe(level, 1)), cluster_); });
 }
 
-int64_t StepCatalog::divisible_batch() const {
-  return has_gradients(source_->graph) ? batch_size(source_->graph) : 1;
-}
+int64_t StepCatalog::divisible_batch() const { return has_gradients(source()) ? batch_size(source()) : 1; }
 
 bool StepCatalog::can_split(int microbatches) {
   const std::scoped_lock lock(mutex_);
   return memoized(splits_, microbatches, [&] {
     try {
-      one_microbatch(*source_, microbatches);
+      one_microbatch(*plain_->source, microbatches);
       return true;
     } catch (const InputError& error) {
       spdlog::debug("{}", error.what());
@@ -118,25 +111,18 @@ bool StepCatalog::can_split(int microbatches) {
   });
 }
 
-std::shared_ptr<const Model> StepCatalog::step(const Recipe& recipe) {
+StepPtr StepCatalog::step(const Recipe& recipe) {
   constexpr size_t kMaxKept = 8;
-  if (recipe.is_plain()) return source_;
+  if (recipe.is_plain()) return plain_;
   {
     const std::scoped_lock lock(mutex_);
-    const auto known = std::ranges::find(steps_, recipe, &decltype(steps_)::value_type::first);
-    if (known != steps_.end()) return known->second;
+    const auto known = std::ranges::find(steps_, recipe, &TrainingStep::recipe);
+    if (known != steps_.end()) return *known;
   }
-  auto made = std::make_shared<const Model>(apply_recipe(*source_, recipe));
+  StepPtr made = with_recipe(plain_, recipe);
   const std::scoped_lock lock(mutex_);
   if (steps_.size() == kMaxKept) steps_.erase(steps_.begin());
-  return steps_.emplace_back(recipe, std::move(made)).second;
-}
-
-Plan StepCatalog::blank(const Recipe& recipe, const Mesh& mesh) {
-  Plan plan{*step(recipe), mesh, cluster_};
-  plan.recipe = recipe;
-  if (!recipe.is_plain()) plan.source = source_;
-  return plan;
+  return steps_.emplace_back(std::move(made));
 }
 
 }  // namespace dtplan

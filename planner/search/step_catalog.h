@@ -26,7 +26,7 @@ class StepCatalog {
  public:
   StepCatalog(Model source, const RecipeOptions& options, Cluster cluster);
 
-  const Graph& source() const { return source_->graph; }
+  const Graph& source() const { return plain_->graph(); }
 
   /// The levels of recomputation are numbered from the one that computes least.
   int level_count() const { return count(levels_); }
@@ -39,14 +39,11 @@ class StepCatalog {
   int64_t divisible_batch() const;
   bool can_split(int microbatches);
 
-  /// See blank_plan().
-  Plan blank(const Recipe& recipe, const Mesh& mesh);
+  /// The last few are kept.
+  StepPtr step(const Recipe& recipe);
 
  private:
-  /// The last few are kept.
-  std::shared_ptr<const Model> step(const Recipe& recipe);
-
-  std::shared_ptr<const Model> source_;
+  StepPtr plain_;
   RecipeOptions options_;
   Cluster cluster_;
   std::vector<Recompute> levels_;
@@ -54,7 +51,7 @@ class StepCatalog {
   std::optional<int> blocks_;
   std::map<int, bool> splits_;
   std::map<int, StepSize> sizes_;
-  std::vector<std::pair<Recipe, std::shared_ptr<const Model>>> steps_;
+  std::vector<StepPtr> steps_;
 };
 
 }  // namespace dtplan

@@ -30,16 +30,6 @@ double rounded_weight(double weight) {
   return std::clamp(std::round(weight / kWeightStep) * kWeightStep, kWeightStep, 1.0);
 }
 
-Plan with_options(Plan plan, const PlanOptions& options) {
-  plan.model.mesh = plan.mesh;
-  plan.fits_gpu = options.fits_gpu;
-  plan.outside_state = outside_state(plan.graph(), plan.mesh, options);
-  plan.strategy = options.strategy;
-  plan.seed = options.seed;
-  plan.is_explicit = options.is_explicit;
-  return plan;
-}
-
 double as_limit(std::optional<int64_t> bytes) {
   return bytes ? static_cast<double>(*bytes) : solver::kUnlimited;
 }
@@ -51,11 +41,10 @@ bool is_tight(const Solution& solution, double limit) {
 
 /// No plan does without an unasked collective. Going op by op finds the op that needs one, where the cheapest
 /// plan might communicate earlier.
-void blame_unasked_move(const Formulation& formulation, const solver::Choice& cheapest, Plan& plan) {
-  for (const solver::Choice& choice : {eager_choice(formulation, cheapest), cheapest}) {
-    read_back(formulation, choice, plan);
-    check_only_explicit_moves(plan, lower(plan));
-  }
+void blame_unasked_move(const Formulation& formulation, const solver::Choice& cheapest,
+                        const ShardedStep& setting) {
+  for (const solver::Choice& choice : {eager_choice(formulation, cheapest), cheapest})
+    check_only_explicit_moves(lower(read_back(formulation, choice, setting)));
 }
 
 void warn_of_fallbacks(const Graph& graph, const OpOrder& op_order) {
@@ -74,16 +63,16 @@ void warn_of_fallbacks(const Graph& graph, const OpOrder& op_order) {
 
 }  // namespace
 
-StepPlanner::StepPlanner(Plan blank, const PlanOptions& options, AxisGroups groups)
-    : plan_(with_options(std::move(blank), options)),
+StepPlanner::StepPlanner(StepPtr step, const Mesh& mesh, const PlanOptions& options, AxisGroups groups)
+    : setting_{std::move(step), mesh, options.cluster},
       options_(options),
-      pins_(plan_.model, plan_.mesh),
-      costs_(plan_.mesh, plan_.cluster),
-      space_(plan_.graph(), pins_, costs_, options.threads,
+      pins_(setting_.model(), setting_.mesh),
+      costs_(setting_.mesh, setting_.cluster),
+      space_(*setting_.step, pins_, costs_, options.threads,
              options.is_for_pytorch ? pytorch_can_split : nullptr, std::move(groups)),
       formulation_(space_, options.is_explicit, options.threads) {
-  plan_.is_narrowed = space_.is_narrowed();
-  if (plan_.outside_state) formulation_.reserve(*plan_.outside_state);
+  setting_.outside_state = outside_state(setting_.graph(), mesh, options);
+  if (setting_.outside_state) formulation_.reserve(*setting_.outside_state);
   HashMap<int, Nanoseconds> fastest;
   for (const OpOrder::Job& job : space_.op_order().jobs()) {
     if (job.node == kNone) continue;
@@ -91,25 +80,25 @@ StepPlanner::StepPlanner(Plan blank, const PlanOptions& options, AxisGroups grou
                         return std::ranges::min(space_.strategies(job.node).times);
                       });
   }
-  plan_.background_weight = background_weight();
-  formulation_.set_background_weight(plan_.background_weight);
+  setting_.background_weight = background_weight();
+  formulation_.set_background_weight(setting_.background_weight);
 }
 
 /// It depends on the problem alone, so that every strategy's objective is on one scale. A move that is hidden
 /// costs only the compute that it slows, and those that find no compute to hide behind cost all their time.
 double StepPlanner::background_weight() const {
   constexpr double kPassesOverWeights = 1.5;  // Two gathers and a reduction, against an all-reduce.
-  const Graph& graph = plan_.graph();
+  const Graph& graph = setting_.graph();
   int64_t bytes = 0;
   for (const GraphInput& input : graph.inputs) {
     if (input.kind == InputKind::parameter)
       bytes = checked_add(bytes, graph.tensors[input.tensor].type.bytes());
   }
-  if (plan_.is_explicit || plan_.mesh.rank_count() == 1) return 1;
-  const Move reduction{MoveKind::all_reduce, axis_bit(plan_.mesh.axis_count()) - 1};
+  if (options_.is_explicit || setting_.mesh.rank_count() == 1) return 1;
+  const Move reduction{MoveKind::all_reduce, axis_bit(setting_.mesh.axis_count()) - 1};
   const double traffic = kPassesOverWeights * static_cast<double>(costs_.move_time(reduction, bytes, bytes));
   const double room = kHidingShare * static_cast<double>(least_compute_) / graph.microbatches;
-  return rounded_weight(1 - (1 - plan_.cluster.gpu.overlap_slowdown) * std::min(1.0, room / traffic));
+  return rounded_weight(1 - (1 - setting_.cluster.gpu.overlap_slowdown) * std::min(1.0, room / traffic));
 }
 
 ShortlistSolution StepPlanner::solve(const Shortlists* allowed, const SolveOptions& options) {
@@ -122,10 +111,9 @@ ShortlistSolution StepPlanner::solve(const Shortlists* allowed, const SolveOptio
 }
 
 StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
-  if (plan_.is_explicit && solution.cost >= Formulation::kUnaskedCollective)
-    blame_unasked_move(formulation_, solution.choice, plan_);
-  read_back(formulation_, solution.choice, plan_);
-  Program program = lower(plan_);
+  if (options_.is_explicit && solution.cost >= Formulation::kUnaskedCollective)
+    blame_unasked_move(formulation_, solution.choice, setting_);
+  Program program = lower(read_back(formulation_, solution.choice, setting_));
   // The search and the lowering count by separate routes, so each checks the other.
   constexpr double kRounding = 1e-12;
   const Summary& summary = program.summary;
@@ -135,23 +123,17 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
         fmt::format("the search priced {} ns and {} bytes, but the plan comes to {} ns and {} bytes",
                     solution.cost, solution.peak, summary.objective, summary.peak_memory_bytes));
   }
-  plan_.memory_limit = tensor_limit(options_, summary.overhead(Overhead::nccl));
+  const std::optional<int64_t> limit = tensor_limit(options_, summary.overhead(Overhead::nccl));
   // A plan that does not fit is only a guide to others, and shows what they might do with room to prefetch.
-  const std::optional<int64_t> limit = plan_.memory_limit;
-  if (limit && summary.tensor_bytes() > *limit) plan_.memory_limit = std::nullopt;
-  if (!plan_.is_explicit && plan_.strategy != "eager") overlap_communication(plan_, costs_, program);
+  const bool is_over = limit && summary.tensor_bytes() > *limit;
+  if (!options_.is_explicit && options_.strategy != "eager")
+    program = overlap_communication(std::move(program), costs_, is_over ? std::nullopt : limit);
   spdlog::debug("objective {}, step {}, compute {}, communication {}, tensors {}, NCCL {}",
                 format_time(summary.objective), format_time(summary.step_time), format_time(summary.compute),
                 format_time(summary.comm), format_bytes(summary.tensor_bytes()),
                 format_bytes(summary.overhead(Overhead::nccl)));
   if (leaders_.empty()) leaders_ = like_layers(formulation_, allowed_);
-  return {solution,
-          std::move(plan_.inputs),
-          std::move(plan_.outputs),
-          std::move(plan_.instructions),
-          std::move(program),
-          limit,
-          likeness_of(solution.choice, leaders_, formulation_)};
+  return {solution, std::move(program), limit, likeness_of(solution.choice, leaders_, formulation_)};
 }
 
 void StepPlanner::offer(Candidate candidate) {
@@ -261,11 +243,12 @@ void StepPlanner::add_room(const Candidate& tight, const Shortlists* allowed, So
 
 /// The free search is not exact, and does not see the simulation, so the hand-written layouts get their
 /// chance to beat it. Each stops as soon as its bound shows that it cannot.
-void StepPlanner::try_layouts(SolveOptions options) {
+void StepPlanner::try_presets(SolveOptions options) {
   if (fits()) {
     // A step takes about as long as its objective would be if every background move were hidden.
     constexpr double kMargin = 1.002;
-    const double overcounted = plan_.background_weight - rounded_weight(plan_.cluster.gpu.overlap_slowdown);
+    const double overcounted =
+        setting_.background_weight - rounded_weight(setting_.cluster.gpu.overlap_slowdown);
     const auto time = static_cast<double>(summary().step_time);
     options.cutoff = kMargin * std::max(time / (1 + kStepTie), ties_.front().solution.cost) +
                      std::max(0.0, overcounted) * static_cast<double>(summary().comm);
@@ -278,7 +261,7 @@ void StepPlanner::try_layouts(SolveOptions options) {
   // A layout opens few communicators, so it may have more room than the free search expected.
   options.memory_limit = as_limit(tensor_limit(options_, 0));
   const std::vector<Shortlists> layouts =
-      states_of_layouts(formulation_, fits() ? options.memory_limit : solver::kUnlimited);
+      states_of_presets(formulation_, fits() ? options.memory_limit : solver::kUnlimited);
   std::vector<Solution> solutions(layouts.size());
   SolveOptions serial = options;
   serial.effort.threads = 1;
@@ -299,9 +282,9 @@ void StepPlanner::try_layouts(SolveOptions options) {
 }
 
 void StepPlanner::search(SolveOptions options, std::optional<Nanoseconds> to_beat) {
-  if (!is_free()) allowed_ = states_for(formulation_, plan_.strategy, plan_.seed);
+  if (!is_free()) allowed_ = states_for(formulation_, options_.strategy, options_.seed);
   const double most = as_limit(tensor_limit(options_, 0));
-  options.memory_limit = searched_limit_ = as_limit(expected_limit(options_, plan_.mesh));
+  options.memory_limit = searched_limit_ = as_limit(expected_limit(options_, setting_.mesh));
   if (is_searched()) {
     found_ = solve(is_free() ? nullptr : &allowed_, options);
     if (!found_.solution.fits && found_.solution.peak <= most) {
@@ -343,7 +326,7 @@ void StepPlanner::refine(SolveOptions options) {
   if (fits() && is_searched())
     add_room(*std::ranges::min_element(ties_, {}, &Candidate::time), is_free() ? nullptr : &allowed_,
              options);
-  if (is_free()) try_layouts(options);
+  if (is_free()) try_presets(options);
 }
 
 void StepPlanner::improve(SolveOptions options) {
@@ -360,29 +343,29 @@ double StepPlanner::lower_bound(std::optional<int64_t> limit) const {
 }
 
 void StepPlanner::reject() {
-  const std::string plans = is_free() ? "plan" : plan_.strategy + " plan";
+  const std::string plans = is_free() ? "plan" : options_.strategy + " plan";
   const std::string least = fmt::format("{} ({} bytes)", format_bytes(least_memory_), least_memory_);
-  const char* const of_state = plan_.outside_state ? " with AdamW's state" : "";
+  const char* const of_state = setting_.outside_state ? " with AdamW's state" : "";
   if (!options_.fits_gpu) {
-    throw Rejection(
-        "no {} fits in {} a rank on {}. The least memory that one needs{} is {}: give --memory {}, more "
-        "GPUs, "
-        "or a smaller batch",
-        plans, format_bytes(options_.memory_limit.value_or(0)), to_string(plan_.mesh), of_state, least,
-        format_bytes_as_flag(least_memory_));
+    throw OutOfMemory(least_memory_,
+                      "no {} fits in {} a rank on {}. The least memory that one needs{} is {}: give --memory "
+                      "{}, more GPUs, or a smaller batch",
+                      plans, format_bytes(options_.memory_limit.value_or(0)), to_string(setting_.mesh),
+                      of_state, least, format_bytes_as_flag(least_memory_));
   }
-  throw Rejection(
+  throw OutOfMemory(
+      least_memory_,
       "no {} fits in the {} of {} on {}, of which CUDA, NCCL and the allocator leave about {} for tensors. "
-      "The "
-      "least memory that one needs{} is {}: give more GPUs or a smaller batch, or --memory {} to plan it "
+      "The least memory that one needs{} is {}: give more GPUs or a smaller batch, or --memory {} to plan it "
       "anyway",
-      plans, format_bytes(plan_.cluster.gpu.memory_bytes), plan_.cluster.gpu.name, to_string(plan_.mesh),
-      format_bytes(std::min(expected_limit(options_, plan_.mesh).value_or(0), least_memory_)), of_state,
+      plans, format_bytes(setting_.cluster.gpu.memory_bytes), setting_.cluster.gpu.name,
+      to_string(setting_.mesh),
+      format_bytes(std::min(expected_limit(options_, setting_.mesh).value_or(0), least_memory_)), of_state,
       least, format_bytes_as_flag(least_memory_));
 }
 
 PlannedProgram StepPlanner::finish() {
-  warn_of_fallbacks(plan_.graph(), space_.op_order());
+  warn_of_fallbacks(setting_.graph(), space_.op_order());
   if (options_.on_problem) {
     const Shortlists lists = is_free() && fits()
                                  ? with_states(found_.shortlists, ties_.front().solution.choice)
@@ -404,20 +387,18 @@ PlannedProgram StepPlanner::adopt(Solution solution) {
 PlannedProgram StepPlanner::take_best() {
   if (!fits()) reject();
   Candidate& best = ties_.front();
-  Program& program = best.program;
-  plan_.memory_limit = best.memory_limit;
-  plan_.inputs = std::move(best.inputs);
-  plan_.outputs = std::move(best.outputs);
-  plan_.instructions = std::move(best.instructions);
-  if (options_.is_for_pytorch) check_pytorch_can_run(plan_, program);
-  for (size_t index = 0; index < plan_.instructions.size(); ++index) {
-    plan_.instructions[index].time = program.commands[index].time();
-    plan_.instructions[index].comm_bytes = program.commands[index].comm_bytes(plan_.mesh);
-  }
-  plan_.summary = program.summary;
-  plan_.summary.lower_bound =
-      std::clamp<Nanoseconds>(std::llround(lower_bound(best.memory_limit)), 0, plan_.summary.objective);
-  return {std::move(plan_), std::move(program)};
+  if (options_.is_for_pytorch) check_pytorch_can_run(best.program);
+  Plan plan{setting_,
+            {},
+            {},
+            best.memory_limit,
+            options_.fits_gpu,
+            options_.strategy,
+            options_.seed,
+            options_.is_explicit,
+            is_narrowed()};
+  record_program(best.program, std::llround(lower_bound(best.memory_limit)), plan);
+  return {std::move(plan), std::move(best.program)};
 }
 
 }  // namespace dtplan

@@ -15,8 +15,8 @@ namespace dtplan {
 /// Any of its searches may be cancelled, which loses none of the plans found before.
 class StepPlanner {
  public:
-  /// `blank` is from blank_plan(). `options` must outlive this; their recipes are not looked at.
-  StepPlanner(Plan blank, const PlanOptions& options, AxisGroups groups = {});
+  /// `options` must outlive this; their recipes are not looked at.
+  StepPlanner(StepPtr step, const Mesh& mesh, const PlanOptions& options, AxisGroups groups = {});
   StepPlanner(const StepPlanner&) = delete;
   StepPlanner& operator=(const StepPlanner&) = delete;
 
@@ -41,10 +41,11 @@ class StepPlanner {
   const Summary& summary() const { return ties_.front().program.summary; }
   /// The shortest step that it has seen.
   Nanoseconds fastest() const { return std::ranges::min_element(ties_, {}, &Candidate::time)->time(); }
-  /// Its choices are not the best plan's until finish().
-  const Plan& plan() const { return plan_; }
+  /// It has no placements.
+  const ShardedStep& setting() const { return setting_; }
+  bool is_narrowed() const { return space_.is_narrowed(); }
   std::optional<int64_t> memory_limit() const { return ties_.front().memory_limit; }
-  const Recipe& recipe() const { return plan_.recipe; }
+  const Recipe& recipe() const { return setting_.recipe(); }
   /// Whether more memory might give a faster plan.
   bool is_short_of_memory() const { return is_short_of_memory_; }
   /// Of the hand-written layouts that came near the best plan.
@@ -64,8 +65,6 @@ class StepPlanner {
  private:
   struct Candidate {
     solver::Solution solution;
-    std::vector<Placement> inputs, outputs;
-    std::vector<Instruction> instructions;
     Program program;
     std::optional<int64_t> memory_limit;
     Likeness likeness;
@@ -75,8 +74,8 @@ class StepPlanner {
     bool fits() const { return program.summary.tensor_bytes() <= memory_limit.value_or(INT64_MAX); }
   };
 
-  bool is_free() const { return plan_.strategy == "auto"; }
-  bool is_searched() const { return plan_.strategy != "eager" && plan_.strategy != "random"; }
+  bool is_free() const { return options_.strategy == "auto"; }
+  bool is_searched() const { return options_.strategy != "eager" && options_.strategy != "random"; }
   double background_weight() const;
   ShortlistSolution solve(const Shortlists* allowed, const solver::SolveOptions& options);
   Candidate realise(const solver::Solution& solution);
@@ -87,11 +86,11 @@ class StepPlanner {
   bool break_ties_near(const Candidate& centre, Nanoseconds fastest, const solver::Effort& effort);
   void add_room(const Candidate& tight, const Shortlists* allowed, solver::SolveOptions options);
   void narrow_gap(solver::SolveOptions options);
-  void try_layouts(solver::SolveOptions options);
+  void try_presets(solver::SolveOptions options);
   [[noreturn]] void reject();
   PlannedProgram take_best();
 
-  Plan plan_;
+  ShardedStep setting_;
   const PlanOptions& options_;
   Pins pins_;
   CostModel costs_;

@@ -1,11 +1,14 @@
 #include "planner/step/training_step.h"
 
+#include <algorithm>
+
 #include "planner/step/passes/fusion.h"
 #include "planner/step/passes/optimizer.h"
 #include "planner/step/passes/recomputation.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {
+namespace {
 
 Model apply_recipe(const Model& source, const Recipe& recipe) {
   MicrobatchModel step = recipe.microbatches > 1
@@ -16,6 +19,94 @@ Model apply_recipe(const Model& source, const Recipe& recipe) {
   if (recipe.is_fused) step.model = with_fused_chains(step.model);
   if (recipe.microbatches == 1 && recipe.optimizer == Optimizer::none) return std::move(step.model);
   return with_sums_and_updates(std::move(step), recipe);
+}
+
+std::vector<TensorRole> tensor_roles(const Graph& graph, const std::vector<TensorId>& root) {
+  std::vector<TensorRole> roles(graph.tensors.size(), TensorRole::activation);
+  std::vector<bool> feeds_compute(graph.tensors.size());
+  for (const Node& node : graph.nodes) {
+    if (node.operation->accumulates || node.phase == Phase::update || node.body().is_view()) continue;
+    for_each_read(node, [&](TensorId input) { feeds_compute[root[input]] = true; });
+  }
+  const auto mark_gradient = [&](TensorId tensor) {
+    if (!feeds_compute[root[tensor]]) roles[root[tensor]] = TensorRole::gradient;
+  };
+  for (const GraphOutput& output : graph.outputs) {
+    if (output.gradient_of != kNone) mark_gradient(output.tensor);
+    if (!replaces_input(graph, output)) continue;
+    const bool is_parameter = graph.inputs[output.updates].kind == InputKind::parameter;
+    roles[root[output.tensor]] = is_parameter ? TensorRole::updated_parameter : TensorRole::optimizer_state;
+    // An update's first operand is the gradient.
+    mark_gradient(graph.nodes[graph.tensors[output.tensor].producer].inputs[0]);
+  }
+  for (const Node& node : graph.nodes) {
+    if (node.operation->accumulates && roles[node.outputs[0]] == TensorRole::gradient)
+      mark_gradient(node.inputs[0]);
+  }
+  for (const GraphInput& input : graph.inputs) {
+    if (input.kind == InputKind::parameter) roles[input.tensor] = TensorRole::parameter;
+    if (input.kind == InputKind::optimizer_state) roles[input.tensor] = TensorRole::optimizer_state;
+  }
+  for (TensorId tensor = 0; tensor < count(roles); ++tensor) roles[tensor] = roles[root[tensor]];
+  return roles;
+}
+
+std::vector<bool> background_tensors(const Graph& graph, const std::vector<TensorId>& root,
+                                     const std::vector<TensorRole>& roles) {
+  const auto heavy = [](const Node& node) { return is_heavy(node.body()); };
+  const auto first_heavy = std::ranges::find_if(graph.nodes, heavy) - graph.nodes.begin();
+  const auto last_heavy =
+      graph.nodes.rend() - std::find_if(graph.nodes.rbegin(), graph.nodes.rend(), heavy) - 1;
+  std::vector<bool> is_background(graph.tensors.size());
+  for (TensorId tensor = 0; tensor < count(roles); ++tensor) {
+    is_background[tensor] =
+        roles[tensor] == TensorRole::parameter ||
+        (roles[tensor] == TensorRole::gradient && graph.tensors[tensor].producer < last_heavy);
+  }
+  for (int index = 0; index < count(graph.nodes) && index <= first_heavy; ++index) {
+    const Node& node = graph.nodes[index];
+    if (node.body().is_view()) continue;
+    for_each_read(node, [&](TensorId input) { is_background[root[input]] = false; });
+  }
+  for (TensorId tensor = 0; tensor < count(roles); ++tensor)
+    is_background[tensor] = is_background[root[tensor]];
+  return is_background;
+}
+
+/// Overlap needs many buckets in a step, so a model with few parameters is taken to share none. A layer has
+/// about four weights that are ready together.
+int typical_bucket(const Graph& graph) {
+  constexpr int64_t kMinBuckets = 24, kMaxMembers = 4;
+  const int64_t parameters = std::ranges::count(graph.inputs, InputKind::parameter, &GraphInput::kind);
+  return static_cast<int>(std::clamp<int64_t>(parameters / kMinBuckets, 1, kMaxMembers));
+}
+
+StepPtr analyse(std::shared_ptr<const Model> source, const Recipe& recipe) {
+  auto model = recipe.is_plain() ? source : std::make_shared<const Model>(apply_recipe(*source, recipe));
+  const Graph& graph = model->graph;
+  std::vector<TensorId> roots = storage_roots(graph);
+  std::vector<TensorRole> roles = tensor_roles(graph, roots);
+  std::vector<bool> is_background = background_tensors(graph, roots, roles);
+  return std::make_shared<const TrainingStep>(TrainingStep{std::move(source), recipe, std::move(model),
+                                                           std::move(roots), std::move(roles),
+                                                           std::move(is_background), typical_bucket(graph)});
+}
+
+}  // namespace
+
+StepPtr make_step(Model source, const Recipe& recipe) {
+  mark_phases(source.graph);
+  for (int index = 0; index < count(source.graph.nodes); ++index) source.graph.nodes[index].origin = index;
+  return analyse(std::make_shared<const Model>(std::move(source)), recipe);
+}
+
+StepPtr with_recipe(const StepPtr& step, const Recipe& recipe) {
+  return recipe == step->recipe ? step : analyse(step->source, recipe);
+}
+
+bool replaces_input(const Graph& graph, const GraphOutput& output) {
+  const int producer = graph.tensors[output.tensor].producer;
+  return output.updates != kNone && producer != kNone && graph.nodes[producer].phase == Phase::update;
 }
 
 }  // namespace dtplan

@@ -14,20 +14,20 @@
 namespace dtplan::runtime {
 namespace {
 
-/// The step's forward pass. It keeps its source, which is what numbers the streams of its random ops.
-Plan loss_plan(Plan step) {
-  std::vector<GraphOutput>& outputs = step.model.graph.outputs;
-  outputs = {outputs[loss_output(step.graph())]};
-  return unsharded_plan(step);
+/// The forward pass of an unsharded program, with the loss as its only output.
+Program loss_program(const Program& whole) {
+  Model forward = whole.model();
+  forward.graph.outputs = {forward.graph.outputs[loss_output(forward.graph)]};
+  TrainingStep step = *whole.step;
+  step.model = std::make_shared<const Model>(std::move(forward));
+  return unsharded_program(std::make_shared<const TrainingStep>(std::move(step)), whole.cluster);
 }
-
-bool is_detach(const Node& node) { return node.operation->name.starts_with("aten.detach"); }
 
 /// Whether it is detach's result, or a view of one.
 bool is_detached(const Graph& graph, const std::vector<TensorId>& roots, TensorId id) {
   while (graph.tensors[id].producer != kNone) {
     const Node& node = graph.nodes[graph.tensors[id].producer];
-    if (is_detach(node)) return true;
+    if (node.is(OpKind::detach)) return true;
     if (roots[id] == id) break;
     id = node.inputs[0];
   }
@@ -38,8 +38,8 @@ bool is_detached(const Graph& graph, const std::vector<TensorId>& roots, TensorI
 /// constant, so those tensors keep the values that they have at the given inputs.
 class Loss : private cpu::LoneBackend {
  public:
-  Loss(const Plan& step, std::vector<Array> inputs, uint64_t seed)
-      : plan_(loss_plan(step)), program_(lower(plan_)), inputs_(std::move(inputs)), seed_(seed) {
+  Loss(const Program& step, std::vector<Array> inputs, uint64_t seed)
+      : program_(loss_program(step)), inputs_(std::move(inputs)), seed_(seed) {
     value_ = evaluate(inputs_);
     has_constants_ = true;
   }
@@ -48,11 +48,11 @@ class Loss : private cpu::LoneBackend {
 
   /// Autograd passes a gradient through such a write as if it had not happened, which no loss does.
   void refuse_untracked_writes() const {
-    const Graph& graph = plan_.source_model().graph;
+    const Graph& graph = program_.source_model().graph;
     const std::vector<Sources> sources = tensor_sources(graph);
     const std::vector<TensorId> roots = storage_roots(graph);
-    for (const Instruction& instruction : plan_.instructions) {
-      const int index = source_node_of(instruction);
+    for (const Program::Command& command : program_.commands) {
+      const int index = origin_of(command);
       if (index == kNone) continue;
       const Node& node = graph.nodes[index];
       for (const Operation::Write& write : node.operation->writes) {
@@ -78,24 +78,20 @@ class Loss : private cpu::LoneBackend {
  private:
   double evaluate(const std::vector<Array>& inputs) {
     next_constant_ = 0;
-    return cpu::numbers_of<double>(run(plan_, program_, inputs, seed_)[0])[0];
+    return cpu::numbers_of<double>(run(program_, inputs, seed_)[0])[0];
   }
 
   /// kNone for what the recipe added.
-  int source_node_of(const Instruction& instruction) const {
-    const auto* op = instruction.as<Instruction::Op>();
-    if (op == nullptr) return kNone;
-    const Graph& source = plan_.source_model().graph;
-    const auto same =
-        source.by_name.find(plan_.graph().tensors[plan_.graph().nodes[op->node].outputs[0]].name);
-    return same == source.by_name.end() ? kNone : source.tensors[same->second].producer;
+  int origin_of(const Program::Command& command) const {
+    const auto* op = command.as<Instruction::Op>();
+    return op == nullptr ? kNone : program_.graph().nodes[op->node].origin;
   }
 
   bool stops_gradients(int command) const {
-    const int index = source_node_of(plan_.instructions[command]);
+    const int index = origin_of(program_.commands[command]);
     if (index == kNone) return false;
-    const Node& node = plan_.source_model().graph.nodes[index];
-    return node.autograd == Autograd::no_grad || is_detach(node);
+    const Node& node = program_.source_model().graph.nodes[index];
+    return node.autograd == Autograd::no_grad || node.is(OpKind::detach);
   }
 
   void begin_command(int index) override { command_ = index; }
@@ -104,7 +100,6 @@ class Loss : private cpu::LoneBackend {
     made = has_constants_ ? constants_.at(next_constant_++) : constants_.emplace_back(made);
   }
 
-  Plan plan_;
   Program program_;
   std::vector<Array> inputs_;
   uint64_t seed_;
@@ -141,22 +136,22 @@ std::optional<std::string> slope_complaint(Loss& loss, int input, const std::vec
 
 }  // namespace
 
-void check_gradients(const Plan& plan, const std::vector<Array>& inputs, uint64_t seed, RunReport& report) {
+void check_gradients(const Program& program, const std::vector<Array>& inputs, uint64_t seed,
+                     RunReport& report) {
   constexpr int kDirections = 2;
-  const Plan step = reference_plan(plan, false);
+  const Program step = reference_program(program, false);
   const Graph& graph = step.graph();
   if (std::ranges::count(graph.outputs, kNone, &GraphOutput::gradient_of) == count(graph.outputs))
     throw InputError("--gradcheck found no gradient among the outputs; add --train");
   // Any step's inputs begin with its source's. The executor sets the index of the micro-batch.
-  std::vector<Array> given(inputs.begin(), inputs.begin() + count(plan.source_model().graph.inputs));
+  std::vector<Array> given(inputs.begin(), inputs.begin() + count(program.source_model().graph.inputs));
   given.resize(graph.inputs.size());
   Loss loss(step, given, seed);
   if (!std::isfinite(loss.value()))
     throw InputError("--gradcheck needs a finite loss, and it is {}; give other --inputs", loss.value());
   // An optimizer keeps the gradients to itself. Its updates have been held to those of the unsharded ones.
   std::vector<Array> unsharded;
-  if (plan.recipe.optimizer != Optimizer::none)
-    unsharded = cpu::LoneBackend().run(step, lower(step), given, seed);
+  if (program.recipe().optimizer != Optimizer::none) unsharded = cpu::LoneBackend().run(step, given, seed);
 
   for (int index = 0; index < count(graph.outputs); ++index) {
     const GraphOutput& output = graph.outputs[index];

@@ -1,12 +1,13 @@
 #pragma once
 
-#include "planner/plan/plan.h"
+#include "planner/plan/program.h"
 #include "runtime/run_report.h"
 
 namespace dtplan::runtime {
 
 /// Holds each gradient in the report to central differences of the unsharded loss, along seeded directions.
 /// The graph must be in float64. Adds a failure for the first that is off.
-void check_gradients(const Plan& plan, const std::vector<Array>& inputs, uint64_t seed, RunReport& report);
+void check_gradients(const Program& program, const std::vector<Array>& inputs, uint64_t seed,
+                     RunReport& report);
 
 }  // namespace dtplan::runtime

@@ -55,9 +55,9 @@ std::vector<int64_t> index_bounds(const Graph& graph) {
   return bounds;
 }
 
-Seeding seeding_of(const Plan& plan, int index, int64_t bound) {
-  const GraphInput& input = plan.graph().inputs[index];
-  const TensorType& type = plan.graph().tensors[input.tensor].type;
+Seeding seeding_of(const ShardedStep& sharded, int index, int64_t bound) {
+  const GraphInput& input = sharded.graph().inputs[index];
+  const TensorType& type = sharded.graph().tensors[input.tensor].type;
   if (input.kind == InputKind::microbatch_index) return {0, 0, 0};
   double low = 0;
   double high =
@@ -71,7 +71,7 @@ Seeding seeding_of(const Plan& plan, int index, int64_t bound) {
     high = is_matrix ? std::sqrt(3 * static_cast<double>(type.shape[0]) /
                                  static_cast<double>(element_count(type.shape) + 1))
                      : 1;
-    const bool is_norm = std::ranges::any_of(plan.inputs[index], [](const AxisPlacement& entry) {
+    const bool is_norm = std::ranges::any_of(sharded.inputs[index], [](const AxisPlacement& entry) {
       return entry.reduction.kind == Reduction::norm;
     });
     low = is_norm || input.kind == InputKind::buffer ? 0 : -high;
@@ -116,31 +116,31 @@ const Array* find_in(const NamedArrays& arrays, const std::string& name) {
 
 }  // namespace
 
-std::vector<Seeding> input_seedings(const Plan& plan) {
-  const std::vector<int64_t> bounds = index_bounds(plan.graph());
+std::vector<Seeding> input_seedings(const ShardedStep& sharded) {
+  const std::vector<int64_t> bounds = index_bounds(sharded.graph());
   std::vector<Seeding> seedings;
-  for (int index = 0; index < count(plan.inputs); ++index) {
-    const GraphInput& input = plan.graph().inputs[index];
+  for (int index = 0; index < count(sharded.inputs); ++index) {
+    const GraphInput& input = sharded.graph().inputs[index];
     seedings.push_back(input.kind == InputKind::optimizer_state
-                           ? state_seeding(optimizer_state(plan.graph(), index), index, seedings)
-                           : seeding_of(plan, index, bounds[input.tensor]));
+                           ? state_seeding(optimizer_state(sharded.graph(), index), index, seedings)
+                           : seeding_of(sharded, index, bounds[input.tensor]));
   }
   return seedings;
 }
 
-std::vector<Array> gather_inputs(const Plan& plan, const NamedArrays& given, const NamedArrays& weights,
-                                 uint64_t seed) {
-  const Graph& graph = plan.graph();
+std::vector<Array> gather_inputs(const ShardedStep& sharded, const NamedArrays& given,
+                                 const NamedArrays& weights, uint64_t seed) {
+  const Graph& graph = sharded.graph();
   check_names(graph, given);
   const std::vector<bool> needed = needed_tensors(graph);
-  const std::vector<Seeding> seedings = input_seedings(plan);
+  const std::vector<Seeding> seedings = input_seedings(sharded);
   std::vector<Array> inputs(graph.inputs.size());
   std::vector<std::string> seeded_weights;
   for (int index = 0; index < count(inputs); ++index) {
     const GraphInput& input = graph.inputs[index];
     const Tensor& tensor = graph.tensors[input.tensor];
     if (!needed[input.tensor]) continue;
-    const bool is_derived = index >= count(plan.source_model().graph.inputs);
+    const bool is_derived = index >= count(sharded.source_model().graph.inputs);
     const Array* found = find_in(given, tensor.name);
     if (found == nullptr) found = find_in(given, graph.label(input));
     if (found == nullptr) found = find_in(weights, graph.label(input));

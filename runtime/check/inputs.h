@@ -12,12 +12,12 @@ struct Seeding {
   double low, high;
   uint64_t stream;
 };
-std::vector<Seeding> input_seedings(const Plan& plan);
+std::vector<Seeding> input_seedings(const ShardedStep& sharded);
 
 /// The values for a run, parallel to the graph's inputs; one that nothing reads is left unallocated.
 /// Each comes from `given` (by name or dotted path), else from `weights` (by path), else from `seed`.
 /// If anything is given, every batch input must be. Seeded integers stay within the tables that they index.
-std::vector<Array> gather_inputs(const Plan& plan, const NamedArrays& given, const NamedArrays& weights,
-                                 uint64_t seed);
+std::vector<Array> gather_inputs(const ShardedStep& sharded, const NamedArrays& given,
+                                 const NamedArrays& weights, uint64_t seed);
 
 }  // namespace dtplan::runtime

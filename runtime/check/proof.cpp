@@ -17,15 +17,12 @@ namespace {
 
 class Proof {
  public:
-  Proof(const Plan& plan, const Program& program, const std::vector<Array>& inputs, uint64_t seed,
-        Launcher launcher)
-      : plan_(plan),
-        program_(program),
-        graph_(plan.graph()),
+  Proof(const Program& program, const std::vector<Array>& inputs, uint64_t seed, Launcher launcher)
+      : program_(program),
+        graph_(program.graph()),
         seed_(seed),
         launcher_(std::move(launcher)),
-        single_(reference_plan(plan)),
-        single_program_(lower(single_)),
+        single_(reference_program(program)),
         scales_(single_.graph().tensors.size()) {
     for (const Tensor& tensor : graph_.tensors)
       share_ = std::max(share_, is_floating(tensor.type.dtype) ? Tolerance::share_for(tensor.type.dtype) : 0);
@@ -40,8 +37,8 @@ class Proof {
 
   RunReport run(const NamedArrays& expected) {
     const cpu::MeshRun reference = cpu::run_on_threads(
-        single_, single_program_, single_inputs_, seed_,
-        [&](int, int value, const Array& whole) { note_scale(single_program_.values[value].tensor, whole); });
+        single_, single_inputs_, seed_,
+        [&](int, int value, const Array& whole) { note_scale(single_.values[value].tensor, whole); });
     const cpu::MeshRun sharded = launcher_.run({});
     report_.unsharded_time = reference.wall_time;
     report_.sharded_time = sharded.wall_time;
@@ -77,7 +74,7 @@ class Proof {
     // With less noise than this, an output still has leading digits. The margin must not hide an error in
     // those, so it then reaches no further than bfloat16's tolerance.
     constexpr double kCancelledShare = 0.1;
-    if (noise_.empty()) noise_ = rounding_noise(single_, single_program_, single_inputs_, seed_);
+    if (noise_.empty()) noise_ = rounding_noise(single_, single_inputs_, seed_);
     const double noise = noise_[output];
     const double size = largest_finite_magnitude(wanted);
     if (noise <= share_ * size) return 0;
@@ -109,7 +106,7 @@ class Proof {
       std::vector<Array> shards;
       for (const RankResult& rank : sharded.ranks) shards.push_back(rank.outputs[index]);
       const std::vector<Array> replicas =
-          assemble(shards, graph_.tensors[tensor].type.shape, plan_.outputs[index], plan_.mesh);
+          assemble(shards, graph_.tensors[tensor].type.shape, program_.outputs[index], program_.mesh);
       report_.outputs.emplace(graph_.outputs[index].name, replicas[0]);
       const std::string complaint = complaint_about(index, replicas, wanted[index]);
       if (complaint.empty() || !report_.ok()) continue;
@@ -126,18 +123,18 @@ class Proof {
     double kept_bytes = 0;
     for (const Program::Value& value : program_.values) {
       kept_bytes +=
-          2.0 * plan_.mesh.rank_count() *
-          static_cast<double>(local_bytes(graph_.tensors[value.tensor].type, value.placement, plan_.mesh));
+          2.0 * program_.mesh.rank_count() *
+          static_cast<double>(local_bytes(graph_.tensors[value.tensor].type, value.placement, program_.mesh));
     }
-    if (kept_bytes + host_bytes_to_run(single_, single_program_) > available_host_bytes()) return;
+    if (kept_bytes + host_bytes_to_run(single_) > available_host_bytes()) return;
     std::vector<Array> wanted(scales_.size());
     for (size_t input = 0; input < single_inputs_.size(); ++input)
       wanted[single_.graph().inputs[input].tensor] = single_inputs_[input];
-    cpu::run_on_threads(
-        single_, single_program_, single_inputs_, seed_,
-        [&](int, int value, const Array& whole) { wanted[single_program_.values[value].tensor] = whole; });
+    cpu::run_on_threads(single_, single_inputs_, seed_, [&](int, int value, const Array& whole) {
+      wanted[single_.values[value].tensor] = whole;
+    });
     std::vector<std::vector<Array>> shards(program_.values.size(),
-                                           std::vector<Array>(plan_.mesh.rank_count()));
+                                           std::vector<Array>(program_.mesh.rank_count()));
     launcher_.run([&](int rank, int value, const Array& shard) { shards[value][rank] = shard; });
     for (int index = 0; index < count(program_.commands); ++index) {
       for (const int value : program_.commands[index].writes) {
@@ -146,14 +143,14 @@ class Proof {
         if (same == single_.graph().by_name.end()) continue;
         const Array& whole = wanted[same->second];
         if (!whole.storage || whole.type != graph_.tensors[tensor].type) continue;
-        for (const Array& replica : assemble(shards[value], whole.shape(), placement, plan_.mesh)) {
+        for (const Array& replica : assemble(shards[value], whole.shape(), placement, program_.mesh)) {
           const std::string complaint = compare(replica, whole, {share_, scales_[same->second]}).complaint;
           if (complaint.empty()) continue;
           report_.failures.insert(
               report_.failures.begin(),
               fmt::format("the first tensor that differs is '{}' in {}, at {}: {}",
-                          graph_.tensors[tensor].name, to_string(plan_.text(tensor, placement)),
-                          describe_instruction(plan_, index), complaint));
+                          graph_.tensors[tensor].name, to_string(program_.text(tensor, placement)),
+                          describe_command(program_, index), complaint));
           return;
         }
       }
@@ -184,18 +181,18 @@ class Proof {
       // Routed rows are priced as if they spread evenly. All of them may stay, or all may leave.
       double max_routed = 0;
       for (const Program::Collective& collective : program_.commands[index].collectives) {
-        const double members = plan_.mesh.group_size(collective.move.axes);
+        const double members = program_.mesh.group_size(collective.move.axes);
         priced += collective.is_routed ? 0 : collective.total_bytes;
         max_routed += collective.is_routed ? collective.total_bytes * members / (members - 1) : 0;
       }
       const int runs = program_.commands[index].runs(graph_);
       priced *= runs;
       max_routed *= runs;
-      report_.bytes_moved += runs * ceil_div(moved, int64_t{runs} * plan_.mesh.rank_count());
+      report_.bytes_moved += runs * ceil_div(moved, int64_t{runs} * program_.mesh.rank_count());
       const bool agrees = moved >= std::llround(priced) && moved <= std::llround(priced + max_routed);
       if (agrees || std::exchange(has_failed, true)) continue;
       report_.failures.push_back(fmt::format("{} moved {} bytes, but was priced at {}",
-                                             describe_instruction(plan_, index), moved, priced));
+                                             describe_command(program_, index), moved, priced));
     }
   }
 
@@ -209,13 +206,11 @@ class Proof {
     }
   }
 
-  const Plan& plan_;
   const Program& program_;
   const Graph& graph_;
   uint64_t seed_;
   Launcher launcher_;
-  Plan single_;
-  Program single_program_;
+  Program single_;
   std::vector<Array> single_inputs_;
   std::vector<double> scales_;  ///< By tensor of the reference.
   std::vector<double> noise_;   ///< By output.
@@ -235,14 +230,14 @@ void check_expected_names(const Graph& graph, const NamedArrays& expected) {
 
 }  // namespace
 
-RunReport prove(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
-                const NamedArrays& expected, uint64_t seed, Launcher launcher) {
-  check_expected_names(plan.graph(), expected);
+RunReport prove(const Program& program, const std::vector<Array>& inputs, const NamedArrays& expected,
+                uint64_t seed, Launcher launcher) {
+  check_expected_names(program.graph(), expected);
   if (!launcher.run)
     launcher.run = [&](const Observer& observer) {
-      return cpu::run_on_threads(plan, program, inputs, seed, observer);
+      return cpu::run_on_threads(program, inputs, seed, observer);
     };
-  return Proof(plan, program, inputs, seed, std::move(launcher)).run(expected);
+  return Proof(program, inputs, seed, std::move(launcher)).run(expected);
 }
 
 }  // namespace dtplan::runtime

@@ -18,7 +18,7 @@ struct Launcher {
 
 /// Runs the program on its ranks and the graph on one CPU rank, and holds every replica of every output to
 /// the unsharded one and to `expected`, and the bytes that each step moved to those that it was priced at.
-RunReport prove(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
-                const NamedArrays& expected, uint64_t seed, Launcher launcher = {});
+RunReport prove(const Program& program, const std::vector<Array>& inputs, const NamedArrays& expected,
+                uint64_t seed, Launcher launcher = {});
 
 }  // namespace dtplan::runtime

@@ -54,7 +54,7 @@ bool is_discrete(const Equation& equation) {
 /// Its first run is undisturbed.
 class JitteredBackend : public cpu::LoneBackend {
  public:
-  explicit JitteredBackend(const Plan& plan) : plan_(plan) {}
+  explicit JitteredBackend(const Program& program) : program_(program) {}
 
   void start_next_run() {
     ++run_;
@@ -64,10 +64,11 @@ class JitteredBackend : public cpu::LoneBackend {
   /// An op may sum in a wider type than it stores, but a partial sum is stored before it is added.
   void begin_command(int index) override {
     stored_roundoff_ = 0;
-    const auto* op = plan_.instructions[index].as<Instruction::Op>();
+    const auto* op = program_.commands[index].as<Instruction::Op>();
     if (op == nullptr) return;
-    for (const TensorId output : plan_.graph().nodes[op->node].outputs)
-      stored_roundoff_ = std::max(stored_roundoff_, unit_roundoff(plan_.graph().tensors[output].type.dtype));
+    for (const TensorId output : program_.graph().nodes[op->node].outputs)
+      stored_roundoff_ =
+          std::max(stored_roundoff_, unit_roundoff(program_.graph().tensors[output].type.dtype));
   }
 
   Array compute(const Launch& launch) override {
@@ -94,7 +95,7 @@ class JitteredBackend : public cpu::LoneBackend {
     return cpu::array_of(array.type, numbers);
   }
 
-  const Plan& plan_;
+  const Program& program_;
   uint64_t run_ = 0, stream_ = 0;
   double stored_roundoff_ = 0;
   std::vector<Array> discrete_;  ///< In the order in which the first run made them.
@@ -113,14 +114,13 @@ double largest_finite_difference(const Array& first, const Array& second) {
 
 }  // namespace
 
-std::vector<double> rounding_noise(const Plan& single, const Program& program,
-                                   const std::vector<Array>& inputs, uint64_t seed) {
-  JitteredBackend backend(single);
-  const std::vector<Array> undisturbed = backend.run(single, program, inputs, seed);
+std::vector<double> rounding_noise(const Program& program, const std::vector<Array>& inputs, uint64_t seed) {
+  JitteredBackend backend(program);
+  const std::vector<Array> undisturbed = backend.run(program, inputs, seed);
   std::vector<double> noise(undisturbed.size());
   for (int run = 0; run < kRuns; ++run) {
     backend.start_next_run();
-    const std::vector<Array> outputs = backend.run(single, program, inputs, seed);
+    const std::vector<Array> outputs = backend.run(program, inputs, seed);
     for (size_t output = 0; output < noise.size(); ++output)
       noise[output] =
           std::max(noise[output], largest_finite_difference(undisturbed[output], outputs[output]));

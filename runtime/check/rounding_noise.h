@@ -14,7 +14,6 @@ namespace dtplan::runtime {
 /// result that cancels to nothing, as the gradient of attention's key bias does, then shows how large its
 /// noise is, however many ops lie between the cancellation and the output. Comparisons, indices and roundings
 /// to integers keep the results that they had undisturbed, since a jump is not noise.
-std::vector<double> rounding_noise(const Plan& single, const Program& program,
-                                   const std::vector<Array>& inputs, uint64_t seed);
+std::vector<double> rounding_noise(const Program& program, const std::vector<Array>& inputs, uint64_t seed);
 
 }  // namespace dtplan::runtime

@@ -12,13 +12,13 @@ struct Hosting {
 };
 
 /// The host memory that one process takes to run the plan and to check it.
-double process_bytes_to_prove(const Plan& plan, const Program& program, const Hosting& hosting);
+double process_bytes_to_prove(const Program& program, const Hosting& hosting);
 
 /// Throws, before anything is allocated, if the plan has an op that cannot be run or is too large for this
 /// host.
-void check_runnable(const Plan& plan, const Program& program, const Hosting& hosting = {});
+void check_runnable(const Program& program, const Hosting& hosting = {});
 
 /// Throws if the plan has an op that cannot be run.
-void check_bodies(const Plan& plan);
+void check_bodies(const Program& program);
 
 }  // namespace dtplan::runtime

@@ -13,9 +13,10 @@
 namespace dtplan::runtime {
 namespace {
 
-Plan plan_for(const Graph& graph, const Strategy& strategy, const Mesh& mesh) {
+Program program_for(const StepPtr& step, const Strategy& strategy, const Mesh& mesh) {
+  const Graph& graph = step->graph();
   const Node& node = graph.nodes.back();
-  Plan plan{Model{graph}, mesh, cluster_presets().front()};
+  Plan plan{{step, mesh, cluster_presets().front()}};
   plan.inputs.assign(graph.inputs.size(), Placement(mesh.axis_count()));
   for (size_t slot = 0; slot < node.inputs.size(); ++slot)
     plan.inputs[node.inputs[slot]] = strategy.inputs[slot];
@@ -24,13 +25,13 @@ Plan plan_for(const Graph& graph, const Strategy& strategy, const Mesh& mesh) {
     plan.outputs.push_back(strategy.outputs[graph.outputs[output].tensor - node.outputs[0]]);
     plan.instructions.push_back({Instruction::Output{output}});
   }
-  return plan;
+  return lower(plan);
 }
 
 /// A partial norm is a magnitude, so no negative value can be dealt as one.
-void make_norms_positive(const Plan& plan, std::vector<Array>& inputs) {
+void make_norms_positive(const Program& program, std::vector<Array>& inputs) {
   for (size_t input = 0; input < inputs.size(); ++input) {
-    if (!inputs[input].storage || std::ranges::none_of(plan.inputs[input], [](const AxisPlacement& entry) {
+    if (!inputs[input].storage || std::ranges::none_of(program.inputs[input], [](const AxisPlacement& entry) {
           return entry.reduction.kind == Reduction::norm;
         }))
       continue;
@@ -106,17 +107,17 @@ std::string describe_strategy(const Graph& graph, const Node& node, const Strate
 StrategyProof prove_strategies(const Graph& graph, const std::vector<Mesh>& meshes, const NamedArrays& given,
                                int max_a_mesh) {
   StrategyProof proof;
+  const StepPtr step = make_step(Model{graph});
   for (const Mesh& mesh : meshes) {
     const std::vector<Strategy> strategies = strategies_of(graph.nodes.back(), mesh);
     for (size_t index = 0; index < strategies.size(); index += ceil_div(count(strategies), max_a_mesh)) {
-      const Plan plan = plan_for(graph, strategies[index], mesh);
-      const Program program = lower(plan);
-      if (proof.strategies++ == 0) check_runnable(plan, program);
-      std::vector<Array> inputs = gather_inputs(plan, given, {}, 0);
-      make_norms_positive(plan, inputs);
+      const Program program = program_for(step, strategies[index], mesh);
+      if (proof.strategies++ == 0) check_runnable(program);
+      std::vector<Array> inputs = gather_inputs(program, given, {}, 0);
+      make_norms_positive(program, inputs);
       std::string failure;
       try {
-        const RunReport report = prove(plan, program, inputs, {}, 0);
+        const RunReport report = prove(program, inputs, {}, 0);
         if (!report.ok()) failure = report.failures.back();
       } catch (const Error& error) {
         if (index == 0) throw;  // That one is replicated, so the rule is not to blame.

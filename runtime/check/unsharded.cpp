@@ -7,11 +7,10 @@
 
 namespace dtplan::runtime {
 
-Plan unsharded_plan(const Plan& plan) {
-  const Graph& graph = plan.graph();
+Program unsharded_program(const StepPtr& step, const Cluster& cluster) {
+  const Graph& graph = step->graph();
   const auto whole = [](size_t tensors) { return std::vector<Placement>(tensors, Placement(1)); };
-  Plan single{Model{graph}, Mesh({{"rank", 1}}), plan.cluster};
-  single.source = plan.source;
+  Plan single{{step, Mesh({{"rank", 1}}), cluster}};
   single.inputs = whole(graph.inputs.size());
   single.outputs = whole(graph.outputs.size());
   const std::vector<bool> live = live_nodes(graph);
@@ -23,16 +22,16 @@ Plan unsharded_plan(const Plan& plan) {
   }
   for (int index = 0; index < count(graph.outputs); ++index)
     single.instructions.push_back({Instruction::Output{index}});
-  return single;
+  return lower(single);
 }
 
-Plan reference_plan(const Plan& plan, bool with_update) {
-  if (!plan.source) return unsharded_plan(plan);
+Program reference_program(const Program& program, bool with_update) {
   const bool draws = std::ranges::any_of(
-      plan.graph().nodes, [](const Node& node) { return node.body().contains<prim::Random>(); });
-  const Recipe recipe{with_update ? plan.recipe.optimizer : Optimizer::none, plan.recipe.is_mixed, false,
-                      draws ? plan.recipe.microbatches : 1};
-  return unsharded_plan(blank_plan(*plan.source, recipe, plan.mesh, plan.cluster));
+      program.graph().nodes, [](const Node& node) { return node.body().contains<prim::Random>(); });
+  const Recipe& own = program.recipe();
+  const Recipe recipe{with_update ? own.optimizer : Optimizer::none, own.is_mixed, false,
+                      draws ? own.microbatches : 1};
+  return unsharded_program(with_recipe(program.step, recipe), program.cluster);
 }
 
 }  // namespace dtplan::runtime

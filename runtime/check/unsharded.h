@@ -1,15 +1,15 @@
 #pragma once
 
-#include "planner/plan/plan.h"
+#include "planner/plan/program.h"
 
 namespace dtplan::runtime {
 
-/// The graph's ops in order on one rank. The search has no hand in it.
-Plan unsharded_plan(const Plan& plan);
+/// The step's ops in order on one rank. The search has no hand in it.
+Program unsharded_program(const StepPtr& step, const Cluster& cluster);
 
-/// The step with no recomputation, no fusion and one micro-batch, so that the proof covers those passes too.
-/// Random ops draw anew in each micro-batch, so with those the micro-batches stay. Without its update,
-/// the step gives the gradients that the optimizer would have taken.
-Plan reference_plan(const Plan& plan, bool with_update = true);
+/// The same for the step with no recomputation, no fusion and one micro-batch, so that the proof covers those
+/// passes too. Random ops draw anew in each micro-batch, so with those the micro-batches stay. Without its
+/// update, the step gives the gradients that the optimizer would have taken.
+Program reference_program(const Program& program, bool with_update = true);
 
 }  // namespace dtplan::runtime

@@ -17,13 +17,13 @@ std::vector<int> nodes_of_ranks(Bootstrap& ranks, int local_rank) {
   return nodes;
 }
 
-int planned_nodes(const Plan& plan) {
-  const int each = ranks_a_node(plan.cluster);
-  return each == 0 ? 1 : static_cast<int>(ceil_div(plan.mesh.rank_count(), each));
+int planned_nodes(const Program& program) {
+  const int each = ranks_a_node(program.cluster);
+  return each == 0 ? 1 : static_cast<int>(ceil_div(program.mesh.rank_count(), each));
 }
 
-std::string split_node_complaint(const Plan& plan, const std::vector<int>& nodes) {
-  const int each = ranks_a_node(plan.cluster);
+std::string split_node_complaint(const Program& program, const std::vector<int>& nodes) {
+  const int each = ranks_a_node(program.cluster);
   for (int rank = 1; rank < count(nodes) && each > 0; ++rank) {
     if (rank % each == 0 || nodes[rank] == nodes[rank - 1]) continue;
     const int wanted = std::min(each, count(nodes));

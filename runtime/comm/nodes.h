@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/plan/plan.h"
+#include "planner/plan/program.h"
 #include "runtime/comm/bootstrap.h"
 
 /// Which machines the ranks are on, beside those that the plan was priced for.
@@ -14,10 +14,10 @@ namespace dtplan::runtime {
 std::vector<int> nodes_of_ranks(Bootstrap& ranks, int local_rank);
 
 /// How many nodes the plan's ranks fill in its cluster.
-int planned_nodes(const Plan& plan);
+int planned_nodes(const Program& program);
 
 /// Empty unless ranks that share a node in the plan are on different ones, so that collectives which were
 /// priced on NVLink would cross the network.
-std::string split_node_complaint(const Plan& plan, const std::vector<int>& nodes);
+std::string split_node_complaint(const Program& program, const std::vector<int>& nodes);
 
 }  // namespace dtplan::runtime

@@ -18,10 +18,9 @@ class LoneBackend : private LoneRank, public CpuBackend {
   LoneBackend() : CpuBackend(*collectives) {}
 
   /// Runs the program on this thread, and gives its outputs.
-  std::vector<Array> run(const Plan& single, const Program& program, const std::vector<Array>& inputs,
-                         uint64_t seed) {
-    load_libraries(single);
-    return execute(single, program, 0, *this, inputs, seed, {}).outputs;
+  std::vector<Array> run(const Program& program, const std::vector<Array>& inputs, uint64_t seed) {
+    load_libraries(program);
+    return execute(program, 0, *this, inputs, seed, {}).outputs;
   }
 };
 

@@ -17,13 +17,13 @@ struct RankOptions {
 };
 
 /// Deals the whole `inputs` out, and runs the program on one thread a rank.
-MeshRun run_on_threads(const Plan& plan, const Program& program, const std::vector<Array>& inputs,
-                       uint64_t seed, const Observer& observer = {}, const RankOptions& options = {});
+MeshRun run_on_threads(const Program& program, const std::vector<Array>& inputs, uint64_t seed,
+                       const Observer& observer = {}, const RankOptions& options = {});
 
 /// Loads the libraries that the plan's CPU kernels need.
-void load_libraries(const Plan& plan);
-std::vector<Array> scatter_inputs(const Plan& plan, const std::vector<Array>& inputs, int rank);
+void load_libraries(const Program& program);
+std::vector<Array> scatter_inputs(const Program& program, const std::vector<Array>& inputs, int rank);
 /// The most that a rank sends in one collective, which is what its symmetric heap must hold.
-int64_t largest_message(const Plan& plan, const Program& program);
+int64_t largest_message(const Program& program);
 
 }  // namespace dtplan::runtime::cpu

@@ -80,7 +80,7 @@ std::vector<Sample> product_samples() {
   return samples;
 }
 
-Plan plan_of(const Sample& sample) {
+Program program_of(const Sample& sample) {
   GraphBuilder builder;
   NodeSpec node{sample.op, sample.arguments, {{sample.is_view ? "view" : "result"}}};
   for (const auto& [name, type] : sample.inputs)
@@ -89,7 +89,7 @@ Plan plan_of(const Sample& sample) {
   if (sample.is_view)
     builder.add_node({"clone", {{"self", {Slot{builder.graph().find("view")}}}}, {{"result"}}});
   builder.add_output({builder.graph().find("result"), kNone, kNone, "result"});
-  return unsharded_plan({Model{builder.finish()}, Mesh({{"rank", 1}}), cluster_presets().front()});
+  return unsharded_program(make_step(Model{builder.finish()}), cluster_presets().front());
 }
 
 class Copy : public Routine {
@@ -114,16 +114,16 @@ int64_t traffic_of(const Graph& graph) {
 
 /// The op and its baseline take turns on one command buffer, so that both see the same clocks.
 KernelTiming time_sample(const RankContext& context, const Sample& sample) {
-  const Plan plan = plan_of(sample);
+  const Program program = program_of(sample);
   CommandBuffer recording;
-  record(recording, context.device, plan, lower(plan), 0, nullptr, 0);
+  record(recording, context.device, program, 0, nullptr, 0);
   std::vector<Call> own;
   for (Call& call : recording.calls) {
     if (call.site.command == CallSite::kSetUp) continue;
     call.site = {0};
     own.push_back(call);
   }
-  KernelTiming timing{sample.name, sample.is_product, static_cast<double>(traffic_of(plan.graph())), 0, 0};
+  KernelTiming timing{sample.name, sample.is_product, static_cast<double>(traffic_of(program.graph())), 0, 0};
   std::unique_ptr<Routine> baseline = std::make_unique<Copy>(context.device);
   Call other = own.back();
   if (sample.is_product) {
@@ -136,7 +136,7 @@ KernelTiming time_sample(const RankContext& context, const Sample& sample) {
   } else {
     other.reads = {{count(recording.buffers), 0}};
     other.writes = {{count(recording.buffers) + 1, 0}};
-    recording.buffers.insert(recording.buffers.end(), 2, {traffic_of(plan.graph()) / 2, true});
+    recording.buffers.insert(recording.buffers.end(), 2, {traffic_of(program.graph()) / 2, true});
   }
   other.work = baseline.get();
   other.site = {1};

@@ -14,22 +14,22 @@
 namespace dtplan::runtime::gpu {
 namespace {
 
-std::string describe(const Plan& plan, const Program& program, const CallSite& site) {
+std::string describe(const Program& program, const CallSite& site) {
   if (site.command == CallSite::kSetUp) return "seeding the inputs";
-  std::string step = describe_instruction(plan, site.command);
+  std::string step = describe_command(program, site.command);
   if (site.collective < 0) return step;
   const Move& move = program.commands[site.command].collectives.at(site.collective).move;
-  return fmt::format("the {} of {}", to_string(move, plan.mesh), step);
+  return fmt::format("the {} of {}", to_string(move, program.mesh), step);
 }
 
 /// By the axes that they run along, which puts them in one order on all ranks.
-std::vector<Group> groups_of(const Plan& plan, const Program& program, int rank) {
+std::vector<Group> groups_of(const Program& program, int rank) {
   std::set<AxisSet> used;
   for (const Program::Command& command : program.commands) {
     for (const Program::Collective& collective : command.collectives) used.insert(collective.move.axes);
   }
   std::vector<Group> groups;
-  for (const AxisSet axes : used) groups.push_back(plan.mesh.group(rank, axes));
+  for (const AxisSet axes : used) groups.push_back(program.mesh.group(rank, axes));
   return groups;
 }
 
@@ -109,17 +109,17 @@ int64_t still_to_come(const Summary& summary, bool opens_nccl) {
   return summary.overhead(Overhead::workspaces) + (opens_nccl ? summary.overhead(Overhead::nccl) : 0);
 }
 
-Watch watch_for(const RankContext& context, const Plan& plan, const Program& program, int rank) {
+Watch watch_for(const RankContext& context, const Program& program, int rank) {
   return {rank, context.timeout, context.has_failed,
-          [&](const CallSite& site) { return describe(plan, program, site); }};
+          [&](const CallSite& site) { return describe(program, site); }};
 }
 
-std::vector<Array> seeded_shards(const Plan& plan, GpuBackend& backend, uint64_t seed) {
-  const std::vector<bool> needed = needed_tensors(plan.graph());
-  const std::vector<Seeding> seedings = input_seedings(plan);
+std::vector<Array> seeded_shards(const Program& program, GpuBackend& backend, uint64_t seed) {
+  const std::vector<bool> needed = needed_tensors(program.graph());
+  const std::vector<Seeding> seedings = input_seedings(program);
   std::vector<Array> shards(seedings.size());
   for (int input = 0; input < count(shards); ++input) {
-    if (needed[plan.graph().inputs[input].tensor])
+    if (needed[program.graph().inputs[input].tensor])
       shards[input] = backend.seeded(input, seedings[input], seed);
   }
   return shards;
@@ -127,34 +127,34 @@ std::vector<Array> seeded_shards(const Plan& plan, GpuBackend& backend, uint64_t
 
 }  // namespace
 
-RankResult record(CommandBuffer& recording, Device& device, const Plan& plan, const Program& program,
-                  int rank, const std::vector<Array>* inputs, uint64_t seed, const Observer& observer) {
-  GpuBackend backend(plan, program, rank, recording, device);
+RankResult record(CommandBuffer& recording, Device& device, const Program& program, int rank,
+                  const std::vector<Array>* inputs, uint64_t seed, const Observer& observer) {
+  GpuBackend backend(program, rank, recording, device);
   backend.leaves_outputs_on_device = inputs == nullptr;
-  recording.microbatches = plan.graph().microbatches;
+  recording.microbatches = program.graph().microbatches;
   RankResult result = execute(
-      plan, program, rank, backend,
-      inputs != nullptr ? cpu::scatter_inputs(plan, *inputs, rank) : seeded_shards(plan, backend, seed), seed,
-      observer);
+      program, rank, backend,
+      inputs != nullptr ? cpu::scatter_inputs(program, *inputs, rank) : seeded_shards(program, backend, seed),
+      seed, observer);
   recording.update_in_place();
   return result;
 }
 
-GpuRun run_on_gpus(Driver& driver, const Plan& plan, const Program& program, const std::vector<Array>* inputs,
+GpuRun run_on_gpus(Driver& driver, const Program& program, const std::vector<Array>* inputs,
                    const RunOptions& options, const Observer& observer) {
   GpuRun run;
-  run.results.ranks.resize(plan.mesh.rank_count());
-  on_every_rank(driver, plan.mesh.rank_count(), options.pool, [&](const RankContext& context) {
+  run.results.ranks.resize(program.mesh.rank_count());
+  on_every_rank(driver, program.mesh.rank_count(), options.pool, [&](const RankContext& context) {
     const int rank = context.ranks.rank();
-    if (const std::string complaint = split_node_complaint(plan, context.nodes); !complaint.empty())
+    if (const std::string complaint = split_node_complaint(program, context.nodes); !complaint.empty())
       throw InputError("{}", complaint);
-    const std::vector<Group> groups = groups_of(plan, program, rank);
+    const std::vector<Group> groups = groups_of(program, rank);
     const TransportKind kind = context.choose(options.transport);
     CommandBuffer recording;
     recording.uses_network_stream = kind == TransportKind::nccl && context.overlaps_communicators;
     run.results.ranks[rank] =
-        record(recording, context.device, plan, program, rank, inputs, options.seed, observer);
-    Replayer replayer(recording, context.device, watch_for(context, plan, program, rank),
+        record(recording, context.device, program, rank, inputs, options.seed, observer);
+    Replayer replayer(recording, context.device, watch_for(context, program, rank),
                       still_to_come(program.summary, kind == TransportKind::nccl));
     replayer.rehearse();
     const Link link = context.connect(kind, groups, largest_input(recording));
@@ -169,20 +169,19 @@ GpuRun run_on_gpus(Driver& driver, const Plan& plan, const Program& program, con
     run.results.wall_time = first_step;
     run.measurement = std::move(measured);
     run.measurement.nodes = context.node_count();
-    run.measurement.planned_nodes = planned_nodes(plan);
+    run.measurement.planned_nodes = planned_nodes(program);
     run.measurement.transport = groups.empty() ? "none" : to_string(kind);
   });
   return run;
 }
 
-GpuMeasurement replay_rank(Driver& driver, const Plan& plan, const Program& program, int rank,
-                           const RunOptions& options) {
+GpuMeasurement replay_rank(Driver& driver, const Program& program, int rank, const RunOptions& options) {
   GpuMeasurement measured;
   on_every_rank(driver, 1, options.pool, [&](const RankContext& context) {
     CommandBuffer recording;
     recording.uses_network_stream = true;
-    record(recording, context.device, plan, program, rank, nullptr, options.seed);
-    Replayer replayer(recording, context.device, watch_for(context, plan, program, rank),
+    record(recording, context.device, program, rank, nullptr, options.seed);
+    Replayer replayer(recording, context.device, watch_for(context, program, rank),
                       still_to_come(program.summary, false));
     LoopbackTransport alone(context.device);
     measured = measure(context, rank, recording, replayer, alone, options.timed_steps);

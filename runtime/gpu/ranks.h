@@ -23,16 +23,15 @@ struct GpuRun {
 
 /// Runs the program once for its outputs, and then times it. Without `inputs`, they are seeded on the GPUs
 /// and the outputs stay there. What the observer is shown has its values once this has returned.
-GpuRun run_on_gpus(Driver& driver, const Plan& plan, const Program& program, const std::vector<Array>* inputs,
+GpuRun run_on_gpus(Driver& driver, const Program& program, const std::vector<Array>* inputs,
                    const RunOptions& options, const Observer& observer = {});
 
 /// Times one rank alone, on seeded inputs, with local copies in place of its collectives.
-GpuMeasurement replay_rank(Driver& driver, const Plan& plan, const Program& program, int rank,
-                           const RunOptions& options);
+GpuMeasurement replay_rank(Driver& driver, const Program& program, int rank, const RunOptions& options);
 
 /// Records a rank's step. The result's outputs are filled in by a Player.
-RankResult record(CommandBuffer& recording, Device& device, const Plan& plan, const Program& program,
-                  int rank, const std::vector<Array>* inputs, uint64_t seed, const Observer& observer = {});
+RankResult record(CommandBuffer& recording, Device& device, const Program& program, int rank,
+                  const std::vector<Array>* inputs, uint64_t seed, const Observer& observer = {});
 
 template <class Number>
 Number median_of(std::vector<Number> numbers) {

@@ -83,7 +83,7 @@ double room_in(const fs::path& cgroup, const CgroupVersion& version) {
 
 }  // namespace
 
-double host_bytes_to_run(const Plan& plan, const Program& program) {
+double host_bytes_to_run(const Program& program) {
   // CPU kernels are not fused, and copy what a GPU would view. A few wide copies of an op's largest inner
   // value (attention's scores) exist at once.
   constexpr double kBytesAnInnerElement = 24;
@@ -93,15 +93,15 @@ double host_bytes_to_run(const Plan& plan, const Program& program) {
   for (size_t index = 0; index < program.commands.size(); ++index) {
     const ShardedBody* sharded = program.commands[index].sharded.get();
     if (sharded == nullptr || !seen.insert(sharded).second) continue;
-    const Body& body = plan.graph().nodes[plan.instructions[index].as<Instruction::Op>()->node].body();
+    const Body& body = program.graph().nodes[program.commands[index].as<Instruction::Op>()->node].body();
     for (size_t value = 0; value < body.equations.size(); ++value) {
       const Shape local =
-          local_shape(body.equations[value].type.shape, sharded->values[value].made, plan.mesh);
+          local_shape(body.equations[value].type.shape, sharded->values[value].made, program.mesh);
       largest_inner = std::max(largest_inner, static_cast<double>(element_count(local)));
     }
   }
-  return plan.mesh.rank_count() * (kViewCopies * static_cast<double>(program.summary.peak_memory_bytes) +
-                                   kBytesAnInnerElement * largest_inner);
+  return program.mesh.rank_count() * (kViewCopies * static_cast<double>(program.summary.peak_memory_bytes) +
+                                      kBytesAnInnerElement * largest_inner);
 }
 
 double available_node_bytes(const fs::path& root) {

@@ -7,7 +7,7 @@
 namespace dtplan::runtime {
 
 /// An estimate, on the safe side, of the host memory that all the program's ranks take together.
-double host_bytes_to_run(const Plan& plan, const Program& program);
+double host_bytes_to_run(const Program& program);
 
 /// What the processes of this job can still use on this node: its free memory, within the limit of each
 /// cgroup that this process is in or under. `root` is where /proc and /sys are.

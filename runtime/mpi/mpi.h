@@ -55,11 +55,10 @@ class World : public Messenger {
 std::unique_ptr<World> join_launched_job(Nanoseconds timeout);
 
 /// Throws unless the job has a process for each rank of the mesh, and all of them hold this plan.
-void check_job(World& world, const Plan& plan, const Program& program);
+void check_job(World& world, const Program& program);
 
 /// Runs the program on the CPU as this process's rank. Every process gets every rank's results.
-cpu::MeshRun run_as_rank(World& world, const Plan& plan, const Program& program,
-                         const std::vector<Array>& inputs, uint64_t seed,
-                         const cpu::RankOptions& options = {});
+cpu::MeshRun run_as_rank(World& world, const Program& program, const std::vector<Array>& inputs,
+                         uint64_t seed, const cpu::RankOptions& options = {});
 
 }  // namespace dtplan::runtime::mpi

@@ -21,14 +21,14 @@ std::unique_ptr<cpu::Collectives> symmetric_collectives(World& world, int64_t bu
 
 }  // namespace
 
-void check_job(World& world, const Plan& plan, const Program& program) {
-  if (const int ranks = plan.mesh.rank_count(); ranks != world.size()) {
+void check_job(World& world, const Program& program) {
+  if (const int ranks = program.mesh.rank_count(); ranks != world.size()) {
     throw InputError("the mesh {} has {} ranks, and {} processes were launched; launch {} with '-n {}'",
-                     to_string(plan.mesh), ranks, world.size(), ranks, ranks);
+                     to_string(program.mesh), ranks, world.size(), ranks, ranks);
   }
-  uint64_t fingerprint = std::hash<std::string>()(to_string(plan.mesh));
+  uint64_t fingerprint = std::hash<std::string>()(to_string(program.mesh));
   for (const auto& [tensor, placement] : program.values) {
-    const TensorType& type = plan.graph().tensors[tensor].type;
+    const TensorType& type = program.graph().tensors[tensor].type;
     fingerprint = mix(mix(mix(fingerprint, tensor), type.bytes()), Hash{}(placement));
   }
   const std::vector<std::string> all =
@@ -40,21 +40,21 @@ void check_job(World& world, const Plan& plan, const Program& program) {
   }
 }
 
-cpu::MeshRun run_as_rank(World& world, const Plan& plan, const Program& program,
-                         const std::vector<Array>& inputs, uint64_t seed, const cpu::RankOptions& options) {
-  check_job(world, plan, program);
+cpu::MeshRun run_as_rank(World& world, const Program& program, const std::vector<Array>& inputs,
+                         uint64_t seed, const cpu::RankOptions& options) {
+  check_job(world, program);
   // CPU ranks check only values, which are the same on any nodes.
-  const std::string complaint = split_node_complaint(plan, nodes_of_ranks(world, world.local_rank()));
+  const std::string complaint = split_node_complaint(program, nodes_of_ranks(world, world.local_rank()));
   if (!complaint.empty() && world.rank() == 0) spdlog::warn("on GPUs this would be refused: {}", complaint);
-  cpu::load_libraries(plan);
-  std::vector<Array> shards = cpu::scatter_inputs(plan, inputs, world.rank());
+  cpu::load_libraries(program);
+  std::vector<Array> shards = cpu::scatter_inputs(program, inputs, world.rank());
   const std::unique_ptr<cpu::Collectives> collectives =
-      options.symmetric ? symmetric_collectives(world, cpu::largest_message(plan, program), options.timeout)
+      options.symmetric ? symmetric_collectives(world, cpu::largest_message(program), options.timeout)
                         : cpu::collectives_over(world);
   cpu::CpuBackend backend(*collectives);
   world.all_gather(world.everyone(), "", "the start of the step");
   const auto start = std::chrono::steady_clock::now();
-  const RankResult mine = execute(plan, program, world.rank(), backend, std::move(shards), seed, {});
+  const RankResult mine = execute(program, world.rank(), backend, std::move(shards), seed, {});
   world.all_gather(world.everyone(), "", "the end of the step");
   const std::chrono::nanoseconds taken = std::chrono::steady_clock::now() - start;
   return {world.gather_results(mine), taken.count()};

@@ -181,7 +181,7 @@ class CaseMaker {
 void prove(const PlannedProgram& planned, uint64_t seed) {
   const Program program = verify(planned.plan);
   const RunReport report =
-      runtime::prove(planned.plan, program, runtime::gather_inputs(planned.plan, {}, {}, seed), {}, seed);
+      runtime::prove(program, runtime::gather_inputs(planned.plan, {}, {}, seed), {}, seed);
   if (!report.ok()) throw Rejection("{}", join(report.failures, "; "));
 }
 
@@ -224,7 +224,7 @@ void try_case(uint64_t seed, Tally& tally) {
   const PlannedProgram planned = make_plan(model, mesh, options);
   prove(planned, seed);
   tally.collectives += planned.plan.summary.collectives;
-  tally.with_microbatches += planned.plan.recipe.microbatches > 1 ? 1 : 0;
+  tally.with_microbatches += planned.plan.recipe().microbatches > 1 ? 1 : 0;
   if (options.strategy != "auto") return;
 
   options.memory_limit = planned.plan.summary.tensor_bytes() * 3 / 4;

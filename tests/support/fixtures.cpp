@@ -29,9 +29,17 @@ PlannedProgram plan_on(Model model, const std::string& mesh, const std::string& 
   return make_plan(std::move(model), Mesh::parse(mesh), options);
 }
 
+int64_t least_memory_in(const std::function<void()>& planning) {
+  try {
+    planning();
+  } catch (const OutOfMemory& refusal) {
+    return refusal.least_bytes();
+  }
+  throw std::logic_error("a plan fitted where none should");
+}
+
 RunReport run(const PlannedProgram& planned) {
-  return runtime::prove(planned.plan, planned.program, runtime::gather_inputs(planned.plan, {}, {}, 1), {},
-                        1);
+  return runtime::prove(planned.program, runtime::gather_inputs(planned.plan, {}, {}, 1), {}, 1);
 }
 
 std::string collectives_of(const PlannedProgram& planned) {

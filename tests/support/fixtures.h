@@ -18,6 +18,8 @@ Model example_model(const std::string& name);
 
 PlannedProgram plan_on(Model model, const std::string& mesh, const std::string& strategy = "auto",
                        uint64_t seed = 0);
+/// The memory that would do, by the OutOfMemory that `planning` must throw.
+int64_t least_memory_in(const std::function<void()>& planning);
 /// On seeded inputs.
 RunReport run(const PlannedProgram& planned);
 

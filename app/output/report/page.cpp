@@ -153,7 +153,7 @@ Json setting_json(const Plan& plan) {
           {"gpu", plan.cluster.gpu.name},
           {"strategy", plan.strategy},
           {"ops", plan.source_model().graph.nodes.size()},
-          {"recipe", plan.recipe.is_plain() ? "" : describe(plan.recipe)},
+          {"recipe", plan.recipe().is_plain() ? "" : describe(plan.recipe())},
           {"mfu", rates.mfu},
           {"per_second_per_gpu", rates.per_second_per_gpu},
           {"counts", rates.counts_tokens ? "tokens" : "samples"},

@@ -9,10 +9,8 @@
 #include "planner/io/graphs/op_order.h"
 #include "planner/io/graphs/rules_json.h"
 #include "planner/io/hardware/hardware_json.h"
-#include "planner/ops/as_strided.h"
 #include "planner/ops/graph_builder.h"
 #include "planner/step/passes/effects.h"
-#include "planner/step/passes/structure.h"
 
 namespace dtplan::io {
 namespace {
@@ -128,7 +126,7 @@ class GraphReader {
       const TensorId result = builder_.graph().find(spec.results[index].name);
       read_strides(results[index], result);
       std::optional<PlacementText> pin = pin_in(results[index]);
-      if (!pin && is_redistribute(builder_.graph().nodes.back())) pin = pin_in(op["attrs"]);
+      if (!pin && builder_.graph().nodes.back().is(OpKind::redistribute)) pin = pin_in(op["attrs"]);
       // What is written in place stays where it was.
       if (const auto kept = model_.tensor_pins.find(builder_.original(result));
           !pin && kept != model_.tensor_pins.end())
@@ -235,7 +233,7 @@ Json node_to_json(const Model& model, const Node& node) {
   op["inputs"] = std::move(inputs);
   if (!attrs.empty()) op["attrs"] = std::move(attrs);
   op["outputs"] = std::move(results);
-  if (!operation.writes.empty() || addresses_storage(operation.name)) op["pure"] = true;
+  if (!operation.writes.empty() || node.is(OpKind::as_strided)) op["pure"] = true;
   if (node.autograd != Autograd::tracked) op["autograd"] = kAutogradNames[static_cast<int>(node.autograd)];
   if (!node.module.empty()) op["module"] = node.module;
   if (operation.is_fallback()) op["fallback"] = operation.fallback_reason;

@@ -275,15 +275,15 @@ Plan plan_from_json(const Field& document) {
                        "adamw_state",
                        "fits_gpu",
                        "cut_short"});
-  Plan plan = blank_plan(model_from_json(document["graph"]),
-                         document.find("recipe") ? recipe_from_json(document["recipe"]) : Recipe{},
-                         mesh_from_json(document["mesh"]), cluster_from_json(document["cluster"]));
+  Plan plan{{make_step(model_from_json(document["graph"]),
+                       document.find("recipe") ? recipe_from_json(document["recipe"]) : Recipe{}),
+             mesh_from_json(document["mesh"]), cluster_from_json(document["cluster"])}};
   if (const std::optional<Field> weight = document.find("background_weight")) {
     plan.background_weight = weight->real();
     if (!(weight->real() > 0 && weight->real() <= 1)) weight->fail("it must be above 0, and at most 1");
   }
-  if (plan.model.mesh && plan.model.mesh != plan.mesh)
-    throw Rejection("mesh: the plan's graph has another, {}", to_string(*plan.model.mesh));
+  if (plan.model().mesh && plan.model().mesh != plan.mesh)
+    throw Rejection("mesh: the plan's graph has another, {}", to_string(*plan.model().mesh));
   if (document.find("memory_limit_bytes")) plan.memory_limit = document["memory_limit_bytes"].integer();
   plan.strategy = document["strategy"].text();
   if (document.find("seed")) plan.seed = document["seed"].integer();
@@ -324,7 +324,7 @@ std::string plan_to_json(const Plan& plan, const std::string& weights, int threa
     out.add("adamw_state",
             Json{{"mixed", state->is_mixed}, {"split_axes", plan.mesh.names(state->split_axes)}});
   out.add("strategy", plan.strategy);
-  if (!plan.recipe.is_plain()) out.add("recipe", to_json(plan.recipe));
+  if (!plan.recipe().is_plain()) out.add("recipe", to_json(plan.recipe()));
   out.add("background_weight", plan.background_weight);
   if (plan.strategy == "random") out.add("seed", plan.seed);
   if (plan.is_explicit) out.add("explicit", true);

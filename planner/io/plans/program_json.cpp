@@ -132,18 +132,17 @@ std::map<std::string, Json> sample_dims(const Model& model, const Mesh& mesh) {
 
 class ProgramWriter {
  public:
-  ProgramWriter(const Plan& plan, const Program& program)
-      : plan_(plan), graph_(plan.graph()), program_(program) {}
+  explicit ProgramWriter(const Program& program) : program_(program), graph_(program.graph()) {}
 
   std::string write() {
     LineWriter out;
     out.add("format", "dtplan.program/1");
-    out.add_list("mesh", plan_.mesh.axis_count(), 1, [&](int axis) {
-      return Json{{"name", plan_.mesh.axes()[axis].name}, {"size", plan_.mesh.size(axis)}};
+    out.add_list("mesh", program_.mesh.axis_count(), 1, [&](int axis) {
+      return Json{{"name", program_.mesh.axes()[axis].name}, {"size", program_.mesh.size(axis)}};
     });
     out.add("microbatches", graph_.microbatches);
     out.add_list("inputs", count(graph_.inputs), 1, [&](int index) { return input(index); });
-    std::map<std::string, Json> samples = sample_dims(plan_.source_model(), plan_.mesh);
+    std::map<std::string, Json> samples = sample_dims(program_.source_model(), program_.mesh);
     out.add_list("outputs", count(graph_.outputs), 1, [&](int index) {
       const GraphOutput& output = graph_.outputs[index];
       return Json{{"name", output.name},
@@ -202,30 +201,29 @@ class ProgramWriter {
             {"is_view", operation.body.is_view()},
             {"accumulates", operation.accumulates},
             {"writes_in_place", !operation.writes.empty()},
-            {"is_plain_call", is_plain_call(plan_.model, node, sharded)},
+            {"is_plain_call", is_plain_call(program_.model(), node, sharded)},
             {"steps", steps},
             {"results", operation.body.results}};
   }
 
   Json command(int index) {
     const Program::Command& command = program_.commands[index];
-    const Instruction& instruction = plan_.instructions[index];
     Json result = new_object();
-    if (const auto* op = instruction.as<Instruction::Op>()) {
+    if (const auto* op = command.as<Instruction::Op>()) {
       const Node& node = graph_.nodes[op->node];
       result["kernel"] = memoized(kernel_ids_, command.sharded.get(), [&] {
         kernels_.push_back(kernel(node, *command.sharded));
         return count(kernels_) - 1;
       });
-      result["stream"] = source_node(plan_, op->node);
+      result["stream"] = node.origin;
       result["name"] = graph_.tensors[node.outputs[0]].name;
-    } else if (const auto* step = instruction.as<Instruction::Redistribution>()) {
+    } else if (const auto* step = command.as<Instruction::Redistribution>()) {
       result["move"] = to_string(step->move.kind);
       result["axes"] = axes_json(step->move.axes);
       result["joins_bucket"] = command.joins_bucket;
       result["name"] = graph_.tensors[step->tensor].name;
     } else {
-      const int output = instruction.as<Instruction::Output>()->index;
+      const int output = command.as<Instruction::Output>()->index;
       result["output"] = output;
       result["name"] = graph_.outputs[output].name;
     }
@@ -236,9 +234,8 @@ class ProgramWriter {
     return result;
   }
 
-  const Plan& plan_;
-  const Graph& graph_;
   const Program& program_;
+  const Graph& graph_;
   std::vector<Json> layouts_, kernels_;
   std::unordered_map<std::string, int> layout_ids_;
   std::unordered_map<const ShardedBody*, int> kernel_ids_;
@@ -246,8 +243,6 @@ class ProgramWriter {
 
 }  // namespace
 
-std::string program_to_json(const Plan& plan, const Program& program) {
-  return ProgramWriter(plan, program).write();
-}
+std::string program_to_json(const Program& program) { return ProgramWriter(program).write(); }
 
 }  // namespace dtplan::io

@@ -8,6 +8,6 @@ namespace dtplan::io {
 
 /// dtplan.program/1: all that a rank needs to run a plan, with no rule left to derive. The Python package
 /// reads it. The plan must have passed check_pytorch_can_run().
-std::string program_to_json(const Plan& plan, const Program& program);
+std::string program_to_json(const Program& program);
 
 }  // namespace dtplan::io

@@ -28,6 +28,7 @@ class Attention {
       Trace::keep_whole(operand, -1);
       Trace::keep_whole(operand, -2);
     }
+    Trace::mark_attention();
     if (call.flag("is_causal")) Trace::mark_causal_rows(query_, -2);
   }
 
@@ -145,23 +146,25 @@ Results memory_efficient(const Call& c) {
 }
 
 void define_cuda_variants(Registry& r) {
-  const auto define = [&](std::string_view kernel, std::string_view rest, BodyWriter body) {
+  const auto define = [&](std::string_view kernel, OpForm form, std::string_view rest, BodyWriter body) {
     r.define(fmt::format("_scaled_dot_product_{}(Tensor query, Tensor key, Tensor value, {}, float "
                          "dropout_p=0, bool is_causal=False, float? scale)",
                          kernel, rest),
-             std::move(body));
+             {OpKind::attention, form}, std::move(body));
   };
   const std::string saved = "Tensor out, Tensor logsumexp, Tensor philox_seed, Tensor philox_offset, ";
   const std::string lengths =
       "Tensor? cum_seq_q, Tensor? cum_seq_k, Scalar max_q, Scalar max_k, Tensor grad_out";
-  define("flash_attention", "bool return_debug_mask=False",
+  define("flash_attention", OpForm::forward, "bool return_debug_mask=False",
          [](const Call& c) { return with_bookkeeping(c, false); });
-  define("flash_attention_backward", saved + lengths, without_mask);
-  define("cudnn_attention", "Tensor? attn_bias, bool compute_log_sumexp, bool return_debug_mask=False",
+  define("flash_attention_backward", OpForm::backward, saved + lengths, without_mask);
+  define("cudnn_attention", OpForm::forward,
+         "Tensor? attn_bias, bool compute_log_sumexp, bool return_debug_mask=False",
          [](const Call& c) { return with_bookkeeping(c, true); });
-  define("cudnn_attention_backward", saved + lengths + ", Tensor? attn_bias", without_mask);
-  define("efficient_attention", "Tensor? attn_bias, bool compute_log_sumexp", memory_efficient);
-  define("efficient_attention_backward",
+  define("cudnn_attention_backward", OpForm::backward, saved + lengths + ", Tensor? attn_bias", without_mask);
+  define("efficient_attention", OpForm::forward, "Tensor? attn_bias, bool compute_log_sumexp",
+         memory_efficient);
+  define("efficient_attention_backward", OpForm::backward,
          saved + "Tensor grad_out_, Tensor? attn_bias, bool[] grad_input_mask", [](const Call& c) {
            std::vector<Value> gradients = Attention(c).backward();
            if (c.reals("grad_input_mask", 4)[3] == 0) gradients[3] = absent(gradients[0].dtype());
@@ -175,11 +178,11 @@ void define_attention(Registry& registry) {
   registry.define(
       "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
       "float dropout_p=0, bool is_causal=False, float? scale, bool enable_gqa=False)",
-      [](const Call& c) { return Attention(c).forward().first; });
+      {OpKind::attention}, [](const Call& c) { return Attention(c).forward().first; });
   registry.define(
       "_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, "
       "float dropout_p=0, bool is_causal=False, Tensor? attn_mask, float? scale)",
-      [](const Call& c) -> Results {
+      {OpKind::attention}, [](const Call& c) -> Results {
         const auto [output, normalizer] = Attention(c).forward();
         return {output, normalizer};
       });
@@ -187,7 +190,7 @@ void define_attention(Registry& registry) {
       "_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, Tensor key, "
       "Tensor value, Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, Tensor? attn_mask, "
       "float? scale)",
-      [](const Call& c) {
+      {OpKind::attention, OpForm::backward}, [](const Call& c) {
         require(c.real("dropout_p") == 0, "this kernel has no dropout, as in PyTorch");
         return without_mask(c);
       });

@@ -90,6 +90,7 @@ void define_convolution(Registry& r) {
     r.define(fmt::format("{}(Tensor input, Tensor weight, Tensor? bias, int[] stride=1, int[] dilation=1, "
                          "int groups=1, {})",
                          name, rest),
+             {is_transposed ? OpKind::transposed_convolution : OpKind::convolution},
              [is_transposed](const Call& c) {
                return Convolution(c, is_transposed || c.flag("transposed"))(c["input"], c["weight"],
                                                                             c.optional("bias"));
@@ -106,7 +107,7 @@ void define_convolution(Registry& r) {
       "convolution_backward(Tensor grad_output, Tensor input, Tensor weight, int[]? bias_sizes, int[] "
       "stride, int[] padding, int[] dilation, "
       "bool transposed, int[] output_padding, int groups, bool[] output_mask)",
-      convolution_backward);
+      {OpKind::convolution, OpForm::backward}, convolution_backward);
 }
 
 }  // namespace dtplan::aten

@@ -146,11 +146,11 @@ Value diff(const Call& c) {
 }  // namespace
 
 void define_joins(Registry& registry) {
-  registry.define("cat(Tensor[] tensors, int dim=0)", cat);
-  registry.define("stack(Tensor[] tensors, int dim=0)", stack);
+  registry.define("cat(Tensor[] tensors, int dim=0)", {OpKind::cat}, cat);
+  registry.define("stack(Tensor[] tensors, int dim=0)", {OpKind::stack}, stack);
   registry.define("constant_pad_nd(Tensor self, int[] pad, Scalar value=0)",
                   [](const Call& c) { return padded(c, "constant", "pad"); });
-  registry.define("concat(Tensor[] tensors, int dim=0)", cat);
+  registry.define("concat(Tensor[] tensors, int dim=0)", {OpKind::cat}, cat);
   registry.define("pad(Tensor self, int[] pad, str mode='constant', float? value)",
                   [](const Call& c) { return padded(c, c.text("mode"), "pad"); });
   for (int dims = 1; dims <= 3; ++dims) {

@@ -171,11 +171,12 @@ Value converted(const Call& c) {
 }
 
 void define_copies(Registry& r) {
-  r.define("clone(Tensor self)", [](const Call& c) { return copy(c["self"]); });
+  r.define("clone(Tensor self)", {OpKind::clone}, [](const Call& c) { return copy(c["self"]); });
   r.define("lift_fresh_copy(Tensor self)", [](const Call& c) { return copy(c["self"]); });
   r.define("_to_copy(Tensor self, ScalarType? dtype, bool copy=True)", converted);
-  r.define("to.dtype|device|dtype_layout(Tensor self, ScalarType? dtype, bool copy=False)", converted);
-  r.define("type_as(Tensor self, Tensor other)",
+  r.define("to.dtype|device|dtype_layout(Tensor self, ScalarType? dtype, bool copy=False)",
+           {.may_return_self = true}, converted);
+  r.define("type_as(Tensor self, Tensor other)", {.may_return_self = true},
            [](const Call& c) { return cast(c["self"], c["other"].dtype()); });
   r.define("copy(Tensor self, Tensor src)", [](const Call& c) {
     return copy(cast(broadcast_to(c["src"], c["self"].shape()), c["self"].dtype()));

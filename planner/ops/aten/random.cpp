@@ -116,7 +116,7 @@ void define_random(Registry& r) {
   });
   for (const bool by_channel : {false, true}) {
     r.define(fmt::format("{}dropout(Tensor input, float p, bool train)", by_channel ? "feature_" : ""),
-             [by_channel](const Call& c) {
+             {.may_return_self = true}, [by_channel](const Call& c) {
                Shape mask = c["input"].shape();
                for (int dim = 2; dim < count(mask) && by_channel; ++dim) mask[dim] = 1;
                return c.flag("train") && c.real("p") != 0 ? dropout(c["input"], c.real("p"), mask).values[0]

@@ -94,9 +94,10 @@ void define_reshapes(Registry& r) {
   const auto same = [](const Call& c) { return c["self"]; };
   const auto viewed = [](const Call& c) { return reshape(c["self"], c.integers("size")); };
   r.define("alias(Tensor self)", same);
-  r.define("detach(Tensor self)", [](const Call& c) { return detached(c["self"]); });
-  for (const char* name : {"positive", "_conj", "resolve_conj", "resolve_neg", "lift_fresh"})
-    r.define(fmt::format("{}(Tensor self)", name), same);
+  r.define("detach(Tensor self)", {OpKind::detach}, [](const Call& c) { return detached(c["self"]); });
+  for (const char* name : {"_conj", "lift_fresh"}) r.define(fmt::format("{}(Tensor self)", name), same);
+  for (const char* name : {"positive", "resolve_conj", "resolve_neg"})
+    r.define(fmt::format("{}(Tensor self)", name), {.may_return_self = true}, same);
   r.define("view.dtype(Tensor self, ScalarType dtype)",
            [](const Call& c) { return aliasing(bitcast(c["self"], c.dtype_or(DType::float32))); });
   r.define("view_copy(Tensor self, int[] size)", [viewed](const Call& c) { return copy(viewed(c)); });
@@ -106,9 +107,9 @@ void define_reshapes(Registry& r) {
            [](const Call& c) { return reshape(c["self"], c["other"].shape()); });
   r.define("unflatten.int(Tensor self, int dim, int[] sizes)",
            [](const Call& c) { return unflatten(c["self"], c.integer("dim"), c.integers("sizes")); });
-  r.define("expand_as(Tensor self, Tensor other)",
+  r.define("expand_as(Tensor self, Tensor other)", {OpKind::expand},
            [](const Call& c) { return broadcast_to(c["self"], c["other"].shape()); });
-  r.define("expand_copy(Tensor self, int[] size)",
+  r.define("expand_copy(Tensor self, int[] size)", {OpKind::expand},
            [](const Call& c) { return copy(expand(c["self"], c.integers("size"))); });
   r.define("broadcast_to(Tensor self, int[] size)",
            [](const Call& c) { return expand(c["self"], c.integers("size")); });
@@ -121,19 +122,21 @@ void define_reshapes(Registry& r) {
     const Dims dims = all_dims(c["self"].rank());
     return permute(c["self"], {dims.rbegin(), dims.rend()});
   });
-  r.define("as_strided(Tensor self, int[] size, int[] stride, int? storage_offset)", as_strided);
-  r.define("contiguous(Tensor self)", same);
+  r.define("as_strided(Tensor self, int[] size, int[] stride, int? storage_offset)", {OpKind::as_strided},
+           as_strided);
+  r.define("contiguous(Tensor self)", {.kind = OpKind::contiguous, .may_return_self = true}, same);
   r.define("view(Tensor self, int[] size)", viewed);
   r.define("_unsafe_view(Tensor self, int[] size)", viewed);
   r.define("reshape(Tensor self, int[] shape)",
            [](const Call& c) { return reshape(c["self"], c.integers("shape")); });
-  r.define("flatten.using_ints(Tensor self, int start_dim=0, int end_dim=-1)", flatten);
+  r.define("flatten.using_ints(Tensor self, int start_dim=0, int end_dim=-1)", {.may_return_self = true},
+           flatten);
   r.define("unsqueeze(Tensor self, int dim)",
            [](const Call& c) { return unsqueeze(c["self"], c.integer("dim")); });
   r.define("squeeze.default|dim|dims(Tensor self, int[]? dim)", [](const Call& c) {
     return squeeze(c["self"], c.has("dim") ? c.integers("dim") : all_dims(c["self"].rank()));
   });
-  r.define("expand(Tensor self, int[] size)",
+  r.define("expand(Tensor self, int[] size)", {OpKind::expand},
            [](const Call& c) { return expand(c["self"], c.integers("size")); });
   r.define("permute(Tensor self, int[] dims)",
            [](const Call& c) { return permute(c["self"], c.integers("dims")); });
@@ -152,15 +155,16 @@ void define_slices(Registry& r) {
   });
   r.define("select.int(Tensor self, int dim, int index)",
            [](const Call& c) { return select(c["self"], c.integer("dim"), c.integer("index")); });
-  r.define("split.Tensor(Tensor self, int split_size, int dim=0)",
+  r.define("split.Tensor(Tensor self, int split_size, int dim=0)", {OpKind::split},
            [](const Call& c) { return split_evenly(c["self"], c.integer("dim"), c.integer("split_size")); });
-  r.define("split_with_sizes(Tensor self, int[] split_sizes, int dim=0)",
+  r.define("split_with_sizes(Tensor self, int[] split_sizes, int dim=0)", {OpKind::split},
            [](const Call& c) { return split_into(c["self"], c.integer("dim"), c.integers("split_sizes")); });
-  r.define("split_with_sizes_copy(Tensor self, int[] split_sizes, int dim=0)", [](const Call& c) {
-    std::vector<Value> parts = split_into(c["self"], c.integer("dim"), c.integers("split_sizes"));
-    std::ranges::transform(parts, parts.begin(), copy);
-    return parts;
-  });
+  r.define("split_with_sizes_copy(Tensor self, int[] split_sizes, int dim=0)", {OpKind::split},
+           [](const Call& c) {
+             std::vector<Value> parts = split_into(c["self"], c.integer("dim"), c.integers("split_sizes"));
+             std::ranges::transform(parts, parts.begin(), copy);
+             return parts;
+           });
   r.define("narrow(Tensor self, int dim, int start, int length)", [](const Call& c) {
     const Value rest =
         slice(c["self"], c.integer("dim"), c.integer("start"), std::numeric_limits<int64_t>::max());
@@ -168,14 +172,14 @@ void define_slices(Registry& r) {
             "length {} reaches past the dim's end", c.integer("length"));
     return slice(rest, c.integer("dim"), 0, c.integer("length"));
   });
-  r.define("unbind.int(Tensor self, int dim=0)", [](const Call& c) {
+  r.define("unbind.int(Tensor self, int dim=0)", {OpKind::unbind}, [](const Call& c) {
     if (c["self"].size(c.integer("dim")) == 0) return std::vector<Value>{};
     std::vector<Value> parts = split_evenly(c["self"], c.integer("dim"), 1);
     for (Value& part : parts) part = squeeze(part, {c.integer("dim")});
     return parts;
   });
   r.define("unfold(Tensor self, int dimension, int size, int step)", unfold);
-  r.define("chunk(Tensor self, int chunks, int dim=0)", [](const Call& c) {
+  r.define("chunk(Tensor self, int chunks, int dim=0)", {OpKind::split}, [](const Call& c) {
     const int64_t chunks = c.integer("chunks");
     const int64_t size = c["self"].size(c.integer("dim"));
     require(chunks > 0 && (size > 0 || chunks <= limits::kOpResults), "a tensor cannot be cut into {} chunks",

@@ -7,7 +7,7 @@ void define_exchanges(Registry& registry) {
   define_symmetric(registry);
   define_variable_exchanges(registry);
   // The graph's reader pins the result.
-  registry.define("dtplan::redistribute(Tensor self, str[] placement)",
+  registry.define("dtplan::redistribute(Tensor self, str[] placement)", {OpKind::redistribute},
                   [](const Call& c) { return copy(c["self"]); });
 }
 

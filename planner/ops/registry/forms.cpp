@@ -94,7 +94,10 @@ Definition in_place_form(const DefinitionPtr& base) {
     results.writes.push_back({target, 0});
     return results;
   };
-  return {.signature = base->signature, .write = write, .write_backward = base->write_backward};
+  return {.signature = base->signature,
+          .write = write,
+          .write_backward = base->write_backward,
+          .traits = {base->traits.kind}};
 }
 
 Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& targets) {
@@ -113,7 +116,8 @@ Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& t
     }
     return results;
   };
-  Definition form{.signature = std::move(signature), .write = write};
+  Definition form{
+      .signature = std::move(signature), .write = write, .traits = {base->traits.kind, base->traits.form}};
   if (base->write_backward) {
     form.write_backward = [base](const Call& call, const auto&... rest) {
       return base->write_backward(call.as(base->signature), rest...);
@@ -123,16 +127,17 @@ Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& t
 }
 
 Definition WrappingForm::of(const DefinitionPtr& base) const {
-  return {with_more(base->signature, added),
-          [base, body = write](const Call& call) { return body(*base, call); }};
+  return {.signature = with_more(base->signature, added),
+          .write = [base, body = write](const Call& call) { return body(*base, call); },
+          .traits = {base->traits.form == OpForm::forward ? base->traits.kind : OpKind::other, form}};
 }
 
 const WrappingForm* wrapping_form(std::string_view op) {
   static const std::vector<WrappingForm> forms = {
-      {"backward",
+      {"backward", OpForm::derived_backward,
        only_parameters("Tensor?[] grad_outputs, Tensor[] results=[], int[] of_inputs, int? forward_node"),
        backward},
-      {"write_back", only_parameters("Tensor update, int result"), write_back},
+      {"write_back", OpForm::write_back, only_parameters("Tensor update, int result"), write_back},
   };
   if (!op.ends_with(')')) return nullptr;
   const auto found = std::ranges::find(forms, op.substr(0, op.find('(')), &WrappingForm::name);

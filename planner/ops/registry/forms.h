@@ -17,6 +17,7 @@ Definition out_form(const DefinitionPtr& base, const std::vector<std::string>& t
 /// - write_back(VIEW) gives the viewed tensor, with `update` in place of the result with index `result`.
 struct WrappingForm {
   std::string_view name;
+  OpForm form;
   Signature added;
   Results (*write)(const Definition& base, const Call& call);
 

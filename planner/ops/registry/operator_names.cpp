@@ -106,17 +106,10 @@ std::string element_operator(const std::string& base) {
   return base.starts_with(kForeach) ? "aten." + base.substr(kForeach.size()) : base;
 }
 
-bool is_detach(std::string_view op) { return op.starts_with("aten.detach"); }
-
 bool only_checks(std::string_view op) {
   return starts_with_any(
       op, {"aten._assert_", "aten._linalg_check_errors", "aten._print", "aten._validate_",
            "aten.record_stream", "aten.retain_grad", "aten.sym_constrain_range", "prim.", "profiler."});
-}
-
-bool may_return_self(std::string_view op) {
-  return starts_with_any(op, {"aten.contiguous.", "aten.dropout.", "aten.feature_dropout.", "aten.flatten.",
-                              "aten.positive.", "aten.resolve_", "aten.to.", "aten.type_as."});
 }
 
 }  // namespace dtplan

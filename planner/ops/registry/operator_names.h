@@ -29,11 +29,8 @@ std::string element_operator(const std::string& base);
 /// PyTorch's names for in-place, out= and list forms, without "aten.". Others of those kinds resolve as well.
 const std::vector<std::string>& known_form_names();
 
-/// The next three take an operator's name in full, as "aten.detach.default".
-bool is_detach(std::string_view op);
-/// Whether it is an assertion or a note to PyTorch, which returns nothing and changes no tensor's values.
+/// Whether the operator of this full name is an assertion or a note to PyTorch, which returns nothing and
+/// changes no tensor's values.
 bool only_checks(std::string_view op);
-/// Whether PyTorch returns the argument itself, and not a view of it, when the op has nothing to do.
-bool may_return_self(std::string_view op);
 
 }  // namespace dtplan

@@ -7,8 +7,8 @@
 
 namespace dtplan {
 
-void Registry::define(std::string_view signature, BodyWriter write) {
-  define({Signature::parse(signature), std::move(write)});
+void Registry::define(std::string_view signature, OpTraits traits, BodyWriter write) {
+  define({.signature = Signature::parse(signature), .write = std::move(write), .traits = traits});
 }
 
 void Registry::define(Definition definition) {

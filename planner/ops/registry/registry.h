@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "planner/ir/graph.h"
 #include "planner/ops/tracing/call.h"
 
 namespace dtplan {
@@ -48,6 +49,7 @@ struct Definition {
   bool can_run = true;
   /// For one element of a list op: how many of its last results all elements share, and write in turn.
   int shared_results = 0;
+  OpTraits traits{};
 
   /// The body over known ops, without any custom rule around it.
   const BodyWriter& plain_body() const { return write_inline ? write_inline : write; }
@@ -76,7 +78,8 @@ class Registry {
   static const std::shared_ptr<const Registry>& built_in();
 
   /// See Signature::parse for the notation.
-  void define(std::string_view signature, BodyWriter write);
+  void define(std::string_view signature, BodyWriter write) { define(signature, {}, std::move(write)); }
+  void define(std::string_view signature, OpTraits traits, BodyWriter write);
   void define(Definition definition);
 
   /// Accepts "mm", "aten.mm", "aten.mm.default", "aten::mm" and "torch.ops.aten.mm.default".

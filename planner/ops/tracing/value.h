@@ -60,6 +60,8 @@ class Trace {
   static void keep_whole(Value value, int64_t dim);
   /// Says that the fused kernel skips the upper triangle of a problem with these rows.
   static void mark_causal_rows(Value value, int64_t dim);
+  /// Says that the contractions are those of one fused attention kernel.
+  static void mark_attention() { current().body_.is_attention = true; }
   /// Says that only this share of the contractions' arithmetic is done.
   static void mark_sparse(double dense_share) { current().body_.dense_share = dense_share; }
   /// A number that no other draw of this body has.

@@ -2,20 +2,16 @@
 
 #include <algorithm>
 
-#include "planner/step/passes/structure.h"
-#include "planner/step/tensor_roles.h"
-
 namespace dtplan {
 namespace {
 
 class AsyncReshardFinder {
  public:
-  AsyncReshardFinder(const Plan& plan, const Program& program)
-      : plan_(plan),
-        program_(program),
-        graph_(plan.graph()),
-        roles_(tensor_roles(graph_)),
-        roots_(storage_roots(graph_)),
+  AsyncReshardFinder(const Program& program)
+      : program_(program),
+        graph_(program.graph()),
+        roles_(program.step->roles),
+        roots_(program.step->roots),
         touched_at_(graph_.tensors.size(), kNone) {}
 
   std::vector<AsyncReshard> run() {
@@ -41,12 +37,12 @@ class AsyncReshardFinder {
   TensorId root_of(int value) const { return roots_[program_.values[value].tensor]; }
   int64_t bytes_of(int value) const {
     const auto& [tensor, placement] = program_.values[value];
-    return local_bytes(graph_.tensors[tensor].type, placement, plan_.mesh);
+    return local_bytes(graph_.tensors[tensor].type, placement, program_.mesh);
   }
 
   /// The tensor that a command moves or looks at, if it is no activation; else kNone.
   TensorId passed_on(int index) const {
-    const Instruction& instruction = plan_.instructions[index];
+    const Program::Command& instruction = program_.commands[index];
     const auto* op = instruction.as<Instruction::Op>();
     if (instruction.as<Instruction::Redistribution>() == nullptr && (op == nullptr || !op->is_view))
       return kNone;
@@ -59,8 +55,8 @@ class AsyncReshardFinder {
 
   bool only_settles(int index, TensorId root) const {
     if (index == count(program_.commands)) return false;
-    const auto* op = plan_.instructions[index].as<Instruction::Op>();
-    return (plan_.instructions[index].as<Instruction::Output>() != nullptr ||
+    const auto* op = program_.commands[index].as<Instruction::Op>();
+    return (program_.commands[index].as<Instruction::Output>() != nullptr ||
             (op != nullptr && accumulates(op->node))) &&
            root_of(program_.commands[index].reads[0]) == root;
   }
@@ -75,7 +71,7 @@ class AsyncReshardFinder {
     for (int index = begin; index < end; ++index) {
       const Program::Command& command = program_.commands[index];
       reshard.behind.push_back(index);
-      if (plan_.instructions[index].as<Instruction::Redistribution>() == nullptr) continue;
+      if (program_.commands[index].as<Instruction::Redistribution>() == nullptr) continue;
       if (reshard.made_bytes == 0) reshard.source_bytes = bytes_of(command.reads[0]);
       reshard.made_bytes += bytes_of(command.writes[0]);
       if (command.collectives.empty()) continue;
@@ -85,7 +81,8 @@ class AsyncReshardFinder {
       reshard.collectives.push_back(
           {collective.move, bytes_of(command.reads[0]), bytes_of(command.writes[0])});
       reshard.is_once = command.is_once;
-      if (collective.time > longest) reshard.lane = lane_of(collective.move.axes, plan_.mesh, plan_.cluster);
+      if (collective.time > longest)
+        reshard.lane = lane_of(collective.move.axes, program_.mesh, program_.cluster);
       longest = std::max(longest, collective.time);
     }
     if (reshard.kind != AsyncReshard::of_weight && only_settles(end, root)) {
@@ -96,18 +93,15 @@ class AsyncReshardFinder {
     return reshard;
   }
 
-  const Plan& plan_;
   const Program& program_;
   const Graph& graph_;
-  std::vector<TensorRole> roles_;
-  std::vector<TensorId> roots_;
+  const std::vector<TensorRole>& roles_;
+  const std::vector<TensorId>& roots_;
   std::vector<int> touched_at_;  ///< By root.
 };
 
 }  // namespace
 
-std::vector<AsyncReshard> find_reshards(const Plan& plan, const Program& program) {
-  return AsyncReshardFinder(plan, program).run();
-}
+std::vector<AsyncReshard> find_reshards(const Program& program) { return AsyncReshardFinder(program).run(); }
 
 }  // namespace dtplan

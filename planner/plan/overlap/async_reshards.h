@@ -25,6 +25,6 @@ struct AsyncReshard {
 };
 
 /// In the order of the commands.
-std::vector<AsyncReshard> find_reshards(const Plan& plan, const Program& program);
+std::vector<AsyncReshard> find_reshards(const Program& program);
 
 }  // namespace dtplan

@@ -14,10 +14,11 @@ bool is_capped(AsyncReshard::Kind kind, int step) { return kind != AsyncReshard:
 
 }  // namespace
 
-Headroom::Headroom(const Plan& plan, const Program& program, const std::vector<AsyncReshard>& reshards) {
+Headroom::Headroom(const Program& program, std::optional<int64_t> memory_limit,
+                   const std::vector<AsyncReshard>& reshards) {
   const int64_t room =
-      plan.memory_limit.value_or(INT64_MAX / 2) - program.summary.overhead(Overhead::optimizer_state);
-  for (const MemoryParts& parts : memory_profile(plan, program).in_use) free_.push_back(room - total(parts));
+      memory_limit.value_or(INT64_MAX / 2) - program.summary.overhead(Overhead::optimizer_state);
+  for (const MemoryParts& parts : memory_profile(program).in_use) free_.push_back(room - total(parts));
   free_.push_back(free_.back());
   // Two of the largest in flight keep a lane busy. More would only raise the peak.
   constexpr int64_t kShareOfPeak = 50;

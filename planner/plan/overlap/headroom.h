@@ -10,7 +10,8 @@ namespace dtplan {
 /// The memory that is left at each command for reshards to be held longer in.
 class Headroom {
  public:
-  Headroom(const Plan& plan, const Program& program, const std::vector<AsyncReshard>& reshards);
+  Headroom(const Program& program, std::optional<int64_t> memory_limit,
+           const std::vector<AsyncReshard>& reshards);
 
   /// How far from `from` towards `wanted` there is room for `bytes` more.
   int reach(int from, int wanted, int64_t bytes, AsyncReshard::Kind kind) const;

@@ -17,11 +17,12 @@ constexpr double kMargin = 1.2;
 /// Gives each command a place: the op of the old order before which it now runs.
 class Placer {
  public:
-  Placer(const Plan& plan, const CostModel& costs, const Program& program, std::vector<AsyncReshard> reshards)
+  Placer(const CostModel& costs, const Program& program, std::optional<int64_t> memory_limit,
+         std::vector<AsyncReshard> reshards)
       : costs_(costs),
         program_(program),
         reshards_(std::move(reshards)),
-        headroom_(plan, program, reshards_) {
+        headroom_(program, memory_limit, reshards_) {
     std::vector<bool> is_in_reshard(program.commands.size());
     for (const AsyncReshard& reshard : reshards_) {
       for (const int index : reshard.ahead) is_in_reshard[index] = true;
@@ -30,7 +31,7 @@ class Placer {
     clock_.push_back(0);
     for (int index = 0; index < count(program.commands); ++index) {
       keys_.emplace_back(index, kInPlace, index);
-      const auto* op = plan.instructions[index].as<Instruction::Op>();
+      const auto* op = program.commands[index].as<Instruction::Op>();
       if (op != nullptr && !op->is_view && !is_in_reshard[index]) gaps_.push_back(index);
       clock_.push_back(clock_.back() + (is_in_reshard[index] ? 0 : program.commands[index].time()));
     }
@@ -272,33 +273,19 @@ class Placer {
   int issued_ = 0;
 };
 
-template <class Item>
-void reorder(std::vector<Item>& items, const std::vector<int>& order) {
-  std::vector<Item> sorted;
-  sorted.reserve(items.size());
-  for (const int index : order) sorted.push_back(std::move(items[index]));
-  items = std::move(sorted);
-}
-
 }  // namespace
 
-void overlap_communication(Plan& plan, const CostModel& costs, Program& program) {
-  std::vector<AsyncReshard> reshards = find_reshards(plan, program);
-  if (reshards.empty()) return;
-  const auto apply = [&](const std::vector<int>& order) {
-    reorder(plan.instructions, order);
-    reorder(program.commands, order);
-    add_up(plan, costs, program);
-  };
-  const Nanoseconds before = program.summary.step_time;
-  const std::vector<int> order = Placer(plan, costs, program, std::move(reshards)).run();
-  apply(order);
-  if (program.summary.step_time < before &&
-      program.summary.tensor_bytes() <= plan.memory_limit.value_or(INT64_MAX))
-    return;
-  std::vector<int> back(order.size());
-  for (int index = 0; index < count(order); ++index) back[order[index]] = index;
-  apply(back);
+Program overlap_communication(Program program, const CostModel& costs, std::optional<int64_t> memory_limit) {
+  std::vector<AsyncReshard> reshards = find_reshards(program);
+  if (reshards.empty()) return program;
+  Program overlapped{static_cast<const ShardedStep&>(program), program.values, {}, program.summary};
+  overlapped.commands.reserve(program.commands.size());
+  for (const int index : Placer(costs, program, memory_limit, std::move(reshards)).run())
+    overlapped.commands.push_back(program.commands[index]);
+  add_up(costs, overlapped);
+  const bool is_better = overlapped.summary.step_time < program.summary.step_time &&
+                         overlapped.summary.tensor_bytes() <= memory_limit.value_or(INT64_MAX);
+  return is_better ? std::move(overlapped) : std::move(program);
 }
 
 }  // namespace dtplan

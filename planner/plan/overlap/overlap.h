@@ -5,9 +5,9 @@
 
 namespace dtplan {
 
-/// Reorders a plan and its program so that communication runs behind compute: weights are gathered ahead of
+/// Reorders a program so that communication runs behind compute: weights are gathered ahead of
 /// their use, the wait for a gradient's reduction is put off, and small collectives come together as buckets.
 /// It uses only the memory that the limit leaves, and changes nothing unless the step gets faster.
-void overlap_communication(Plan& plan, const CostModel& costs, Program& program);
+Program overlap_communication(Program program, const CostModel& costs, std::optional<int64_t> memory_limit);
 
 }  // namespace dtplan

@@ -21,7 +21,7 @@ bool act_as_one(const Placement& placement, AxisSet axes) {
   return true;
 }
 
-AxisSet working_data_axes(const Layout& layout, const Mesh& mesh) {
+AxisSet working_data_axes(const PresetAxes& layout, const Mesh& mesh) {
   AxisSet axes = layout.data_axes;
   for (int axis = 0; axis < mesh.axis_count(); ++axis) {
     if (mesh.size(axis) == 1) axes &= ~axis_bit(axis);
@@ -44,7 +44,7 @@ class Candidates {
 
   /// Axes of `free_axes` that have one job act as one axis. `placement(state)` is a tensor's.
   template <class PlacementOf>
-  void prefer_as_one(AxisSet free_axes, const Layout& layout, PlacementOf&& placement) {
+  void prefer_as_one(AxisSet free_axes, const PresetAxes& layout, PlacementOf&& placement) {
     for (const AxisSet job : {free_axes & layout.sharding_axes, free_axes & ~layout.sharding_axes}) {
       if (std::popcount(job) > 1) prefer([&](int state) { return act_as_one(placement(state), job); });
     }
@@ -64,7 +64,7 @@ bool shards_within(const AxisPlacement& entry, const SubDim& cut) {
 /// The dim that `axis` splits of a parameter, or of a tensor like it that `sharding_axes` split; kNone if it
 /// is replicated.
 int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet sharding_axes,
-               const WeightRoles& roles, const Layout& layout) {
+               const WeightRoles& roles, const PresetAxes& layout) {
   const int parallel_dim = layout.tensor_axis == kNone ? kNone : roles.parallel_dim(parameter);
   if (axis == layout.tensor_axis) return parallel_dim;
   if (!has_axis(sharding_axes, axis)) return kNone;
@@ -76,7 +76,7 @@ int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet shardin
 
 /// The dim that `axis` splits of an input; kNone if it is replicated.
 int stored_dim(const GraphInput& input, const Shape& shape, int axis, const WeightRoles& roles,
-               const Layout& layout) {
+               const PresetAxes& layout) {
   if (input.kind == InputKind::input) return has_axis(layout.data_axes, axis) ? 0 : kNone;
   const TensorId parameter = roles.parameter_of(input.tensor);
   if (parameter == kNone) return kNone;
@@ -87,7 +87,7 @@ int stored_dim(const GraphInput& input, const Shape& shape, int axis, const Weig
 /// An update runs where its state lies. A gradient is summed in shards, or else wherever is cheapest
 /// unsharded.
 Candidates optimizer_states(const SearchSpace& space, int node, const WeightRoles& roles,
-                            const Layout& layout) {
+                            const PresetAxes& layout) {
   const Node& op = space.graph().nodes[node];
   const TensorId result = op.outputs[0];
   const std::vector<int>& states = space.strategies(node).placements[op.inputs.size()];
@@ -106,7 +106,7 @@ Candidates optimizer_states(const SearchSpace& space, int node, const WeightRole
 }
 
 Candidates input_states(const Formulation& formulation, int index, const WeightRoles& roles,
-                        const Layout& layout) {
+                        const PresetAxes& layout) {
   const SearchSpace& space = formulation.space();
   const GraphInput& input = space.graph().inputs[index];
   const std::vector<int>& states = formulation.states(formulation.input_port(index));
@@ -121,7 +121,7 @@ Candidates input_states(const Formulation& formulation, int index, const WeightR
   return candidates;
 }
 
-Candidates op_states(const SearchSpace& space, int node, const WeightRoles& roles, const Layout& layout) {
+Candidates op_states(const SearchSpace& space, int node, const WeightRoles& roles, const PresetAxes& layout) {
   const Node& op = space.graph().nodes[node];
   if (roles.parameter_of(op.outputs[0]) != kNone) return optimizer_states(space, node, roles, layout);
   const Body& body = op.body();
@@ -173,7 +173,7 @@ std::vector<uint64_t> op_key(const SearchSpace& space, int node, const WeightRol
   return key;
 }
 
-Candidates output_states(const Formulation& formulation, int output, const Layout& layout) {
+Candidates output_states(const Formulation& formulation, int output, const PresetAxes& layout) {
   const SearchSpace& space = formulation.space();
   const RouteTable& routes = space.routes(space.graph().outputs[output].tensor);
   const std::vector<int>& states = formulation.states(formulation.output_port(output));
@@ -210,7 +210,8 @@ void restrict_holders(const Formulation& formulation, Shortlists& allowed) {
 
 }  // namespace
 
-Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const Layout& layout) {
+Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles,
+                          const PresetAxes& layout) {
   const SearchSpace& space = formulation.space();
   Shortlists allowed(formulation.nodes().size());
   for (int input = 0; input < count(space.graph().inputs); ++input) {
@@ -238,7 +239,7 @@ Shortlists allowed_states(const Formulation& formulation, const WeightRoles& rol
   return allowed;
 }
 
-double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const Layout& layout) {
+double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const PresetAxes& layout) {
   const SearchSpace& space = formulation.space();
   double bytes = 0;
   for (int input = 0; input < count(space.graph().inputs); ++input) {

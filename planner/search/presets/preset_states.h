@@ -8,9 +8,9 @@ namespace dtplan {
 
 /// The states of each node that agree with a layout. The search still chooses what the layout leaves open,
 /// such as sequence parallelism. Pins win over the layout.
-Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const Layout& layout);
+Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const PresetAxes& layout);
 
 /// The least that a rank holds of the inputs.
-double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const Layout& layout);
+double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const PresetAxes& layout);
 
 }  // namespace dtplan

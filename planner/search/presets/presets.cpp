@@ -9,47 +9,96 @@
 
 namespace dtplan {
 
-const std::vector<std::string>& layout_names() {
-  static const std::vector<std::string> names = {"ddp",      "zero1",   "zero2",     "fsdp",
-                                                 "hzero1",   "hsdp",    "tp",        "zero1+tp",
-                                                 "zero2+tp", "fsdp+tp", "hzero1+tp", "hsdp+tp"};
-  return names;
+std::span<const Preset> presets() {
+  using enum Preset::Over;
+  // clang-format off
+  static constexpr auto kPresets = std::to_array<Preset>({
+      // name       parameters gradients  state      tensor axis
+      {"ddp",       none,      none,      none,      false},
+      {"zero1",     none,      none,      all,       false},
+      {"zero2",     none,      all,       all,       false},
+      {"fsdp",      all,       all,       all,       false},
+      {"hzero1",    none,      none,      innermost, false},
+      {"hsdp",      innermost, innermost, innermost, false},
+      {"tp",        none,      none,      none,      true},
+      {"zero1+tp",  none,      none,      all,       true},
+      {"zero2+tp",  none,      all,       all,       true},
+      {"fsdp+tp",   all,       all,       all,       true},
+      {"hzero1+tp", none,      none,      innermost, true},
+      {"hsdp+tp",   innermost, innermost, innermost, true},
+  });
+  // clang-format on
+  return kPresets;
 }
 
-Layout layout_named(std::string_view name, const Mesh& mesh) {
-  if (std::ranges::count(layout_names(), name) == 0) {
-    throw InputError("'{}' is not a strategy; use auto, eager, random, {}", name, join(layout_names(), ", "));
-  }
+const Preset* find_preset(std::string_view name) {
+  const auto found = std::ranges::find(presets(), name, &Preset::name);
+  return found == presets().end() ? nullptr : &*found;
+}
+
+const Preset& preset_named(std::string_view name) {
+  if (const Preset* preset = find_preset(name)) return *preset;
+  std::vector<std::string> names;
+  for (const Preset& preset : presets()) names.emplace_back(preset.name);
+  throw InputError("'{}' is not a strategy; use auto, eager, random, {}", name, join(names, ", "));
+}
+
+PresetAxes Preset::on(const Mesh& mesh) const {
   const int last = mesh.axis_count() - 1;
   const auto named_tp =
       std::ranges::find(mesh.axes(), "tp", [](const MeshAxis& axis) { return lowercase(axis.name); });
-  Layout layout{axis_bit(last + 1) - 1};
-  if (name.ends_with("tp") && named_tp != mesh.axes().end()) {
-    layout.tensor_axis = static_cast<int>(named_tp - mesh.axes().begin());
-  } else if (name == "tp" || (name.ends_with("+tp") && last > 0)) {
-    layout.tensor_axis = last;
+  int tensor_axis = kNone;
+  if (has_tensor_axis && named_tp != mesh.axes().end()) {
+    tensor_axis = static_cast<int>(named_tp - mesh.axes().begin());
+  } else if (has_tensor_axis && (last > 0 || is_pure_tp())) {
+    tensor_axis = last;
   }
-  if (layout.tensor_axis != kNone) layout.data_axes &= ~axis_bit(layout.tensor_axis);
-  if (name.starts_with("fsdp")) layout.sharding_axes = layout.data_axes;
-  const AxisSet innermost = std::bit_floor(layout.data_axes);
-  if (name.starts_with("hsdp")) layout.sharding_axes = innermost;
-  layout.gradient_axes = name.starts_with("zero2") ? layout.data_axes : layout.sharding_axes;
-  layout.state_axes = name.starts_with("zero1") ? layout.data_axes : layout.gradient_axes;
-  if (name.starts_with("hzero1")) layout.state_axes = innermost;
-  return layout;
+  const AxisSet data = (axis_bit(last + 1) - 1) & ~(tensor_axis == kNone ? 0 : axis_bit(tensor_axis));
+  const std::array<AxisSet, 3> axes = {0, std::bit_floor(data), data};  // By Over.
+  return {data, axes[parameters], tensor_axis, axes[gradients], axes[optimizer_state]};
 }
 
-int axes_needed(std::string_view name) {
-  return 1 + (name.starts_with('h') ? 1 : 0) + (name.ends_with("tp") ? 1 : 0);
+std::string usual_strategy_name(std::string_view typed) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kAliases = {
+      {{"dp", "ddp"},
+       {"zero0", "ddp"},
+       {"noshard", "ddp"},
+       {"shardgradop", "zero2"},
+       {"zero3", "fsdp"},
+       {"fsdp1", "fsdp"},
+       {"fsdp2", "fsdp"},
+       {"fullshard", "fsdp"},
+       {"hybridshard", "hsdp"}}};
+  std::string text = lowercase(typed);
+  std::ranges::replace(text, ',', '+');
+  std::erase_if(text, [](char letter) { return letter == '-' || letter == '_' || letter == ' '; });
+
+  std::vector<std::string> parts;
+  bool has_tp = false;
+  for (std::string_view part : split(text, '+')) {
+    if (!has_tp && (part.starts_with("tp") || part.ends_with("tp"))) {
+      has_tp = true;
+      part = part.substr(part.starts_with("tp") ? 2 : 0, part.size() - 2);
+      if (part.empty()) continue;
+    }
+    const auto* const alias = std::ranges::find(kAliases, part, [](const auto& pair) { return pair.first; });
+    parts.emplace_back(alias == kAliases.end() ? part : alias->second);
+  }
+  if (has_tp) {
+    std::erase(parts, "ddp");
+    parts.emplace_back("tp");
+  }
+  return join(parts, "+");
 }
 
 void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh) {
-  if (std::ranges::count(layout_names(), strategy) == 0) return;
-  if (const int axes = axes_needed(strategy); mesh.axis_count() < axes && strategy != "tp") {
-    const auto same = std::ranges::find(layout_names(), layout_named(strategy, mesh),
-                                        [&](const std::string& name) { return layout_named(name, mesh); });
+  const Preset* preset = find_preset(strategy);
+  if (preset == nullptr) return;
+  if (const int axes = preset->axes_needed(); mesh.axis_count() < axes && !preset->is_pure_tp()) {
+    const auto same =
+        std::ranges::find(presets(), preset->on(mesh), [&](const Preset& one) { return one.on(mesh); });
     spdlog::warn("{} needs {} mesh axes; on {} it is plain {}", strategy, axes == 2 ? "two" : "three",
-                 to_string(mesh), *same);
+                 to_string(mesh), same->name);
   }
   if (std::ranges::count(graph.inputs, InputKind::parameter, &GraphInput::kind) == 0)
     spdlog::warn(R"(no input has "kind": "parameter", so {} treats them all as batches)", strategy);

@@ -1,35 +1,48 @@
 #pragma once
 
-#include <string>
-#include <string_view>
-#include <vector>
+#include <span>
 
 #include "planner/ir/graph.h"
 #include "planner/sharding/mesh.h"
 
 namespace dtplan {
 
-/// A hand-written layout, as a job for each mesh axis.
-struct Layout {
+/// A preset on one mesh, as a job for each axis.
+struct PresetAxes {
   AxisSet data_axes = 0;      ///< These split the batch.
   AxisSet sharding_axes = 0;  ///< Those of them that also split each parameter between its uses.
   int tensor_axis = kNone;
   AxisSet gradient_axes = 0;  ///< Those that split the sums of gradients: the sharding axes, or more.
   AxisSet state_axes = 0;     ///< Those that split the optimizer's state: the gradient axes, or more.
 
-  bool operator==(const Layout&) const = default;
+  bool operator==(const PresetAxes&) const = default;
 };
 
-/// "ddp", "zero1", "zero2", "fsdp", "hzero1" and "hsdp", then each with "+tp"; "ddp+tp" is called "tp".
-const std::vector<std::string>& layout_names();
+/// A hand-written strategy, in ZeRO's terms: which of the data axes shard each kind of state.
+struct Preset {
+  enum Over : uint8_t { none, innermost, all };
 
-/// The tensor-parallel axis is the one named tp, else the last. Every other axis is a data axis, and hsdp
-/// and hzero1 shard within the last of those. On a mesh of one axis, hsdp and fsdp+tp lose what they have no
-/// axis for.
-Layout layout_named(std::string_view name, const Mesh& mesh);
+  std::string_view name;
+  Over parameters, gradients, optimizer_state;
+  bool has_tensor_axis;
 
-/// How many mesh axes a hand-written layout needs to be all that its name says.
-int axes_needed(std::string_view name);
+  /// How many mesh axes it needs to be all that its name says.
+  int axes_needed() const { return 1 + (optimizer_state == innermost ? 1 : 0) + (has_tensor_axis ? 1 : 0); }
+  /// Whether it is tensor parallelism alone, which needs no data axis.
+  bool is_pure_tp() const { return has_tensor_axis && optimizer_state == none; }
+  /// The tensor-parallel axis is the one named tp, else the last, and every other is a data axis. On a mesh
+  /// with too few axes, a preset loses what it has no axis for.
+  PresetAxes on(const Mesh& mesh) const;
+};
+
+std::span<const Preset> presets();
+/// Null for "auto", "eager", "random" and any other name.
+const Preset* find_preset(std::string_view name);
+/// Throws if there is none.
+const Preset& preset_named(std::string_view name);
+
+/// The usual name of a strategy as people type it: "fsdp+tp" for "TP+ZeRO-3".
+std::string usual_strategy_name(std::string_view typed);
 
 /// Says so if a strategy cannot mean on this graph or mesh what its name promises.
 void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh);

@@ -48,7 +48,7 @@ WeightRoles::WeightRoles(SearchSpace& space)
   }
   // Micro-batches are interleaved, so a cut of the whole batch does not reach them.
   for (const Node& node : graph.nodes) {
-    if (node.operation->name != "dtplan.take_microbatch") continue;
+    if (!node.is(OpKind::take_microbatch)) continue;
     const Shape& shape = graph.tensors[node.outputs[0]].type.shape;
     if (shape[0] > 1) batch_.add_cut(node.outputs[0], SubDim::whole(shape, 0));
   }

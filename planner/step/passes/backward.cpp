@@ -4,7 +4,6 @@
 #include <map>
 
 #include "planner/ops/graph_builder.h"
-#include "planner/ops/registry/operator_names.h"
 
 namespace dtplan {
 namespace {
@@ -25,7 +24,7 @@ TensorId overwritten_by(const Graph& graph, const Node& node, int result) {
   const auto has_same_type = [&](TensorId input) {
     return graph.tensors[input].type == graph.tensors[node.outputs[result]].type;
   };
-  if (node.operation->name.starts_with("write_back("))
+  if (node.operation->traits.form == OpForm::write_back)
     return *std::ranges::find_if(node.inputs, has_same_type);
   for (const Operation::Write& write : node.operation->writes) {
     if (write.result == result && has_same_type(node.inputs[write.slot])) return node.inputs[write.slot];
@@ -77,7 +76,7 @@ class BackwardPass {
           (names.empty() ? input.kind == trained && input.requires_grad : names.contains(index));
     }
     for (const Node& node : graph_.nodes) {
-      if (is_detach(node.operation->name)) continue;
+      if (node.is(OpKind::detach)) continue;
       const bool reads_varying = !varying_slots(node).empty();
       for (int result = 0; result < count(node.outputs); ++result) {
         const TensorId output = node.outputs[result];
@@ -168,11 +167,10 @@ class BackwardPass {
 
   /// If `node` is a cat or a stack, gives each of these slots its part of the gradient, as a view.
   bool slice_gradient(const Node& node, const std::vector<int>& slots) {
-    const std::string& op = node.operation->name;
-    const bool is_stack = op == "aten.stack.default";
+    const bool is_stack = node.is(OpKind::stack);
     const auto* joined = node.body().equations[node.body().results[0]].as<prim::Concat>();
     const auto is_empty = [&](TensorId id) { return element_count(graph_.tensors[id].type.shape) == 0; };
-    if ((!is_stack && op != "aten.cat.default" && op != "aten.concat.default") || joined == nullptr ||
+    if ((!is_stack && !node.is(OpKind::cat)) || joined == nullptr ||
         std::ranges::any_of(node.inputs, is_empty))
       return false;
     std::vector<int64_t> starts = {0};
@@ -201,12 +199,10 @@ class BackwardPass {
   /// If `node` cuts its input into parts, joins their gradients. Its derived backward op would add up one
   /// tensor of the input's size for each part.
   bool join_gradients(const Node& node) {
-    const std::string& op = node.operation->name;
-    const bool is_unbind = op == "aten.unbind.int";
+    const bool is_unbind = node.is(OpKind::unbind);
     const std::vector<Equation>& steps = node.body().equations;
     const auto* cut = steps.size() > 1 ? steps[1].as<prim::Slice>() : nullptr;
-    if ((!is_unbind && !op.starts_with("aten.split") && op != "aten.chunk.default") || cut == nullptr)
-      return false;
+    if ((!is_unbind && !node.is(OpKind::split)) || cut == nullptr) return false;
     Attribute::List parts;
     for (const TensorId output : node.outputs) {
       const NodeSpec zeros{"aten.zeros_like.default", {{"self", tensor_argument(output)}}, {}, node.module};

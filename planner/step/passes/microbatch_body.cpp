@@ -48,6 +48,7 @@ class Localiser {
     if (body_.causal_rows && ids_[body_.causal_rows->value] != kNone)
       local.causal_rows = {ids_[body_.causal_rows->value], body_.causal_rows->dim};
     local.dense_share = body_.dense_share;
+    local.is_attention = body_.is_attention;
     local.prune(count(made_.operands));
     return std::move(made_);
   }

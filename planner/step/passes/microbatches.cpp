@@ -185,7 +185,7 @@ class Microbatcher {
     std::vector<Rewriter::Result> results;
     for (const auto& [result, placement] : cut.results) results.push_back(out_.same_as(node.outputs[result]));
     const std::vector<TensorId> made =
-        out_.add(cut.operation, std::move(inputs), results, node.module, phase_);
+        out_.add(cut.operation, std::move(inputs), results, node.module, phase_, node.origin);
     for (size_t at = 0; at < made.size(); ++at)
       versions_[node.outputs[cut.results[at].first]].emplace_back(cut.results[at].second, made[at]);
   }
@@ -206,7 +206,7 @@ class Microbatcher {
     std::vector<TensorId> inputs;
     for (int slot = 0; slot < count(node.inputs); ++slot)
       inputs.push_back(operation->body.reads[slot] ? version(node.inputs[slot], {}, index) : kNone);
-    return out_.add(operation, std::move(inputs), results, node.module, phase_);
+    return out_.add(operation, std::move(inputs), results, node.module, phase_, node.origin);
   }
 
   TensorId taken(TensorId whole, const AxisPlacement& placement) {
@@ -215,7 +215,8 @@ class Microbatcher {
     const std::vector<uint64_t> key = {Hash{}(tensor.type.shape), static_cast<uint64_t>(tensor.type.dtype),
                                        placement.hash()};
     const std::shared_ptr<const Operation> operation = memoized(takes_, key, [&] {
-      return derived_operation("dtplan.take_microbatch", taking_body(tensor.type, placement.sub_dim));
+      return derived_operation("dtplan.take_microbatch", taking_body(tensor.type, placement.sub_dim),
+                               OpKind::take_microbatch);
     });
     return out_.add(operation, {whole, index_}, {{tensor.name + "@microbatch"}}, "", phase_)[0];
   }

@@ -17,7 +17,7 @@ enum class Recompute : uint8_t {
   full,       ///< Keeps only the block's input.
 };
 
-/// How a graph becomes the step that runs. See apply_recipe().
+/// How a graph becomes the step that runs. See make_step().
 struct Recipe {
   Optimizer optimizer = Optimizer::none;
   /// With an optimizer, 16-bit parameters get float32 master weights, state and gradient reduction.

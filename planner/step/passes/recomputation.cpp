@@ -126,7 +126,7 @@ class Recomputation {
     for (const TensorId output : node.outputs)
       results.push_back({graph_.tensors[output].name + "@recomputed"});
     const std::vector<TensorId> made =
-        out_.add(node.operation, std::move(inputs), results, node.module, Phase::recomputation);
+        out_.add(node.operation, std::move(inputs), results, node.module, Phase::recomputation, node.origin);
     for (size_t result = 0; result < made.size(); ++result) {
       if (!is_kept_(node.outputs[result])) out_.bind(node.outputs[result], made[result]);
     }

@@ -50,12 +50,14 @@ void Rewriter::copy(const Node& old) {
     inputs.push_back(old.body().reads[slot] ? use(old.inputs[slot], old.phase) : kNone);
   std::vector<Result> results;
   for (const TensorId output : old.outputs) results.push_back(same_as(output));
-  const std::vector<TensorId> made = add(old.operation, std::move(inputs), results, old.module, old.phase);
+  const std::vector<TensorId> made =
+      add(old.operation, std::move(inputs), results, old.module, old.phase, old.origin);
   for (size_t index = 0; index < made.size(); ++index) bind(old.outputs[index], made[index]);
 }
 
 std::vector<TensorId> Rewriter::add(std::shared_ptr<const Operation> operation, std::vector<TensorId> inputs,
-                                    const std::vector<Result>& results, std::string module, Phase phase) {
+                                    const std::vector<Result>& results, std::string module, Phase phase,
+                                    int origin) {
   std::vector<TensorId> outputs;
   outputs.reserve(results.size());
   for (int index = 0; index < count(results); ++index)
@@ -63,7 +65,8 @@ std::vector<TensorId> Rewriter::add(std::shared_ptr<const Operation> operation, 
   // Only the type of an unread slot matters, and the body has that.
   const int first_read = operation->body.first_read_slot();
   std::ranges::replace(inputs, kNone, first_read < 0 ? 0 : TensorId{inputs[first_read]});
-  model_.graph.nodes.push_back({std::move(operation), std::move(inputs), outputs, std::move(module), phase});
+  model_.graph.nodes.push_back({std::move(operation), std::move(inputs), outputs, std::move(module), phase,
+                                Autograd::tracked, origin});
   return outputs;
 }
 
@@ -86,8 +89,12 @@ void Rewriter::copy_outputs() {
   }
 }
 
-std::shared_ptr<const Operation> derived_operation(std::string name, Body body) {
-  return std::make_shared<const Operation>(Operation{std::move(name), {}, std::move(body), ""});
+std::shared_ptr<const Operation> derived_operation(std::string name, Body body, OpKind kind) {
+  return std::make_shared<const Operation>(Operation{.name = std::move(name),
+                                                     .arguments = {},
+                                                     .body = std::move(body),
+                                                     .fallback_reason = "",
+                                                     .traits = {kind}});
 }
 
 std::shared_ptr<const Operation> with_body(const Operation& operation, Body body) {

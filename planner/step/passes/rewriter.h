@@ -30,7 +30,8 @@ class Rewriter {
 
   /// `inputs` has kNone for a slot that is not read. A name that is taken is changed after an '@'.
   std::vector<TensorId> add(std::shared_ptr<const Operation> operation, std::vector<TensorId> inputs,
-                            const std::vector<Result>& results, std::string module, Phase phase);
+                            const std::vector<Result>& results, std::string module, Phase phase,
+                            int origin = kNone);
   /// Returns its index among the inputs.
   int add_input(const std::string& name, TensorType type, InputKind kind);
   void pin(TensorId made, PlacementText placement) { model_.tensor_pins[made] = std::move(placement); }
@@ -51,7 +52,7 @@ class Rewriter {
 };
 
 /// An operation that only a pass can make.
-std::shared_ptr<const Operation> derived_operation(std::string name, Body body);
+std::shared_ptr<const Operation> derived_operation(std::string name, Body body, OpKind kind = OpKind::other);
 /// The same operator, computing `body`.
 std::shared_ptr<const Operation> with_body(const Operation& operation, Body body);
 

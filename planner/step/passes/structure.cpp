@@ -128,8 +128,6 @@ void mark_phases(Graph& graph) {
     graph.nodes[index].phase = Phase::backward;
 }
 
-bool is_redistribute(const Node& node) { return node.operation->name == "dtplan.redistribute.default"; }
-
 bool is_heavy(const Body& body) {
   return body.contains<prim::Contract>() || body.contains<prim::Route>() || body.contains<prim::Custom>() ||
          body.contains<prim::Opaque>() || body.contains<prim::Linalg>() || body.contains<prim::Sort>();
@@ -137,7 +135,8 @@ bool is_heavy(const Body& body) {
 
 bool is_fusible(const Node& node, const std::vector<Sources>& sources) {
   const Body& body = node.body();
-  if (is_heavy(body) || body.contains<prim::Random>() || body.contains<prim::Scan>() || is_redistribute(node))
+  if (is_heavy(body) || body.contains<prim::Random>() || body.contains<prim::Scan>() ||
+      node.is(OpKind::redistribute))
     return false;
   // An embedding and its gradient end in a collective of their own when the table is sharded.
   return std::ranges::none_of(body.equations, [&](const Equation& equation) {

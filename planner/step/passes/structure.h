@@ -25,8 +25,6 @@ bool has_gradients(const Graph& graph);
 /// The forward pass ends with the last op that an output other than a gradient needs.
 void mark_phases(Graph& graph);
 
-/// The op with which a graph asks for a move itself.
-bool is_redistribute(const Node& node);
 /// Whether it costs more than a pass over its operands: a contraction, an exchange, a sort.
 bool is_heavy(const Body& body);
 /// Whether a compiler could put it in one kernel with its neighbours.

@@ -6,7 +6,7 @@
 
 #include "planner/base/overloaded.h"
 #include "planner/plan/timeline.h"
-#include "planner/step/tensor_roles.h"
+#include "planner/step/training_step.h"
 #include "runtime/cpu/primitives.h"
 #include "runtime/executor.h"
 #include "runtime/gpu/codegen/formulas.h"
@@ -65,22 +65,22 @@ Lazy GpuBackend::varying(std::vector<int64_t> by_microbatch) {
 
 Lazy GpuBackend::seed_by_microbatch(uint64_t seed) {
   std::vector<int64_t> seeds;
-  for (int microbatch = 0; !seed_ && microbatch < plan_.graph().microbatches; ++microbatch)
+  for (int microbatch = 0; !seed_ && microbatch < program_.graph().microbatches; ++microbatch)
     seeds.push_back(static_cast<int64_t>(microbatch_seed(seed, microbatch)));
   return seed_ ? seed_ : seed_ = varying(std::move(seeds));
 }
 
 Array GpuBackend::repeated_index() {
-  std::vector<int64_t> indices(plan_.graph().microbatches);
+  std::vector<int64_t> indices(program_.graph().microbatches);
   std::iota(indices.begin(), indices.end(), 0);
   return as_array(microbatch_ = varying(std::move(indices)));
 }
 
 Array GpuBackend::seeded(int input, const Seeding& seeding, uint64_t seed) {
-  const TensorType& type = plan_.graph().tensors[plan_.graph().inputs[input].tensor].type;
+  const TensorType& type = program_.graph().tensors[program_.graph().inputs[input].tensor].type;
   const Lazy unit =
       uniform(parameter(static_cast<int64_t>(seed)), parameter(static_cast<int64_t>(seeding.stream)),
-              {type.shape, plan_.inputs[input], plan_.mesh, rank_});
+              {type.shape, program_.inputs[input], program_.mesh, rank_});
   const auto number = [](double value) { return real(value, DType::float64); };
   Lazy values = map(Function::add,
                     {number(seeding.low), map(Function::mul, {number(seeding.high - seeding.low), unit})});
@@ -112,7 +112,7 @@ Lazy GpuBackend::on_host(const Launch& launch, const std::vector<Lazy>& operands
   for (const Lazy& operand : operands) step.operands.push_back(operand->type);
   for (const Region& region : launch.regions) regions.push_back({region.whole, region.placement});
   regions.push_back({launch.result.whole, launch.result.placement});
-  step.run = [regions, step = launch.equation, &mesh = plan_.mesh, rank = rank_, seed = launch.seed,
+  step.run = [regions, step = launch.equation, &mesh = program_.mesh, rank = rank_, seed = launch.seed,
               node = launch.node](std::vector<Array> arrays) {
     Launch again{step, std::move(arrays),
                  {},   {regions.back().whole, regions.back().placement, mesh, rank},
@@ -183,7 +183,7 @@ CallSite GpuBackend::next_collective(int64_t bytes) {
   site.collective = collectives_++;
   site.bytes = bytes;
   const AxisSet axes = program_.commands[site.command].collectives.at(site.collective).move.axes;
-  const bool leaves_node = lane_of(axes, plan_.mesh, plan_.cluster) == Lane::network;
+  const bool leaves_node = lane_of(axes, program_.mesh, program_.cluster) == Lane::network;
   site.stream =
       leaves_node && recorder_.recording().uses_network_stream ? Stream::network : Stream::communication;
   return site;
@@ -202,7 +202,7 @@ Array GpuBackend::redistribute(const Array& shard, const Move& move, const Regio
   for (size_t index = first; index < calls.size(); ++index) {
     if (const auto* bucket = std::get_if<CollectiveBatch>(&calls[index].work))
       bytes_received_ +=
-          bucket->front().bytes_received() * program_.commands[outer.command].runs(plan_.graph());
+          bucket->front().bytes_received() * program_.commands[outer.command].runs(program_.graph());
   }
   recorder_.site = outer;
   return as_array(result);
@@ -243,17 +243,17 @@ void GpuBackend::hand_over(const GraphOutput& output, const Lazy& tensor) {
   if (!tensor || buffer_of(tensor) == nullptr) return;
   CommandBuffer& recording = recorder_.recording();
   if (!buffer_of(tensor)->handed_over_at) buffer_of(tensor)->handed_over_at = count(recording.calls);
-  if (replaces_input(plan_.graph(), output) && input_buffers_[output.updates] >= 0 && tensor->is_dense())
+  if (replaces_input(program_.graph(), output) && input_buffers_[output.updates] >= 0 && tensor->is_dense())
     recording.updates.push_back({input_buffers_[output.updates], where_is(tensor).place.buffer});
 }
 
 void GpuBackend::end_command(const std::vector<Array>& operands, std::vector<Array>& made) {
   std::vector<Lazy> results = as_lazy(made);
   const int command = recorder_.site.command;
-  if (const auto* op = plan_.instructions[command].as<Instruction::Op>(); op != nullptr && !made.empty()) {
-    LocalOp local{*plan_.graph().nodes[op->node].operation,
+  if (const auto* op = program_.commands[command].as<Instruction::Op>(); op != nullptr && !made.empty()) {
+    LocalOp local{*program_.graph().nodes[op->node].operation,
                   *program_.commands[command].sharded,
-                  plan_.mesh,
+                  program_.mesh,
                   rank_,
                   as_lazy(operands),
                   results};
@@ -266,9 +266,9 @@ void GpuBackend::end_command(const std::vector<Array>& operands, std::vector<Arr
   std::ranges::transform(results, made.begin(), as_array);
   note_tensors(program_.commands[command].reads, as_lazy(operands));
   note_tensors(program_.commands[command].writes, results);
-  if (const auto* output = plan_.instructions[command].as<Instruction::Output>())
-    hand_over(plan_.graph().outputs[output->index], as_lazy(operands[0]));
-  if (plan_.instructions[command].as<Instruction::Redistribution>() != nullptr)
+  if (const auto* output = program_.commands[command].as<Instruction::Output>())
+    hand_over(program_.graph().outputs[output->index], as_lazy(operands[0]));
+  if (program_.commands[command].as<Instruction::Redistribution>() != nullptr)
     bucket_ = recorder_.recording().join_bucket(bucket_, first_call_);
 }
 

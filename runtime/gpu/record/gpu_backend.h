@@ -11,12 +11,11 @@ namespace dtplan::runtime::gpu {
 /// filled in only when the command buffer has been played.
 class GpuBackend : public Backend {
  public:
-  GpuBackend(const Plan& plan, const Program& program, int rank, CommandBuffer& recording, Device& device)
-      : plan_(plan),
-        program_(program),
+  GpuBackend(const Program& program, int rank, CommandBuffer& recording, Device& device)
+      : program_(program),
         rank_(rank),
         recorder_(recording, device),
-        input_buffers_(plan.inputs.size(), -1) {}
+        input_buffers_(program.inputs.size(), -1) {}
 
   /// This rank's shard of an input, made on the device. upload() lets it through.
   Array seeded(int input, const Seeding& seeding, uint64_t seed);
@@ -49,7 +48,6 @@ class GpuBackend : public Backend {
   Lazy varying(std::vector<int64_t> by_microbatch);
   Lazy seed_by_microbatch(uint64_t seed);
 
-  const Plan& plan_;
   const Program& program_;
   int rank_;
   Recorder recorder_;

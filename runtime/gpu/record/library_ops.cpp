@@ -1,7 +1,6 @@
 #include "runtime/gpu/record/library_ops.h"
 
 #include <algorithm>
-#include <set>
 
 namespace dtplan::runtime::gpu {
 
@@ -59,23 +58,9 @@ std::vector<TensorDescriptor> layouts_of(const std::vector<Lazy>& reads, const s
 }
 
 void use_libraries(Recorder& recorder, LocalOp& op) {
-  static const std::set<std::string_view> kAttention = {
-      "scaled_dot_product_attention", "_scaled_dot_product_flash_attention",
-      "_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_efficient_attention",
-      "_scaled_dot_product_cudnn_attention"};
-  static const std::set<std::string_view> kConvolution = {"convolution", "conv1d", "conv2d", "conv3d"};
-  std::string_view name = op.operation.name;
-  const auto strip = [&](std::string_view suffix) {
-    const bool has = name.ends_with(suffix);
-    if (has) name.remove_suffix(suffix.size());
-    return has;
-  };
-  const bool is_derived = name.starts_with("backward(") && strip(")");
-  if (is_derived) name.remove_prefix(std::string_view("backward(").size());
-  if (!name.starts_with("aten.") || !strip(".default")) return;
-  name.remove_prefix(std::string_view("aten.").size());
-  const bool is_backward = is_derived || strip("_backward");
-  if (!kAttention.contains(name) && !kConvolution.contains(name)) return;
+  const OpKind kind = op.operation.traits.kind;
+  if ((kind != OpKind::attention && kind != OpKind::convolution) || !op.operation.writes.empty()) return;
+  const bool is_backward = op.operation.traits.form != OpForm::forward;
   if (is_backward && (op.upstream_slot() == kNone || !op.operands[op.upstream_slot()])) return;
   const bool is_local = std::ranges::all_of(op.sharded.values, [](const ShardedBody::Entry& value) {
     return value.reduced_axes == 0 && value.filled_axes == 0;
@@ -83,7 +68,7 @@ void use_libraries(Recorder& recorder, LocalOp& op) {
   const bool has_empty =
       std::ranges::any_of(op.operands, [](const Lazy& x) { return x && x->elements() == 0; });
   if (!is_local || has_empty || op.operation.body.contains<prim::Custom>()) return;
-  (kAttention.contains(name) ? use_attention_library : use_convolution_library)(recorder, op, is_backward);
+  (kind == OpKind::attention ? use_attention_library : use_convolution_library)(recorder, op, is_backward);
 }
 
 }  // namespace dtplan::runtime::gpu

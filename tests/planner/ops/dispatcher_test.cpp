@@ -32,8 +32,7 @@ std::map<std::string, Numbers> outputs_of(const PlannedProgram& planned, uint64_
   const TensorType& type = plan.graph().tensors[0].type;
   Numbers counting(element_count(type.shape));
   std::iota(counting.begin(), counting.end(), 0);
-  const RunReport report =
-      runtime::prove(plan, verify(plan), {runtime::cpu::array_of(type, counting)}, {}, seed);
+  const RunReport report = runtime::prove(verify(plan), {runtime::cpu::array_of(type, counting)}, {}, seed);
   CAPTURE(report.failures);
   CHECK(report.ok());
   std::map<std::string, Numbers> outputs;

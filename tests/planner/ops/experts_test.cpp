@@ -16,9 +16,9 @@ namespace {
 RunReport run_on(const PlannedProgram& planned, bool symmetric, const NamedArrays& given = {}) {
   const std::vector<Array> inputs = gather_inputs(planned.plan, given, {}, 0);
   const auto run = [&](const Observer& observer) {
-    return cpu::run_on_threads(planned.plan, planned.program, inputs, 0, observer, {.symmetric = symmetric});
+    return cpu::run_on_threads(planned.program, inputs, 0, observer, {.symmetric = symmetric});
   };
-  return prove(planned.plan, planned.program, inputs, {}, 0, {run});
+  return prove(planned.program, inputs, {}, 0, {run});
 }
 
 Model exchange_of(const std::string& op, const std::string& splits) {

@@ -47,7 +47,7 @@ RunReport gradient_check(Model model, const std::string& mesh, uint64_t seed) {
   const Plan plan = io::plan_from_json(
       io::Field(io::parse_json(io::plan_to_json(plan_on(model, mesh, "random", seed).plan, "", 1))));
   const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, seed);
-  RunReport report = runtime::prove(plan, verify(plan), inputs, {}, seed);
+  RunReport report = runtime::prove(verify(plan), inputs, {}, seed);
   runtime::check_gradients(plan, inputs, seed, report);
   return report;
 }
@@ -66,8 +66,8 @@ TEST_CASE("a derived backward pass gives the exported one's gradients") {
     const auto [plan, program] = plan_on(model, "dp=2,tp=3", "fsdp+tp");
     const auto inputs = runtime::gather_inputs(plan, io::read_safetensors(stem + ".inputs.safetensors"),
                                                io::Pt2Archive(stem + ".pt2").weights(), 0);
-    CHECK(runtime::prove(plan, program, inputs, io::read_safetensors(stem + ".expected.safetensors"), 0)
-              .failures == kNoFailures);
+    CHECK(runtime::prove(program, inputs, io::read_safetensors(stem + ".expected.safetensors"), 0).failures ==
+          kNoFailures);
   }
 }
 

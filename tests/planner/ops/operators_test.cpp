@@ -55,7 +55,7 @@ TEST_CASE("every operator gives PyTorch's values under a random plan") {
     CAPTURE(entry.id);
     const auto [plan, program] = plan_on(entry.model, "x=2,y=3", "random", ++seed);
     const RunReport report =
-        runtime::prove(plan, program, runtime::gather_inputs(plan, entry.inputs, {}, 0), entry.expected, 0);
+        runtime::prove(program, runtime::gather_inputs(plan, entry.inputs, {}, 0), entry.expected, 0);
     CAPTURE(report.failures);
     CHECK(report.ok());
   }

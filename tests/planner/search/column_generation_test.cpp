@@ -24,13 +24,13 @@ struct Formulated {
   }
   Formulated(Model given, const std::string& mesh_text, const Cluster& cluster = slow_cluster(),
              bool is_explicit = false)
-      : model(std::move(given)),
+      : step(make_step(std::move(given))),
         costs(Mesh::parse(mesh_text), cluster),
-        pins(model, costs.mesh()),
-        space(model.graph, pins, costs, 1),
+        pins(*step->model, costs.mesh()),
+        space(*step, pins, costs, 1),
         formulation(space, is_explicit) {}
 
-  Model model;
+  StepPtr step;
   CostModel costs;
   Pins pins;
   SearchSpace space;
@@ -74,7 +74,7 @@ TEST_CASE("routes through hubs are the shortest, and spreading is a close bound 
       "ops": [{"op": "t", "inputs": {"self": "a"}, "outputs": ["b"]},
               {"op": "mm", "inputs": {"self": "a", "mat2": "b"}, "outputs": ["c"]}], "outputs": ["c"]})"),
       "x=4,y=2,z=4", cluster_presets().front());
-  const RouteTable& routes = made.space.routes(made.model.graph.find("c"));
+  const RouteTable& routes = made.space.routes(made.step->graph().find("c"));
   REQUIRE(routes.size() == 64);
   const auto shortest = all_shortest_times(routes, made.costs);
   int wrong_routes = 0;

@@ -1,4 +1,3 @@
-#include <regex>
 
 #include "planner/base/text.h"
 #include "planner/plan/verify.h"
@@ -41,14 +40,15 @@ TEST_CASE("Llama-3 8B plans within 1% of its bound, and no hand-written layout b
   CHECK(plan.summary.objective <= plan.summary.lower_bound + plan.summary.lower_bound / 100);
   CHECK_NOTHROW(verify(plan));
   int fitting = 0;
-  for (const std::string& layout : layout_names()) {
+  for (const Preset& preset : presets()) {
+    const std::string layout(preset.name);
     CAPTURE(layout);
     try {
       const Nanoseconds rival = plan_within(llama(), mesh, limit, layout).summary.step_time;
       CHECK(static_cast<double>(plan.summary.step_time) <= (1 + kStepTie) * static_cast<double>(rival));
       ++fitting;
-    } catch (const Rejection& rejection) {
-      CHECK_THAT(rejection.what(), says("least memory"));
+    } catch (const OutOfMemory& refusal) {
+      CHECK(refusal.least_bytes() > limit);
     }
   }
   CHECK(fitting >= 2);
@@ -66,15 +66,7 @@ TEST_CASE("a plan does not depend on the number of threads") {
 TEST_CASE("when nothing fits, the memory that is named does") {
   const Model model = example_model("tiny/llama-train.pt2");
   const std::string mesh = GENERATE("dp=2,tp=2", "a=2,b=2,c=2");
-  std::string message;
-  try {
-    plan_within(model, mesh, 1000);
-  } catch (const Rejection& rejection) {
-    message = rejection.what();
-  }
-  std::smatch bytes;
-  REQUIRE(std::regex_search(message, bytes, std::regex(R"(\((\d+) bytes\))")));
-  const int64_t least = std::stoll(bytes[1]);
+  const int64_t least = least_memory_in([&] { plan_within(model, mesh, 1000); });
   CHECK(plan_within(model, mesh, least).summary.peak_memory_bytes <= least);
   CHECK_THROWS_AS(plan_within(model, mesh, least * 9 / 10), Rejection);
 }

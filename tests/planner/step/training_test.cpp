@@ -108,9 +108,9 @@ TEST_CASE("an op that mixes samples is refused by name, and auto leaves its batc
             {"op": "_softmax", "inputs": {"self": "h"}, "attrs": {"dim": 0, "half_to_float": false}, "outputs": ["p"]},
             {"op": "sum", "inputs": {"self": "p"}, "outputs": ["loss"]}], "outputs": ["loss"]})");
   add_backward_pass(model);
-  CHECK_THROWS_WITH(apply_recipe(model, {Optimizer::none, true, false, 2}),
+  CHECK_THROWS_WITH(make_step(model, {Optimizer::none, true, false, 2}),
                     says("'p' = aten._softmax.default mixes"));
-  CHECK_THROWS_WITH(apply_recipe(model, {Optimizer::none, true, false, 3}),
+  CHECK_THROWS_WITH(make_step(model, {Optimizer::none, true, false, 3}),
                     says("does not divide the batch of 8"));
   CHECK_THROWS_WITH(plan_with(model, "a=2", {Optimizer::none, true, false, {}, {}}, "auto", 10),
                     says("least memory"));
@@ -160,7 +160,7 @@ TEST_CASE("FSDP's collectives run behind compute, and the small ones in buckets"
   std::array<Nanoseconds, kLanes> free_at{};
   std::vector<Nanoseconds> made_at(program.values.size());
   int faults = 0;
-  for (const Timeline::Span& span : simulate(plan, program).spans) {
+  for (const Timeline::Span& span : simulate(program).spans) {
     faults += span.start < std::exchange(free_at[static_cast<int>(span.lane)], span.end) ? 1 : 0;
     for (const int value : program.commands[span.command].reads)
       faults += value != kNone && span.start < made_at[value] ? 1 : 0;
@@ -173,17 +173,11 @@ TEST_CASE("less memory makes the search recompute or accumulate, and the least t
   const Model model = example_model("tiny/llama-train.pt2");
   const RecipeOptions open{Optimizer::adamw, true, false, {}, {}};
   const Plan roomy = plan_with(model, "a=2", open).plan;
-  CHECK(roomy.recipe == Recipe{Optimizer::adamw});
-  std::string message;
-  try {
-    plan_with(model, "a=2", open, "auto", 1000);
-  } catch (const Rejection& rejection) {
-    message = rejection.what();
-  }
-  const int64_t least = std::stoll(message.substr(message.rfind('(') + 1));
+  CHECK(roomy.recipe() == Recipe{Optimizer::adamw});
+  const int64_t least = least_memory_in([&] { plan_with(model, "a=2", open, "auto", 1000); });
   const PlannedProgram lean = plan_with(model, "a=2", open, "auto", least);
   CHECK(lean.plan.summary.peak_memory_bytes <= least);
-  CHECK(lean.plan.recipe != roomy.recipe);
+  CHECK(lean.plan.recipe() != roomy.recipe());
   CHECK(run(lean).ok());
   CHECK_THROWS_AS(plan_with(model, "a=2", {Optimizer::adamw}, "auto", least), Rejection);
 }
@@ -196,16 +190,11 @@ TEST_CASE("a step with nothing to recompute is planned once, however tight its m
             {"op": "sum", "inputs": {"self": "t"}, "outputs": ["loss"]}], "outputs": ["loss"]})");
   add_backward_pass(model);
   const RecipeOptions any_level{Optimizer::adamw, true, false, 1, std::nullopt};
-  std::string message;
-  try {
-    plan_with(model, "a=2", any_level, "auto", 1000);
-  } catch (const Rejection& rejection) {
-    message = rejection.what();
-  }
-  PlanOptions options{cluster_presets().front(), std::stoll(message.substr(message.rfind('(') + 1))};
+  PlanOptions options{cluster_presets().front(),
+                      least_memory_in([&] { plan_with(model, "a=2", any_level, "auto", 1000); })};
   options.recipes = any_level;
   int plans = 0;
   options.on_progress = [&](const std::string& doing) { plans += doing.starts_with("planning ") ? 1 : 0; };
-  CHECK(make_plan(model, Mesh::parse("a=2"), options).plan.recipe == Recipe{Optimizer::adamw});
+  CHECK(make_plan(model, Mesh::parse("a=2"), options).plan.recipe() == Recipe{Optimizer::adamw});
   CHECK(plans == 1);
 }

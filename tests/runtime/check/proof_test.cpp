@@ -65,12 +65,12 @@ Array changed(const Array& array, double factor, double offset) {
 RunReport prove_with_fault(const PlannedProgram& planned, int output, double factor, double offset) {
   const std::vector<Array> inputs = runtime::gather_inputs(planned.plan, {}, {}, 0);
   const auto launch = [&](const runtime::Observer&) {
-    runtime::cpu::MeshRun run = runtime::cpu::run_on_threads(planned.plan, planned.program, inputs, 0);
+    runtime::cpu::MeshRun run = runtime::cpu::run_on_threads(planned.program, inputs, 0);
     for (runtime::RankResult& rank : run.ranks)
       rank.outputs[output] = changed(rank.outputs[output], factor, offset);
     return run;
   };
-  return runtime::prove(planned.plan, planned.program, inputs, {}, 0, {launch, false});
+  return runtime::prove(planned.program, inputs, {}, 0, {launch, false});
 }
 
 }  // namespace
@@ -146,7 +146,7 @@ TEST_CASE("micro-batches repeat their own draws in a gradient that depends on no
     "outputs": [{"name": "loss"}]})j",
                                              "a=2", {Optimizer::none, true, false, 2}, 1);
   const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 5);
-  RunReport report = runtime::prove(plan, program, inputs, {}, 5);
+  RunReport report = runtime::prove(program, inputs, {}, 5);
   runtime::check_gradients(plan, inputs, 5, report);
   CHECK(report.failures == kNoFailures);
   CHECK(report.checked_gradients == 2);
@@ -161,7 +161,7 @@ TEST_CASE("a write under no_grad, which finite differences cannot follow, is nam
   add_backward_pass(model);
   const auto [plan, program] = plan_on(model, "a=2");
   const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 0);
-  RunReport report = runtime::prove(plan, program, inputs, {}, 0);
+  RunReport report = runtime::prove(program, inputs, {}, 0);
   CHECK_THROWS_WITH(runtime::check_gradients(plan, inputs, 0, report),
                     says("aten.mul_.Scalar, a write under no_grad"));
 }
@@ -179,7 +179,7 @@ TEST_CASE("gradients agree with finite differences under every recipe, and wrong
     CAPTURE(middle, recipes.optimizer, recipes.is_fused, *recipes.microbatches);
     const auto [plan, program] = training_step(layer_with(middle), "a=2", recipes, 3);
     const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 5);
-    RunReport report = runtime::prove(plan, program, inputs, {}, 5);
+    RunReport report = runtime::prove(program, inputs, {}, 5);
     runtime::check_gradients(plan, inputs, 5, report);
     CHECK(report.failures == kNoFailures);
     CHECK(report.checked_gradients == 1);

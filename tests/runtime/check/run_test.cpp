@@ -44,7 +44,7 @@ TEST_CASE("real models give PyTorch's loss and gradients on every mesh and layou
       CAPTURE(name, mesh, strategy, seed);
       const auto [plan, program] = plan_on(model, mesh, strategy, ++seed);
       const RunReport report =
-          runtime::prove(plan, program, runtime::gather_inputs(plan, given, weights, 0), expected, 0);
+          runtime::prove(program, runtime::gather_inputs(plan, given, weights, 0), expected, 0);
       CHECK(report.failures == kNoFailures);
       CHECK((strategy == "auto" || plan.summary.collectives > 0));
     }
@@ -68,7 +68,7 @@ TEST_CASE("a run fails when a collective is dropped") {
   REQUIRE(collectives_of(planned) == "all_reduce:tp");
   REQUIRE(run(planned).ok());
   // Each rank now takes its own part of the sum for the whole.
-  std::get<Instruction::Redistribution>(planned.plan.instructions[1].action).move = {MoveKind::local, 1};
+  std::get<Instruction::Redistribution>(planned.program.commands[1].action).move = {MoveKind::local, 1};
   const RunReport report = run(planned);
   REQUIRE(report.failures.size() == 3);
   CHECK_THAT(report.failures[0], says("the first tensor that differs is 'h' in [R]"));
@@ -89,15 +89,14 @@ TEST_CASE("a run fails when a rule is broken") {
 TEST_CASE("a run fails when the expected values differ") {
   const auto [plan, program] = row_parallel_layer();
   const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 0);
-  const Array right = runtime::prove(plan, program, inputs, {}, 0).outputs.at("y");
+  const Array right = runtime::prove(program, inputs, {}, 0).outputs.at("y");
   std::vector<double> numbers = runtime::cpu::numbers_of<double>(right);
   numbers[7] += 0.1;
   const RunReport report =
-      runtime::prove(plan, program, inputs, {{"y", runtime::cpu::array_of(right.type, numbers)}}, 0);
+      runtime::prove(program, inputs, {{"y", runtime::cpu::array_of(right.type, numbers)}}, 0);
   REQUIRE(report.failures.size() == 1);
   CHECK_THAT(report.failures[0], says("output 'y' differs from the expected values: element [1, 2]"));
-  CHECK_THROWS_WITH(runtime::prove(plan, program, inputs, {{"z", right}}, 0),
-                    says("not an output of the graph"));
+  CHECK_THROWS_WITH(runtime::prove(program, inputs, {{"z", right}}, 0), says("not an output of the graph"));
 }
 
 TEST_CASE("one rank's error ends the others") {
@@ -108,7 +107,7 @@ TEST_CASE("one rank's error ends the others") {
                                        "x=2", "ddp");
   std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 0);
   inputs[1] = runtime::cpu::array_of<int64_t>(inputs[1].type, {0, 4});
-  CHECK_THROWS_WITH(runtime::cpu::run_on_threads(plan, program, inputs, 0),
+  CHECK_THROWS_WITH(runtime::cpu::run_on_threads(program, inputs, 0),
                     says("index 4 is out of range for a dim of size 4"));
 }
 

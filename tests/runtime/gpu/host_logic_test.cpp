@@ -296,14 +296,14 @@ TEST_CASE("a report sets measured times beside predicted ones") {
   CHECK(collective["bus_gb_per_s"].get<double>() ==
         Approx(1024 * 1.5 / 1e3 / collective["measured_us"].get<double>()));
   std::set<std::pair<int, int>> tracks;
-  const io::Json timeline = io::parse_json(io::timeline_text(plan, program, *report.gpu));
+  const io::Json timeline = io::parse_json(io::timeline_text(program, *report.gpu));
   for (const io::Json& event : timeline["traceEvents"]) {
     if (event["ph"] == "X") tracks.emplace(event["pid"], event["tid"]);
   }
   CHECK(tracks.size() == 2 * (4 + 1));
 
-  const GpuMeasurement alone = replay_rank(driver, plan, program, 3, {{}, {}, 1});
-  const io::Json replayed = io::gpu_times_json(plan, program, alone);
+  const GpuMeasurement alone = replay_rank(driver, program, 3, {{}, {}, 1});
+  const io::Json replayed = io::gpu_times_json(program, alone);
   CHECK(replayed["replayed_rank"] == 3);
   CHECK(replayed["collectives"].empty());
   CHECK(replayed["compute_us"] > 0);

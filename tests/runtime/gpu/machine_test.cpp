@@ -123,8 +123,8 @@ TEST_CASE("ranks must lie on the nodes as the plan has them") {
     std::string text;
     as_processes(per_node, [&](const RankPoolOptions& pool) {
       NodeDriver driver(pool);
-      const GpuRun done = run_on_gpus(driver, planned.plan, planned.program, nullptr, {pool});
-      if (pool.world->rank() == 0) text = io::gpu_times_text(planned.plan, planned.program, done.measurement);
+      const GpuRun done = run_on_gpus(driver, planned.program, nullptr, {pool});
+      if (pool.world->rank() == 0) text = io::gpu_times_text(planned.program, done.measurement);
     });
     return text;
   };

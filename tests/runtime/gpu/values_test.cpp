@@ -220,6 +220,6 @@ TEST_CASE("an index out of range on one GPU rank ends the run, and is named", "[
       {"indices", runtime::cpu::array_of<int64_t>({{2}, DType::int64}, {0, 4})}};
   const auto& [plan, program] = trial.planned;
   const std::vector<Array> inputs = runtime::gather_inputs(plan, trial.inputs, {}, 0);
-  CHECK_THROWS_WITH(run_on_gpus(driver_under_test(), plan, program, &inputs, {{2}}),
+  CHECK_THROWS_WITH(run_on_gpus(driver_under_test(), program, &inputs, {{2}}),
                     says("aten.embedding.default): index 4 is out of range for a dim of size 4"));
 }

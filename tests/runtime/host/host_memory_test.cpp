@@ -59,8 +59,8 @@ TEST_CASE("the processes of a node share its memory, and each holds an unsharded
     "inputs": [{"name": "x", "shape": [1048576], "dtype": "float32", "placement": ["S(0)"]}],
     "ops": [{"op": "relu", "inputs": {"self": "x"}, "outputs": ["y"]}], "outputs": [{"name": "y"}]})j"),
                                          "x=8");
-  CHECK(runtime::process_bytes_to_prove(planned.plan, planned.program, {8}) > 3 * 4 * 1048576);
-  CHECK_NOTHROW(runtime::check_runnable(planned.plan, planned.program, {1}));
-  CHECK_THROWS_WITH(runtime::check_runnable(planned.plan, planned.program, {1 << 24}),
+  CHECK(runtime::process_bytes_to_prove(planned.program, {8}) > 3 * 4 * 1048576);
+  CHECK_NOTHROW(runtime::check_runnable(planned.program, {1}));
+  CHECK_THROWS_WITH(runtime::check_runnable(planned.program, {1 << 24}),
                     says("in each of the node's 16777216 processes"));
 }

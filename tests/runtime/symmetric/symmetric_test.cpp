@@ -112,8 +112,8 @@ TEST_CASE("plans give the same values, and move the same bytes, on either CPU tr
               "random", seed);
   const auto& [plan, program] = planned;
   const std::vector<Array> inputs = gather_inputs(plan, {}, {}, seed);
-  const cpu::MeshRun messages = cpu::run_on_threads(plan, program, inputs, seed);
-  const cpu::MeshRun kernels = cpu::run_on_threads(plan, program, inputs, seed, {}, {.symmetric = true});
+  const cpu::MeshRun messages = cpu::run_on_threads(program, inputs, seed);
+  const cpu::MeshRun kernels = cpu::run_on_threads(program, inputs, seed, {}, {.symmetric = true});
   for (int rank = 0; rank < plan.mesh.rank_count(); ++rank) {
     CHECK(kernels.ranks[rank].bytes_received == messages.ranks[rank].bytes_received);
     for (size_t output = 0; output < plan.outputs.size(); ++output) {
@@ -136,6 +136,6 @@ TEST_CASE("a CPU rank that stalls is named, with the collective, on either trans
     if (rank == 1) std::this_thread::sleep_for(std::chrono::nanoseconds(20 * kBrief));
   };
   CHECK_THROWS_WITH(
-      cpu::run_on_threads(plan, program, gather_inputs(plan, {}, {}, 0), 0, stall, {symmetric, kBrief}),
+      cpu::run_on_threads(program, gather_inputs(plan, {}, {}, 0), 0, stall, {symmetric, kBrief}),
       says("all_reduce over tp timed out: rank 0 waited 50.00 ms for rank 1"));
 }
