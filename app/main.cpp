@@ -6,6 +6,7 @@
 #include "app/commands/commands.h"
 #include "app/output/terminal.h"
 #include "planner/base/error.h"
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 
 namespace {
@@ -97,13 +98,13 @@ int main(int argc, char** argv) {
     std::signal(SIGXFSZ, SIG_IGN);  // A write past a size limit then fails as one to a full disk does.
     return dispatch(argc, argv);
   } catch (const dtplan::Error& error) {
-    spdlog::error("{}", error.what());
+    dtplan::logging::error("{}", error.what());
     return error.exit_status();
   } catch (const std::bad_alloc&) {
-    spdlog::error("out of memory; try a smaller graph, or a mesh of fewer axes");
+    dtplan::logging::error("out of memory; try a smaller graph, or a mesh of fewer axes");
     return kMachineStatus;
   } catch (const std::exception& error) {
-    spdlog::error("internal fault, please report it: {}", error.what());
+    dtplan::logging::error("internal fault, please report it: {}", error.what());
     return kInternalStatus;
   }
 }

@@ -13,16 +13,17 @@ function(dtplan_unity_build target)
   endforeach()
 endfunction()
 
-# Adds to the library `target` the folders that a profile shows to be cold. At -O1 they build in half the time.
+# Compiles the sources of `target` in these folders, which profiles show to be cold, at -O1: in half the time.
 function(dtplan_cold_folders target)
-  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
-  file(GLOB_RECURSE cold CONFIGURE_DEPENDS ${patterns})
+  get_target_property(hot ${target} SOURCES)
+  set(cold ${hot})
+  list(JOIN ARGN | folders)
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME top)
+  list(FILTER cold INCLUDE REGEX "/${top}/(${folders})/[a-z_/0-9]*\\.cpp$")
+  list(REMOVE_ITEM hot ${cold})
   add_library(${target}_cold OBJECT ${cold})
   target_link_libraries(${target}_cold PRIVATE $<TARGET_PROPERTY:${target},LINK_LIBRARIES>)
   target_compile_options(${target}_cold PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
   dtplan_unity_build(${target}_cold)
-
-  get_target_property(hot ${target} SOURCES)
-  list(REMOVE_ITEM hot ${cold})
   set_target_properties(${target} PROPERTIES SOURCES "${hot};$<TARGET_OBJECTS:${target}_cold>")
 endfunction()

@@ -1,4 +1,3 @@
-#include <spdlog/spdlog.h>
 
 #include "app/commands/commands.h"
 #include "app/flags/number_flags.h"
@@ -6,6 +5,7 @@
 #include "app/output/calibration_results.h"
 #include "app/output/terminal.h"
 #include "planner/base/limits.h"
+#include "planner/base/log.h"
 #include "planner/cost/calibration.h"
 #include "planner/io/documents.h"
 #include "planner/io/hardware/measurement_files.h"
@@ -38,7 +38,7 @@ std::string run_calibration(CalibrateFlags flags, const CLI::App& command) {
   Cluster result = start;
   if (!flags.no_fit) {
     if (hides_network_rate(calibration.measurements, start))
-      spdlog::warn(
+      logging::warn(
           "an all-reduce on two nodes does not show the network's rate, so it is left as it was; add a log "
           "of an all-gather");
     result = calibrate(start, calibration.measurements);

@@ -33,7 +33,8 @@ Baseline open_baseline(const io::Path& path, bool will_replace) {
   Baseline baseline;
   try {
     io::Document document = io::open_plan(path);
-    baseline = {std::move(document.origin), PlannedProgram{std::get<Plan>(std::move(document.contents)), {}}};
+    const Plan& plan = std::get<Plan>(document.contents);
+    baseline = {std::move(document.origin), PlannedProgram{plan, Program{plan}}};
   } catch (const Error& error) {
     baseline = {io::open_origin(path), std::nullopt, error.what()};
     if (!will_replace) throw InputError("{} (--update replaces it)", error.what());

@@ -1,9 +1,8 @@
 #include "app/commands/priced_plan.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/io/documents.h"
 #include "planner/plan/verify.h"
@@ -17,7 +16,7 @@ PricedPlan open_priced(const std::string& path, int threads, ProgressLine& progr
   Program program = io::in_file(path, [&] { return reprice(plan); });
   if (recorded.overheads == Overheads{}) recorded.overheads = plan.summary.overheads;  // As in 0.1.0's plans.
   if (recorded != plan.summary)
-    spdlog::warn("{} records other costs than this dtplan gives it; these are this dtplan's", path);
+    logging::warn("{} records other costs than this dtplan gives it; these are this dtplan's", path);
 
   PlanOptions options{plan.cluster, plan.memory_limit, plan.strategy, plan.seed, threads};
   options.is_explicit = plan.is_explicit;

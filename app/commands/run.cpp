@@ -1,4 +1,3 @@
-#include <spdlog/spdlog.h>
 
 #include <cstring>
 #include <set>
@@ -11,6 +10,7 @@
 #include "app/output/gpu_results.h"
 #include "app/output/run_results.h"
 #include "planner/base/limits.h"
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/io/graphs/pt2_archive.h"
 #include "planner/io/graphs/safetensors.h"
@@ -58,8 +58,8 @@ PlannedProgram plan_for(const RunFlags& flags, io::Document& document, ProgressL
 NamedArrays weights_in(const io::Path& archive) {
   if (archive.empty()) return {};
   if (!io::Pt2Archive::is_archive(archive)) {
-    spdlog::warn("{}, which held the weights, is gone; those that --inputs lacks are seeded",
-                 archive.string());
+    logging::warn("{}, which held the weights, is gone; those that --inputs lacks are seeded",
+                  archive.string());
     return {};
   }
   return io::in_file(archive, [&] { return io::Pt2Archive(archive).weights(); });
@@ -156,7 +156,7 @@ class Run {
     const int ranks = plan.mesh.rank_count();
     if (flags_.checks())
       runtime::check_runnable(program, {world_ ? world_->local_size() : 0, driver_ != nullptr});
-    runtime::check_bodies(plan);
+    runtime::check_bodies(program);
     if (flags_.replayed_rank) {
       if (world_) throw InputError("--replay-rank runs one rank alone; start it without mpirun or srun");
       if (*flags_.replayed_rank >= ranks)
@@ -170,7 +170,7 @@ class Run {
           limits::kCpuRanks);
     }
     if (flags_.ranks.gpus > ranks && leads())
-      spdlog::warn("mesh {} has {} ranks, so no more GPUs than that are used", to_string(plan.mesh), ranks);
+      logging::warn("mesh {} has {} ranks, so no more GPUs than that are used", to_string(plan.mesh), ranks);
   }
 
   runtime::gpu::RunOptions gpu_options(int timed_steps) const {
@@ -214,7 +214,7 @@ class Run {
     };
     RunReport report = runtime::prove(program, inputs, expected, seed, {launch, !world_});
     report.gpu = std::move(measured);
-    if (flags_.gradcheck) runtime::check_gradients(plan, inputs, seed, report);
+    if (flags_.gradcheck) runtime::check_gradients(program, inputs, seed, report);
     return report;
   }
 

@@ -1,10 +1,10 @@
-#include <spdlog/spdlog.h>
 
 #include "app/commands/commands.h"
 #include "app/flags/number_flags.h"
 #include "app/flags/output_flags.h"
 #include "app/output/solve_results.h"
 #include "app/output/terminal.h"
+#include "planner/base/log.h"
 #include "planner/base/parallel.h"
 #include "planner/io/problems/iopddl_reader.h"
 #include "planner/io/text/text_table.h"
@@ -28,7 +28,7 @@ std::string solve_problem(const SolveFlags& flags, const CLI::App& command) {
   claim_outputs(command, {{output, OutputKind::solution}});
   ProgressLine progress("reading the problem");
   const solver::IntegerProblem problem = io::read_iopddl(flags.problem);
-  spdlog::debug("read {} nodes and {} edges", problem.nodes.size(), problem.edges.size());
+  logging::debug("read {} nodes and {} edges", problem.nodes.size(), problem.edges.size());
 
   // Winding down, like reading, takes a time that grows with the problem.
   if (flags.time_limit > 0) effort.deadline = deadline - (std::chrono::steady_clock::now() - start) / 2;

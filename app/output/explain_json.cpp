@@ -17,7 +17,7 @@ Json list_of(const Items& items, Convert&& convert) {
 
 Json move_json(const PlanIndex& index, int command) {
   const Plan& plan = index.plan();
-  const auto& [tensor, from, to, move] = *program.commands[command].as<Instruction::Redistribution>();
+  const auto& [tensor, from, to, move] = *index.program().commands[command].as<Instruction::Redistribution>();
   const Program::Command& own = index.program().commands[command];
   return {{"move", to_string(move.kind)},
           {"axes", plan.mesh.names(move.axes)},

@@ -110,7 +110,8 @@ std::string moves_text(const PlanIndex& index, const Explanation& explanation) {
   Rows rows = {{"", "move", "axes", "tensor", "from", "to", "time", "exposed"}};
   for (const std::vector<int>* commands : {&explanation.moves_before, &explanation.moves_after}) {
     for (const int command : *commands) {
-      const auto& [tensor, from, to, move] = *program.commands[command].as<Instruction::Redistribution>();
+      const auto& [tensor, from, to, move] =
+          *index.program().commands[command].as<Instruction::Redistribution>();
       const Program::Command& own = index.program().commands[command];
       rows.push_back({commands == &explanation.moves_before ? "before" : "after",
                       std::string(to_string(move.kind)), join(plan.mesh.names(move.axes), ","),

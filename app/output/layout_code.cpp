@@ -1,11 +1,10 @@
 #include "app/output/layout_code.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <map>
 
 #include "app/output/torch_tp_functions.h"
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/explain/layer_names.h"
 #include "planner/explain/layout_words.h"
@@ -61,7 +60,7 @@ std::string comments(std::string_view heading, const Entries& entries, bool warn
   std::string text;
   for (const auto& [name, why] : folded(entries)) {
     text += fmt::format("#   {}: {}\n", printable(name), printable(why));
-    if (warns) spdlog::warn("{}: {}: {}", heading, printable(name), printable(why));
+    if (warns) logging::warn("{}: {}: {}", heading, printable(name), printable(why));
   }
   return text.empty() ? "" : fmt::format("\n# {}:\n{}", heading, text);
 }
@@ -175,7 +174,7 @@ std::string torch_tp_code(const AxisRoles& roles) {
           items.push_back(entry.is_shard() ? fmt::format("Shard({})", entry.sub_dim.dim) : "Replicate()");
         return python_tuple(items);
       });
-  if (styles.axis == kNone) spdlog::warn("the plan splits no weight for compute, so TP_PLAN is empty");
+  if (styles.axis == kNone) logging::warn("the plan splits no weight for compute, so TP_PLAN is empty");
 
   return opening(roles,
                  "from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor\n"

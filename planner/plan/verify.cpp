@@ -1,9 +1,8 @@
 #include "planner/plan/verify.h"
 
-#include <spdlog/spdlog.h>
-
 #include <utility>
 
+#include "planner/base/log.h"
 #include "planner/plan/explicit_moves.h"
 
 namespace dtplan {
@@ -133,8 +132,9 @@ Program reprice(Plan& plan) {
   record_program(program, bound_holds ? recorded.lower_bound : 0, plan);
   program.summary = plan.summary;
   if (plan.memory_limit && plan.summary.tensor_bytes() > *plan.memory_limit) {
-    spdlog::warn("the plan now needs {}, over the limit of {} that it was made for; plan again to keep to it",
-                 format_bytes(plan.summary.tensor_bytes()), format_bytes(*plan.memory_limit));
+    logging::warn(
+        "the plan now needs {}, over the limit of {} that it was made for; plan again to keep to it",
+        format_bytes(plan.summary.tensor_bytes()), format_bytes(*plan.memory_limit));
   }
   return program;
 }

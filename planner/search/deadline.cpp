@@ -1,6 +1,6 @@
 #include "planner/search/deadline.h"
 
-#include <spdlog/spdlog.h>
+#include "planner/base/log.h"
 
 namespace dtplan {
 namespace {
@@ -39,7 +39,7 @@ bool Deadline::cancels(bool must_find) const {
 }
 
 void Deadline::warn_of_early_end() const {
-  spdlog::warn("{}; this is the best plan so far", is_interrupted() ? "interrupted" : "time ran out");
+  logging::warn("{}; this is the best plan so far", is_interrupted() ? "interrupted" : "time ran out");
 }
 
 void Deadline::fail_for_want_of_a_plan() const {

@@ -1,10 +1,9 @@
 #include "planner/search/recipe_search.h"
 
-#include <spdlog/spdlog.h>
-
 #include <cmath>
 
 #include "planner/base/cancellation.h"
+#include "planner/base/log.h"
 #include "planner/plan/device_memory.h"
 #include "planner/plan/timeline.h"
 #include "planner/search/memory_limit.h"
@@ -199,7 +198,7 @@ Nanoseconds RecipeSearch::least_compute() const { return std::llround(even_compu
 std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
                                                          std::optional<Nanoseconds> to_beat, bool refines) {
   const std::string doing = fmt::format("planning {} on {}", describe(recipe), to_string(mesh_));
-  spdlog::debug("{}", doing);
+  logging::debug("{}", doing);
   if (options_.on_progress) options_.on_progress(doing);
   auto planner = std::make_unique<StepPlanner>(steps_.step(recipe), mesh_, options_, terms_.groups);
   const int level = steps_.level_of(recipe);

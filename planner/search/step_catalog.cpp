@@ -1,10 +1,9 @@
 #include "planner/search/step_catalog.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <numeric>
 
+#include "planner/base/log.h"
 #include "planner/cost/cost_model.h"
 #include "planner/step/passes/dead_code.h"
 #include "planner/step/passes/microbatches.h"
@@ -67,7 +66,7 @@ StepCatalog::StepCatalog(Model source, const RecipeOptions& options, Cluster clu
   if (!options.recompute && has_gradients(plain_->graph()))
     levels_ = {Recompute::none, Recompute::pointwise, Recompute::selective, Recompute::full};
   if (levels_[0] != Recompute::none && blocks() == 0)
-    spdlog::warn("nothing is recomputed: that takes a backward pass, and two or more layers");
+    logging::warn("nothing is recomputed: that takes a backward pass, and two or more layers");
 }
 
 int StepCatalog::level_of(const Recipe& recipe) const {
@@ -105,7 +104,7 @@ bool StepCatalog::can_split(int microbatches) {
       one_microbatch(*plain_->source, microbatches);
       return true;
     } catch (const InputError& error) {
-      spdlog::debug("{}", error.what());
+      logging::debug("{}", error.what());
       return false;
     }
   });

@@ -1,11 +1,10 @@
 #include "planner/search/step_planner.h"
 
-#include <spdlog/spdlog.h>
-
 #include <cmath>
 #include <map>
 #include <utility>
 
+#include "planner/base/log.h"
 #include "planner/base/parallel.h"
 #include "planner/plan/explicit_moves.h"
 #include "planner/plan/overlap/overlap.h"
@@ -55,9 +54,9 @@ void warn_of_fallbacks(const Graph& graph, const OpOrder& op_order) {
   }
   for (const auto& [name, nodes] : nodes_by_op) {
     const Node& first = graph.nodes[nodes[0]];
-    spdlog::warn("{} runs replicated ({} node{}, first at '{}'): {}", name, nodes.size(),
-                 nodes.size() == 1 ? "" : "s", graph.tensors[first.outputs[0]].name,
-                 first.operation->fallback_reason);
+    logging::warn("{} runs replicated ({} node{}, first at '{}'): {}", name, nodes.size(),
+                  nodes.size() == 1 ? "" : "s", graph.tensors[first.outputs[0]].name,
+                  first.operation->fallback_reason);
   }
 }
 
@@ -128,10 +127,10 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
   const bool is_over = limit && summary.tensor_bytes() > *limit;
   if (!options_.is_explicit && options_.strategy != "eager")
     program = overlap_communication(std::move(program), costs_, is_over ? std::nullopt : limit);
-  spdlog::debug("objective {}, step {}, compute {}, communication {}, tensors {}, NCCL {}",
-                format_time(summary.objective), format_time(summary.step_time), format_time(summary.compute),
-                format_time(summary.comm), format_bytes(summary.tensor_bytes()),
-                format_bytes(summary.overhead(Overhead::nccl)));
+  logging::debug("objective {}, step {}, compute {}, communication {}, tensors {}, NCCL {}",
+                 format_time(summary.objective), format_time(summary.step_time), format_time(summary.compute),
+                 format_time(summary.comm), format_bytes(summary.tensor_bytes()),
+                 format_bytes(summary.overhead(Overhead::nccl)));
   if (leaders_.empty()) leaders_ = like_layers(formulation_, allowed_);
   return {solution, std::move(program), limit, likeness_of(solution.choice, leaders_, formulation_)};
 }

@@ -1,12 +1,11 @@
 #include "planner/search/tie_breaking.h"
 
-#include <spdlog/spdlog.h>
-
 #include <cmath>
 #include <map>
 #include <numeric>
 #include <set>
 
+#include "planner/base/log.h"
 #include "planner/plan/device_memory.h"
 #include "planner/search/memory_limit.h"
 #include "planner/solver/core/tied_problem.h"
@@ -269,9 +268,9 @@ TradeOff::Frontier TradeOff::frontier(Likeness likeness, double spare) {
     return cost > frontier.budget ? std::pair(true, cost) : std::pair(false, cost + price * bytes);
   });
   for (const Point& point : frontier.points) {
-    spdlog::debug("likeness {}: cost {:.6g} of at most {:.6g}, peak {:.6g}, NCCL {}",
-                  static_cast<int>(likeness), point.solution.cost, frontier.budget, point.solution.peak,
-                  format_bytes(point.nccl));
+    logging::debug("likeness {}: cost {:.6g} of at most {:.6g}, peak {:.6g}, NCCL {}",
+                   static_cast<int>(likeness), point.solution.cost, frontier.budget, point.solution.peak,
+                   format_bytes(point.nccl));
   }
   return frontier;
 }

@@ -1,9 +1,8 @@
 #include "planner/solver/solve.h"
 
-#include <spdlog/spdlog.h>
-
 #include <cmath>
 
+#include "planner/base/log.h"
 #include "planner/solver/branch_and_bound/improvement.h"
 #include "planner/solver/branch_and_bound/presolve.h"
 #include "planner/solver/lagrangian/layered_search.h"
@@ -56,7 +55,7 @@ Solution search_deeply(const Problem& problem, const SolveOptions& options, cons
   }
   if (options.effort.is_out_of_time()) return best;
   const Problem& smaller = presolved->problem;
-  spdlog::debug("presolved to {} nodes and {} moments", smaller.node_count(), smaller.time_steps);
+  logging::debug("presolved to {} nodes and {} moments", smaller.node_count(), smaller.time_steps);
   Standing start{std::nullopt, cutoff, std::max(best.lower_bound, smaller.constant), best.multipliers};
   if (best.fits) {
     const Solution same = solution_of(smaller, presolved->project(best.choice), limit, 0, {});

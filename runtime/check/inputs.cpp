@@ -1,12 +1,11 @@
 #include "runtime/check/inputs.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <cmath>
 #include <set>
 
 #include "kernels/philox.h"
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/step/passes/dead_code.h"
 #include "planner/step/passes/optimizer.h"
@@ -170,8 +169,8 @@ std::vector<Array> gather_inputs(const ShardedStep& sharded, const NamedArrays& 
     inputs[index] = found != nullptr ? *found : seeded_input(tensor.type, seedings[index], seed);
   }
   if (!seeded_weights.empty() && !(given.empty() && weights.empty())) {
-    spdlog::warn("{} weights have no values and were seeded, first '{}'", seeded_weights.size(),
-                 seeded_weights[0]);
+    logging::warn("{} weights have no values and were seeded, first '{}'", seeded_weights.size(),
+                  seeded_weights[0]);
   }
   return inputs;
 }

@@ -16,7 +16,7 @@ target_link_libraries(dtplan_cuda_symmetric PUBLIC dtplan_cuda_options)
 
 # The planner's and the runtime's symbols come from the executable that loads it.
 add_library(dtplan_cuda MODULE cub.cpp cub_calls.cu cublas.cpp cuda_device.cpp kernel_cache.cpp missing_libraries.cpp)
-target_link_libraries(dtplan_cuda PRIVATE dtplan_cuda_symmetric dtplan_cuda_options spdlog::spdlog
+target_link_libraries(dtplan_cuda PRIVATE dtplan_cuda_symmetric dtplan_cuda_options
   CUDA::cublas CUDA::cublasLt CUDA::nvrtc)
 set_target_properties(dtplan_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS dtplan_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/dtplan)

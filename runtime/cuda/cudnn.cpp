@@ -1,6 +1,6 @@
 #include <cudnn_frontend.h>
-#include <spdlog/spdlog.h>
 
+#include "planner/base/log.h"
 #include "runtime/cuda/libraries.h"
 
 namespace dtplan::runtime::cuda {
@@ -55,8 +55,8 @@ class Operation {
     if (status.is_good()) status = graph_->check_support();
     if (status.is_good()) status = graph_->build_plans();
     if (status.is_bad()) {
-      spdlog::debug("cuDNN does not take a call on {}: {}", dtplan::to_string(layouts_[0].sizes),
-                    status.get_message());
+      logging::debug("cuDNN does not take a call on {}: {}", dtplan::to_string(layouts_[0].sizes),
+                     status.get_message());
       return nullptr;
     }
     return routine_of(

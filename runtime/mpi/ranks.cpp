@@ -1,8 +1,8 @@
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <chrono>
 
+#include "planner/base/log.h"
 #include "runtime/comm/nodes.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/mpi/mpi.h"
@@ -45,7 +45,7 @@ cpu::MeshRun run_as_rank(World& world, const Program& program, const std::vector
   check_job(world, program);
   // CPU ranks check only values, which are the same on any nodes.
   const std::string complaint = split_node_complaint(program, nodes_of_ranks(world, world.local_rank()));
-  if (!complaint.empty() && world.rank() == 0) spdlog::warn("on GPUs this would be refused: {}", complaint);
+  if (!complaint.empty() && world.rank() == 0) logging::warn("on GPUs this would be refused: {}", complaint);
   cpu::load_libraries(program);
   std::vector<Array> shards = cpu::scatter_inputs(program, inputs, world.rank());
   const std::unique_ptr<cpu::Collectives> collectives =

@@ -1,11 +1,10 @@
 #include "planner/io/graphs/model_config.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <array>
 
 #include "planner/base/arithmetic.h"
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/io/graphs/foreign_keys.h"
 #include "planner/io/graphs/rope_config.h"
@@ -283,7 +282,7 @@ DecoderConfig decoder_from_config(Json document, const ModelStep& step) {
   if (family.has_experts()) read_router(keys, family, config);
   refuse_foreign_keys(keys, family.type);
   if (keys.find("quantization_config"))
-    spdlog::warn("quantization_config is ignored: the weights are planned as {}", to_string(config.dtype));
+    logging::warn("quantization_config is ignored: the weights are planned as {}", to_string(config.dtype));
   keys.check_overrides_were_read();
   return config;
 }

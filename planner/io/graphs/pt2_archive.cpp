@@ -1,12 +1,12 @@
 #include "planner/io/graphs/pt2_archive.h"
 
-#include <spdlog/spdlog.h>
 #include <unzip.h>
 
 #include <array>
 #include <cstring>
 
 #include "planner/base/limits.h"
+#include "planner/base/log.h"
 #include "planner/io/graphs/torch_export.h"
 #include "planner/io/text/json.h"
 #include "planner/io/text/json_text.h"
@@ -148,7 +148,7 @@ bool Pt2Archive::has_only_pickled_weights() const {
 
 NamedArrays Pt2Archive::weights() const {
   if (has_only_pickled_weights()) {
-    spdlog::warn(
+    logging::warn(
         "an export of PyTorch 2.8 or older has its weights in a pickle, which is never read; those that "
         "--inputs lacks are seeded");
   }

@@ -1,12 +1,11 @@
 #include "planner/io/graphs/safetensors.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 
+#include "planner/base/log.h"
 #include "planner/io/graphs/graph_json.h"
 
 namespace dtplan::io {
@@ -66,7 +65,7 @@ std::vector<Entry> entries_of(const Json& header, int64_t data_bytes, const Name
     entry.allow_only({"dtype", "shape", "data_offsets"});
     const std::string& tag = entry["dtype"].text();
     if (is_foreign(tag) && !wanted.contains(name)) {
-      spdlog::warn("'{}' is passed over: it is {}, and the graph has no tensor of that name", name, tag);
+      logging::warn("'{}' is passed over: it is {}, and the graph has no tensor of that name", name, tag);
       continue;
     }
     const TensorType type = is_foreign(tag) ? converted_type(entry, wanted.at(name)) : type_from_json(entry);

@@ -1,11 +1,10 @@
 #include "planner/io/hardware/measurement_files.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <set>
 
 #include "planner/base/limits.h"
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/io/hardware/nccl_json.h"
 #include "planner/io/text/files.h"
@@ -83,7 +82,7 @@ class MeasurementReader {
   }
 
   void skip(const std::string& what, const std::string& why) const {
-    spdlog::warn("{}: {} left out, since {}", printable(path_), what, why);
+    logging::warn("{}: {} left out, since {}", printable(path_), what, why);
   }
 
   void read_table(const NcclTable& table, const std::string& what) {

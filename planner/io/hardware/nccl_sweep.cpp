@@ -1,7 +1,5 @@
 #include "planner/io/hardware/nccl_sweep.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <bit>
 #include <cctype>
@@ -9,6 +7,7 @@
 #include <set>
 
 #include "planner/base/limits.h"
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 
 namespace dtplan::io {
@@ -62,8 +61,8 @@ std::string collective_of(const NcclTable& table, const LogHints& hints) {
   std::string seen = collective_by_numbers(table);
   if (!hints.collective.empty()) {
     if (!seen.empty() && seen != hints.collective)
-      spdlog::warn("a table is read as {}, as --collective says, but its columns are those of {}",
-                   hints.collective, seen);
+      logging::warn("a table is read as {}, as --collective says, but its columns are those of {}",
+                    hints.collective, seen);
     return hints.collective;
   }
   if (!seen.empty()) return seen;

@@ -1,9 +1,8 @@
 #include "planner/io/hardware/starting_cluster.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/cost/calibration.h"
 #include "planner/cost/gpu_models.h"
@@ -46,7 +45,7 @@ std::optional<Cluster> cluster_as_measured(const Measurements& measurements) {
 Cluster cluster_of_devices(const Measurements& measurements, bool is_kept) {
   const Cluster& fallback = cluster_presets().front();
   if (measurements.devices.empty()) {
-    spdlog::warn(
+    logging::warn(
         "the logs do not name their GPU, so the figures start from those of {}; --cluster names another",
         fallback.name);
     return fallback;
@@ -70,8 +69,8 @@ Cluster cluster_of_devices(const Measurements& measurements, bool is_kept) {
         R"({{"base": "h100", "gpu": {{"memory_bytes": 47e9, "memory_gb_per_s": 700, "half_tflops": 190}}}})",
         source, name);
   }
-  spdlog::warn("dtplan has no figures for the {}, so it predicts with those of {}", printable(name),
-               fallback.name);
+  logging::warn("dtplan has no figures for the {}, so it predicts with those of {}", printable(name),
+                fallback.name);
   return fallback;
 }
 

@@ -1,13 +1,12 @@
 #include "planner/search/column_generation/shortlist_search.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <cmath>
 #include <memory>
 #include <set>
 #include <utility>
 
+#include "planner/base/log.h"
 #include "planner/search/column_generation/decoding.h"
 #include "planner/search/column_generation/like_nodes.h"
 #include "planner/search/column_generation/price_edits.h"
@@ -127,9 +126,9 @@ class ShortlistSearch {
         break;
     }
     bound_lines_.push_back({bests.back() + refund, price_});
-    spdlog::debug("{} sweeps over {} folded nodes, at {} prices adding to {:.4g}: bound {:.6g}",
-                  bests.size() - 1, dual_->folded().nodes.size(), multipliers.time_steps.size(), price_,
-                  bests.back());
+    logging::debug("{} sweeps over {} folded nodes, at {} prices adding to {:.4g}: bound {:.6g}",
+                   bests.size() - 1, dual_->folded().nodes.size(), multipliers.time_steps.size(), price_,
+                   bests.back());
     report();
   }
 
@@ -176,8 +175,8 @@ class ShortlistSearch {
     solver::SolveOptions options = options_;
     options.on_progress = nullptr;  // Its bound is not for all plans.
     Solution found = solve_within(formulation_, shortlists, options);
-    spdlog::debug("shortlists of {} states a node: cost {:.6g}, peak {:.6g}, bound {:.6g}",
-                  states / shortlists.size(), found.cost, found.peak, found.lower_bound);
+    logging::debug("shortlists of {} states a node: cost {:.6g}, peak {:.6g}, bound {:.6g}",
+                   states / shortlists.size(), found.cost, found.peak, found.lower_bound);
     if (found.fits) latest_prices_ = found.multipliers;
     if (is_better(found, best_.solution)) best_ = {std::move(found), std::move(shortlists)};
     report();

@@ -1,10 +1,9 @@
 #include "planner/search/presets/presets.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <bit>
 
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 
 namespace dtplan {
@@ -97,11 +96,11 @@ void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh&
   if (const int axes = preset->axes_needed(); mesh.axis_count() < axes && !preset->is_pure_tp()) {
     const auto same =
         std::ranges::find(presets(), preset->on(mesh), [&](const Preset& one) { return one.on(mesh); });
-    spdlog::warn("{} needs {} mesh axes; on {} it is plain {}", strategy, axes == 2 ? "two" : "three",
-                 to_string(mesh), same->name);
+    logging::warn("{} needs {} mesh axes; on {} it is plain {}", strategy, axes == 2 ? "two" : "three",
+                  to_string(mesh), same->name);
   }
   if (std::ranges::count(graph.inputs, InputKind::parameter, &GraphInput::kind) == 0)
-    spdlog::warn(R"(no input has "kind": "parameter", so {} treats them all as batches)", strategy);
+    logging::warn(R"(no input has "kind": "parameter", so {} treats them all as batches)", strategy);
 }
 
 }  // namespace dtplan

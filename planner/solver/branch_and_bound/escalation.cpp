@@ -1,7 +1,6 @@
 #include "planner/solver/branch_and_bound/escalation.h"
 
-#include <spdlog/spdlog.h>
-
+#include "planner/base/log.h"
 #include "planner/solver/branch_and_bound/relaxation.h"
 
 namespace dtplan::solver {
@@ -19,8 +18,8 @@ Finding escalate_multipliers(const Problem& problem, double limit, const Multipl
     relaxation.descend(problem.prohibitive, kPrecision, effort);
     const std::vector<double> profile = problem.profile(relaxation.best());
     const std::vector<int> peaks = overflows(profile, limit);
-    spdlog::debug("escalating: prices adding to {:.4g} leave {} overflows", multipliers.total(),
-                  peaks.size());
+    logging::debug("escalating: prices adding to {:.4g} leave {} overflows", multipliers.total(),
+                   peaks.size());
     if (peaks.empty()) return {relaxation.best(), false, relaxation.work()};
     // With no multipliers to go by, the room at the worst overflow is worth all the cost that depends on the
     // choice.

@@ -1,9 +1,8 @@
 #include "planner/solver/branch_and_bound/improvement.h"
 
-#include <spdlog/spdlog.h>
-
 #include <cmath>
 
+#include "planner/base/log.h"
 #include "planner/base/parallel.h"
 #include "planner/solver/branch_and_bound/escalation.h"
 #include "planner/solver/branch_and_bound/neighbourhoods.h"
@@ -48,7 +47,7 @@ class Improver {
         best_.multipliers = tasks[0].bounded.children[0].multipliers;
       report();
     }
-    spdlog::debug("end: cost {:.0f}, bound {:.0f}, work {:.3g}", best_.cost, best_.bound, work());
+    logging::debug("end: cost {:.0f}, bound {:.0f}, work {:.3g}", best_.cost, best_.bound, work());
     return std::move(best_);
   }
 
@@ -160,8 +159,8 @@ class Improver {
     if (on_progress_) on_progress_(best_);
     if (work() < 1.5 * work_at_log_) return;
     work_at_log_ = work();
-    spdlog::debug("cost {:.0f}, bound {:.0f}, {} open branches", best_.cost, best_.bound,
-                  tree_.open_branches());
+    logging::debug("cost {:.0f}, bound {:.0f}, {} open branches", best_.cost, best_.bound,
+                   tree_.open_branches());
   }
 
   /// For the search of one neighbourhood.

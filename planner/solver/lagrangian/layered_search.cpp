@@ -1,9 +1,8 @@
 #include "planner/solver/lagrangian/layered_search.h"
 
-#include <spdlog/spdlog.h>
-
 #include <cmath>
 
+#include "planner/base/log.h"
 #include "planner/solver/core/cutting_planes.h"
 #include "planner/solver/core/local_search.h"
 #include "planner/solver/lagrangian/lagrangian_solver.h"
@@ -64,9 +63,9 @@ class Search {
     best_.lower_bound = std::max(best_.lower_bound, std::ceil(bound - 0.25));
     const Trial& trial = search_.add(std::move(answer.choice));
     consider(trial.choice, trial.cost, trial.peak);
-    spdlog::debug("{} prices adding to {:.4g}: cost {:.6g}, peak {:.6g}, dual {:.6g}, bound {:.6g}",
-                  multipliers.time_steps.size(), multipliers.total(), trial.cost, trial.peak,
-                  answer.energy - refund, bound);
+    logging::debug("{} prices adding to {:.4g}: cost {:.6g}, peak {:.6g}, dual {:.6g}, bound {:.6g}",
+                   multipliers.time_steps.size(), multipliers.total(), trial.cost, trial.peak,
+                   answer.energy - refund, bound);
   }
 
   void search_multipliers() {
@@ -115,7 +114,7 @@ class Search {
     for (auto base = tried.begin(); base != over && over != tried.end() && !is_settled(); ++base) {
       if (over - base <= 2) consider(search.polish(search.recombine((*base)->choice, (*over)->choice)));
     }
-    spdlog::debug("mixed: cost {:.6g}, peak {:.6g}", best_.cost, best_.peak);
+    logging::debug("mixed: cost {:.6g}, peak {:.6g}", best_.cost, best_.peak);
   }
 
   const Problem& problem_;
