@@ -14,13 +14,15 @@ from gloo_ranks import WORLD, on_ranks
 from support import TestCase, device_mesh, gradients, llama, own_rows, text_batch, whole
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import distribute_tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import dtplan
-from dtplan.bridge import module as planned_module
-from dtplan.bridge import plans
+from dtplan.bridge import capture, plans
 
 SETTINGS = {"scale": 1.0}
 
@@ -99,7 +101,7 @@ class PythonState(TestCase):
                     change(model)
                 for repeat in range(2):
                     step(plain, sharded, batch(2 * number + repeat), tolerance=1e-3)
-                with counting(planned_module, "Trace") as traces:
+                with counting(capture, "Trace") as traces:
                     step(plain, sharded, batch(), tolerance=1e-3)
                 self.assertEqual(traces.call_count, 0, number)
 
@@ -126,7 +128,7 @@ class PythonState(TestCase):
                 for model, x in ((plain, batch()), (sharded, own_rows(batch()))):
                     random.seed(5), np.random.seed(5)
                     model.schedule, model.deadline = iter([1.0] * 4 + [2.0] * 4), 0
-                    with counting(planned_module, "Trace") as traces:
+                    with counting(capture, "Trace") as traces:
                         losses.append([model(x).detach() for _ in range(8)])
                 assert_close(*losses)
                 self.assertEqual(traces.call_count, 8)
@@ -156,6 +158,24 @@ class PythonState(TestCase):
 
         on_ranks(work)
 
+    def test_an_argument_that_is_a_parameter_and_inference_mode_are_seen_or_refused(self):
+        def work():
+            plain, sharded = twins(lambda net, x, y: (net.trunk(x) * y).mean() * (2 + (y is net.trunk.bias)))
+            for name in ("norm.weight",) * 3 + ("trunk.bias",):
+                for model, x in ((plain, batch()), (sharded, own_rows(batch()))):
+                    model(x, model.get_parameter(name)).backward()
+            assert_close(gradients(sharded), gradients(plain))
+            own = own_rows(batch())
+            with self.assertRaisesRegex(dtplan.InputError, r"faithful_test.py:\d+: .* `is` to 'args.0'"):
+                twins(lambda net, x: net.trunk(x) * (x is own))[1](own)
+            _, sharded = twins(lambda net, x: net.trunk(x) * torch.is_inference_mode_enabled())
+            with torch.no_grad():
+                self.assertFalse(any(sharded(own).any() for _ in range(3)))
+            with torch.inference_mode(), self.assertRaisesRegex(dtplan.InputError, "asks about inference"):
+                sharded(own)
+
+        on_ranks(work)
+
     def test_autocast_round_the_call_counts(self):
         def work():
             plain, sharded = twins(lambda net, x: (net.trunk(x).square().mean(), net.trunk(x)))
@@ -169,7 +189,7 @@ class PythonState(TestCase):
         def work():
             sharded = dtplan.parallelize(llama(num_hidden_layers=1), device_mesh())
             rows = {key: own_rows(value) for key, value in text_batch(4).items()}
-            with counting(planned_module, "Trace") as traces:
+            with counting(capture, "Trace") as traces:
                 for _ in range(4):
                     sharded.train()(**rows).loss.backward()
                     with torch.no_grad():
@@ -206,6 +226,29 @@ class Effects(TestCase):
             for _ in range(3):
                 assert_close(sharded(own), plain(x))
             assert_close(own, own_rows(x))
+
+        on_ranks(work)
+
+    def test_an_assignment_to_data_takes_effect_or_is_refused(self):
+        def work():
+            plain, sharded = twins()
+            step(plain, sharded, batch())
+            saved = [model.trunk.weight.data for model in (plain, sharded)]
+            for model in (plain, sharded):
+                model.trunk.weight.data = model.trunk.weight.data * 2
+                model.head.weight.data += 1
+            step(plain, sharded, batch())
+            plain.trunk.weight.data, sharded.trunk.weight.data = saved
+            step(plain, sharded, batch())
+            weight = sharded.trunk.weight
+            with self.assertRaisesRegex(dtplan.InputError, "copy_.distribute_tensor"):
+                weight.data = torch.ones(8, 6)
+            weight.data.copy_(distribute_tensor(torch.ones(8, 6), weight.device_mesh, weight.placements))
+            assert_close(whole(weight.detach()), torch.ones(8, 6))
+            _, sharded = twins()
+            sharded.norm.weight.data = sharded.trunk.bias.data
+            with self.assertRaisesRegex(dtplan.InputError, "share storage"):
+                sharded(own_rows(batch()))
 
         on_ranks(work)
 
@@ -353,6 +396,14 @@ class Roles(TestCase):
             *rows, mean = plain(x, x)
             assert_close(sharded(own, own), (*map(own_rows, rows), mean))
 
+            plain, sharded = twins(lambda net, x: (torch.arange(len(x)), torch.cdist(x, x), torch.arange(8)))
+            for x in (batch(), batch(rows=1)):
+                *rows, fixed = plain(x)
+                assert_close(sharded(own_rows(x)), (*map(own_rows, rows), fixed))
+            random.seed(0)
+            with self.assertRaisesRegex(dtplan.InputError, "'output' has a dim of 8, which may be the batch"):
+                twins(lambda net, x: torch.full([len(x)], random.random()))[1](own)
+
         on_ranks(work)
 
     def test_a_shared_tensor_is_not_taken_for_rows(self):
@@ -433,6 +484,32 @@ class TrainingLoop(TestCase):
             assert_close(own.grad, own_rows(x.grad))
             assert_close(gradients(sharded_first), gradients(first))
             assert_close(gradients(sharded_second), gradients(second))
+
+            plain, sharded = twins(lambda net, x, gain: (net.trunk(x) * gain).square().mean())
+            found = []
+            for model, x in ((plain, batch(rows=5)), (sharded, own_rows(batch(rows=5)))):
+                gain, seen = torch.tensor(0.5, requires_grad=True), []
+                x.requires_grad_().register_hook(seen.append)
+                (shifted := x + 1).retain_grad()
+                bypass = (x.sin() * shifted * gain).mean()
+                (model(shifted, gain) + model(x, gain) + bypass).backward()
+                found.append([x.grad, *seen, shifted.grad, gain.grad])
+            assert_close(found[1], [*map(own_rows, found[0][:3]), found[0][3]])
+
+        on_ranks(work)
+
+    def test_a_loader_pads_each_ranks_rows_as_one_process_would(self):
+        def collate(rows):
+            return {"x": pad_sequence(rows, True, 7.0, "left"), "rows": len(rows)}
+
+        def work():
+            samples = [batch(at, length) for at, length in enumerate([2, 1, 1, 3, 5, 1, 2, 2] + [4] * 8)]
+            own = [*samples[2 * dist.get_rank() :][:2], *samples[8 + 2 * dist.get_rank() :][:2]]
+            batches = dtplan.pad_across_ranks(DataLoader(own, 2, collate_fn=collate), device_mesh())
+            wanted = [
+                {"x": own_rows(one["x"]), "rows": 2} for one in DataLoader(samples, 8, collate_fn=collate)
+            ]
+            assert_close(list(batches), wanted)
 
         on_ranks(work)
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 import transformers as hf
 from gloo_ranks import WORLD, on_ranks
 from support import ROOT, TestCase, device_mesh, llama, own_rows, text_batch, train, whole
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import dtplan
@@ -192,11 +193,21 @@ def as_under_torchrun():
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
 
 
-def trainer_of(model, folder, ranks, missing=0, **options):
+def pad_on_the_left(rows):
+    """The model gets no mask, so it sees how much padding there is."""
+    return {
+        name: pad_sequence([row[name] for row in rows], True, fill, "left")
+        for name, fill in (("input_ids", 0), ("labels", -100))
+    }
+
+
+def trainer_of(model, folder, ranks, missing=0, ragged=False, **options):
     torch.manual_seed(1)
     tokens, labels = text_batch(rows=48).values()
     labels[::3, 4:] = -100
     rows = [{"input_ids": one, "labels": other} for one, other in zip(tokens, labels, strict=True)]
+    for at, row in enumerate(rows if ragged else ()):
+        row.update({name: one[: 10 if at % 7 == 2 else 6] for name, one in row.items()})
     settings = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1, "max_steps": 3}
     settings |= {"per_device_train_batch_size": 8 // ranks, "per_device_eval_batch_size": 8 // ranks}
     settings |= {"gradient_accumulation_steps": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
@@ -204,6 +215,7 @@ def trainer_of(model, folder, ranks, missing=0, **options):
     trainer = hf.Trainer(
         model,
         hf.TrainingArguments(folder, **settings | options),
+        data_collator=pad_on_the_left,
         train_dataset=rows[missing:32],
         eval_dataset=rows[32 + missing :],
         compute_metrics=lambda made: {"logit": float(made.predictions[..., 0].mean())},
@@ -261,10 +273,11 @@ class Trainer(TestCase):
         assert_close(own, plain, **CLOSE)
 
     def test_a_loss_that_trainer_computes_from_the_logits(self):
-        self.compare(small_llama, label_smoothing_factor=0.1, max_steps=1)
+        self.compare(small_llama, missing=5, label_smoothing_factor=0.1, max_steps=2)
 
-    def test_a_model_of_ones_own_that_takes_no_count_of_labels(self):
-        self.compare(OwnModel, resumes=True, label_smoothing_factor=0.1)
+    def test_rows_of_many_lengths_for_a_model_that_takes_no_count_of_labels(self):
+        steps = {"gradient_accumulation_steps": 1, "max_steps": 4}  # It resumes in mid-epoch.
+        self.compare(OwnModel, resumes=True, missing=5, ragged=True, label_smoothing_factor=0.1, **steps)
 
     @needs("peft")
     def test_an_adapter_trains_and_resumes(self):

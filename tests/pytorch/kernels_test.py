@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import dtplan
 from dtplan.bridge import attention, moves, precision, slabs
@@ -192,6 +193,22 @@ class Classifier(nn.Module):
         return functional.cross_entropy(self.head(functional.dropout(self.table(ids), self.rate)), ids)
 
 
+class DroppedAttention(nn.Module):
+    """Its loss is linear in `value`, so gradient times weight is the loss only if both passes drop alike."""
+
+    def __init__(self, around=lambda block, x: block(x), width=8):
+        super().__init__()
+        self.query, self.around = nn.Linear(width, 4 * width), around
+        self.key, self.value = (nn.Linear(width, 2 * width, bias=False) for _ in range(2))
+
+    def attend(self, x):
+        heads = (one(x).unflatten(2, (-1, x.shape[2])).transpose(1, 2) for one in self.children())
+        return functional.scaled_dot_product_attention(*heads, None, 0.5, True, enable_gqa=True)
+
+    def forward(self, x):
+        return self.around(self.attend, x.exp() * self.query.bias[0].exp()).mean()
+
+
 def step(model, *arguments):
     model.zero_grad()
     (loss := model(*arguments)).backward()
@@ -205,9 +222,11 @@ class Memory(TestCase):
             (Classifier(16, 4096, 0.0), {"head.weight": "S(0)", "ids": "R"}),
             (Classifier(1024, 64, 0.5), {"table.weight": "S(1)", "head.weight": "S(1)", "ids": "R"}),
         ):
-            cases.append((model, dtplan.plan(self.export(model, ids), "x=4", strategy="tp", pins=pins)))
+            cases.append((model, dtplan.plan(self.export(model, ids), "x=4", strategy="tp", pins=pins), ids))
+        model, x = DroppedAttention(width=64), torch.randn(4, 256, 64)
+        cases.append((model, dtplan.plan(self.export(model, x), "x=4", strategy="fsdp"), x))
 
-        def run(model, plan):
+        def run(model, plan, ids):
             sharded = applied(model, plan)
             torch.manual_seed(0)
             step(sharded, ids)
@@ -222,6 +241,44 @@ class Memory(TestCase):
                 self.assertLess(share, 1.1)
                 self.assertGreater(uncut_share, 1.2)
                 torch.testing.assert_close(found, wanted)
+
+        on_ranks(work)
+
+
+class AttentionWithDropout(TestCase):
+    def test_it_is_one_op_whose_gradients_are_those_of_its_mask(self):
+        x, cases = torch.randn(8, 12, 8), []
+        for around, options in (
+            (lambda block, x: block(x), {"strategy": "ddp"}),
+            (functools.partial(checkpoint, use_reentrant=False), {"strategy": "tp"}),
+            (functools.partial(checkpoint, use_reentrant=True), {"strategy": "fsdp"}),
+            (lambda block, x: block(x), {"strategy": "fsdp", "microbatches": 2}),
+        ):
+            torch.manual_seed(0)
+            graph = self.export(model := DroppedAttention(around), x)
+            self.assertEqual(graph.read_text().count('"aten._scaled_dot_product_efficient_attention.'), 1)
+            self.assertNotIn("softmax", graph.read_text())
+            cases.append((model, dtplan.plan(graph, "x=4", **options)))
+
+        def seeded_loss(model):
+            torch.manual_seed(1)
+            return step(model, x)
+
+        def work():
+            models = [applied(*case) for case in cases]
+            for model in models:
+                loss = seeded_loss(model)
+                linear = (gradients(model)["value.weight"] * model.value.weight.full_tensor()).sum()
+                torch.testing.assert_close(linear, loss)
+            found, direction = gradients(models[0]), torch.randn(16, 8)
+            for other in models[1:3]:
+                torch.testing.assert_close(gradients(other), found)
+            losses, weights = [], cases[0][0].state_dict()
+            for shift in (1e-3, -1e-3):  # A central difference, under one mask.
+                models[0].load_state_dict(weights | {"key.weight": weights["key.weight"] + shift * direction})
+                losses.append(seeded_loss(models[0]))
+            slope = (found["key.weight"] * direction).sum()
+            torch.testing.assert_close((losses[0] - losses[1]) / 2e-3, slope, rtol=0.01, atol=1e-3)
 
         on_ranks(work)
 

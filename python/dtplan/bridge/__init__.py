@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dtplan import planning
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy
+    from torch.utils.data import DataLoader
 
 Module = TypeVar("Module", bound="torch.nn.Module")
 
@@ -42,6 +43,7 @@ def parallelize(
     """
     from dtplan import names
     from dtplan.bridge import state
+    from dtplan.bridge.capture import Capturer
     from dtplan.bridge.module import PlannedForward
     from dtplan.bridge.plans import Plans
     from dtplan.bridge.ranks import Ranks
@@ -58,8 +60,19 @@ def parallelize(
     ranks = Ranks(device_mesh)
     state.check_can_be_sharded(model)
     state.distribute(model, state.by_rows(model, ranks), ranks)
-    model.forward = PlannedForward(model, ranks, Plans(ranks, options), request, None)
+    model.forward = PlannedForward(Capturer(model, ranks, Plans(ranks, options), request, None))
     return model
+
+
+def pad_across_ranks(loader: DataLoader[Any], device_mesh: DeviceMesh) -> Iterator[Any]:
+    """Yields one epoch of `loader`'s batches, padded as if its `collate_fn` had seen all ranks' samples.
+
+    It is for a collator that pads to the longest row. Every rank must take as many batches.
+    """
+    from dtplan.bridge.padding import padded_batches
+    from dtplan.bridge.ranks import Ranks
+
+    return padded_batches(loader, Ranks(device_mesh))
 
 
 def apply(model: Module, plan: Plan | StrPath, device_mesh: DeviceMesh) -> Module:
@@ -74,12 +87,13 @@ def apply(model: Module, plan: Plan | StrPath, device_mesh: DeviceMesh) -> Modul
         InputError: The plan is for another model or mesh, or the ranks have different plans.
     """
     from dtplan.bridge import agreement, state
-    from dtplan.bridge.given import Given
+    from dtplan.bridge.applied_plan import AppliedPlan
+    from dtplan.bridge.capture import Capturer
     from dtplan.bridge.module import PlannedForward
     from dtplan.bridge.plans import Plans, lowered
     from dtplan.bridge.ranks import Ranks
 
-    given = Given(lowered(plan))
+    given = AppliedPlan(lowered(plan))
     given.check_mesh(device_mesh)
     ranks = Ranks(device_mesh)
     least, greatest = agreement.extremes([agreement.digest(given.document)], ranks)[0]
@@ -90,5 +104,5 @@ def apply(model: Module, plan: Plan | StrPath, device_mesh: DeviceMesh) -> Modul
     state.check_all_known(model, {entry["name"] for entry in given.document["inputs"]})
     state.distribute(model, layouts, ranks)
     plans = Plans(ranks, {}, plan if isinstance(plan, Plan) else Plan.load(plan))
-    model.forward = PlannedForward(model, ranks, plans, {"returns": given.returns()}, given)
+    model.forward = PlannedForward(Capturer(model, ranks, plans, {"returns": given.returns()}, given))
     return model

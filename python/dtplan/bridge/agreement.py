@@ -39,11 +39,16 @@ def extremes(numbers: Sequence[int], ranks: Ranks) -> list[tuple[int, int]]:
 
 
 def from_all(value: Value, ranks: Ranks) -> list[Value]:
-    """In the mesh's order."""
+    """Every rank's value, in the mesh's order."""
+    values = dict(zip(sorted(ranks.order), by_rank(value, ranks), strict=True))
+    return [values[rank] for rank in ranks.order]
+
+
+def by_rank(value: Value, ranks: Ranks) -> list[Value]:
+    """Every rank's value, in the order of their ranks in the world."""
     values: list[Any] = [None] * len(ranks.order)
     dist.all_gather_object(values, value, ranks.hosts)
-    by_rank = dict(zip(sorted(ranks.order), values, strict=True))
-    return [by_rank[rank] for rank in ranks.order]
+    return values
 
 
 def from_first(work: Callable[[], Value], ranks: Ranks) -> Value:

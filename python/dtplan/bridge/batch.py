@@ -1,5 +1,6 @@
 """Between the tensors of a call, as its caller holds them, and a plan's shards."""
 
+import contextvars
 import math
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +12,9 @@ from dtplan.bridge import agreement, state
 from dtplan.bridge.layout import Cut, Layout
 from dtplan.bridge.ranks import Ranks
 from dtplan.errors import InputError
+
+#: While set, every rank gives a parallelized model the whole batch, and gets whole results.
+IS_REPLICATED = contextvars.ContextVar("dtplan.is_replicated", default=False)
 
 
 class WholeBatch:
@@ -56,15 +60,24 @@ class WholeBatch:
         return own if own.placements == given.placements else own.redistribute(placements=given.placements)
 
     def _share(self) -> float:
-        """Of this rank's objective in the step's."""
+        """The weight of this rank's loss in the step's objective."""
         return 1 / len(self._ranks.order)
 
+    def mean_over_ranks(self, gradient: torch.Tensor) -> torch.Tensor:
+        term = (gradient.to(self._ranks.device) * self._share()).contiguous()
+        dist.all_reduce(term, group=self._ranks.everyone().processes)
+        return term
+
     def cotangent(self, gradient: torch.Tensor, layout: Layout, samples: Cut | None) -> torch.Tensor:
-        """The step's objective is the mean of the ranks' own, as under DDP and FSDP."""
-        if not isinstance(gradient, DTensor):
-            gradient = gradient.to(self._ranks.device) * self._share()
-            dist.all_reduce(gradient := gradient.contiguous(), group=self._ranks.everyone().processes)
-        return self.shard(gradient, layout)
+        """The step's objective is the mean of the ranks' losses, as under DDP and FSDP."""
+        is_sharded = isinstance(gradient, DTensor)
+        return self.shard(gradient if is_sharded else self.mean_over_ranks(gradient), layout)
+
+
+class ReplicatedBatch(WholeBatch):
+    """Every rank gives and gets whole plain tensors, as one process would."""
+
+    result = WholeBatch.plain
 
 
 class OwnRows(WholeBatch):
@@ -132,9 +145,9 @@ class OwnRows(WholeBatch):
         """By its rows, so that a mean over them is the whole batch's."""
         return self.rows[self._own] / sum(self.rows) if any(self.rows) else super()._share()
 
-    def as_own_objective(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Undoes the weighting of `cotangent`, which an earlier model or DDP applies again."""
-        return gradient * (sum(self.rows) / max(self.rows[self._own], 1))
+    def nonzero_share(self) -> float:
+        """For scaling a gradient of the rank's rows, and back. A rank with no rows has none to scale."""
+        return self._share() or 1.0
 
     @staticmethod
     def _by_sample(tensor: torch.Tensor, layout: Layout, samples: Cut, rows: int) -> torch.Tensor:
@@ -147,36 +160,39 @@ class OwnRows(WholeBatch):
 
 
 def _fingerprint(tensor: torch.Tensor) -> int | None:
-    """Of values that no two ranks' rows would share by chance, as they may share labels or a mask."""
-    if not tensor.is_floating_point() or tensor.is_meta or tensor.dim() == 0:
+    """A checksum, or None for values that ranks may share by chance, such as labels or a mask."""
+    if tensor.is_meta:
         return None
     is_telling = (tensor != tensor[:1]).any() and (tensor != tensor.round()).any()
     return int(agreement.checksum(tensor)) if is_telling else None
 
 
-class Roles:
-    """Which arguments are the batch. The first tensor with a dim sets a rank's rows. Another is a part of the
-    batch if it has as many on every rank, unless an earlier call showed that it is not.
+def _differs(tensor: torch.Tensor, ranks: Ranks) -> bool:
+    return len(set(agreement.from_all(int(agreement.checksum(tensor)), ranks))) > 1
+
+
+class BatchDetector:
+    """Tells which arguments are the batch.
+
+    The first tensor with a dim sets a rank's rows. Another is a part of the batch if it has as many on every
+    rank, unless an earlier call showed that it is not.
     """
 
     def __init__(self) -> None:
         self._shared: set[tuple[str, tuple[int, ...]]] = set()
+        self._seen_to_differ: set[str] = set()
 
     def batch_among(
         self, tensors: Mapping[str, torch.Tensor], ranks: Ranks
     ) -> tuple[list[int], dict[str, torch.Size]]:
         """Each rank's rows, and the whole shapes of the tensors that are the batch."""
         leader = next((name for name, tensor in tensors.items() if tensor.dim()), "")
-        prints = {name: _fingerprint(tensor) for name, tensor in tensors.items()}
-        prints[leader] = int(agreement.checksum(tensors[leader])) if leader else None
-        told = agreement.from_all(({name: tuple(one.shape) for name, one in tensors.items()}, prints), ranks)
-        shapes = [own for own, _ in told]
+        shapes = agreement.from_all({name: tuple(one.shape) for name, one in tensors.items()}, ranks)
         for rank, own in zip(ranks.order, shapes, strict=True):
             if list(own) != list(shapes[0]):
                 raise InputError(
                     f"rank {ranks.first} gives the tensors {list(shapes[0])}, and rank {rank} {list(own)}"
                 )
-        alike = {name for name in tensors if all(own[name] == prints[name] is not None for _, own in told)}
         rows = [next((shape[0] for shape in own.values() if shape), 0) for own in shapes]
         whole = {}
         for name, first in shapes[0].items():
@@ -186,15 +202,29 @@ class Roles:
                 if own[name][is_batch:] != first[is_batch:]:
                     raise InputError(
                         f"'{name}' has shape {list(first)} on rank {ranks.first} and {list(own[name])} on "
-                        f"rank {rank}, which make no one batch; pad every rank's rows to the same length"
+                        f"rank {rank}, which make no one batch; pad every rank's rows to the same length, "
+                        "as dtplan.pad_across_ranks(loader, mesh) does"
                     )
-            if is_batch and name in alike and leader not in alike:
-                raise InputError(
-                    f"'{name}' has as many rows as '{leader}', but the same values on every rank; pass it "
-                    "as a DTensor, replicated if it is no part of the batch, and else sharded"
-                )
             if is_batch:
                 whole[name] = torch.Size([sum(rows), *first[1:]])
             else:
                 self._shared.add((name, first))
+        if len(set(rows)) == 1 < len(rows):
+            self._refuse_ambiguous({name: tensors[name] for name in whole}, leader, ranks)
         return rows, whole
+
+    def _refuse_ambiguous(self, batch: Mapping[str, torch.Tensor], leader: str, ranks: Ranks) -> None:
+        """A shared tensor may have as many rows by chance. Values are read only until they have differed."""
+        unsure = batch.keys() - self._seen_to_differ - {leader}
+        suspects = [name for name, tensor in batch.items() if name in unsure and tensor.is_floating_point()]
+        if not suspects:
+            return
+        told = agreement.from_all({name: _fingerprint(batch[name]) for name in suspects}, ranks)
+        for name in suspects:
+            if len(prints := {own.get(name) for own in told}) > 1:
+                self._seen_to_differ.add(name)
+            elif prints != {None} and _differs(batch[leader], ranks):
+                raise InputError(
+                    f"'{name}' has as many rows as '{leader}', but the same values on every rank; pass "
+                    "it as a DTensor, replicated if it is no part of the batch, and else sharded"
+                )

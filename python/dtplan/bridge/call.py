@@ -1,8 +1,9 @@
 """One call of a sharded model. To autograd it is one op."""
 
+import functools
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,7 +30,7 @@ class Backward(NamedTuple):
 class Planned(NamedTuple):
     step: Step
     backward: Backward
-    numbers: Mapping[str, torch.Tensor]  #: The values of the inputs that stand for Python's numbers.
+    scalars: Mapping[str, torch.Tensor]  #: The values of the inputs that stand for Python's numbers.
 
 
 class Call:
@@ -59,8 +60,8 @@ class Call:
         return dict(zip(self._returned, results, strict=True))
 
     def forward(self, keeps_values: bool) -> tuple[torch.Tensor, ...]:
-        step, _, numbers = self._planned
-        shards = step.shards({**self._tensors, **numbers}, self._batch)
+        step, _, scalars = self._planned
+        shards = step.shards({**self._tensors, **scalars}, self._batch)
         self._old = {name: (shards[name], step.layouts[name]) for name in step.updated}
         made, self._values = step.forward(shards, self._seed, keeps_values)
         results = step.deliver(made, self._values, self._tensors, self._batch)
@@ -80,8 +81,8 @@ class Call:
         ]
 
     def _run_forward_again(self) -> Values:
-        step, _, numbers = self._planned
-        tensors = {**self._tensors, **numbers}
+        step, _, scalars = self._planned
+        tensors = {**self._tensors, **scalars}
         for name, (shard, layout) in self._old.items():
             tensors[name] = step.as_given(name, tensors[name], shard, layout, self._batch)
         return step.forward(step.shards(tensors, self._batch), self._seed, keeps_values=True)[1]
@@ -122,13 +123,12 @@ class Call:
         gradients = step.backward(
             values, self._seed, scale if backward.from_one else 1.0, self._tensors, self._batch
         )
-        for name, gradient in gradients.items():
-            if (
-                isinstance(self._batch, OwnRows)
-                and step.is_batch(name)
-                and _comes_from_a_model(self._tensors[name])
-            ):
-                gradients[name] = self._batch.as_own_objective(gradient)
+        for name in self._trainable if isinstance(self._batch, OwnRows) else ():
+            tensor = self._tensors[name]
+            if not isinstance(tensor, DTensor) or not tensor.is_leaf:
+                factor = _InputGradients.of_this_pass(self._batch).follow(tensor, step.is_batch(name))
+                if name in gradients:
+                    gradients[name] = gradients[name] * factor
         return [gradients.get(name) for name in self._trainable]
 
 
@@ -148,8 +148,68 @@ class _Op(torch.autograd.Function):
         return None, *ctx.call.backward(of_results)
 
 
-def _comes_from_a_model(tensor: torch.Tensor) -> bool:
-    return any(
-        isinstance(getattr(node, "call", None) or getattr(node, "variable", None), Call | Parameter)
-        for node in nodes_before([tensor.grad_fn])
-    )
+class _InputGradients:
+    """Gives a model's inputs the gradient of the step's objective, by every route, for one backward pass.
+
+    Outside the model, autograd differentiates each rank's own loss, which is what DDP or an earlier sharded
+    model expects. The plan's gradient of a rank's rows is of the mean over ranks, so it is divided by the
+    rank's share to match. Hooks then convert the total where the user reads it: at the input, and at the
+    leaves before it that are not parameters. A tensor that all ranks share gets the mean over ranks there.
+    """
+
+    _passes: ClassVar[dict[int, "_InputGradients"]] = {}
+
+    @classmethod
+    def of_this_pass(cls, batch: Any) -> "_InputGradients":
+        if (task := torch._C._current_graph_task_id()) not in cls._passes:
+            cls._passes[task] = cls(batch, task)
+        return cls._passes[task]
+
+    def __init__(self, batch: OwnRows, task: int) -> None:
+        self._batch, self._share, self._task = batch, batch.nonzero_share(), task
+        self._is_shared: dict[int, bool] = {}  # By the id of each tensor that has a hook.
+        self._handles: list[Any] = []
+        torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+
+    def _finish(self) -> None:
+        del self._passes[self._task]
+        for handle in self._handles:
+            handle.remove()
+
+    def follow(self, tensor: torch.Tensor, is_batch: bool) -> float:
+        """Returns the factor for the plan's gradient of this input."""
+        nodes = nodes_before([tensor.grad_fn], stops_at=_Op._backward_cls)
+        leaves = [node.variable for node in nodes if node.name().endswith("AccumulateGrad")]
+        if isinstance(tensor, DTensor):
+            is_split = any(placement.is_shard() for placement in tensor.placements)
+            if not is_split or any(isinstance(leaf, DTensor) for leaf in leaves):
+                return 1.0  # DTensor's own autograd is for the whole batch, as the plan is.
+        for one in (tensor, *(leaf for leaf in leaves if not isinstance(leaf, Parameter | DTensor))):
+            if id(one) not in self._is_shared:
+                self._add_hooks(one)
+            self._is_shared[id(one)] = self._is_shared.get(id(one), False) or not is_batch
+        return 1 / self._share if is_batch else 1.0
+
+    def _add_hooks(self, tensor: torch.Tensor) -> None:
+        self._handles.append(tensor.register_hook(functools.partial(self._convert, id(tensor))))
+        for key in list(hooks := tensor._backward_hooks)[:-1]:  # The user's hooks must come after it.
+            hooks[key] = hooks.pop(key)
+        if tensor.grad_fn is not None:
+            undo = functools.partial(self._convert_back, id(tensor), tensor.output_nr)
+            self._handles.append(tensor.grad_fn.register_prehook(undo))
+
+    def _is_running(self) -> bool:
+        """A pass that raised an error leaves its hooks behind."""
+        return bool(torch._C._current_graph_task_id() == self._task)
+
+    def _convert(self, key: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or not self._is_running():
+            return None
+        if self._is_shared[key]:
+            return self._batch.mean_over_ranks(gradient).to(gradient.device)
+        return gradient * self._share
+
+    def _convert_back(self, key: int, index: int, gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if gradients[index] is None or self._is_shared[key] or not self._is_running():
+            return None
+        return *gradients[:index], gradients[index] / self._share, *gradients[index + 1 :]

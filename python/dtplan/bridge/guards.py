@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from dtplan.export.observer import IMPORT, Observer
-from dtplan.export.stand_ins import Kept
+from dtplan.export.placeholders import Kept
 
 VALUES = (type(None), int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, torch.device)
 _CONSTANTS = (
@@ -43,8 +43,12 @@ _MOST_OBJECTS = 1_000_000
 _ABSENT = object()
 
 
-class _OpaqueError(Exception):
-    pass
+class UnguardableError(Exception):
+    """Says why a call can have no guard."""
+
+
+class Unguarded:
+    """A guard does not look into objects of this class."""
 
 
 def _tensor_type(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -54,7 +58,7 @@ def _tensor_type(tensor: torch.Tensor) -> tuple[object, ...]:
 def torch_modes(device: str) -> tuple[object, ...]:
     """PyTorch's own state, which is not held in Python."""
     return (
-        *(torch.is_grad_enabled(), torch.get_default_dtype()),
+        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
         *(
             (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in sorted({"cpu", device})
@@ -76,11 +80,11 @@ def key_of(arguments: Mapping[str, object]) -> Hashable:
 
 
 class Guard:
-    def __init__(self, observer: Observer, roots: Iterable[object], state: set[int], skipped: type) -> None:
-        """`state` has the ids of the tensors that the call saw only as fakes. No `skipped` is looked into."""
-        #: Why there can be no guard, if there can be none.
-        self.obstacle = ""
-        self._observer, self._state, self._skipped = observer, state, skipped
+    def __init__(
+        self, observer: Observer, roots: list[object], arguments: Mapping[str, object], state: set[int]
+    ) -> None:
+        """`state` has the ids of the tensors that the call saw only as fakes. Raises UnguardableError."""
+        self._observer, self._state = observer, state
         self._versioned: list[torch.Tensor] = []
         self._dicts: list[Any] = []
         self._sequences: list[Any] = []
@@ -90,27 +94,30 @@ class Guard:
         self._tables: list[Any] = []  # Of modules and classes, in which a new name may hide another.
         self._caches: list[Any] = []
         self._seen: dict[int, object] = {}
-        self._roots = list(roots)  # Held, so that no other object takes an argument's id.
+        # Held, so that no other object takes an argument's id.
+        self._roots = [*roots, *(leaf for leaf in arguments.values() if not isinstance(leaf, torch.Tensor))]
         self._pending = [(root, "the model") for root in self._roots]
         mentions = list(observer.mentions())
         self._names = frozenset().union(*(names for _, names in mentions)) | {"__call__"}
-        try:
-            self._add_globals(mentions)
-            while self._pending:
-                self._visit(*self._pending.pop())
-        except _OpaqueError as error:
-            self.obstacle = str(error)
+        self._add_globals(mentions)
+        while self._pending:
+            self._visit(*self._pending.pop())
         del self._observer, self._seen, self._pending
         self._objects, self._known_facts = self._snapshot(), self._facts()
+        self._tensor_ids = set(map(id, self._tensors))
+        self._known_aliases = self._aliases(arguments)
 
-    def holds(self) -> bool:
-        if self.obstacle:
-            return False
+    def _aliases(self, arguments: Mapping[str, object]) -> dict[str, int]:
+        """The arguments that the code can also reach by another name, as a parameter that is passed in."""
+        return {name: id(leaf) for name, leaf in arguments.items() if id(leaf) in self._tensor_ids}
+
+    def holds(self, arguments: Mapping[str, object]) -> bool:
         objects = self._snapshot()
         return (
             len(objects) == len(self._objects)
             and all(map(operator.is_, objects, self._objects))
             and self._facts() == self._known_facts
+            and self._aliases(arguments) == self._known_aliases
         )
 
     def _facts(self) -> list[object]:
@@ -122,8 +129,6 @@ class Guard:
         ]
 
     def _snapshot(self) -> list[object]:
-        if self.obstacle:
-            return []
         filled: list[Any] = list(filter(None, self._dicts))
         return [
             *filled,
@@ -146,7 +151,7 @@ class Guard:
                 elif name in table:
                     self._add_place(table, name)
                 elif any(name == function.__name__ for function in _IMPURE_BUILTINS):
-                    raise _OpaqueError(f"it calls {name}")
+                    raise UnguardableError(f"it calls {name}")
 
     def _add_place(self, table: Any, name: str) -> None:
         self._places.append((table, name))
@@ -158,13 +163,13 @@ class Guard:
             self._add_place(table, name)
 
     def _visit(self, value: Any, name: str) -> None:
-        if isinstance(value, (*_CONSTANTS, self._skipped)) or id(value) in self._seen:
+        if isinstance(value, (*_CONSTANTS, Unguarded)) or id(value) in self._seen:
             return
         if _is_pure_numpy(value):
             return
         self._seen[id(value)] = value
         if len(self._seen) > _MOST_OBJECTS:
-            raise _OpaqueError(f"it can reach over {_MOST_OBJECTS} objects")
+            raise UnguardableError(f"it can reach over {_MOST_OBJECTS} objects")
         parts = self._parts(value, name)
         self._pending.extend((part, name) for part in parts)
 
@@ -172,7 +177,7 @@ class Guard:
         """Notes the places in `value`, and gives whatever else it leads to."""
         if isinstance(value, torch.Tensor):
             if isinstance(value, Kept):
-                raise _OpaqueError(f"it keeps a tensor in '{name}'")
+                raise UnguardableError(f"it keeps a tensor in '{name}'")
             self._tensors.append(value)
             if "grad" in self._names and value.is_leaf:
                 self._readers.append(lambda: value.grad is None)
@@ -193,7 +198,7 @@ class Guard:
             if value.__flags__ & _HEAP_TYPE and not value.__flags__ & _IMMUTABLE_TYPE:
                 self._add_mentioned(vars(value))
             elif value.__module__.partition(".")[0] not in _PURE_PACKAGES:
-                raise _OpaqueError(f"it uses {value.__module__}.{value.__name__}")
+                raise UnguardableError(f"it uses {value.__module__}.{value.__name__}")
             return value.__bases__
         if isinstance(value, types.FunctionType):
             return self._parts_of_function(value)
@@ -202,7 +207,7 @@ class Guard:
             if owner is not None and not isinstance(owner, types.ModuleType):
                 return (owner,)
             if (value.__module__ or "torch").partition(".")[0] not in _PURE_PACKAGES:
-                raise _OpaqueError(f"it calls {value.__module__}.{value.__name__}")
+                raise UnguardableError(f"it calls {value.__module__}.{value.__name__}")
             return ()
         for kinds, attributes in _WRAPPERS:
             if isinstance(value, kinds):
@@ -232,7 +237,7 @@ class Guard:
                 self._sequences.append(value)
             yield from value
         elif not all(map(_is_transparent, kind.__mro__)):
-            raise _OpaqueError(f"it uses '{name}', a {kind.__module__}.{kind.__name__}")
+            raise UnguardableError(f"it uses '{name}', a {kind.__module__}.{kind.__name__}")
         if not _is_python_class(kind):
             return
         yield kind

@@ -9,7 +9,6 @@ import functools
 import importlib.abc
 import importlib.machinery
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -18,7 +17,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dtplan import names
-from dtplan.bridge import optimizers, saving
+from dtplan.bridge import agreement, optimizers, saving
+from dtplan.bridge.batch import IS_REPLICATED
+from dtplan.bridge.padding import Collator
+from dtplan.bridge.ranks import Ranks
 from dtplan.errors import InputError
 
 _MODULE = "transformers.trainer"
@@ -101,41 +103,122 @@ def _compute_loss(original: Method, trainer: Any, *args: Any, **options: Any) ->
         return original(trainer, *args, **options)
 
 
-def _without_repeats(trainer: Any, inputs: Any) -> Any:
-    """accelerate fills an epoch's last batch up with its first rows, since DDP needs as many on each rank."""
-    accelerator, state = trainer.accelerator, trainer.accelerator.gradient_state
-    if not state.end_of_dataloader or state.remainder <= 0:
-        return inputs
-    rows = state.active_dataloader.total_batch_size // accelerator.num_processes
-    tensors = [leaf for _, leaf in names.leaves_of(inputs, "") if isinstance(leaf, torch.Tensor)]
-    is_trainers = type(trainer).compute_loss is sys.modules[_MODULE].Trainer.compute_loss
-    if not (is_trainers and _has_models_loss(trainer) and all(one.shape[:1] == (rows,) for one in tensors)):
-        warnings.warn(
-            "dtplan: the last batch repeats rows, as under DDP, since the loss is not the model's own or the "
-            "collator does not give a row for each sample; dataloader_drop_last leaves that batch out",
-            stacklevel=2,
+def _ranks_of(trainer: Any) -> Ranks:
+    return Ranks(next(one.device_mesh for one in trainer.model.parameters() if isinstance(one, DTensor)))
+
+
+@functools.cache
+def _adapt_loaders(kind: Any) -> None:
+    """On the class, since Trainer builds a new loader to resume in mid-epoch."""
+    original = kind.__iter__
+
+    def batches(loader: Any) -> Iterator[Any]:
+        if not isinstance(collator := loader.collate_fn, Collator):
+            yield from original(loader)
+            return
+        for pair in original(loader):
+            yield collator.finish(*pair, loader.remainder if loader.end_of_dataloader else 0)
+
+    kind.__iter__ = batches
+
+
+def _padded_across_ranks(trainer: Any, loader: Any) -> Any:
+    kind = sys.modules["accelerate.data_loader"].DataLoaderShard
+    if isinstance(loader, kind) and trainer.accelerator.num_processes > 1:
+        _adapt_loaders(kind)
+        if not isinstance((inner := loader.base_dataloader).collate_fn, Collator) and inner.batch_sampler:
+            inner.collate_fn, inner._iterator = Collator(inner.collate_fn, _ranks_of(trainer)), None
+    return loader
+
+
+def _whole_last_batch(trainer: Any, inputs: Any) -> Any:
+    """All ranks' rows of a short last batch without accelerate's filler rows, or None for any other batch.
+
+    accelerate repeats samples there, since DDP needs as many on each rank. Every rank runs the real rows
+    instead, as one process would, so that any loss is right, however Trainer or its subclass computes it.
+    """
+    ranks, state = trainer.accelerator.num_processes, trainer.accelerator.gradient_state
+    loader, real = state.active_dataloader, state.remainder
+    if ranks == 1 or not state.end_of_dataloader or real == 0 or loader._drop_last:
+        return None
+    remedy = "so the rows that accelerate repeats in the last batch cannot be found; set dataloader_drop_last"
+    if real < 0:
+        raise InputError(f"the data set has no length, {remedy}")
+    own = {name: one.cpu() if torch.is_tensor(one) else one for name, one in names.leaves_of(inputs, "")}
+    parts = agreement.by_rank(own, _ranks_of(trainer))
+    if {len(one) * ranks for part in parts for one in part.values() if getattr(one, "ndim", 0)} == {real}:
+        return None
+    # Each rank's loader fills a whole batch. One that dispatches from the first rank fills one row at most.
+    with_filler = (getattr(loader, "total_batch_size", None), -(-real // ranks) * ranks)
+
+    def joined(name: str, leaf: Any) -> Any:
+        values = [part.get(name) for part in parts]
+        if torch.is_tensor(leaf) and leaf.dim() > 0:
+            if len({one.shape for one in values}) == 1 and len(leaf) * ranks in with_filler:
+                return torch.cat(values)[:real].to(leaf.device)
+        elif all(value == values[0] for value in values):
+            return leaf
+        raise InputError(f"the collator's '{name[1:]}' is no tensor with a row for each sample, {remedy}")
+
+    return names.changed(inputs, "", joined)
+
+
+@contextlib.contextmanager
+def _as_one_process(trainer: Any) -> Iterator[None]:
+    token = IS_REPLICATED.set(True)
+    try:
+        with _replaced(trainer.args, "average_tokens_across_devices", False):
+            yield
+    finally:
+        IS_REPLICATED.reset(token)
+
+
+def _train(original: Method, trainer: Any, *args: Any, **options: Any) -> Any:
+    """These three methods are wrapped on the instance, since subclasses replace them whole."""
+    get_loader, get_batches = trainer.get_train_dataloader, trainer.get_batch_samples
+    step, whole = trainer.training_step, None
+
+    def without_filler(inputs: Any) -> Any:
+        nonlocal whole
+        if (whole := _whole_last_batch(trainer, inputs)) is None:
+            return inputs
+        rows = None if trainer.accelerator.is_main_process else 0  # Trainer sums the ranks' counts of labels.
+        return names.changed(whole, "", lambda _, one: one[:rows] if getattr(one, "ndim", 0) else one)
+
+    def get_batch_samples(epoch: Iterator[Any], *args: Any, **options: Any) -> Any:
+        batches, labels = get_batches(map(without_filler, epoch), *args, **options)
+        return [*batches[:-1], whole] if batches and whole is not None else batches, labels
+
+    def training_step(model: torch.nn.Module, inputs: Any, *args: Any, **options: Any) -> Any:
+        with _as_one_process(trainer) if inputs is whole else contextlib.nullcontext():
+            return step(model, inputs, *args, **options)
+
+    with (
+        _replaced(trainer, "get_train_dataloader", lambda: _padded_across_ranks(trainer, get_loader())),
+        _replaced(trainer, "get_batch_samples", get_batch_samples),
+        _replaced(trainer, "training_step", training_step),
+    ):
+        return original(trainer, *args, **options)
+
+
+def _evaluation_loop(original: Method, trainer: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
+    step = trainer.prediction_step
+
+    def prediction_step(model: torch.nn.Module, inputs: Any, *args: Any, **options: Any) -> Any:
+        if (whole := _whole_last_batch(trainer, inputs)) is None:
+            return step(model, inputs, *args, **options)
+        with _as_one_process(trainer):
+            results = step(model, whole, *args, **options)
+        # Trainer gathers as many rows from each rank as it gave it, and then drops the filler by itself.
+        rows = next(len(leaf) for _, leaf in names.leaves_of(inputs, "") if getattr(leaf, "ndim", 0))
+        real = trainer.accelerator.gradient_state.remainder
+        own = (torch.arange(rows) + trainer.accelerator.process_index * rows) % real
+        return names.changed(
+            results, "", lambda _, one: one[own] if torch.is_tensor(one) and one.shape[:1] == (real,) else one
         )
-        return inputs
-    own = max(state.remainder - accelerator.process_index * rows, 0)
-    return names.changed(inputs, "", lambda _, leaf: leaf[:own] if isinstance(leaf, torch.Tensor) else leaf)
 
-
-def _get_batch_samples(
-    original: Method, trainer: Any, epoch_iterator: Iterator[Any], *args: Any, **options: Any
-) -> Any:
-    batches = map(functools.partial(_without_repeats, trainer), epoch_iterator)
-    return original(trainer, batches, *args, **options)
-
-
-def _prediction_step(
-    original: Method, trainer: Any, model: torch.nn.Module, inputs: Any, *args: Any, **options: Any
-) -> Any:
-    """Trainer drops the repeated rows of the logits by itself, but cannot take them out of the loss."""
-    fewer = _without_repeats(trainer, inputs)
-    loss, *others = original(trainer, model, inputs, *args, **options)
-    if loss is not None and fewer is not inputs:
-        loss, *_ = original(trainer, model, fewer, *args, **options)
-    return loss, *others
+    with _replaced(trainer, "prediction_step", prediction_step):
+        return original(trainer, _padded_across_ranks(trainer, dataloader), *args, **options)
 
 
 def _get_grad_norm(original: Method, trainer: Any, *args: Any, **options: Any) -> Any:
@@ -184,8 +267,8 @@ def _load_optimizer(original: Method, trainer: Any, *args: Any, **options: Any) 
 _WRAPPERS: dict[str, Method] = {
     "_wrap_model": _wrap_model,
     "compute_loss": _compute_loss,
-    "get_batch_samples": _get_batch_samples,
-    "prediction_step": _prediction_step,
+    "train": _train,
+    "evaluation_loop": _evaluation_loop,
     "_get_grad_norm": _get_grad_norm,
     "save_model": _save_model,
     "_save_optimizer_and_scheduler": _save_optimizer,
@@ -205,7 +288,8 @@ def _for_sharded_models(original: Method, wrapper: Method) -> Method:
 
 def _wrap_methods(module: ModuleType) -> None:
     kind = module.Trainer
-    missing = [name for name in _WRAPPERS if not hasattr(kind, name)]
+    needed = (*_WRAPPERS, "get_batch_samples", "training_step", "prediction_step")
+    missing = [name for name in needed if not hasattr(kind, name)]
 
     def refuse(*_: Any, **__: Any) -> None:
         version = sys.modules["transformers"].__version__

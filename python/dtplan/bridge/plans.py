@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from dtplan import binary
@@ -98,7 +99,7 @@ class Plans:
             self._steps.popitem(last=False)
         return self._steps[key]
 
-    def serves_too(self, step: Step, graph: Graph, pins: Mapping[str, list[str]]) -> None:
+    def cache(self, step: Step, graph: Graph, pins: Mapping[str, list[str]]) -> None:
         self._steps[agreement.digest((graph.text(), pins))] = step
 
     def _count_one_more(self) -> None:
@@ -152,3 +153,53 @@ class Plans:
                     raise
                 # The count that suited the first batch need not divide a smaller one.
                 return plan(path, self._ranks.mesh, **options | {"microbatches": None})
+
+
+_ARITHMETIC = {
+    f"aten.{name}.{overload}" for name in ("add", "sub", "mul", "div") for overload in ("Tensor", "Scalar")
+}
+
+
+def _dtype_of_number(op: dict[str, Any]) -> str | None:
+    """The dtype of a 0-d tensor that can replace the op's number with no change to type promotion."""
+    if op["op"] not in _ARITHMETIC or type(op.get("attrs", {}).get("other")) not in (int, float):
+        return None
+    result = op["outputs"][0]
+    if result["dtype"] in ("float32", "float64"):
+        return str(result["dtype"])
+    return "float32" if result["dtype"] in ("float16", "bfloat16") and result["shape"] else None
+
+
+def _without_number(op: dict[str, Any]) -> dict[str, Any]:
+    return op | {"attrs": {key: value for key, value in op["attrs"].items() if key != "other"}}
+
+
+class DynamicScalars:
+    """Python numbers that change from call to call become inputs, so that one plan serves all their values.
+
+    As with torch.compile's automatic dynamic shapes, a number is a constant until it has had two values.
+    """
+
+    def __init__(self) -> None:
+        #: By a graph without its numbers: each op's number, or None once it is dynamic.
+        self._seen: dict[int, dict[int, float | None]] = {}
+
+    def lifted(self, graph: Graph) -> tuple[Graph, dict[str, torch.Tensor]]:
+        """The graph with an input for each such number, and those inputs' values."""
+        numbers = {at: op["attrs"]["other"] for at, op in enumerate(graph.ops) if _dtype_of_number(op)}
+        form = agreement.digest(
+            (graph.inputs, [_without_number(op) if at in numbers else op for at, op in enumerate(graph.ops)])
+        )
+        seen = self._seen.setdefault(form, dict(numbers))
+        graph, values = graph.copy(), {}
+        for at, number in numbers.items():
+            if seen[at] == number:
+                continue
+            seen[at], op = None, graph.ops[at]
+            value = torch.tensor(number, dtype=getattr(torch, str(_dtype_of_number(op))), device="cpu")
+            values[name := graph.add_input(f"number.{at}", value, "constant")] = value
+            graph.ops[at] = _without_number(op) | {
+                "op": op["op"].replace(".Scalar", ".Tensor"),
+                "inputs": op["inputs"] | {"other": name},
+            }
+        return graph, values

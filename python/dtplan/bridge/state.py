@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
@@ -19,6 +21,33 @@ from dtplan.export.tracing import tables_of
 
 #: What to_empty() leaves in every byte of a buffer, so that one which nothing fills can be told.
 _UNFILLED = 0xA5
+#: By id, the meshes that models were sharded over.
+_MESHES: "weakref.WeakValueDictionary[int, DeviceMesh]" = weakref.WeakValueDictionary()
+_SHARED_STORAGE = (
+    "'{}' and '{}' share storage but are two tensors; tie them by assigning one to the other, as in "
+    "`a.weight = b.weight`, or clone one"
+)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return int(local.untyped_storage()._cdata)  # Not its address, which every empty shard shares.
+
+
+def _assign_data(tensor: DTensor, value: torch.Tensor) -> None:
+    """`tensor.data = value`, which PyTorch applies to a DTensor's wrapper and not to its shard."""
+    is_ours = tensor.device_mesh in _MESHES.values()
+    if is_ours and not (
+        isinstance(value, DTensor)
+        and (value.device_mesh, value.placements) == (tensor.device_mesh, tensor.placements)
+    ):
+        raise InputError(
+            "`.data` of a sharded tensor can share storage only with a DTensor of the same placements; write "
+            "`p.data.copy_(distribute_tensor(values, p.device_mesh, p.placements))`"
+        )
+    torch.Tensor.data.__set__(tensor, value)
+    if is_ours:
+        tensor._local_tensor, tensor._spec = value._local_tensor.detach(), value._spec
 
 
 @functools.cache
@@ -119,10 +148,7 @@ def check_can_be_sharded(model: torch.nn.Module) -> None:
     )
     for ((_, end), path), ((start, _), other) in itertools.pairwise(spans):
         if start < end:
-            raise InputError(
-                f"'{path}' and '{other}' share storage but are two tensors; tie them by assigning one to "
-                "the other, as in `a.weight = b.weight`, or clone one"
-            )
+            raise InputError(_SHARED_STORAGE.format(path, other))
 
 
 def by_rows(model: torch.nn.Module, ranks: Ranks) -> dict[int, Layout]:
@@ -192,8 +218,12 @@ def pins_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, list[str]]:
     return {name: list(map(str, one.placements)) for name, one in tensors.items() if isinstance(one, DTensor)}
 
 
-def move(tensors: Mapping[str, torch.Tensor], layouts: Mapping[str, Layout]) -> None:
-    """Lays parameters out anew. Each stays the same object, with its hooks and its place in an optimizer."""
+def reshard(tensors: Mapping[str, torch.Tensor], layouts: Mapping[str, Layout]) -> None:
+    """Each parameter stays the same object, with its hooks and its place in an optimizer."""
+    owners: dict[int, str] = {}
+    for name, one in tensors.items():
+        if isinstance(one, DTensor) and (other := owners.setdefault(storage_id(one), name)) != name:
+            raise InputError(_SHARED_STORAGE.format(other, name))
     for name, parameter in tensors.items():
         if name not in layouts or not isinstance(parameter, DTensor):
             continue
@@ -234,6 +264,8 @@ def _on_whole_gradient(
 
 def distribute(model: torch.nn.Module, planned: dict[int, Layout], ranks: Ranks) -> None:
     """Every parameter becomes a DTensor, as optimizers need. A replicated buffer stays a plain tensor."""
+    _MESHES[id(ranks.mesh)] = ranks.mesh
+    DTensor.data = property(torch.Tensor.data.__get__, _assign_data)
     awaits_values = any(parameter.is_meta for parameter in model.parameters())
     # The old tensor is held only while another name is tied to it, so a rank never holds two whole models.
     slots: dict[int, list[tuple[str, dict[str, Any], str]]] = {}

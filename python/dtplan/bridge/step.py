@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from dtplan import names
 from dtplan.bridge.batch import WholeBatch
@@ -11,14 +10,10 @@ from dtplan.bridge.commands import Values
 from dtplan.bridge.layout import Cut, Layout
 from dtplan.bridge.program import Json, Program
 from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.state import storage_id
 from dtplan.errors import InputError
 
 Tensors = Mapping[str, torch.Tensor]
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    return int(local.untyped_storage()._cdata)  # Every empty shard has the same address.
 
 
 class Step:
@@ -29,9 +24,8 @@ class Step:
         self._outputs: list[Json] = document["outputs"]
         self._program = Program(document, ranks, [self._index[name] for name in late])
         self._is_batch = [entry["kind"] == "argument" for entry in document["inputs"]]
-        self._samples = {
-            entry["name"]: entry["samples"] and Cut(*entry["samples"]) for entry in self._outputs
-        }
+        #: For each output that has one, the part of a dim that runs over the batch's samples.
+        self.batch_dims = {one["name"]: Cut(*one["samples"]) for one in self._outputs if one["samples"]}
         self.updated = {inputs[entry["updates"]] for entry in self._outputs if entry["updates"] is not None}
         self.trained = {
             inputs[entry["gradient_of"]] for entry in self._outputs if entry["gradient_of"] is not None
@@ -48,7 +42,7 @@ class Step:
         self.draws = self._program.draws.is_used
 
     def is_batch(self, name: str) -> bool:
-        return bool(self._is_batch[self._index[name]])
+        return name in self._index and bool(self._is_batch[self._index[name]])
 
     def as_given(
         self, name: str, given: torch.Tensor, shard: torch.Tensor, layout: Layout, batch: WholeBatch
@@ -73,9 +67,9 @@ class Step:
         return shards
 
     def _check_writes_are_seen(self, tensors: Tensors) -> None:
-        written = {_storage(tensors[name]): name for name in self.updated if _storage(tensors[name])}
+        written = {storage_id(tensors[name]): name for name in self.updated if storage_id(tensors[name])}
         for name in self.layouts:
-            if (other := written.get(_storage(tensors[name]), name)) != name:
+            if (other := written.get(storage_id(tensors[name]), name)) != name:
                 raise InputError(
                     f"the model writes to '{other}', which shares its storage with '{name}'; clone one"
                 )
@@ -96,7 +90,7 @@ class Step:
         results = {}
         # The caller may write to a result, so none shares its storage with an input or a saved value.
         taken = {
-            _storage(value)
+            storage_id(value)
             for value in (*values.values(), *tensors.values())
             if isinstance(value, torch.Tensor)
         }
@@ -106,17 +100,17 @@ class Step:
                 target = tensors[name := self._names[entry["updates"]]]
                 target.copy_(batch.like(target, shard, layout, self._samples_of(name)))
                 continue
-            own = shard.clone() if _storage(shard) in taken or shard.numel() <= 1 else shard.detach()
-            taken.add(_storage(own))
+            own = shard.clone() if storage_id(shard) in taken or shard.numel() <= 1 else shard.detach()
+            taken.add(storage_id(own))
             convert = batch.plain if entry["name"].startswith(names.KEPT) else batch.result
-            results[entry["name"]] = convert(own, layout, self._samples[entry["name"]])
+            results[entry["name"]] = convert(own, layout, self.batch_dims.get(entry["name"]))
         return results
 
     def give_cotangent(
         self, name: str, output: str, gradient: torch.Tensor, values: Values, batch: WholeBatch
     ) -> None:
         layout: Layout = self._program.layouts[self._index[name]]
-        values[self._index[name]] = batch.cotangent(gradient, layout, self._samples[output])
+        values[self._index[name]] = batch.cotangent(gradient, layout, self.batch_dims.get(output))
 
     def backward(
         self, values: Values, seed: int, scale: torch.Tensor | float, tensors: Tensors, batch: WholeBatch

@@ -52,8 +52,9 @@ def _check_loss(trace: Trace) -> None:
     results = [leaf.name for _, leaf in names.leaves_of(trace.result, "") if isinstance(leaf, Result)]
     if trace.loss not in results:
         raise InputError(
-            f"'{results[0]}' has shape {trace.shape_of(results[0])} and is not a scalar loss; give the model "
-            "its labels, wrap it in a module that returns the loss, or export it with train=False"
+            f"'{results[0]}' has shape {list(trace.result_shapes[results[0]])} and is not a scalar loss; "
+            "give the model its labels, wrap it in a module that returns the loss, or export it with "
+            "train=False"
         )
     if not trace.wanted:
         raise InputError("the loss depends on no parameter that requires a gradient; export with train=False")

@@ -19,7 +19,7 @@ from dtplan.errors import InputError
 from dtplan.export import special_cases
 from dtplan.export.grad_mode import GradModeWatcher
 from dtplan.export.graph import MOST_LITERAL_ELEMENTS, Graph
-from dtplan.export.stand_ins import Kept
+from dtplan.export.placeholders import Kept
 
 aten = torch.ops.aten
 
@@ -82,7 +82,7 @@ class Recorder(TorchDispatchMode):
         self._names = WeakIdKeyDictionary()
         self._names_by_window: dict[tuple[object, ...], str] = {}
         self._uniforms = WeakIdKeyDictionary()
-        self._drawn: dict[int, str] = {}
+        self._drawn: dict[int, list[str]] = {}  # The results of each random op, by its draw id.
         self._written: set[StorageWeakRef] = set()
         self._known: set[StorageWeakRef] = set()
 
@@ -216,35 +216,40 @@ class Recorder(TorchDispatchMode):
         made = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor | None)]
         made = made if results is not None else []
 
-        def add(op: Any, arguments: dict[str, Any]) -> list[str]:
+        def add(op: Any, arguments: dict[str, Any], made: list[torch.Tensor | None]) -> list[str]:
             autograd = self._grad_mode.autograd() if self._grad_mode else ""
             return self.graph.add_op(
                 str(op), arguments, made, lambda tensor: before[id(tensor)], self._module(), autograd
             )
 
-        ticket = self._ticket(op, arguments)
-        if ticket in self._drawn:
-            before[id(drawn := self.fake(made[0].shape, made[0].dtype))] = self.graph.as_first_made(
-                self._drawn[ticket]
-            )
-            again = (aten.copy_.default, {"self": written[0], "src": drawn}) if written else None
-            names = add(*again or (aten.clone.default, {"self": drawn}))
+        def replay(first_name: str, result: torch.Tensor) -> str:
+            drawn = self.fake(result.shape, result.dtype)
+            before[id(drawn)] = self.graph.as_first_made(first_name)
+            if written:
+                return add(aten.copy_.default, {"self": written[0], "src": drawn}, [result])[0]
+            return add(aten.clone.default, {"self": drawn}, [result])[0]
+
+        draw = self._draw_id(op, arguments)
+        if draw in self._drawn:
+            names = [replay(*pair) for pair in zip(self._drawn[draw], _tensors(made), strict=True)]
         else:
-            names = add(op, arguments)
-            if ticket is not None:
-                self._drawn[ticket] = names[0]
+            names = add(op, arguments, made)
+            if draw is not None:
+                self._drawn[draw] = names
         for tensor, name in zip(made, names, strict=True):
             if tensor is not None:
                 self.name(tensor, name)
         return results
 
-    def _ticket(self, op: Any, arguments: dict[str, Any]) -> int | None:
-        """A random op takes one real number. Code that sets the generator back, as a checkpoint does for its
-        second run, then gets the same ticket again, and must get the same values.
+    def _draw_id(self, op: Any, arguments: dict[str, Any]) -> int | None:
+        """Identifies a random op by a number drawn from PyTorch's real generator.
+
+        Activation checkpointing rewinds the generator before it recomputes. The op then gets the same id
+        again, and is recorded as a copy of its first results.
         """
         if torch.Tag.nondeterministic_seeded not in op.tags or arguments.get("dropout_p", 1) == 0:
             return None
-        if "attention" in str(op) and "dropout_p" not in arguments:
+        if "attention" in str(op) and ("dropout_p" not in arguments or "philox_seed" in arguments):
             return None
         if arguments.get("generator") is not None:
             raise InputError(
@@ -255,9 +260,9 @@ class Recorder(TorchDispatchMode):
             raise InputError(
                 f"the model seeds PyTorch's generator before {op}, and a plan cannot draw those numbers"
             )
-        ticket = int(torch.randint(1 << 62, (), device="cpu"))
+        draw = int(torch.randint(1 << 62, (), device="cpu"))
         self.random_state = torch.get_rng_state()
-        return ticket
+        return draw
 
 
 def _refuse_hidden_write(op: Any, written: list[torch.Tensor], results: Any) -> None:

@@ -30,9 +30,9 @@ from dtplan.export.grad_mode import GradModeWatcher
 from dtplan.export.graph import Graph, reads_of
 from dtplan.export.module_paths import ModulePaths
 from dtplan.export.observer import Observer
+from dtplan.export.placeholders import Kept, Missing, keep
 from dtplan.export.recorder import Recorder
 from dtplan.export.special_cases import avoid_library_ops
-from dtplan.export.stand_ins import Kept, Missing, keep
 
 Table = dict[str, Any]
 
@@ -108,23 +108,29 @@ def _holds_a_fake(value: object, depth: int = 6) -> bool:
     return any(_holds_a_fake(part, depth - 1) for part in parts)
 
 
-def nodes_before(starts: list[Any]) -> set[Any]:
+def nodes_before(starts: list[Any], stops_at: type | tuple[()] = ()) -> set[Any]:
     """Autograd's nodes that a backward pass from `starts` would reach, themselves included."""
     nodes, pending = set(), list(starts)
     while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
+        if (node := pending.pop()) is not None and node not in nodes and not isinstance(node, stops_at):
             nodes.add(node)
             pending.extend(before for before, _ in node.next_functions)
     return nodes
 
 
 @contextlib.contextmanager
-def _capturing() -> Iterator[None]:
+def _capturing(device: torch.device) -> Iterator[None]:
     """Keeps the user's modes and random numbers out of it, and names the line that cannot be captured."""
     has_gradients, collects, random_state = torch.is_grad_enabled(), gc.isenabled(), torch.get_rng_state()
     gc.disable()  # What is left alive must not depend on when the collector ran.
     try:
-        with _disable_current_modes(), torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+        with (
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(has_gradients),
+            contextlib.ExitStack() as cleanup,
+        ):
+            avoid_library_ops(device, cleanup)
             yield
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
         ours = [Path(str(torch.__file__)).parent, Path(__file__).parents[1]]
@@ -149,10 +155,11 @@ class Trace:
         arguments: names.Arguments,
         request: Request,
     ) -> None:
-        self.observer = Observer()
+        self.observer = Observer(self._note_identity_test)
         #: By input: an argument's name, the model's slot, or a tensor that its code found by itself.
         self.sources: dict[str, str | Slot | torch.Tensor] = {}
         self.result: Any = None  #: With a Result for each tensor.
+        self.result_shapes: dict[str, torch.Size] = {}
         self.loss: str | None = None
         #: The fakes that the call left in the user's objects, each with the output that has its value.
         self.kept: list[tuple[torch.Tensor, str]] = []
@@ -169,15 +176,16 @@ class Trace:
         self._handed: dict[int, _Input] = {}  # The model's own, by the real tensor's id.
         self._saved = WeakIdKeyDictionary()
         self._outputs: dict[str, dict[str, str]] = {}
-        self._shapes: dict[str, torch.Size] = {}
         self._roots: dict[str, _Root] = {}
         self._leaves: dict[str, GradientEdge] = {}
         self._derived: dict[frozenset[str], Graph] = {}
-        with _capturing(), contextlib.ExitStack() as cleanup:
+        self._wrong_identity_test = ""
+        is_inference = torch.is_inference_mode_enabled()
+        with _capturing(request.device), contextlib.ExitStack() as cleanup:
             cleanup.callback(self._give_back_real_tensors)
-            avoid_library_ops(request.device, cleanup)
             self._paths.follow(model, cleanup)
             self._run_forward(forward, arguments)
+            self._check_python_saw_the_truth(is_inference)
             self._look_at_autograd()
             self.wanted = frozenset(request.backward_from(self.differentiable, self.loss))
             self._derive(self.wanted)
@@ -191,9 +199,6 @@ class Trace:
         reals, self._reals = self._reals, {}
         return reals
 
-    def shape_of(self, output: str) -> list[int]:
-        return list(self._shapes[output])
-
     def graph(self, wanted: frozenset[str], from_one: bool = False) -> Graph:
         """With the gradients that flow from the `wanted` results, given theirs as inputs. If `from_one`, the
         only such result is a scalar, and its gradient is 1.
@@ -205,7 +210,7 @@ class Trace:
                     f"checkpoints, hooks and custom functions do, and was captured for "
                     f"{sorted(self.wanted)}; add the terms up in its forward, and return one loss"
                 )
-            with _capturing():
+            with _capturing(self._request.device):
                 self._derive(wanted)
         graph = self._derived[wanted].copy()
         graph.outputs = [*self._outputs.values(), *graph.outputs]
@@ -258,25 +263,50 @@ class Trace:
             )
         return self._handed[id(real)].given
 
+    def _alias_of(self, real: torch.Tensor) -> _Input | None:
+        inputs = self._inputs.values() if self._request.follows_aliases else ()
+        return next((one for one in inputs if one.real is real), None)
+
     def _fake_argument(self, name: str, real: Any) -> Any:
         if not isinstance(real, torch.Tensor):
             return real
-        for one in self._inputs.values():
-            if one.real is real and self._request.follows_aliases:
-                return one.given
-        return self._add_input(
-            name, real, "input" if name in self._request.batch_shapes else "constant", name
-        ).given
+        kind = "input" if name in self._request.batch_shapes else "constant"
+        return (self._alias_of(real) or self._add_input(name, real, kind, name)).given
 
-    def _hand_out_fakes(self) -> None:
+    def _hand_out_fakes(self, *kinds: str) -> None:
         for kind, table, prefix in tables_of(self._model):
-            for key, real in table.items():
+            for key, real in table.items() if kind in kinds else ():
                 # One with a history, such as the last call's loss, is refused if it is read.
                 if not isinstance(real, torch.Tensor) or isinstance(real, Kept) or real.grad_fn is not None:
                     continue
+                slot = Slot(table, key)
                 if id(real) not in self._handed:  # A tied weight is one input, under its first path.
-                    self._handed[id(real)] = self._add_input(prefix + key, real, kind, Slot(table, key))
+                    argument = self._alias_of(real) if kind == "constant" else None
+                    self._handed[id(real)] = argument or self._add_input(prefix + key, real, kind, slot)
                 table[key] = self._handed[id(real)].given
+
+    def _note_identity_test(self, place: str, values: list[object]) -> None:
+        """`is` gives the wrong answer where one real tensor appears as two objects."""
+        tested = {id(value) for value in values if isinstance(value, torch.Tensor)}
+        for name, one in self._inputs.items() if tested else ():
+            if id(one.given) in tested and (
+                id(one.real) in tested or sum(other.real is one.real for other in self._inputs.values()) > 1
+            ):
+                self._wrong_identity_test = (
+                    f"{place}: the model applies `is` to '{name}', which it can also reach by another name, "
+                    "and a graph holds the two apart; pass a clone, or a flag in place of the test"
+                )
+
+    def _check_python_saw_the_truth(self, is_inference: bool) -> None:
+        """Refuses the two questions that a capture answers otherwise than the plain call."""
+        if self._wrong_identity_test:
+            raise InputError(self._wrong_identity_test)
+        is_inference = is_inference or any(one.real.is_inference() for one in self._inputs.values())
+        if is_inference and (place := self.observer.place_of("is_inference_mode_enabled", "is_inference")):
+            raise InputError(
+                f"{place}: the model asks about inference mode, which is off while a call is captured; "
+                "call it under torch.no_grad() instead"
+            )
 
     def _give_back_real_tensors(self) -> None:
         reals = {id(one.given): one.real for one in self._inputs.values()}
@@ -293,8 +323,10 @@ class Trace:
         return alias
 
     def _run_forward(self, forward: Callable[..., Any], arguments: names.Arguments) -> None:
+        if self._request.follows_aliases:  # A parameter that is passed as an argument stays a parameter.
+            self._hand_out_fakes("parameter", "buffer")
         faked = arguments.changed(self._fake_argument)
-        self._hand_out_fakes()
+        self._hand_out_fakes("constant", *(() if self._request.follows_aliases else ("parameter", "buffer")))
         copies = faked.copied_containers(arguments)
         # The model may ask whether a gradient is there. It is refused if it reads one.
         with_gradients = [one.fake for one in self._inputs.values() if _has_gradient(one.real)]
@@ -335,11 +367,11 @@ class Trace:
             with self._recorder:  # An input's new values are an output of their own.
                 leaf = leaf.clone()
         self._add_output(name, self._cast(leaf, self._request.output_dtype))
+        self.result_shapes[name] = leaf.shape
         return Result(name)
 
     def _add_output(self, name: str, tensor: torch.Tensor) -> None:
         self._outputs[name] = {"name": name, "tensor": self._recorder.name_of(tensor)}
-        self._shapes[name] = tensor.shape
         if tensor.requires_grad and torch.is_grad_enabled() and not self._grad_mode:
             self.differentiable.append(name)
             if not self.has_python_backward:

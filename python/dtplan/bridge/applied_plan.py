@@ -1,4 +1,4 @@
-"""What a plan that the user made says of the model and of its calls."""
+"""The plan that was given to `dtplan.apply`, and what it demands of the model and of its calls."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +7,13 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtplan import names
-from dtplan.bridge import state
+from dtplan.bridge import agreement, state
+from dtplan.bridge.batch import WholeBatch
+from dtplan.bridge.call import Backward, Call, Planned
 from dtplan.bridge.layout import Layout
 from dtplan.bridge.program import Json
+from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.step import Step
 from dtplan.errors import InputError
 
 
@@ -28,7 +32,13 @@ def _with_attributes(value: Any) -> Any:
     return type(value)(map(_with_attributes, value)) if type(value) in (tuple, list) else value
 
 
-class Given:
+def _refuse_to_plan_again(*_: object) -> Planned:
+    raise InputError(
+        "the plan's graph has gradients only of its first output, and the module has no forward to capture"
+    )
+
+
+class AppliedPlan:
     def __init__(self, document: Json) -> None:
         """`document` is the lowered plan."""
         self.document = document
@@ -84,3 +94,17 @@ class Given:
             )
         for name, layout in self._arguments.items():
             state.check_type(name, given[name], layout)
+
+    def run_graph(self, model: torch.nn.Module, given: dict[str, Any], seed: int, ranks: Ranks) -> Any:
+        """For a module that only holds tensors and has no `forward`: the plan's graph takes its place."""
+        self.check_arguments(given)
+        batch = WholeBatch(ranks)
+        plain = {name: one for name, one in given.items() if type(one) is torch.Tensor}
+        agreement.check_same(plain, batch.remedy, ranks)
+        inputs = [entry["name"] for entry in self.document["inputs"] if entry["kind"] != "microbatch"]
+        step = Step(self.document, inputs, (), ranks)
+        losses = step.returned[:1] if self.trains else []
+        planned = Planned(step, Backward(frozenset(losses), True), {})
+        tensors = given | {path: getattr(*state.owner_of(model, path)) for path in self.state}
+        results = Call(planned, _refuse_to_plan_again, losses, False, batch, ranks).results(tensors, seed)
+        return next(iter(results.values())) if len(results) == 1 else tuple(results.values())
