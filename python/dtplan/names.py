@@ -66,7 +66,7 @@ def is_among(name: str, starts: Collection[str] | None) -> bool:
     return starts is None or name == OUTPUT or any(f"{name}.".startswith(f"{start}.") for start in starts)
 
 
-def holds_just(container: object, items: dict[Any, Any]) -> bool:
+def is_unchanged(container: object, items: dict[Any, Any]) -> bool:
     now = fields_of(container) or {}
     return now.keys() == items.keys() and all(now[key] is item for key, item in items.items())
 

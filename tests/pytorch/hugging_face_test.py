@@ -118,7 +118,7 @@ class Saving(TestCase):
             model = sharded(plain := small_llama())
             if dist.get_rank() == 0:
                 with (
-                    mock.patch.object(saving, "PATIENCE", datetime.timedelta(seconds=1)),
+                    mock.patch.object(saving, "TIMEOUT", datetime.timedelta(seconds=1)),
                     self.assertRaisesRegex(dtplan.InputError, "save_pretrained .* call it on each"),
                 ):
                     model.save_pretrained(self.folder / "alone")

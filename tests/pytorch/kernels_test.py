@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import dtplan
-from dtplan.bridge import attention, moves, precision, slabs
+from dtplan.bridge import attention, moves, precision, tiling
 from dtplan.bridge.layout import Cut, Layout
 from dtplan.bridge.plans import lowered
 from dtplan.bridge.program import Program
@@ -236,10 +236,10 @@ class Memory(TestCase):
         def work():
             for case in cases:
                 share, found = run(*case)
-                with mock.patch.object(slabs, "_LEAST_ROOM", 1 << 40):
-                    uncut_share, wanted = run(*case)
+                with mock.patch.object(tiling, "_MIN_SCRATCH", 1 << 40):
+                    untiled_share, wanted = run(*case)
                 self.assertLess(share, 1.1)
-                self.assertGreater(uncut_share, 1.2)
+                self.assertGreater(untiled_share, 1.2)
                 torch.testing.assert_close(found, wanted)
 
         on_ranks(work)

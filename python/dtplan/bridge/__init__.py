@@ -59,7 +59,7 @@ def parallelize(
         request["output_dtype"] = mp_policy.output_dtype
     ranks = Ranks(device_mesh)
     state.check_can_be_sharded(model)
-    state.distribute(model, state.by_rows(model, ranks), ranks)
+    state.distribute(model, state.fsdp_layouts(model, ranks), ranks)
     model.forward = PlannedForward(Capturer(model, ranks, Plans(ranks, options), request, None))
     return model
 
@@ -96,7 +96,7 @@ def apply(model: Module, plan: Plan | StrPath, device_mesh: DeviceMesh) -> Modul
     given = AppliedPlan(lowered(plan))
     given.check_mesh(device_mesh)
     ranks = Ranks(device_mesh)
-    least, greatest = agreement.extremes([agreement.digest(given.document)], ranks)[0]
+    least, greatest = agreement.min_max([agreement.digest(given.document)], ranks)[0]
     if least != greatest:
         raise InputError("the ranks have different plans; plan once, and give every rank that file")
     state.check_can_be_sharded(model)

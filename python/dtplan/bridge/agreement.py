@@ -1,4 +1,4 @@
-"""What ranks tell each other about a call, so that none goes on alone. It goes over the CPU."""
+"""Keeping SPMD ranks in step: small collectives on the CPU that compare calls and share errors."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,20 +15,22 @@ Value = TypeVar("Value")
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ODD = 0x2545F4914F6CDD1D  # Any large odd number spreads the weights of a checksum.
 _BITS = (1 << 62) - 1  # So that a number can be negated.
-_MOST_NUMBERS = 3
+_MAX_NUMBERS = 3  # The most that a caller sends: a digest, a checksum and a seed.
 
 
 def digest(value: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:8], "little") & _BITS
 
 
-def extremes(numbers: Sequence[int], ranks: Ranks) -> list[tuple[int, int]]:
-    """The least and the greatest of each over all ranks. Every message has one size, so that ranks which are
-    in different places find that out.
+def min_max(numbers: Sequence[int], ranks: Ranks) -> list[tuple[int, int]]:
+    """The minimum and maximum of each number over all ranks, in one all-reduce.
+
+    Every message has the same size and carries its count. So a rank in a forward pass that meets another in a
+    backward pass gets an error, not a hang.
     """
-    padded = [len(numbers), *numbers, *[0] * (_MOST_NUMBERS - len(numbers))]
+    padded = [len(numbers), *numbers, *[0] * (_MAX_NUMBERS - len(numbers))]
     both = torch.tensor([*padded, *(-number for number in padded)], device="cpu")
-    ranks.hosts._get_backend(both.device).allreduce([both], dist.ReduceOp.MAX).wait()
+    ranks.cpu_group._get_backend(both.device).allreduce([both], dist.ReduceOp.MAX).wait()
     greatest = both.tolist()
     counts, *found = [(-least, most) for least, most in zip(greatest[len(padded) :], greatest, strict=False)]
     if counts[0] != counts[1]:
@@ -38,20 +40,20 @@ def extremes(numbers: Sequence[int], ranks: Ranks) -> list[tuple[int, int]]:
     return found[: len(numbers)]
 
 
-def from_all(value: Value, ranks: Ranks) -> list[Value]:
+def all_gather(value: Value, ranks: Ranks) -> list[Value]:
     """Every rank's value, in the mesh's order."""
-    values = dict(zip(sorted(ranks.order), by_rank(value, ranks), strict=True))
+    values = dict(zip(sorted(ranks.order), all_gather_by_rank(value, ranks), strict=True))
     return [values[rank] for rank in ranks.order]
 
 
-def by_rank(value: Value, ranks: Ranks) -> list[Value]:
+def all_gather_by_rank(value: Value, ranks: Ranks) -> list[Value]:
     """Every rank's value, in the order of their ranks in the world."""
     values: list[Any] = [None] * len(ranks.order)
-    dist.all_gather_object(values, value, ranks.hosts)
+    dist.all_gather_object(values, value, ranks.cpu_group)
     return values
 
 
-def from_first(work: Callable[[], Value], ranks: Ranks) -> Value:
+def run_on_first(work: Callable[[], Value], ranks: Ranks) -> Value:
     """Only the first rank does the work. All get its result, or its error."""
     outcome: list[Any] = [None, None]
     if dist.get_rank() == ranks.first:
@@ -59,14 +61,14 @@ def from_first(work: Callable[[], Value], ranks: Ranks) -> Value:
             outcome[0] = work()
         except Error as error:
             outcome[1] = error
-    dist.broadcast_object_list(outcome, ranks.first, ranks.hosts, torch.device("cpu"))
+    dist.broadcast_object_list(outcome, ranks.first, ranks.cpu_group, torch.device("cpu"))
     if outcome[1] is not None:
         raise outcome[1]
     result: Value = outcome[0]
     return result
 
 
-def on_all(
+def run_on_all(
     work: Callable[[], Value], summary: Callable[[Value], Any], ranks: Ranks
 ) -> tuple[Value, list[Any]]:
     """Each rank does the work, and gets every rank's summary. If one fails, all do."""
@@ -74,9 +76,9 @@ def on_all(
         value = work()
         own = summary(value)
     except Exception as error:
-        from_all((None, f"{type(error).__name__}: {error}"), ranks)
+        all_gather((None, f"{type(error).__name__}: {error}"), ranks)
         raise
-    told: list[tuple[Any, str]] = from_all((own, ""), ranks)
+    told: list[tuple[Any, str]] = all_gather((own, ""), ranks)
     for rank, (_, failure) in zip(ranks.order, told, strict=True):
         if failure:
             raise InputError(f"rank {rank} failed with {failure}")
@@ -84,7 +86,7 @@ def on_all(
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """Of its bits, from the sums of its rows and of its columns, each weighted by its position."""
+    """A position-weighted sum of the row and column sums of its bits. It stays on the tensor's device."""
     if tensor.numel() == 0:
         return torch.zeros((), dtype=torch.int64, device=tensor.device)
     words = (
@@ -96,13 +98,13 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def host_checksum(tensors: Mapping[str, torch.Tensor]) -> int:
-    """Of their names, and the values of those on the CPU."""
+    """Covers their names, and the values of those on the CPU. It waits for no GPU."""
     return digest({name: tensor.is_cpu and int(checksum(tensor)) for name, tensor in tensors.items()})
 
 
 def check_same(tensors: Mapping[str, torch.Tensor], remedy: str, ranks: Ranks) -> None:
-    """Reads the values, wherever they are."""
-    sums = from_all({name: int(checksum(tensor)) for name, tensor in tensors.items()}, ranks)
+    """Raises unless the values agree on all ranks. It waits for the GPU."""
+    sums = all_gather({name: int(checksum(tensor)) for name, tensor in tensors.items()}, ranks)
     for rank, own in zip(ranks.order, sums, strict=True):
         for name in own:
             if own[name] != sums[0].get(name):
@@ -110,7 +112,7 @@ def check_same(tensors: Mapping[str, torch.Tensor], remedy: str, ranks: Ranks) -
 
 
 def assert_same_on_device(tensors: Mapping[str, torch.Tensor], remedy: str, ranks: Ranks) -> None:
-    """Of those on a GPU. The check is queued there, so the host does not wait for it."""
+    """Queues the same check for the tensors on a GPU, so that the host does not wait for it."""
     queued = {name: checksum(tensor) for name, tensor in tensors.items() if not tensor.is_cpu}
     if not queued:
         return

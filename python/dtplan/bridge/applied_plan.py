@@ -10,10 +10,10 @@ from dtplan import names
 from dtplan.bridge import agreement, state
 from dtplan.bridge.batch import WholeBatch
 from dtplan.bridge.call import Backward, Call, Planned
+from dtplan.bridge.executable import Executable
 from dtplan.bridge.layout import Layout
 from dtplan.bridge.program import Json
 from dtplan.bridge.ranks import Ranks
-from dtplan.bridge.step import Step
 from dtplan.errors import InputError
 
 
@@ -102,9 +102,9 @@ class AppliedPlan:
         plain = {name: one for name, one in given.items() if type(one) is torch.Tensor}
         agreement.check_same(plain, batch.remedy, ranks)
         inputs = [entry["name"] for entry in self.document["inputs"] if entry["kind"] != "microbatch"]
-        step = Step(self.document, inputs, (), ranks)
-        losses = step.returned[:1] if self.trains else []
-        planned = Planned(step, Backward(frozenset(losses), True), {})
+        executable = Executable(self.document, inputs, (), ranks)
+        losses = executable.returned[:1] if self.trains else []
+        planned = Planned(executable, Backward(frozenset(losses), True), {})
         tensors = given | {path: getattr(*state.owner_of(model, path)) for path in self.state}
         results = Call(planned, _refuse_to_plan_again, losses, False, batch, ranks).results(tensors, seed)
         return next(iter(results.values())) if len(results) == 1 else tuple(results.values())

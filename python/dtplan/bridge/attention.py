@@ -1,4 +1,4 @@
-"""A graph names the CPU's fused attention. A GPU has its own kernels for the same work."""
+"""Runs a graph's fused attention, which has the CPU kernel's name, with CUDA's kernels on a GPU."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ aten = torch.ops.aten
 _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _ROW_BLOCK = 32  # The memory-efficient kernel pads the rows' log-sum-exp to this.
-_MASK_ALIGNMENT = 16
+_MASK_ALIGNMENT = 16  # In elements: that kernel needs a mask's rows to be aligned.
 _HEAD_ALIGNMENT = 8
 _BYTE_ALIGNMENT = 16
 
@@ -33,7 +33,7 @@ def _can_flash(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """The kernels load 16 bytes at a time. A head is padded with zeros, which change no product."""
+    """The kernels load 16 bytes at a time. A head is padded with zeros, which change no matmul."""
     if padding := -x.shape[-1] % _HEAD_ALIGNMENT:
         x = torch.nn.functional.pad(x, (0, padding))
     steps = (x.storage_offset(), *x.stride()[:-1])
@@ -42,7 +42,7 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _as_forward_left(out: torch.Tensor) -> torch.Tensor:
+def _in_bshd_order(out: torch.Tensor) -> torch.Tensor:
     """The memory-efficient backward kernel takes `out` to lie as [B, S, H, D], whatever its strides say."""
     return out.transpose(1, 2).contiguous().transpose(1, 2)
 
@@ -109,7 +109,7 @@ def _cuda_backward(
     key, value = (_for_each_query_head(x, query) for x in (key, value))
     padded = torch.nn.functional.pad(logsumexp, (0, -rows % _ROW_BLOCK), value=torch.inf).contiguous()
     seed = torch.zeros((), dtype=torch.int64)
-    saved = (_bias(attn_mask, query, key), _as_forward_left(out), padded, seed, seed, dropout_p)
+    saved = (_bias(attn_mask, query, key), _in_bshd_order(out), padded, seed, seed, dropout_p)
     of_query, *shared, _ = aten._scaled_dot_product_efficient_attention_backward(
         grad_out, query, key, value, *saved, [True, True, True, False], is_causal, scale=scale
     )
@@ -118,7 +118,7 @@ def _cuda_backward(
     return tuple(gradient[..., :head] for gradient in (of_query, *shared))
 
 
-def _as_kernels_take(kernel: Callable[..., Any], /, **arguments: Any) -> Any:
+def _with_dense_operands(kernel: Callable[..., Any], /, **arguments: Any) -> Any:
     """The fused kernels assume dense rows, which a move may have changed, and a mask that is added."""
     mask = arguments.get("attn_mask")
     if mask is not None and mask.dtype == torch.bool:
@@ -134,4 +134,4 @@ def on_device(op: Any, device: torch.device) -> Callable[..., Any]:
     kernels: dict[Any, Callable[..., Any]] = {_FORWARD: _cuda_forward, _BACKWARD: _cuda_backward}
     if op not in kernels:
         return cast(Callable[..., Any], op)
-    return functools.partial(_as_kernels_take, kernels[op] if device.type == "cuda" else op)
+    return functools.partial(_with_dense_operands, kernels[op] if device.type == "cuda" else op)

@@ -1,4 +1,4 @@
-"""Between the tensors of a call, as its caller holds them, and a plan's shards."""
+"""Converts between a call's tensors, as its caller holds them, and a plan's shards."""
 
 import contextvars
 import math
@@ -42,7 +42,7 @@ class WholeBatch:
         return state.as_dtensor(shard.contiguous(), layout, self._ranks).full_tensor()
 
     def plain(self, shard: torch.Tensor, layout: Layout, samples: Cut | None) -> torch.Tensor:
-        """As the caller holds a plain tensor."""
+        """The shard as a plain tensor, of the rows that the caller holds."""
         return self.whole(shard, layout)
 
     def result(self, shard: torch.Tensor, layout: Layout, samples: Cut | None) -> torch.Tensor:
@@ -53,7 +53,7 @@ class WholeBatch:
     def like(
         self, given: torch.Tensor, shard: torch.Tensor, layout: Layout, samples: Cut | None
     ) -> torch.Tensor:
-        """In the form in which `given` came."""
+        """The shard with the type, placements and device of `given`."""
         if not isinstance(given, DTensor):
             return self.plain(shard, layout, samples).to(given.device)
         own = state.as_dtensor(shard.contiguous(), layout, self._ranks)
@@ -91,11 +91,11 @@ class OwnRows(WholeBatch):
         self._own = ranks.order.index(dist.get_rank())
 
     def _placements(self, layout: Layout, samples: Cut) -> tuple[Shard, ...] | None:
-        """Those under which each rank has its own samples, if there are any."""
+        """The DTensor placements that give each rank its own samples, if the rows are even."""
         is_even = len(set(self.rows)) == 1 and samples.period == layout.shape[samples.dim]
         return (Shard(samples.dim),) * self._ranks.mesh.ndim if is_even else None
 
-    def _lies_so(self, layout: Layout, samples: Cut) -> bool:
+    def _is_sharded_by_sample(self, layout: Layout, samples: Cut) -> bool:
         entries = zip(layout.placement, self._ranks.place.sizes, strict=True)
         return all(size == 1 or (isinstance(cut, Cut) and cut.dim == samples.dim) for cut, size in entries)
 
@@ -104,7 +104,7 @@ class OwnRows(WholeBatch):
             return super().shard(tensor, layout)
         tensor = tensor.to(self._ranks.device)
         if placements := self._placements(layout, samples):
-            if self._lies_so(layout, samples):
+            if self._is_sharded_by_sample(layout, samples):
                 return tensor
             return super().shard(
                 DTensor.from_local(tensor.contiguous(), self._ranks.mesh, placements), layout
@@ -118,13 +118,13 @@ class OwnRows(WholeBatch):
         whole = torch.cat(
             [parts[rank][:rows] for rank, rows in zip(self._ranks.order, self.rows, strict=True)]
         )
-        return super().shard(self._as_it_was(whole, samples), layout)
+        return super().shard(self._from_by_sample(whole, samples), layout)
 
     def plain(self, shard: torch.Tensor, layout: Layout, samples: Cut | None) -> torch.Tensor:
         if samples is None:
             return self.whole(shard, layout)
         if placements := self._placements(layout, samples):
-            if self._lies_so(layout, samples):
+            if self._is_sharded_by_sample(layout, samples):
                 return shard
             return (
                 state.as_dtensor(shard.contiguous(), layout, self._ranks)
@@ -132,7 +132,7 @@ class OwnRows(WholeBatch):
                 .to_local()
             )
         whole = self._by_sample(self.whole(shard, layout), layout, samples, sum(self.rows))
-        return self._as_it_was(whole.split(list(self.rows))[self._own], samples).clone()
+        return self._from_by_sample(whole.split(list(self.rows))[self._own], samples).clone()
 
     result = plain
 
@@ -142,7 +142,7 @@ class OwnRows(WholeBatch):
         return self.shard(gradient * self._share(), layout, samples)
 
     def _share(self) -> float:
-        """By its rows, so that a mean over them is the whole batch's."""
+        """In proportion to its rows, so that the ranks' means add up to the whole batch's."""
         return self.rows[self._own] / sum(self.rows) if any(self.rows) else super()._share()
 
     def nonzero_share(self) -> float:
@@ -155,7 +155,7 @@ class OwnRows(WholeBatch):
         return tensor.unflatten(samples.dim, parts).movedim(samples.dim + 1, 0)
 
     @staticmethod
-    def _as_it_was(tensor: torch.Tensor, samples: Cut) -> torch.Tensor:
+    def _from_by_sample(tensor: torch.Tensor, samples: Cut) -> torch.Tensor:
         return tensor.movedim(0, samples.dim + 1).flatten(samples.dim, samples.dim + 2)
 
 
@@ -168,7 +168,7 @@ def _fingerprint(tensor: torch.Tensor) -> int | None:
 
 
 def _differs(tensor: torch.Tensor, ranks: Ranks) -> bool:
-    return len(set(agreement.from_all(int(agreement.checksum(tensor)), ranks))) > 1
+    return len(set(agreement.all_gather(int(agreement.checksum(tensor)), ranks))) > 1
 
 
 class BatchDetector:
@@ -187,7 +187,7 @@ class BatchDetector:
     ) -> tuple[list[int], dict[str, torch.Size]]:
         """Each rank's rows, and the whole shapes of the tensors that are the batch."""
         leader = next((name for name, tensor in tensors.items() if tensor.dim()), "")
-        shapes = agreement.from_all({name: tuple(one.shape) for name, one in tensors.items()}, ranks)
+        shapes = agreement.all_gather({name: tuple(one.shape) for name, one in tensors.items()}, ranks)
         for rank, own in zip(ranks.order, shapes, strict=True):
             if list(own) != list(shapes[0]):
                 raise InputError(
@@ -219,7 +219,7 @@ class BatchDetector:
         suspects = [name for name, tensor in batch.items() if name in unsure and tensor.is_floating_point()]
         if not suspects:
             return
-        told = agreement.from_all({name: _fingerprint(batch[name]) for name in suspects}, ranks)
+        told = agreement.all_gather({name: _fingerprint(batch[name]) for name in suspects}, ranks)
         for name in suspects:
             if len(prints := {own.get(name) for own in told}) > 1:
                 self._seen_to_differ.add(name)

@@ -13,22 +13,22 @@ from torch.nn import Parameter
 from dtplan.bridge import agreement
 from dtplan.bridge.batch import OwnRows, WholeBatch
 from dtplan.bridge.commands import Values
+from dtplan.bridge.executable import Executable
 from dtplan.bridge.ranks import Ranks
-from dtplan.bridge.step import Step
 from dtplan.errors import InputError
-from dtplan.export.tracing import cotangent_of, nodes_before
+from dtplan.export.tracing import cotangent_of, reachable_nodes
 
 
 class Backward(NamedTuple):
     """Where a backward pass starts."""
 
     wanted: frozenset[str]
-    #: The plan starts from a gradient of 1 for its only result, and its own are scaled when they are done.
+    #: The only such result is a scalar with a cotangent of 1. The real one scales the gradients later.
     from_one: bool
 
 
 class Planned(NamedTuple):
-    step: Step
+    executable: Executable
     backward: Backward
     scalars: Mapping[str, torch.Tensor]  #: The values of the inputs that stand for Python's numbers.
 
@@ -46,7 +46,7 @@ class Call:
         self._planned, self._plan_again = planned, plan_again
         self._differentiable, self._has_python_backward = differentiable, has_python_backward
         self._batch, self._ranks = batch, ranks
-        self._returned = planned.step.returned
+        self._returned = planned.executable.returned
         self._values: Values | None = None
 
     def results(self, tensors: Mapping[str, torch.Tensor], seed: int) -> dict[str, torch.Tensor]:
@@ -60,19 +60,19 @@ class Call:
         return dict(zip(self._returned, results, strict=True))
 
     def forward(self, keeps_values: bool) -> tuple[torch.Tensor, ...]:
-        step, _, scalars = self._planned
-        shards = step.shards({**self._tensors, **scalars}, self._batch)
-        self._old = {name: (shards[name], step.layouts[name]) for name in step.updated}
-        made, self._values = step.forward(shards, self._seed, keeps_values)
-        results = step.deliver(made, self._values, self._tensors, self._batch)
+        executable, _, scalars = self._planned
+        shards = executable.shards({**self._tensors, **scalars}, self._batch)
+        self._old = {name: (shards[name], executable.layouts[name]) for name in executable.updated}
+        made, self._values = executable.forward(shards, self._seed, keeps_values)
+        results = executable.deliver(made, self._values, self._tensors, self._batch)
         return tuple(results[name] for name in self._returned)
 
-    def unchanging(self) -> list[torch.Tensor]:
-        step = self._planned.step
+    def read_only_inputs(self) -> list[torch.Tensor]:
+        executable = self._planned.executable
         return [
             tensor
             for name, tensor in self._tensors.items()
-            if name in step.layouts and name not in step.updated and not tensor.is_inference()
+            if name in executable.layouts and name not in executable.updated and not tensor.is_inference()
         ]
 
     def constant_results(self, results: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
@@ -81,19 +81,19 @@ class Call:
         ]
 
     def _run_forward_again(self) -> Values:
-        step, _, scalars = self._planned
+        executable, _, scalars = self._planned
         tensors = {**self._tensors, **scalars}
         for name, (shard, layout) in self._old.items():
-            tensors[name] = step.as_given(name, tensors[name], shard, layout, self._batch)
-        return step.forward(step.shards(tensors, self._batch), self._seed, keeps_values=True)[1]
+            tensors[name] = executable.as_given(name, tensors[name], shard, layout, self._batch)
+        return executable.forward(executable.shards(tensors, self._batch), self._seed, keeps_values=True)[1]
 
     def _agree_on_scale(self, given: Mapping[str, torch.Tensor]) -> torch.Tensor | float:
-        """The mean over the ranks of the loss's gradient, if the plan starts from one."""
+        """The mean over ranks of the loss's cotangent if the plan is `from_one`, and else 1."""
         is_scaled = self._planned.backward == Backward(frozenset(given), True)
         own = next(iter(given.values())) if is_scaled else torch.ones(())
         own = (own.to_local() if isinstance(own, DTensor) else own).reshape(())
         bits = struct.unpack("q", struct.pack("d", own.item()))[0] >> 1 if own.is_cpu else 0
-        sets, scales = agreement.extremes([agreement.digest(sorted(given)), bits], self._ranks)
+        sets, scales = agreement.min_max([agreement.digest(sorted(given)), bits], self._ranks)
         if sets[0] != sets[1]:
             raise InputError(
                 f"this rank's backward pass starts from {sorted(given)}, and another's from other results"
@@ -108,25 +108,25 @@ class Call:
             raise InputError("a plan has no second derivatives; leave create_graph out")
         given = {name: one for name, one in zip(self._returned, of_results, strict=True) if one is not None}
         scale = self._agree_on_scale(given)
-        step, backward, _ = self._planned
+        executable, backward, _ = self._planned
         # Scaling afterwards is wrong if small gradients have underflowed, or a hook has looked at them.
         needs_scale_first = (
-            backward.from_one and (step.has_float16 or self._has_python_backward) and float(scale) != 1
+            backward.from_one and (executable.has_float16 or self._has_python_backward) and float(scale) != 1
         )
         values, self._values = self._values, None
         if backward.wanted != given.keys() or needs_scale_first:
             values, self._planned = None, self._plan_again(Backward(frozenset(given), False), self._tensors)
-        step, backward, _ = self._planned
+        executable, backward, _ = self._planned
         values = self._run_forward_again() if values is None else values
         for output, gradient in () if backward.from_one else given.items():
-            step.give_cotangent(cotangent_of(output), output, gradient, values, self._batch)
-        gradients = step.backward(
+            executable.give_cotangent(cotangent_of(output), output, gradient, values, self._batch)
+        gradients = executable.backward(
             values, self._seed, scale if backward.from_one else 1.0, self._tensors, self._batch
         )
         for name in self._trainable if isinstance(self._batch, OwnRows) else ():
             tensor = self._tensors[name]
             if not isinstance(tensor, DTensor) or not tensor.is_leaf:
-                factor = _InputGradients.of_this_pass(self._batch).follow(tensor, step.is_batch(name))
+                factor = _InputGradients.of_this_pass(self._batch).follow(tensor, executable.is_batch(name))
                 if name in gradients:
                     gradients[name] = gradients[name] * factor
         return [gradients.get(name) for name in self._trainable]
@@ -137,7 +137,7 @@ class _Op(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.call, results = call, call.forward(keeps_values=True)
         # Autograd then notices a step of the optimizer, or a reused batch buffer, before the backward pass.
-        ctx.save_for_backward(*call.unchanging())
+        ctx.save_for_backward(*call.read_only_inputs())
         ctx.mark_non_differentiable(*call.constant_results(results))
         ctx.set_materialize_grads(False)
         return results
@@ -178,7 +178,7 @@ class _InputGradients:
 
     def follow(self, tensor: torch.Tensor, is_batch: bool) -> float:
         """Returns the factor for the plan's gradient of this input."""
-        nodes = nodes_before([tensor.grad_fn], stops_at=_Op._backward_cls)
+        nodes = reachable_nodes([tensor.grad_fn], stops_at=_Op._backward_cls)
         leaves = [node.variable for node in nodes if node.name().endswith("AccumulateGrad")]
         if isinstance(tensor, DTensor):
             is_split = any(placement.is_shard() for placement in tensor.placements)

@@ -88,14 +88,14 @@ class Capturer:
                 raise
             return trace, trace.graph(*self._backward_of(trace))
 
-        (trace, graph), digests = agreement.on_all(
+        (trace, graph), digests = agreement.run_on_all(
             traced, lambda made: agreement.digest(made[1].text()), self.ranks
         )
         if len(set(digests)) > 1:
             raise InputError(self._difference(graph))
         tensors = trace.take_inputs()
         planned = self._planned(trace, self._backward_of(trace), graph, tensors)
-        read = {name: tensors[name] for name in planned.step.layouts if name in tensors}
+        read = {name: tensors[name] for name in planned.executable.layouts if name in tensors}
         own_rows = shapes if batch.rows else {}
         shared = [name for name, one in read.items() if not isinstance(one, DTensor) and name not in own_rows]
         self._check_values(read, shared, batch)
@@ -114,11 +114,11 @@ class Capturer:
     def plan_again(self, capture: Capture, backward: Backward, tensors: Mapping[str, Any]) -> Planned:
         """For a backward pass that starts elsewhere than was guessed."""
         trace = capture.trace
-        graph, _ = agreement.on_all(lambda: trace.graph(*backward), bool, self.ranks)
+        graph, _ = agreement.run_on_all(lambda: trace.graph(*backward), bool, self.ranks)
         self._backwards[tuple(trace.differentiable)] = backward
         self.may_reshard = False  # Autograd holds the weights by now.
         planned = self._planned(trace, backward, graph, tensors)
-        planned.step.batch_dims |= capture.planned.step.batch_dims
+        planned.executable.batch_dims |= capture.planned.executable.batch_dims
         capture.planned, capture.digest = planned, agreement.digest((graph.text(), capture.batch.rows))
         return planned
 
@@ -132,7 +132,7 @@ class Capturer:
     def _batch(self, given: Tensors) -> tuple[WholeBatch, Shapes]:
         """How the ranks hold the batch, and the whole shapes of its tensors."""
         if applied := self.applied:
-            agreement.on_all(lambda: applied.check_arguments(given), bool, self.ranks)
+            agreement.run_on_all(lambda: applied.check_arguments(given), bool, self.ranks)
             return WholeBatch(self.ranks), {name: tensor.shape for name, tensor in given.items()}
         own = set(map(id, itertools.chain(self.model.parameters(), self.model.buffers())))
         given = {name: tensor for name, tensor in given.items() if id(tensor) not in own}
@@ -155,10 +155,12 @@ class Capturer:
         In a graph, `zeros(len(x))` looks like `zeros(8)`. So a dim with the batch's size is compared with the
         same dim at another batch size: that of an earlier call, or else of a second trace.
         """
-        trace, step, size = capture.trace, capture.planned.step, sum(capture.batch.rows)
+        trace, executable, size = capture.trace, capture.planned.executable, sum(capture.batch.rows)
         seen = self._result_shapes.setdefault(agreement.digest([op["op"] for op in graph.ops]), {})
         seen[size] = shapes = trace.result_shapes
-        unsure = [name for name, shape in shapes.items() if size in shape and name not in step.batch_dims]
+        unsure = [
+            name for name, shape in shapes.items() if size in shape and name not in executable.batch_dims
+        ]
         if not unsure or size == 0:
             return
 
@@ -182,15 +184,15 @@ class Capturer:
             return found
 
         if not any(other not in (0, size) and found.keys() >= set(unsure) for other, found in seen.items()):
-            seen[2 * size], _ = agreement.on_all(at_twice_the_size, bool, self.ranks)
+            seen[2 * size], _ = agreement.run_on_all(at_twice_the_size, bool, self.ranks)
         other = max(seen.keys() - {size}, key=lambda other: (seen[other].keys() >= set(unsure), other))
         for name in unsure:
             pairs = list(zip(shapes[name], seen[other].get(name, ()), strict=False))
             if (size, other) in pairs:
-                step.batch_dims[name] = Cut(pairs.index((size, other)), size, 1)
+                executable.batch_dims[name] = Cut(pairs.index((size, other)), size, 1)
 
     def _check_values(self, tensors: Tensors, shared: list[str], batch: WholeBatch) -> None:
-        agreement.on_all(lambda: state.check_filled(tensors), bool, self.ranks)
+        agreement.run_on_all(lambda: state.check_filled(tensors), bool, self.ranks)
         agreement.check_same({name: tensors[name] for name in shared}, batch.remedy, self.ranks)
         if not self._has_checked_replicas:
             state.check_replicas(tensors, self.ranks)
@@ -198,9 +200,9 @@ class Capturer:
 
     def _difference(self, graph: Graph) -> str:
         lines = graph.text().splitlines()
-        firsts = agreement.from_first(lambda: lines, self.ranks)
+        firsts = agreement.run_on_first(lambda: lines, self.ranks)
         pairs = itertools.zip_longest(firsts, lines, fillvalue="nothing")
-        found = agreement.from_all(next((pair for pair in pairs if pair[0] != pair[1]), None), self.ranks)
+        found = agreement.all_gather(next((pair for pair in pairs if pair[0] != pair[1]), None), self.ranks)
         rank, pair = next((rank, pair) for rank, pair in zip(self.ranks.order, found, strict=True) if pair)
         return (
             "the ranks' calls do different things, so a number, a mode or a random choice in Python "
@@ -226,9 +228,9 @@ class Capturer:
         late = set() if backward.from_one else set(map(cotangent_of, backward.wanted))
         held = {name: tensors[name] for name, source in trace.sources.items() if isinstance(source, Slot)}
         reshards = self.may_reshard and bool(backward.wanted)
-        step = self._plans.step(graph, {} if reshards else state.pins_of(held), late)
+        executable = self._plans.executable(graph, {} if reshards else state.pins_of(held), late)
         if reshards:
-            state.reshard(held, step.layouts)
+            state.reshard(held, executable.layouts)
             self.may_reshard = False
-            self._plans.cache(step, graph, state.pins_of(held))
-        return Planned(step, backward, scalars)
+            self._plans.cache(executable, graph, state.pins_of(held))
+        return Planned(executable, backward, scalars)

@@ -15,7 +15,7 @@ Run = Callable[[list[Any]], Sequence[Any]]
 
 
 class Command(NamedTuple):
-    """`emit` writes its code. The handing over of an `output` has none."""
+    """`emit` writes its code. A command that only delivers an `output` has none."""
 
     emit: Emit | None
     reads: list[int | None]
@@ -29,7 +29,7 @@ class Command(NamedTuple):
     output: int = -1
 
 
-class _Later:
+class _Future:
     __slots__ = ("_finish", "_index", "_value")
 
     def __init__(self, finish: list[Any], index: int) -> None:
@@ -44,18 +44,18 @@ class _Later:
         return self._value
 
 
-def later(finish: Callable[[], Sequence[Any]], results: int) -> list[Any]:
-    """A function for each result. The first to be called calls `finish`."""
+def futures(finish: Callable[[], Sequence[Any]], results: int) -> list[Any]:
+    """A future for each result of one asynchronous operation. The first to be called calls `finish`."""
     shared = [finish]
-    return [_Later(shared, index) for index in range(results)]
+    return [_Future(shared, index) for index in range(results)]
 
 
-def _ready(value: Any) -> Any:
+def _wait(value: Any) -> Any:
     return value() if callable(value) else value
 
 
-def _view_later(view: Run, results: int, operands: list[Any]) -> list[Any]:
-    return later(lambda: view([_ready(value) for value in operands]), results)
+def _deferred_view(view: Run, results: int, operands: list[Any]) -> list[Any]:
+    return futures(lambda: view([_wait(value) for value in operands]), results)
 
 
 def _added(total: torch.Tensor | None, term: torch.Tensor) -> torch.Tensor:
@@ -63,6 +63,7 @@ def _added(total: torch.Tensor | None, term: torch.Tensor) -> torch.Tensor:
 
 
 def needed_for(outputs: set[int], commands: Sequence[Command]) -> list[bool]:
+    """Dead-code elimination: whether each command contributes to one of `outputs`."""
     wanted: set[int | None] = set()
     needed = []
     for command in reversed(commands):
@@ -81,7 +82,7 @@ def awaited(commands: Iterable[Command]) -> set[int]:
     return values
 
 
-class Part:
+class Segment:
     """Some of a program's commands. It frees each value after its last use, unless that value is `kept`."""
 
     def __init__(
@@ -93,11 +94,11 @@ class Part:
 
     def run(self, values: Values, deliver: Deliver) -> None:
         if self._runs < 2:  # The first run tries each kernel, and the code is then written for what it found.
-            self._function = self._written()
+            self._function = self._generate()
         self._function(values, deliver)
         self._runs += 1
 
-    def _written(self) -> Callable[[Values, Deliver], None]:
+    def _generate(self) -> Callable[[Values, Deliver], None]:
         source = Source(["values", "deliver"])
         last_use = {value: at for at, one in enumerate(self._commands) for value in (*one.reads, *one.writes)}
         local: set[int] = set()
@@ -124,13 +125,13 @@ class Part:
         reads = ["None" if value is None else f"v{value}" for value in command.reads]
         writes = [f"v{value:d}" for value in command.writes]
         if command.view and absent:
-            view = functools.partial(_view_later, command.view, len(writes))
+            view = functools.partial(_deferred_view, command.view, len(writes))
             source.unpack(writes, source.call(view, listed(reads)))
             waiting.update(command.writes)
             return
         for value in absent:
             also = f"values[{value}] = " if value in self._kept else ""
-            source.add(f"{also}v{value} = {source.call(_ready, f'v{value}')}")
+            source.add(f"{also}v{value} = {source.call(_wait, f'v{value}')}")
             waiting.remove(value)
         if command.emit is None:
             source.add(f"deliver({command.output:d}, {reads[0]})")

@@ -38,8 +38,8 @@ _PURE_PACKAGES = frozenset(
     "collections itertools types typing _typing _contextvars _warnings weakref".split()
 )
 _IMPURE_BUILTINS = (print, open, input, eval, exec, breakpoint)
-#: Comparing so many takes about as long as capturing a small model.
-_MOST_OBJECTS = 1_000_000
+#: Comparing this many objects takes about as long as capturing a small model.
+_MAX_OBJECTS = 1_000_000
 _ABSENT = object()
 
 
@@ -67,7 +67,7 @@ def torch_modes(device: str) -> tuple[object, ...]:
 
 
 def key_of(arguments: Mapping[str, object]) -> Hashable:
-    """All that a capture can tell of its arguments' leaves, but for what a guard finds inside objects."""
+    """The cache key of a call's arguments: tensors' types and aliasing, values, and objects' ids."""
 
     def key(leaf: Any) -> Hashable:
         if isinstance(leaf, torch.Tensor):
@@ -168,8 +168,8 @@ class Guard:
         if _is_pure_numpy(value):
             return
         self._seen[id(value)] = value
-        if len(self._seen) > _MOST_OBJECTS:
-            raise UnguardableError(f"it can reach over {_MOST_OBJECTS} objects")
+        if len(self._seen) > _MAX_OBJECTS:
+            raise UnguardableError(f"it can reach over {_MAX_OBJECTS} objects")
         parts = self._parts(value, name)
         self._pending.extend((part, name) for part in parts)
 

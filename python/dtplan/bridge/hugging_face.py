@@ -66,7 +66,7 @@ def _check(trainer: Any, model: torch.nn.Module) -> None:
 
 
 def _wrap_model(original: Method, trainer: Any, model: torch.nn.Module, *args: Any, **options: Any) -> Any:
-    """Of what accelerate does to a model, it needs mixed precision and must not get DDP."""
+    """Lets accelerate add mixed precision, and keeps it from wrapping the model in DDP."""
     _check(trainer, model)
     trainer.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
     model._is_accelerate_prepared = True
@@ -93,7 +93,7 @@ class _SmootherOverRanks(NamedTuple):
 
 
 def _compute_loss(original: Method, trainer: Any, *args: Any, **options: Any) -> Any:
-    """Trainer multiplies a rank's share of the loss by the number of ranks. The model's own is no share."""
+    """Trainer scales a rank's part of a loss by the world size. The model's own loss is already whole."""
     is_a_share = trainer.args.average_tokens_across_devices and not _has_models_loss(trainer)
     smoother = trainer.label_smoother and _SmootherOverRanks(trainer.label_smoother, trainer.accelerator)
     with (
@@ -116,8 +116,8 @@ def _adapt_loaders(kind: Any) -> None:
         if not isinstance(collator := loader.collate_fn, Collator):
             yield from original(loader)
             return
-        for pair in original(loader):
-            yield collator.finish(*pair, loader.remainder if loader.end_of_dataloader else 0)
+        for batch, samples in original(loader):
+            yield collator.finish(batch, samples, loader.remainder if loader.end_of_dataloader else 0)
 
     kind.__iter__ = batches
 
@@ -145,14 +145,14 @@ def _whole_last_batch(trainer: Any, inputs: Any) -> Any:
     if real < 0:
         raise InputError(f"the data set has no length, {remedy}")
     own = {name: one.cpu() if torch.is_tensor(one) else one for name, one in names.leaves_of(inputs, "")}
-    parts = agreement.by_rank(own, _ranks_of(trainer))
+    parts = agreement.all_gather_by_rank(own, _ranks_of(trainer))
     if {len(one) * ranks for part in parts for one in part.values() if getattr(one, "ndim", 0)} == {real}:
         return None
     # Each rank's loader fills a whole batch. One that dispatches from the first rank fills one row at most.
     with_filler = (getattr(loader, "total_batch_size", None), -(-real // ranks) * ranks)
 
     def joined(name: str, leaf: Any) -> Any:
-        values = [part.get(name) for part in parts]
+        values: list[Any] = [part.get(name) for part in parts]
         if torch.is_tensor(leaf) and leaf.dim() > 0:
             if len({one.shape for one in values}) == 1 and len(leaf) * ranks in with_filler:
                 return torch.cat(values)[:real].to(leaf.device)
@@ -254,7 +254,7 @@ def _load_optimizer(original: Method, trainer: Any, *args: Any, **options: Any) 
         for own, other in zip(optimizer.param_groups, saved["param_groups"], strict=False):
             for parameter, key in zip(own["params"], other["params"], strict=False):
                 if isinstance(parameter, DTensor):
-                    optimizers.lay_out_like(parameter, saved["state"].get(key, {}))
+                    optimizers.shard_like(parameter, saved["state"].get(key, {}))
         load(saved)
 
     with (

@@ -1,26 +1,120 @@
 """One op under one strategy, on this rank."""
 
 import functools
+import keyword
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from dtplan.bridge import slabs
-from dtplan.bridge.calls import Call, flattened, plain_call
-from dtplan.bridge.draws import Draws
+from dtplan.bridge import attention, precision, tiling
 from dtplan.bridge.layout import Layout
 from dtplan.bridge.moves import AllReduce, LocalMove
-from dtplan.bridge.primitives import Function, Primitives
+from dtplan.bridge.primitives import Function, Primitives, read_number
 from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.rng import CounterRng
 from dtplan.bridge.source import Source, function_of, listed
 from dtplan.errors import Rejection
 
 # An op made of these alone is no faster in PyTorch's kernel, which would need its sizes changed.
 _COPIES = {"input", "constant", "iota", "cast", "reshape", "transpose", "broadcast", "slice"}
+#: These functions of `torch` take their operator's arguments, and parse them in half the time.
+_BOUND = frozenset(
+    "add.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar pow.Tensor_Scalar mm.default "
+    "bmm.default addmm.default neg.default rsqrt.default tanh.default mean.dim sum.dim_IntList "
+    "cat.default".split()
+)
 
 _log = logging.getLogger("dtplan")
+
+
+def _find(name: str, writes_in_place: bool) -> tuple[Any, list[Any]] | None:
+    """The op and its parameters. One that writes runs as its functional twin, since values never change."""
+    namespace, operator, *overload = name.split(".")
+    is_in_place = writes_in_place and operator.endswith("_")
+    try:
+        packet = getattr(getattr(torch.ops, namespace), operator[:-1] if is_in_place else operator)
+        op = getattr(packet, overload[0] if overload else "default")
+    except AttributeError:
+        return None
+    parameters = op._schema.arguments
+    targets = [
+        parameter for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write
+    ]
+    if targets:  # Without its out= arguments, the call picks another overload.
+        return (packet, parameters) if all(parameter.is_out for parameter in targets) else None
+    return (op, parameters) if is_in_place or not writes_in_place else None
+
+
+def _holds_slot(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_slot, value))
+    return isinstance(value, dict) and "slot" in value
+
+
+def _without_slots(value: Any) -> Any:
+    return list(map(_without_slots, value)) if isinstance(value, list) else read_number(value)
+
+
+def _flattened(results: Any) -> list[Any]:
+    if not isinstance(results, tuple | list):
+        return [results]
+    return [item for result in results for item in _flattened(result)]
+
+
+class KernelCall:
+    """A call of PyTorch's own kernel on a rank's shards."""
+
+    def __init__(self, op: Any, arguments: dict[str, Any], device: torch.device) -> None:
+        """`arguments` are in the order of the op's parameters."""
+        self._arguments = arguments
+        self._function = precision.on_device(attention.on_device(op, device), device)
+        self._positional: list[str] = []
+        if self._function is op and isinstance(op, torch._ops.OpOverload):
+            for parameter, name in zip(op._schema.arguments, arguments, strict=False):
+                if parameter.kwarg_only or parameter.name != name:
+                    break
+                self._positional.append(name)
+            is_bound = str(op).removeprefix("aten.") in _BOUND and _holds_slot(next(iter(arguments.values())))
+            self._function = (
+                getattr(torch, op._opname) if is_bound else op._op if op.namespace == "aten" else op
+            )
+
+    def expression(self, source: Source, slots: Sequence[str]) -> str:
+        def text(value: Any) -> str:
+            if not _holds_slot(value):
+                return source.name(_without_slots(value))
+            return listed(list(map(text, value))) if isinstance(value, list) else slots[value["slot"]]
+
+        given = [text(self._arguments[name]) for name in self._positional]
+        named = {name: text(value) for name, value in self._arguments.items() if name not in self._positional}
+        given += [f"{name}={value}" for name, value in named.items() if not keyword.iskeyword(name)]
+        given += [f"**{{{name!r}: {value}}}" for name, value in named.items() if keyword.iskeyword(name)]
+        return source.call(self._function, *given)
+
+
+def _plain_call(kernel: dict[str, Any], device: torch.device) -> KernelCall | None:
+    """None if PyTorch has no such operator."""
+    found = _find(kernel["op"], kernel["writes_in_place"])
+    if found is None:
+        return None
+    op, parameters = found
+    given = dict(kernel["arguments"])
+    arguments: dict[str, Any] = {}
+    for parameter in parameters:
+        value = given.pop(parameter.name, None)
+        if parameter.is_out:
+            continue
+        if parameter.name == "device":
+            arguments["device"] = device
+        elif isinstance(value, str) and "ScalarType" in str(parameter.real_type):
+            arguments[parameter.name] = getattr(torch, value)
+        elif value is not None or not parameter.has_default_value():
+            arguments[parameter.name] = value
+    if any(value is not None for value in given.values()):
+        return None
+    return KernelCall(op, arguments, device)
 
 
 def _data_operands(primitive: list[Any], operands: int) -> Sequence[int]:
@@ -44,24 +138,24 @@ class Body:
     """Runs an op as its primitives, with the all-reduces that the plan has between them."""
 
     def __init__(
-        self, kernel: dict[str, Any], layouts: Sequence[Layout], ranks: Ranks, draws: Draws, room: int
+        self, kernel: dict[str, Any], layouts: Sequence[Layout], ranks: Ranks, rng: CounterRng, scratch: int
     ) -> None:
         self._results: list[int] = kernel["results"]
         self._is_view: bool = kernel["is_view"]
-        self._room, self._device = room, ranks.device
-        self._steps: list[slabs.Step] = []
+        self._scratch, self._device = scratch, ranks.device
+        self._nodes: list[tiling.Node] = []
         held: list[Layout] = []
         for step in kernel["steps"]:
             made, operands = layouts[step["layout"]], [held[value] for value in step["operands"]]
             held.append(made.along(dict.fromkeys(step["reduced_axes"])))
             name, *parameters = step["primitive"]
-            own = slabs.Step(
+            own = tiling.Node(
                 step["primitive"], step["operands"], made.local_shape(ranks.place), made.dtype, None
             )
             if name == "input":
-                self._steps.append(own)
+                self._nodes.append(own)
                 continue
-            function = getattr(Primitives(made, operands, ranks, draws), name)(*parameters)
+            function = getattr(Primitives(made, operands, ranks, rng), name)(*parameters)
             fills = {}
             for at in _data_operands(step["primitive"], len(operands)) if step["filled_axes"] else ():
                 axes = [axis for axis in step["filled_axes"] if operands[at].placement[axis] is None]
@@ -74,42 +168,44 @@ class Body:
                 axes = [axis for axis in step["reduced_axes"] if made.placement[axis] is not None]
                 is_wide = made.dtype in (torch.float16, torch.bfloat16)
                 own = own._replace(then=_reduced_by(AllReduce([(made, held[-1])], axes, ranks, is_wide)))
-            self._steps.append(own._replace(function=function, can_be_cut=not fills))
+            self._nodes.append(own._replace(function=function, can_be_tiled=not fills))
 
     @functools.cached_property
-    def _taken(self) -> dict[int, slabs.Step]:
-        return slabs.within(self._room, self._steps, self._results, self._device)
+    def _schedule(self) -> dict[int, tiling.Node]:
+        return tiling.schedule(self._scratch, self._nodes, self._results, self._device)
 
     def emit(self, source: Source, reads: list[str], writes: list[str]) -> None:
-        names = [*reads, *(f"t{value}" for value in range(len(reads), len(self._steps)))]
+        names = [*reads, *(f"t{value}" for value in range(len(reads), len(self._nodes)))]
         last_use = {
-            operand: value for value, step in self._taken.items() for operand in (value, *step.operands)
+            operand: value for value, step in self._schedule.items() for operand in (value, *step.operands)
         }
-        for value, step in self._taken.items():
+        for value, step in self._schedule.items():
             made = source.call(step.function, *(names[operand] for operand in step.operands))
             source.add(f"{names[value]} = {made if step.then is None else source.call(step.then, made)}")
-            done = {one for one in (value, *step.operands) if last_use[one] == value and one in self._taken}
+            done = {
+                one for one in (value, *step.operands) if last_use[one] == value and one in self._schedule
+            }
             source.free([names[one] for one in done.difference(self._results)])
         for name, value in zip(writes, self._results, strict=True):
             source.add(f"{name} = {names[value]}{'' if self._is_view else '.contiguous()'}")
-        source.free([names[value] for value in self._taken.keys() & self._results])
+        source.free([names[value] for value in self._schedule.keys() & self._results])
 
 
 class FusedBody(Body):
     """A chain of ops that the plan fused. torch.compile makes one kernel of what lies between all-reduces."""
 
     @functools.cached_property
-    def _taken(self) -> dict[int, slabs.Step]:
-        """A fused kernel holds no temporaries, so it needs no slabs."""
+    def _schedule(self) -> dict[int, tiling.Node]:
+        """A fused kernel holds no temporaries, so it needs no tiling."""
         return {
             value: step._replace(then=step.then and torch.compiler.disable(step.then))
-            for value, step in enumerate(self._steps)
+            for value, step in enumerate(self._nodes)
             if step.function is not None
         }
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        operands = len(self._steps) - len(self._taken)
+        operands = len(self._nodes) - len(self._schedule)
         return torch.compile(function_of(super().emit, operands, len(self._results)), dynamic=False)
 
     def emit(self, source: Source, reads: list[str], writes: list[str]) -> None:
@@ -120,15 +216,15 @@ class Kernel:
     """PyTorch's kernel where the planner has shown that it is right on shards, and otherwise the Body."""
 
     def __init__(
-        self, kernel: dict[str, Any], layouts: Sequence[Layout], ranks: Ranks, draws: Draws, room: int
+        self, kernel: dict[str, Any], layouts: Sequence[Layout], ranks: Ranks, rng: CounterRng, scratch: int
     ) -> None:
-        """`room` is the bytes that its primitives may take."""
+        """`scratch` is the bytes that its primitives may take."""
         self.is_view: bool = kernel["is_view"]
         self.accumulates: bool = kernel["accumulates"]
         self._op: str = kernel["op"]
         self._device = ranks.device
         names = [step["primitive"][0] for step in kernel["steps"]]
-        self.draws = "random" in names
+        self.uses_rng = "random" in names
         made = [layouts[step["layout"]] for step in kernel["steps"]]
         types = [(layout.local_shape(ranks.place), layout.dtype) for layout in made]
         self._slot_types = types[: names.count("input")]
@@ -137,14 +233,14 @@ class Kernel:
         self.needed: set[int] = set()
 
         kind = FusedBody if self._op.startswith("dtplan.fused") else Body
-        self._body = None if "opaque" in names else kind(kernel, layouts, ranks, draws, room)
+        self._body = None if "opaque" in names else kind(kernel, layouts, ranks, rng, scratch)
         # Many of PyTorch's kernels refuse an empty shard.
         is_empty = any(
             0 in shape and 0 not in layout.shape for (shape, _), layout in zip(types, made, strict=True)
         )
-        self._call: Call | None = None
+        self._call: KernelCall | None = None
         if self._body is None or (kernel["is_plain_call"] and not is_empty and not _COPIES.issuperset(names)):
-            self._call = plain_call(kernel, ranks.device)
+            self._call = _plain_call(kernel, ranks.device)
         if self._call is None:
             self._fall_back("PyTorch has no such operator, or none that leaves its arguments alone")
         #: Once the call has been tried: what to append to it for each result, or None if it needs more.
@@ -164,7 +260,7 @@ class Kernel:
 
     def _conformed(self, results: Any, index: int) -> torch.Tensor:
         """Devices differ in some results' dtypes, and an op such as `equal` gives a Python number."""
-        return torch.as_tensor(flattened(results)[index], device=self._device).to(
+        return torch.as_tensor(_flattened(results)[index], device=self._device).to(
             self._result_types[index][1]
         )
 
@@ -198,7 +294,7 @@ class Kernel:
             self._function = function_of(self.emit, len(slots), len(self._result_types))
         return self._function(slots)
 
-    def _tried(self, call: Call, slots: list[Any]) -> list[Any] | None:
+    def _tried(self, call: KernelCall, slots: list[Any]) -> list[Any] | None:
         """A device may lack the kernel for a dtype. Neither way communicates, so each rank decides alone."""
         once = function_of(
             lambda source, reads, writes: source.add(f"{writes[0]} = {call.expression(source, reads)}"),

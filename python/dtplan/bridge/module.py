@@ -126,9 +126,9 @@ class PlannedForward(Unguarded):
             if self._versions.get(name) != _version(tensors[name])
         }
         # One message settles that every rank hit the same capture with the same shared values, and the seed.
-        seed = self._draw_seed() if capture and capture.planned.step.draws else None
+        seed = self._draw_seed() if capture and capture.planned.executable.uses_rng else None
         own = [capture.digest if capture else 0, agreement.host_checksum(shared), seed or 0]
-        digests, checksums, seeds = agreement.extremes(own, self._ranks)
+        digests, checksums, seeds = agreement.min_max(own, self._ranks)
         if capture and digests[0] == digests[1] and checksums[0] == checksums[1]:
             agreement.assert_same_on_device(shared, capture.batch.remedy, self._ranks)
             return self._run(capture, tensors, seeds[1])
@@ -139,13 +139,13 @@ class PlannedForward(Unguarded):
         except NotImplementedError as error:
             if not applied or applied.is_exported or not _is_raised_by(error, capturer.forward):
                 raise
-            seed = agreement.extremes([self._draw_seed()], self._ranks)[0][1]
+            seed = agreement.min_max([self._draw_seed()], self._ranks)[0][1]
             return applied.run_graph(capturer.model, arguments.tensors(), seed, self._ranks)
         finally:
             if could_reshard and not capturer.may_reshard:  # The cached plans have the old placements.
                 self._cache = _CaptureCache()
-        if capture.planned.step.draws:
-            seed = agreement.extremes([self._draw_seed() if seed is None else seed], self._ranks)[0][1]
+        if capture.planned.executable.uses_rng:
+            seed = agreement.min_max([self._draw_seed() if seed is None else seed], self._ranks)[0][1]
         result = self._run(capture, tensors, seed or 0)
         if key_of(arguments.leaves()) == key[-1]:  # Else the call changed a list or a dict that it was given.
             self._remember(key, capture, valid, arguments)

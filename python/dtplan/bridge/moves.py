@@ -1,4 +1,4 @@
-"""A plan's moves. Each, or each bucket of them, is one call of torch.distributed or none."""
+"""A plan's moves, or reshards. Each, or each bucket of them, is at most one torch.distributed call."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ Finish = Callable[[], Tensors]
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _REDUCE_OPS = {"max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN, "product": dist.ReduceOp.PRODUCT}
-_TAKEN_BY_ALL = {
+_PORTABLE_DTYPES = {
     torch.uint8,
     torch.int32,
     torch.int64,
@@ -60,19 +60,19 @@ class LocalMove:
 
 def _as_bytes(flat: torch.Tensor) -> torch.Tensor:
     """Not every backend takes every dtype."""
-    return flat if flat.dtype in _TAKEN_BY_ALL else flat.view(torch.uint8)
+    return flat if flat.dtype in _PORTABLE_DTYPES else flat.view(torch.uint8)
 
 
 def _combined_in(dtype: torch.dtype) -> torch.dtype:
     """NCCL has no 16-bit integers, and gloo no 8-bit floats."""
-    if dtype in _TAKEN_BY_ALL or dtype in (torch.bool, torch.int8) or dtype.is_complex:
+    if dtype in _PORTABLE_DTYPES or dtype in (torch.bool, torch.int8) or dtype.is_complex:
         return dtype
     if dtype.is_floating_point:
         return torch.float32
     return torch.int32 if dtype.itemsize == 2 else torch.int64
 
 
-def _side_by_side(parts: Tensors) -> torch.Tensor:
+def _concatenated(parts: Tensors) -> torch.Tensor:
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0].contiguous()
 
 
@@ -125,7 +125,7 @@ class AllGather(Collective):
             part if part.numel() == width else torch.cat([part, part.new_zeros(width - len(part))])
             for part, width in zip(flat, widths, strict=True)
         ]
-        sent = _side_by_side(padded)
+        sent = _concatenated(padded)
         rows = sent.new_empty(self._members, len(sent))
         work = _all_gather(_as_bytes(rows.view(-1)), _as_bytes(sent), self._group.processes, async_op=True)
         return self._finish(

@@ -10,13 +10,13 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-#: The sharded ones. No mark on a parameter would last, since `Module.to` swaps its attributes away.
+#: The sharded models. No mark on a parameter would last, since `Module.to` swaps its attributes away.
 MODELS: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
-_SUCCESSORS = WeakIdKeyDictionary()
+_REPLACEMENTS = WeakIdKeyDictionary()
 _UP_TO_DATE: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
-def lay_out_like(parameter: DTensor, state: dict[str, Any]) -> None:
+def shard_like(parameter: DTensor, state: dict[str, Any]) -> None:
     mesh, placements = parameter.device_mesh, parameter.placements
     for key, value in state.items():
         if key == "step" or not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
@@ -33,10 +33,10 @@ def _follow(optimizer: torch.optim.Optimizer, *_: object) -> None:
     sharded = {id(one) for model in MODELS for one in model.parameters() if isinstance(one, DTensor)}
     for group in optimizer.param_groups:
         for at, old in enumerate(group["params"]):
-            parameter = group["params"][at] = _SUCCESSORS.get(old, old)
+            parameter = group["params"][at] = _REPLACEMENTS.get(old, old)
             if id(parameter) in sharded and old in optimizer.state:
                 optimizer.state[parameter] = optimizer.state.pop(old)
-                lay_out_like(parameter, optimizer.state[parameter])
+                shard_like(parameter, optimizer.state[parameter])
     hooks = getattr(optimizer, "_optimizer_load_state_dict_post_hooks", None)  # A wrapper may have none.
     if hooks is not None and _has_loaded not in hooks.values():
         optimizer.register_load_state_dict_post_hook(_has_loaded)
@@ -53,14 +53,14 @@ def _follow_before_each_step() -> None:
     register_optimizer_step_pre_hook(_follow)
 
 
-def note_successor(old: torch.Tensor, new: torch.Tensor) -> None:
-    _SUCCESSORS[old] = new
+def note_replacement(old: torch.Tensor, new: torch.Tensor) -> None:
+    _REPLACEMENTS[old] = new
 
 
 def parameters_changed() -> None:
     _follow_before_each_step()
     _UP_TO_DATE.clear()
-    if not _SUCCESSORS:
+    if not _REPLACEMENTS:
         return
     for optimizer in gc.get_objects():
         if issubclass(type(optimizer), torch.optim.Optimizer) and not vars(optimizer).get("state", True):

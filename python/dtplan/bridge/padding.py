@@ -42,7 +42,7 @@ class Collator:
         """If only the first `real_rows` of all ranks' are real, the filler becomes copies of those."""
         own = samples.items
         if real_rows > 0:
-            parts = agreement.by_rank(own, self._ranks)
+            parts = agreement.all_gather_by_rank(own, self._ranks)
             others = [sample for part in parts for sample in part][:real_rows]
             start = sum(map(len, parts[: dist.get_rank()]))
             own = [others[(start + row) % len(others)] for row in range(len(own))]
@@ -54,13 +54,13 @@ class Collator:
                 if isinstance(leaf, torch.Tensor)
                 for dim in range(1, leaf.dim())
             }
-            told = agreement.from_all(sizes, self._ranks)
+            told = agreement.all_gather(sizes, self._ranks)
             if all(other == sizes for other in told):
                 return batch
             uneven = [key for key in sizes if any(other.get(key) != sizes[key] for other in told)]
             longest = [max(told, key=lambda other: other.get(key, 0)) for key in uneven]
             is_longest = any(self._ranks.order[told.index(one)] == dist.get_rank() for one in longest)
-            parts = agreement.from_all(own if is_longest else [], self._ranks)
+            parts = agreement.all_gather(own if is_longest else [], self._ranks)
             others = [sample for part in parts for sample in part]
         larger = dict(names.leaves_of(self._collated(own + others), ""))
 

@@ -15,15 +15,15 @@ import torch.distributed as dist
 
 from dtplan import binary
 from dtplan.bridge import agreement
+from dtplan.bridge.executable import Executable
 from dtplan.bridge.program import Json
 from dtplan.bridge.ranks import Ranks
-from dtplan.bridge.step import Step
 from dtplan.errors import InputError
 from dtplan.export.graph import Graph
 from dtplan.planning import Plan, as_file, plan
 
 #: Enough for the lengths of a bucketed data set. Each holds a few MB of the host's memory.
-_MOST_KEPT = 64
+_MAX_CACHED = 64
 #: Training and evaluation, each with a last batch, make four plans.
 _FIRST_WARNING = 8
 
@@ -53,7 +53,7 @@ def _unpinned(graph: Json) -> object:
 
 
 def _is_for(given: Plan, graph: Graph) -> bool:
-    """A plan holds its graph as the planner rewrote it, so a plan for one rank does that to this one too."""
+    """A plan holds its graph after the planner's rewrites, so `graph` gets them from a one-rank plan."""
     with _in_a_file(graph.text()) as path, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trivial = plan(path, {"one": 1}, memory="none", strategy="eager", microbatches=1, recompute="none")
@@ -79,28 +79,30 @@ class Plans:
         self._ranks = ranks
         self._given = given
         self._options = dict(_options_of(given) if given else options)
-        self._steps: collections.OrderedDict[int, Step] = collections.OrderedDict()
+        self._cached: collections.OrderedDict[int, Executable] = collections.OrderedDict()
         self._made = 0
         #: What the optimizer's state leaves of a rank's limit, once there is a training plan.
-        self._room: int | None = None
+        self._inference_limit: int | None = None
 
-    def step(self, graph: Graph, pins: Mapping[str, list[str]], late: set[str]) -> Step:
-        """Every rank must ask for the same. The `late` inputs are given only to the backward pass."""
+    def executable(self, graph: Graph, pins: Mapping[str, list[str]], late: set[str]) -> Executable:
+        """Every rank must ask for the same graph. The `late` inputs are given only to the backward pass."""
         key = agreement.digest((graph.text(), pins))
-        if key not in self._steps:
-            document, limit = agreement.from_first(
+        if key not in self._cached:
+            document, limit = agreement.run_on_first(
                 lambda: self._planned(graph, pins, bool(late)), self._ranks
             )
-            self._steps[key] = Step(document, [entry["name"] for entry in graph.inputs], late, self._ranks)
-            self._room = limit if graph.has_recorded_backward else self._room
+            self._cached[key] = Executable(
+                document, [entry["name"] for entry in graph.inputs], late, self._ranks
+            )
+            self._inference_limit = limit if graph.has_recorded_backward else self._inference_limit
             self._count_one_more()
-        self._steps.move_to_end(key)
-        if len(self._steps) > _MOST_KEPT:
-            self._steps.popitem(last=False)
-        return self._steps[key]
+        self._cached.move_to_end(key)
+        if len(self._cached) > _MAX_CACHED:
+            self._cached.popitem(last=False)
+        return self._cached[key]
 
-    def cache(self, step: Step, graph: Graph, pins: Mapping[str, list[str]]) -> None:
-        self._steps[agreement.digest((graph.text(), pins))] = step
+    def cache(self, executable: Executable, graph: Graph, pins: Mapping[str, list[str]]) -> None:
+        self._cached[agreement.digest((graph.text(), pins))] = executable
 
     def _count_one_more(self) -> None:
         self._made += 1
@@ -116,28 +118,28 @@ class Plans:
             )
 
     def _planned(
-        self, graph: Graph, pins: Mapping[str, list[str]], needs_one_part: bool
+        self, graph: Graph, pins: Mapping[str, list[str]], one_microbatch: bool
     ) -> tuple[Json, int | None]:
         if self._given and _is_for(self._given, graph):
             chosen = self._given
         else:
-            chosen = self._search(graph, pins, needs_one_part)
+            chosen = self._search(graph, pins, one_microbatch)
         limit = chosen.document["memory_limit_bytes"]
         state = chosen.summary.get("overhead_bytes", {}).get("optimizer_state", 0)
         return lowered(chosen), None if limit is None else limit - state
 
-    def _search(self, graph: Graph, pins: Mapping[str, list[str]], needs_one_part: bool) -> Plan:
+    def _search(self, graph: Graph, pins: Mapping[str, list[str]], one_microbatch: bool) -> Plan:
         graph, options = graph.copy(), dict(self._options)
         graph.inputs = [
             one | {"placement": pins[one["name"]]} if one["name"] in pins else one for one in graph.inputs
         ]
-        if needs_one_part:  # An earlier part's backward pass would run before its gradients are known.
+        if one_microbatch:  # Else a micro-batch's backward pass would precede its cotangents.
             options["microbatches"] = 1
         if not graph.has_recorded_backward:
             options |= {
                 "recompute": None,
                 "microbatches": None,
-                "memory": self._room or options.get("memory"),
+                "memory": self._inference_limit or options.get("memory"),
             }
         if self._made > 0 or not graph.has_recorded_backward:  # Ops are named by their place in one graph.
             inputs = [one["name"] for one in graph.inputs]

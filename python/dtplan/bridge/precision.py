@@ -1,4 +1,4 @@
-"""What is float32 though a plan has it in 16 bits: norms' statistics, and sums of weights' gradients."""
+"""Upcasts two things in a 16-bit plan to float32: norms' statistics, and reductions of gradients."""
 
 import collections
 import functools
@@ -61,7 +61,7 @@ class _Widening:
         return len(self._kernels) - 1
 
     def _widen(self, values: list[int]) -> bool:
-        """With their moves and views, unless something that reads one of them needs its 16 bits."""
+        """Upcasts them, with their reshards and views, unless a consumer needs 16 bits. Says if it did."""
         reached = list(values)
         for value in reached:
             for reader in self._readers[value]:
@@ -86,7 +86,7 @@ class _Widening:
                     command["kernel"] = self._wide_norm(command["kernel"])
 
     def gradients(self) -> None:
-        """Follows each back from its output to the products that made it."""
+        """Traces each weight's gradient back to the matmuls that made it."""
         inputs, outputs = self.document["inputs"], self.document["outputs"]
         followed: set[int] = set()
         sums = []

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from dtplan.bridge import reductions
-from dtplan.bridge.draws import Draws
 from dtplan.bridge.layout import Layout, indices_of, length_of, shared_within
 from dtplan.bridge.lookup import Lookup
 from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.rng import CounterRng
 
 Function = Callable[..., torch.Tensor]
 
@@ -29,11 +29,11 @@ def _method(name: str, sizes: Sequence[int]) -> Function:
 class Primitives:
     """Each method takes a primitive's parameters, and returns the function of its operands."""
 
-    def __init__(self, result: Layout, operands: Sequence[Layout], ranks: Ranks, draws: Draws) -> None:
+    def __init__(self, result: Layout, operands: Sequence[Layout], ranks: Ranks, rng: CounterRng) -> None:
         self._result = result
         self._operands = operands
         self._ranks = ranks
-        self._draws = draws
+        self._rng = rng
         self._shape = result.local_shape(ranks.place)
         self._dtype = result.dtype
 
@@ -47,8 +47,8 @@ class Primitives:
         return lambda: indices
 
     def random(self, draw: int) -> Function:
-        self._draws.is_used = True
-        return self._draws.uniform(self._result, draw)
+        self._rng.is_used = True
+        return self._rng.uniform(self._result, draw)
 
     def map(self, name: str) -> Function:
         if name == "div" and not self._dtype.is_floating_point:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from dtplan.bridge import precision, slabs
-from dtplan.bridge.commands import Command, Deliver, Part, Values, awaited, later, needed_for
-from dtplan.bridge.draws import Draws
+from dtplan.bridge import precision, tiling
+from dtplan.bridge.commands import Command, Deliver, Segment, Values, awaited, futures, needed_for
 from dtplan.bridge.kernels import Kernel
 from dtplan.bridge.layout import Layout
 from dtplan.bridge.moves import COLLECTIVES, LocalMove
 from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.rng import CounterRng
 from dtplan.bridge.source import Source, listed
 from dtplan.errors import InputError
 
@@ -25,17 +25,17 @@ class Program:
         """The `late` inputs are given only to the backward part."""
         document = precision.widened(document)
         self._device = ranks.device
-        self.draws = Draws(ranks)
+        self.rng = CounterRng(ranks)
         layouts = [Layout.read(entry) for entry in document["layouts"]]
         self.layouts = [layouts[index] for index in document["values"]]  #: The inputs come first.
         self._microbatches: int = document["microbatches"]
         self._index_inputs = [
             at for at, entry in enumerate(document["inputs"]) if entry["kind"] == "microbatch"
         ]
-        rooms = zip(
-            document["kernels"], slabs.room_by_kernel(document, layouts, ranks.place.sizes), strict=True
+        budgets = zip(
+            document["kernels"], tiling.scratch_by_kernel(document, layouts, ranks.place.sizes), strict=True
         )
-        self._kernels = [Kernel(entry, layouts, ranks, self.draws, room) for entry, room in rooms]
+        self._kernels = [Kernel(entry, layouts, ranks, self.rng, scratch) for entry, scratch in budgets]
         self._read = {value for entry in document["commands"] for value in entry["reads"]}
         self._collective = functools.cache(
             lambda kind, moves, axes, is_wide: COLLECTIVES[kind](moves, axes, ranks, is_wide)
@@ -44,9 +44,9 @@ class Program:
         commands = [self._command(bucket) for bucket in self._buckets(document["commands"])]
         outputs = (entry for entry in document["commands"] if "output" in entry)
         self.output_layouts = {entry["output"]: self.layouts[entry["reads"][0]] for entry in outputs}
-        self._cut(commands, document, set(late))
+        self._split_at_loss(commands, document, set(late))
 
-    def _cut(self, commands: list[Command], document: Json, late: set[int]) -> None:
+    def _split_at_loss(self, commands: list[Command], document: Json, late: set[int]) -> None:
         """The forward part ends with the last op that the loss needs. Only the last micro-batch is cut."""
         returned = {index for index, entry in enumerate(document["outputs"]) if entry["gradient_of"] is None}
         needed = needed_for(returned, commands)
@@ -64,15 +64,18 @@ class Program:
                 "the model changes its state in the backward pass, by an amount that depends on a gradient"
             )
         waits = awaited(commands)
-        self._backward = Part(compress(commands, (not early for early in is_early)), waits)
+        self._backward = Segment(compress(commands, (not early for early in is_early)), waits)
         lasting = [*range(len(document["inputs"])), *(c.writes[0] for c in commands if c.accumulates)]
 
-        def repeated(wanted: list[Command]) -> Part:
-            return Part((command for command in wanted if not command.is_once), waits, lasting)
+        def repeated(wanted: list[Command]) -> Segment:
+            return Segment((command for command in wanted if not command.is_once), waits, lasting)
 
         inference = list(compress(commands, needed))
-        self._training = repeated(commands), Part(compress(commands, is_early), waits, self._backward.reads)
-        self._inference = repeated(inference), Part(inference, waits)
+        self._training = (
+            repeated(commands),
+            Segment(compress(commands, is_early), waits, self._backward.reads),
+        )
+        self._inference = repeated(inference), Segment(inference, waits)
 
     def forward(self, values: Values, seed: int, deliver: Deliver, for_backward: bool) -> None:
         """`values` starts as the inputs' shards, and ends as what `backward` needs."""
@@ -85,11 +88,11 @@ class Program:
     def backward(self, values: Values, seed: int, deliver: Deliver) -> None:
         self._run(self._backward, values, seed + self._microbatches - 1, deliver)
 
-    def _run(self, part: Part, values: Values, seed: int, deliver: Deliver) -> None:
-        self.draws.seed = seed
+    def _run(self, segment: Segment, values: Values, seed: int, deliver: Deliver) -> None:
+        self.rng.seed = seed
         # Autograd has no part in it, and keeping track of views would double what they cost.
         with torch.autocast(self._device.type, enabled=False), torch._C._AutoDispatchBelowADInplaceOrView():
-            part.run(values, deliver)
+            segment.run(values, deliver)
 
     def is_read(self, value: int) -> bool:
         return value in self._read
@@ -129,7 +132,7 @@ class Program:
 
         def start(source: Source, shards: list[str], names: list[str]) -> None:
             source.unpack(
-                names, source.call(later, source.call(collective.start, listed(shards)), str(len(names)))
+                names, source.call(futures, source.call(collective.start, listed(shards)), str(len(names)))
             )
 
         return command._replace(emit=start, is_collective=True)
@@ -138,8 +141,8 @@ class Program:
         kernel.needed.update(index for index, value in enumerate(command.writes) if value in self._read)
 
         def emit(source: Source, reads: list[str], writes: list[str]) -> None:
-            if kernel.draws:
-                source.add(f"{source.name(self.draws)}.node = {stream:d}")
+            if kernel.uses_rng:
+                source.add(f"{source.name(self.rng)}.node = {stream:d}")
             kernel.emit(source, reads, writes)
 
         accumulates = kernel.accumulates and self._microbatches > 1

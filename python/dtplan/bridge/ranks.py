@@ -71,7 +71,7 @@ class Ranks:
         self._groups: dict[tuple[int, ...], Group] = {}
 
     @functools.cached_property
-    def hosts(self) -> dist.ProcessGroup:
+    def cpu_group(self) -> dist.ProcessGroup:
         """Every rank, over the CPU. A message on it waits for no GPU."""
         return _new_group(sorted(self._places), "gloo")
 

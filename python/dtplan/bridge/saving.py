@@ -1,4 +1,4 @@
-"""Whole tensors out of a sharded model and into it, for code that knows only plain ones."""
+"""Saving and loading full state dicts, for code that knows only plain tensors."""
 
 import collections
 import datetime
@@ -18,9 +18,9 @@ from dtplan.bridge.ranks import Ranks
 from dtplan.errors import InputError
 
 #: How long a rank that saves waits for the others. Their own collectives time out later.
-PATIENCE = datetime.timedelta(minutes=5)
+TIMEOUT = datetime.timedelta(minutes=5)
 
-_MEETINGS: "weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter[str]]" = (
+_BARRIER_COUNTS: "weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter[str]]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -39,15 +39,15 @@ def gathered(value: Any, keeps: bool) -> Any:
     return whole.cpu() if keeps else None
 
 
-def _meet(ranks: Ranks) -> None:
-    """In the store, since a collective would pair up with whichever one the other ranks are in."""
-    counts = _MEETINGS.setdefault(dist.group.WORLD, collections.Counter())
+def _store_barrier(ranks: Ranks) -> None:
+    """Not a collective, which would pair up with whichever one the other ranks are in."""
+    counts = _BARRIER_COUNTS.setdefault(dist.group.WORLD, collections.Counter())
     counts[members := f"dtplan-{agreement.digest(ranks.order)}"] += 1
     store, key = dist.distributed_c10d._get_default_store(), f"{members}-{counts[members]}"
     if store.add(key, 1) == len(ranks.order):
         store.set(f"{key}-met", "1")
     try:
-        store.wait([f"{key}-met"], PATIENCE)
+        store.wait([f"{key}-met"], TIMEOUT)
     except RuntimeError as error:
         store.add(key, -1)
         counts[members] -= 1
@@ -75,7 +75,7 @@ def _save_model(model: torch.nn.Module, *args: Any, **options: Any) -> None:
     if (ranks := ranks_of(weights)) is None:
         save(model, *args, **options)
         return
-    _meet(ranks)
+    _store_barrier(ranks)
     writes = call.arguments.get("is_main_process", True) and dist.get_rank() == ranks.first
     call.arguments["state_dict"] = weights = gathered(weights, writes)
 
@@ -84,7 +84,7 @@ def _save_model(model: torch.nn.Module, *args: Any, **options: Any) -> None:
             _tie(weights, model)
             save(*call.args, **call.kwargs)
 
-    agreement.on_all(write, bool, ranks)
+    agreement.run_on_all(write, bool, ranks)
 
 
 def _save_adapter(model: torch.nn.Module, *args: Any, **options: Any) -> None:
@@ -94,11 +94,11 @@ def _save_adapter(model: torch.nn.Module, *args: Any, **options: Any) -> None:
     if (ranks := ranks_of(options.get("state_dict") or model.state_dict())) is None:
         save(model, *args, **options)
         return
-    _meet(ranks)
+    _store_barrier(ranks)
     call.arguments.setdefault("is_main_process", dist.get_rank() == ranks.first)
     # If only the writer failed at this, the others would wait for it to gather.
-    agreement.on_all(lambda: os.makedirs(call.arguments["save_directory"], exist_ok=True), bool, ranks)
-    agreement.on_all(lambda: save(*call.args, **call.kwargs), bool, ranks)
+    agreement.run_on_all(lambda: os.makedirs(call.arguments["save_directory"], exist_ok=True), bool, ranks)
+    agreement.run_on_all(lambda: save(*call.args, **call.kwargs), bool, ranks)
 
 
 _SAVERS = {"transformers": _save_model, "peft": _save_adapter}

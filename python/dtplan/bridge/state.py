@@ -151,8 +151,8 @@ def check_can_be_sharded(model: torch.nn.Module) -> None:
             raise InputError(_SHARED_STORAGE.format(path, other))
 
 
-def by_rows(model: torch.nn.Module, ranks: Ranks) -> dict[int, Layout]:
-    """As FSDP holds parameters, until a plan has its say. DTensor cannot copy into a shard that is empty."""
+def fsdp_layouts(model: torch.nn.Module, ranks: Ranks) -> dict[int, Layout]:
+    """Shards each parameter until the first plan, on a dim that leaves no shard empty, as `copy_` needs."""
     layouts = {}
     for one in model.parameters():
         cuts = (Cut(dim, size, 1) for dim, size in enumerate(one.shape) if size >= len(ranks.order))
@@ -205,7 +205,7 @@ def check_replicas(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> None:
             ]
             own[name, *shard] = int(agreement.checksum(tensor._local_tensor))
     first: dict[tuple[Any, ...], int] = {}
-    for sums in agreement.from_all(own, ranks):
+    for sums in agreement.all_gather(own, ranks):
         for key, checksum in sums.items():
             if first.setdefault(key, checksum) != checksum:
                 raise InputError(
@@ -246,7 +246,7 @@ def _sharded_parameter(old: torch.Tensor, layout: Layout, ranks: Ranks) -> torch
         new.register_hook(functools.partial(_on_whole_gradient, hook))
     for hook in (old._post_accumulate_grad_hooks or {}).values():
         new.register_post_accumulate_grad_hook(hook)
-    optimizers.note_successor(old, new)
+    optimizers.note_replacement(old, new)
     return new
 
 

@@ -1,4 +1,4 @@
-"""A graph file in the making."""
+"""Builds a graph in dtplan's JSON format."""
 
 import copy
 import json
@@ -16,7 +16,8 @@ Json = dict[str, Any]
 FORMAT = "dtplan.graph/1"
 
 _IGNORED = (torch.device, torch.layout, torch.memory_format, torch.Generator, type(None))
-MOST_LITERAL_ELEMENTS = 4096
+#: A literal costs an op for each element, so a larger one becomes an input.
+MAX_LITERAL_ELEMENTS = 4096
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -123,8 +124,8 @@ class Graph:
         )
         return self._append("aten.view.default", {"self": flat}, {"size": list(tensor.shape)}, [tensor])[0]
 
-    def as_first_made(self, name: str) -> str:
-        """The name of a copy that is taken as soon as the tensor is made, which later writes leave alone."""
+    def snapshot(self, name: str) -> str:
+        """Inserts a clone right after the tensor's producer, safe from later writes, and returns its name."""
         at = next(at for at, op in enumerate(self.ops) if any(made["name"] == name for made in op["outputs"]))
         entry = self._entry(f"{name}.kept", None)
         self.ops.insert(at + 1, {"op": "aten.clone.default", "inputs": {"self": name}, "outputs": [entry]})

@@ -22,7 +22,7 @@ _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 @functools.cache
 def _names_by_line(code: types.CodeType) -> dict[int, frozenset[str]]:
-    """Of globals and attributes, and strings that getattr could be given."""
+    """The globals and attributes that each line names, and its strings, which getattr could be given."""
     names = collections.defaultdict(set)
     starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
     for instruction in dis.get_instructions(code):
@@ -38,7 +38,8 @@ def _names_by_line(code: types.CodeType) -> dict[int, frozenset[str]]:
 @functools.cache
 def _identity_tests(code: types.CodeType) -> dict[int, set[str]]:
     """For each line that applies `is` to anything but a constant, the variables that it loads."""
-    loads, tests = collections.defaultdict(set), set()
+    loads: dict[int, set[str]] = collections.defaultdict(set)
+    tests = set()
     starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
     for previous, this in itertools.pairwise(dis.get_instructions(code)):
         line = starts.get(this.offset) or line

@@ -1,4 +1,4 @@
-"""What takes a fake tensor's place in the user's objects, once a call has been captured."""
+"""Placeholders for the fake tensors that a captured call leaves in the user's objects."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -32,7 +32,7 @@ class Kept(torch.Tensor):
 
 
 def keep(fake: torch.Tensor, value: torch.Tensor | str) -> None:
-    """Turns that very object into a Kept, wherever it is held."""
+    """Changes the object's class in place, so that every reference to it sees a Kept."""
     fake.__class__ = Kept
     vars(fake)["value"] = value
 

@@ -1,5 +1,6 @@
 """Records the operators that eager PyTorch runs, backward ones included, without running them."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -10,6 +11,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,14 +19,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dtplan import binary
 from dtplan.errors import InputError
 from dtplan.export import special_cases
-from dtplan.export.grad_mode import GradModeWatcher
-from dtplan.export.graph import MOST_LITERAL_ELEMENTS, Graph
+from dtplan.export.graph import MAX_LITERAL_ELEMENTS, Graph
 from dtplan.export.placeholders import Kept
 
 aten = torch.ops.aten
 
 _DETACHES = (aten.detach.default, aten.detach_.default)
-_MOST_KNOWN_INTEGERS = 1 << 24
+#: Constant folding stops at 4,096 x 4,096 integers: a mask of that length is 16 MB, and 128 MB as int64.
+_MAX_KNOWN_INTEGERS = 1 << 24
 
 
 @functools.cache
@@ -52,14 +54,72 @@ def _storage(tensor: torch.Tensor) -> StorageWeakRef:
 
 
 def _window(tensor: torch.Tensor) -> tuple[object, ...]:
-    """What a tensor looks at. `tensor.data = other` changes that, with no operator to show for it."""
+    """A tensor's storage and view of it. `tensor.data = other` changes these without dispatching an op."""
     return _storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+class GradModeWatcher(TorchFunctionMode):
+    """Runs each of PyTorch's functions without gradients, as inference does, and notes the mode round it.
+
+    Under one `no_grad` for the whole call, the model's own blocks would not show, and `--train` would
+    differentiate through them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_enabled: bool | None = None  # None outside a function, where the real mode holds.
+
+    def autograd(self) -> str:
+        """The running op's "autograd" in a graph file; empty if it is tracked."""
+        if torch.is_grad_enabled() if self._is_enabled is None else self._is_enabled:
+            return ""
+        # Only these two turn forward-mode gradients off as well.
+        is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        return "custom" if is_in_function else "no_grad"
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch._C._set_grad_enabled:
+            return func(*args, **(kwargs or {}))
+        self._is_enabled = torch.is_grad_enabled()
+        try:
+            with torch.no_grad():
+                return func(*args, **(kwargs or {}))
+        finally:
+            self._is_enabled = None
+
+
+class ModulePaths:
+    """Which module is running. A backward op belongs to the module whose op it differentiates."""
+
+    def __init__(self) -> None:
+        self._stack = [""]
+        self._by_autograd_node: dict[int, str] = {}
+
+    def current(self) -> str:
+        if (node := torch._C._current_autograd_node()) is not None:
+            return self._by_autograd_node.get(node._sequence_nr(), "")
+        self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, self._stack[-1])
+        return self._stack[-1]
+
+    def follow(self, model: torch.nn.Module, cleanup: contextlib.ExitStack) -> None:
+        def leave(*_: object) -> None:
+            self._stack.pop()
+
+        for path, module in model.named_modules():
+            cleanup.callback(
+                module.register_forward_pre_hook(lambda *_, to=path: self._stack.append(to)).remove
+            )
+            cleanup.callback(module.register_forward_hook(leave, always_call=True).remove)
+
+
 class Recorder(TorchDispatchMode):
-    """Tensors are fake. But positions, masks and numbers that depend on no input are computed, so that code
-    which looks at them takes its eager path: transformers then asks for causal attention, where under
-    torch.export it spells a mask out.
+    """Appends each dispatched op to a graph, and runs it on fake tensors.
+
+    Positions, masks and scalars that depend on no input are constant-folded ("known"), so that code which
+    branches on them takes its eager path: transformers then asks for causal attention, where under
+    torch.export it builds a mask.
 
     With `grad_mode`, it also records where gradients stop, so that a backward pass can be derived later.
     """
@@ -102,7 +162,7 @@ class Recorder(TorchDispatchMode):
         return name if named == window else self._names_by_window.get(window, "")
 
     def living(self) -> list[torch.Tensor]:
-        """The tensors with no values that something still holds."""
+        """The fake tensors that are still referenced."""
         return [
             tensor for tensor in list(self._names) if type(tensor) is not Kept and not self._is_known(tensor)
         ]
@@ -111,7 +171,7 @@ class Recorder(TorchDispatchMode):
         return _storage(tensor) in self._written
 
     def own(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor that stands for it in the recording."""
+        """Its fake in this recording. A tensor from outside becomes a new input."""
         is_foreign = type(tensor) is not FakeTensor and type(tensor) is not torch.Tensor
         return self._lift(tensor) if is_foreign or not self.name_of(tensor) else tensor
 
@@ -149,7 +209,7 @@ class Recorder(TorchDispatchMode):
         with self._fake_mode:
             results = special_cases.fake_kernel(op)(*fake_args, **fake_kwargs)
         is_small = all(
-            result.numel() <= (1 if result.is_floating_point() else _MOST_KNOWN_INTEGERS)
+            result.numel() <= (1 if result.is_floating_point() else _MAX_KNOWN_INTEGERS)
             and not result.is_meta
             for result in _tensors(results)
         )
@@ -169,7 +229,7 @@ class Recorder(TorchDispatchMode):
             sys.settrace(observer)
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op is aten.lift_fresh.default and args[0].numel() <= MOST_LITERAL_ELEMENTS and not args[0].is_meta:
+        if op is aten.lift_fresh.default and args[0].numel() <= MAX_LITERAL_ELEMENTS and not args[0].is_meta:
             literal = args[0].clone()  # It may share its memory with an array.
             self.name(literal, self.graph.add_literal(literal))
             self._known.add(_storage(literal))
@@ -224,7 +284,7 @@ class Recorder(TorchDispatchMode):
 
         def replay(first_name: str, result: torch.Tensor) -> str:
             drawn = self.fake(result.shape, result.dtype)
-            before[id(drawn)] = self.graph.as_first_made(first_name)
+            before[id(drawn)] = self.graph.snapshot(first_name)
             if written:
                 return add(aten.copy_.default, {"self": written[0], "src": drawn}, [result])[0]
             return add(aten.clone.default, {"self": drawn}, [result])[0]
@@ -266,7 +326,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _refuse_hidden_write(op: Any, written: list[torch.Tensor], results: Any) -> None:
-    """Of an operator with no rule, a graph shows only the writes that its name does."""
+    """For an operator with no rule, a graph can hold only an in-place or out= write that it returns."""
     first = op._schema.arguments[0].alias_info
     is_in_place = op._schema.name.endswith("_") and first is not None and first.is_write
     has_targets = any(entry.is_out for entry in op._schema.arguments)

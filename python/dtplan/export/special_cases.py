@@ -1,4 +1,4 @@
-"""Where fake tensors would give a graph that cannot be sharded, or none at all."""
+"""Overrides for ops that fake tensors cannot trace, or would trace into a graph that cannot be sharded."""
 
 import contextlib
 import math
@@ -74,7 +74,7 @@ def _fused_attention(
     return efficient(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[0]
 
 
-def _grouped_product(
+def _grouped_matmul(
     left: torch.Tensor, right: torch.Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> torch.Tensor:
     groups = [] if left.dim() != right.dim() else [len(left) if offs is None else len(offs)]
@@ -82,8 +82,8 @@ def _grouped_product(
 
 
 def fake_kernel(op: Any) -> Any:
-    """PyTorch's own for grouped products takes only bfloat16, though its real ones take more."""
-    return _grouped_product if op is aten._grouped_mm.default else op
+    """PyTorch's fake kernel for grouped matmuls takes only bfloat16, though its real ones take more."""
+    return _grouped_matmul if op is aten._grouped_mm.default else op
 
 
 def _renormalised(table: torch.Tensor, indices: torch.Tensor, most: float, order: float) -> torch.Tensor:
@@ -95,7 +95,7 @@ def _renormalised(table: torch.Tensor, indices: torch.Tensor, most: float, order
 
 
 def _dropout(x: torch.Tensor, rate: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """A GPU's is one op. Apart, a checkpoint can use the mask again."""
+    """Splits CUDA's fused dropout, so that an activation checkpoint can reuse the mask alone."""
     mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate if train is not False else 1.0)
     return x * mask * (1 / (1 - rate) if train is not False and rate < 1 else 1.0), mask
 

@@ -26,12 +26,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dtplan import names
 from dtplan.errors import InputError
-from dtplan.export.grad_mode import GradModeWatcher
 from dtplan.export.graph import Graph, reads_of
-from dtplan.export.module_paths import ModulePaths
 from dtplan.export.observer import Observer
 from dtplan.export.placeholders import Kept, Missing, keep
-from dtplan.export.recorder import Recorder
+from dtplan.export.recorder import GradModeWatcher, ModulePaths, Recorder
 from dtplan.export.special_cases import avoid_library_ops
 
 Table = dict[str, Any]
@@ -102,13 +100,14 @@ def _has_gradient(tensor: torch.Tensor) -> bool:
 
 
 def _holds_a_fake(value: object, depth: int = 6) -> bool:
+    """A cache holds layers, which hold tensors. `depth` allows for more nesting, and cuts cycles."""
     if isinstance(value, torch.Tensor | type | torch.nn.Module) or depth == 0:
         return isinstance(value, FakeTensor)
     parts = [leaf for _, leaf in names.leaves_of(getattr(value, "__dict__", {}), "") if leaf is not value]
     return any(_holds_a_fake(part, depth - 1) for part in parts)
 
 
-def nodes_before(starts: list[Any], stops_at: type | tuple[()] = ()) -> set[Any]:
+def reachable_nodes(starts: list[Any], stops_at: type | tuple[()] = ()) -> set[Any]:
     """Autograd's nodes that a backward pass from `starts` would reach, themselves included."""
     nodes, pending = set(), list(starts)
     while pending:
@@ -120,7 +119,7 @@ def nodes_before(starts: list[Any], stops_at: type | tuple[()] = ()) -> set[Any]
 
 @contextlib.contextmanager
 def _capturing(device: torch.device) -> Iterator[None]:
-    """Keeps the user's modes and random numbers out of it, and names the line that cannot be captured."""
+    """Isolates a trace from the caller's dispatch modes and generator. Names a data-dependent line."""
     has_gradients, collects, random_state = torch.is_grad_enabled(), gc.isenabled(), torch.get_rng_state()
     gc.disable()  # What is left alive must not depend on when the collector ran.
     try:
@@ -185,7 +184,7 @@ class Trace:
             cleanup.callback(self._give_back_real_tensors)
             self._paths.follow(model, cleanup)
             self._run_forward(forward, arguments)
-            self._check_python_saw_the_truth(is_inference)
+            self._refuse_wrong_answers(is_inference)
             self._look_at_autograd()
             self.wanted = frozenset(request.backward_from(self.differentiable, self.loss))
             self._derive(self.wanted)
@@ -200,8 +199,9 @@ class Trace:
         return reals
 
     def graph(self, wanted: frozenset[str], from_one: bool = False) -> Graph:
-        """With the gradients that flow from the `wanted` results, given theirs as inputs. If `from_one`, the
-        only such result is a scalar, and its gradient is 1.
+        """The joint forward and backward graph, with the `wanted` results' cotangents as inputs.
+
+        If `from_one`, the only such result is a scalar, and its cotangent is the constant 1.
         """
         if wanted not in self._derived:
             if not self._roots.keys() >= wanted:
@@ -297,8 +297,8 @@ class Trace:
                     "and a graph holds the two apart; pass a clone, or a flag in place of the test"
                 )
 
-    def _check_python_saw_the_truth(self, is_inference: bool) -> None:
-        """Refuses the two questions that a capture answers otherwise than the plain call."""
+    def _refuse_wrong_answers(self, is_inference: bool) -> None:
+        """Two tests in Python may come out otherwise on fake tensors: identity, and inference mode."""
         if self._wrong_identity_test:
             raise InputError(self._wrong_identity_test)
         is_inference = is_inference or any(one.real.is_inference() for one in self._inputs.values())
@@ -342,7 +342,7 @@ class Trace:
         for fake in with_gradients:
             fake.grad = None
         for name, container, items in copies:
-            if not names.holds_just(container, items):
+            if not names.is_unchanged(container, items):
                 raise InputError(
                     f"the model changes its argument '{name}', a container of tensors; "
                     "return the new values instead"
@@ -384,7 +384,7 @@ class Trace:
                 for name, one in self._inputs.items()
                 if one.fake.requires_grad
             }
-        for node in nodes_before([root.edge.node for root in self._roots.values()]):
+        for node in reachable_nodes([root.edge.node for root in self._roots.values()]):
             self.has_python_backward |= isinstance(node, torch.autograd.function.BackwardCFunction)
             leaf = getattr(node, "variable", None) if node.name().endswith("AccumulateGrad") else None
             if leaf is not None and not self._recorder.name_of(leaf):
@@ -450,6 +450,7 @@ class Trace:
             self._outputs[f"{name}.updated"] = {"name": f"{name}.updated", "tensor": tensor, "updates": name}
 
     def _add_kept(self) -> None:
+        """Escape analysis: a fake that is still alive was stored by the model, and becomes an output."""
         torch.clear_autocast_cache()
         gc.collect(0)
         living = self._recorder.living()

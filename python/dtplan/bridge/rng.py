@@ -18,20 +18,24 @@ _STRIDE = _signed(0x9E3779B97F4A7C15)
 _ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)))
 
 
-def _scramble_(bits: torch.Tensor) -> torch.Tensor:
+def _mix_(bits: torch.Tensor) -> torch.Tensor:
     for shift, multiplier in _ROUNDS:
         bits.bitwise_xor_(bits >> shift).mul_(multiplier)
     return bits
 
 
-def _scrambled(bits: int) -> int:
+def _mixed(bits: int) -> int:
     for shift, multiplier in _ROUNDS:
         bits = _signed((bits ^ bits >> shift) * multiplier)
     return bits
 
 
-class Draws:
-    """Hashes the seed of one micro-batch, a stream and the index."""
+class CounterRng:
+    """A counter-based generator: value = mix(mix(mix(stream) + seed) + index), with SplitMix64's mix.
+
+    The seed is the micro-batch's. The stream is the op's position in the graph, or a key that it is given,
+    as attention's backward op is. So any shard or tile can be drawn alone, and drawn again.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -53,12 +57,12 @@ class Draws:
         ) -> torch.Tensor:
             seed = _signed(self.seed * _STRIDE)
             if stream is None:
-                start = _scrambled(_signed(_scrambled(_signed((self.node << 16 | draw) * _STRIDE)) + seed))
+                start = _mixed(_signed(_mixed(_signed((self.node << 16 | draw) * _STRIDE)) + seed))
                 bits = torch.full((), start, device=device)
             else:
-                bits = _scramble_(_scramble_(stream * _STRIDE) + seed)
+                bits = _mix_(_mix_(stream * _STRIDE) + seed)
             for dim, along in enumerate(offsets):
                 bits = bits.unsqueeze(-1) + (along.narrow(0, *window[1:]) if dim == window[0] else along)
-            return _scramble_(bits).bitwise_right_shift_(12).double().add_(2**51 + 0.5).mul_(2**-52)
+            return _mix_(bits).bitwise_right_shift_(12).double().add_(2**51 + 0.5).mul_(2**-52)
 
         return values

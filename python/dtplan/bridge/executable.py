@@ -16,7 +16,7 @@ from dtplan.errors import InputError
 Tensors = Mapping[str, torch.Tensor]
 
 
-class Step:
+class Executable:
     def __init__(self, document: Json, inputs: Sequence[str], late: Collection[str], ranks: Ranks) -> None:
         """`inputs` are the names of the graph's. The `late` ones are given only to the backward pass."""
         self._index = {name: at for at, name in enumerate(inputs)}
@@ -39,7 +39,7 @@ class Step:
             if name not in late and (self._program.is_read(at) or name in changed)
         }
         self.has_float16 = any(layout.dtype == torch.float16 for layout in self._program.layouts)
-        self.draws = self._program.draws.is_used
+        self.uses_rng = self._program.rng.is_used
 
     def is_batch(self, name: str) -> bool:
         return name in self._index and bool(self._is_batch[self._index[name]])
@@ -55,7 +55,7 @@ class Step:
         return Cut(0, layout.shape[0], 1) if self.is_batch(name) and layout.shape else None
 
     def shards(self, tensors: Tensors, batch: WholeBatch) -> dict[str, torch.Tensor]:
-        """A written one is a copy, since the backward pass may read its old values."""
+        """The inputs' shards. One that the plan updates is copied, as the backward pass may read it."""
         shards = {}
         for name, layout in self.layouts.items():
             if tensors[name].is_meta:
