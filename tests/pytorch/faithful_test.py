@@ -510,6 +510,8 @@ class TrainingLoop(TestCase):
                 {"x": own_rows(one["x"]), "rows": 2} for one in DataLoader(samples, 8, collate_fn=collate)
             ]
             assert_close(list(batches), wanted)
+            with self.assertRaisesRegex(dtplan.InputError, "DataLoader that makes batches"):
+                dtplan.pad_across_ranks(DataLoader(own, None), device_mesh())
 
         on_ranks(work)
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from bridge_costs import most_allocated
 from gloo_ranks import on_ranks
-from support import TestCase, applied, device_mesh, gradients
+from support import TestCase, applied, device_mesh, gradients, own_rows
 from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -196,14 +196,14 @@ class Classifier(nn.Module):
 class DroppedAttention(nn.Module):
     """Its loss is linear in `value`, so gradient times weight is the loss only if both passes drop alike."""
 
-    def __init__(self, around=lambda block, x: block(x), width=8):
+    def __init__(self, around=lambda block, x: block(x), width=8, rate=0.5):
         super().__init__()
-        self.query, self.around = nn.Linear(width, 4 * width), around
+        self.query, self.around, self.rate = nn.Linear(width, 4 * width), around, rate
         self.key, self.value = (nn.Linear(width, 2 * width, bias=False) for _ in range(2))
 
     def attend(self, x):
         heads = (one(x).unflatten(2, (-1, x.shape[2])).transpose(1, 2) for one in self.children())
-        return functional.scaled_dot_product_attention(*heads, None, 0.5, True, enable_gqa=True)
+        return functional.scaled_dot_product_attention(*heads, None, self.rate, True, enable_gqa=True)
 
     def forward(self, x):
         return self.around(self.attend, x.exp() * self.query.bias[0].exp()).mean()
@@ -279,6 +279,11 @@ class AttentionWithDropout(TestCase):
                 losses.append(seeded_loss(models[0]))
             slope = (found["key.weight"] * direction).sum()
             torch.testing.assert_close((losses[0] - losses[1]) / 2e-3, slope, rtol=0.01, atol=1e-3)
+
+            plain = DroppedAttention(rate=1e-12)
+            sharded = dtplan.parallelize(copy.deepcopy(plain), device_mesh())
+            torch.testing.assert_close(step(sharded, own_rows(x)), step(plain, x))
+            torch.testing.assert_close(gradients(sharded), gradients(plain), rtol=1e-4, atol=1e-5)
 
         on_ranks(work)
 

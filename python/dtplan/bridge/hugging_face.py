@@ -174,24 +174,27 @@ def _as_one_process(trainer: Any) -> Iterator[None]:
 
 
 def _train(original: Method, trainer: Any, *args: Any, **options: Any) -> Any:
-    """These three methods are wrapped on the instance, since subclasses replace them whole."""
+    """Wraps three methods on the instance, since a subclass may override them without calling Trainer's."""
     get_loader, get_batches = trainer.get_train_dataloader, trainer.get_batch_samples
-    step, whole = trainer.training_step, None
+    step, counted, whole = trainer.training_step, None, None
 
     def without_filler(inputs: Any) -> Any:
-        nonlocal whole
+        """Trainer sums the ranks' counts of labels and tokens, so only the first shows it the last batch."""
+        nonlocal counted, whole
         if (whole := _whole_last_batch(trainer, inputs)) is None:
             return inputs
-        rows = None if trainer.accelerator.is_main_process else 0  # Trainer sums the ranks' counts of labels.
-        return names.changed(whole, "", lambda _, one: one[:rows] if getattr(one, "ndim", 0) else one)
+        rows = None if trainer.accelerator.is_main_process else 0
+        counted = names.changed(whole, "", lambda _, one: one[:rows] if getattr(one, "ndim", 0) else one)
+        return counted
 
     def get_batch_samples(epoch: Iterator[Any], *args: Any, **options: Any) -> Any:
-        batches, labels = get_batches(map(without_filler, epoch), *args, **options)
-        return [*batches[:-1], whole] if batches and whole is not None else batches, labels
+        return get_batches(map(without_filler, epoch), *args, **options)
 
     def training_step(model: torch.nn.Module, inputs: Any, *args: Any, **options: Any) -> Any:
-        with _as_one_process(trainer) if inputs is whole else contextlib.nullcontext():
+        if inputs is not counted:
             return step(model, inputs, *args, **options)
+        with _as_one_process(trainer):
+            return step(model, whole, *args, **options)
 
     with (
         _replaced(trainer, "get_train_dataloader", lambda: _padded_across_ranks(trainer, get_loader())),

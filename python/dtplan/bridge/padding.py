@@ -14,6 +14,7 @@ import torch.distributed as dist
 from dtplan import names
 from dtplan.bridge import agreement
 from dtplan.bridge.ranks import Ranks
+from dtplan.errors import InputError
 
 
 class _Samples:
@@ -74,6 +75,8 @@ class Collator:
 
 
 def padded_batches(loader: Any, ranks: Ranks) -> Iterator[Any]:
+    if not issubclass(type(loader), torch.utils.data.DataLoader) or loader.batch_sampler is None:
+        raise InputError("dtplan.pad_across_ranks takes a torch.utils.data.DataLoader that makes batches")
     twin = copy.copy(loader)
     twin.collate_fn, twin._iterator = Collator(loader.collate_fn, ranks), None
     return (twin.collate_fn.finish(*pair) for pair in twin)
