@@ -5,7 +5,7 @@ set_target_properties(dtplan PROPERTIES INSTALL_RPATH $ORIGIN/${private_librarie
 install(TARGETS dtplan RUNTIME_DEPENDENCY_SET linked)
 install(DIRECTORY schemas examples DESTINATION ${CMAKE_INSTALL_DATADIR}/dtplan)
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
-install(FILES LICENSE README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES LICENSE README.md CHANGELOG.md CONTRIBUTING.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 
 # A wheel or an archive goes to other machines, so it carries the shared libraries that not every Linux has.
 install(RUNTIME_DEPENDENCY_SET linked

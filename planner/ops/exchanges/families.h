@@ -4,7 +4,8 @@
 #include "planner/ops/tracing/elementwise.h"
 #include "planner/ops/tracing/reducing.h"
 
-/// dtplan's own operators, which exist to move data between ranks. See docs/symmetric-memory.md.
+/// dtplan's own operators, which exist to move data between ranks. See docs/experts.md and
+/// docs/symmetric-memory.md.
 namespace dtplan {
 
 void define_exchanges(Registry& registry);
