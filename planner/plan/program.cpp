@@ -6,7 +6,6 @@
 #include "planner/base/overloaded.h"
 #include "planner/base/text.h"
 #include "planner/cost/cost_model.h"
-#include "planner/plan/program_totals.h"
 
 namespace dtplan {
 namespace {

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "planner/cost/cost_model.h"
 #include "planner/plan/plan.h"
 
 namespace dtplan {
@@ -61,5 +62,9 @@ void record_program(const Program& program, Nanoseconds lower_bound, Plan& plan)
 
 /// "step 12 (all_gather of 'w')", for messages.
 std::string describe_command(const Program& program, int index);
+
+/// Works out all that depends on the order of the commands: what is repeated, when values are freed, the
+/// buckets, and the summary but for its count of fallback ops. It may be called again after a reordering.
+void add_up(const CostModel& costs, Program& program);
 
 }  // namespace dtplan

@@ -1,5 +1,3 @@
-#include "planner/plan/program_totals.h"
-
 #include <algorithm>
 #include <cmath>
 #include <span>
@@ -7,6 +5,7 @@
 #include "planner/plan/bucket.h"
 #include "planner/plan/device_memory.h"
 #include "planner/plan/memory_profile.h"
+#include "planner/plan/program.h"
 #include "planner/plan/timeline.h"
 #include "planner/step/training_step.h"
 

@@ -13,4 +13,7 @@ Program verify(const Plan& plan);
 /// another objective proves nothing, and becomes 0. A plan that has outgrown its memory limit gets a warning.
 Program reprice(Plan& plan);
 
+/// Throws a Rejection that names the first op which needs a collective that the graph did not ask for.
+void check_only_explicit_moves(const Program& program);
+
 }  // namespace dtplan

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "planner/cost/route_table.h"
+#include "planner/cost/move_graph.h"
 #include "planner/problem/placement_options.h"
 #include "planner/step/training_step.h"
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "planner/plan/plan.h"
 #include "planner/problem/formulation.h"
 #include "planner/solver/solve.h"
 
@@ -27,5 +28,8 @@ Shortlists only(const solver::Choice& choice);
 /// One that fits beats one that does not. Of two that fit the cheaper wins, and of two that don't the
 /// smaller.
 bool is_better(const solver::Solution& a, const solver::Solution& b);
+
+/// The plan of `setting` that makes the very moves that `choice` was charged for. It has no prices yet.
+Plan read_back(const Formulation& formulation, const solver::Choice& choice, const ShardedStep& setting);
 
 }  // namespace dtplan

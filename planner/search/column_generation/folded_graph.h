@@ -1,6 +1,8 @@
 #pragma once
 
-#include "planner/search/column_generation/priced_graph.h"
+#include <vector>
+
+#include "planner/search/column_generation/relaxed_graph.h"
 
 namespace dtplan::lazy {
 
@@ -43,5 +45,13 @@ struct FoldedGraph {
   std::vector<int> node_of;  ///< By node of the priced graph.
   std::vector<int> edge_of;  ///< By link.
 };
+
+/// A node with this many is taken to serve every layer.
+constexpr int kLinksOfAHub = 32;
+
+/// For each node, the first node of its class. A class is the nodes that stand at one place in a repeated
+/// block: they have equal costs, and links of equal kinds in the same order. A node within `margin` links
+/// of an irregularity, such as the end of a stack of layers, is alone.
+std::vector<int> like_nodes(const PricedGraph& graph, int margin);
 
 }  // namespace dtplan::lazy

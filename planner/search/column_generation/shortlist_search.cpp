@@ -2,17 +2,125 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
+#include <limits>
 #include <memory>
+#include <numeric>
+#include <queue>
 #include <set>
+#include <tuple>
 #include <utility>
 
+#include "planner/base/arithmetic.h"
 #include "planner/base/log.h"
-#include "planner/search/column_generation/decoding.h"
-#include "planner/search/column_generation/like_nodes.h"
-#include "planner/search/column_generation/price_edits.h"
+#include "planner/search/column_generation/dual_bound.h"
+#include "planner/search/column_generation/folded_graph.h"
+#include "planner/solver/core/multipliers.h"
 
 namespace dtplan::lazy {
 namespace {
+
+using solver::Multipliers;
+
+/// Moves one price onto another time step: the least price over the shortest way.
+void merge_one_time_step(Multipliers& multipliers) {
+  std::tuple<double, int, int> best = {std::numeric_limits<double>::infinity(), 0, 0};
+  for (int from = 0; from < count(multipliers.time_steps); ++from) {
+    for (int to = 0; to < count(multipliers.time_steps); ++to) {
+      const double shift =
+          multipliers.per_byte[from] * std::abs(multipliers.time_steps[from] - multipliers.time_steps[to]);
+      if (from != to) best = std::min(best, {shift, from, to});
+    }
+  }
+  const auto [shift, from, to] = best;
+  multipliers.per_byte[to] += multipliers.per_byte[from];
+  multipliers.per_byte.erase(multipliers.per_byte.begin() + from);
+  multipliers.time_steps.erase(multipliers.time_steps.begin() + from);
+}
+
+Multipliers scaled(Multipliers multipliers, double factor) {
+  for (double& price : multipliers.per_byte) price *= factor;
+  return multipliers;
+}
+
+/// The same total on at most `max_time_steps` time steps, none of which has a negligible share.
+Multipliers merged(Multipliers multipliers, int max_time_steps) {
+  constexpr double kNegligibleShare = 2e-3;
+  const double least = kNegligibleShare * multipliers.total();
+  while (count(multipliers.time_steps) > max_time_steps ||
+         (multipliers.time_steps.size() > 1 && std::ranges::min(multipliers.per_byte) < least))
+    merge_one_time_step(multipliers);
+  return multipliers;
+}
+
+/// Adds the `wanted` states of least score that `states` lacks.
+void add_least(const std::vector<double>& scores, int wanted, std::vector<int>& states) {
+  std::vector<int> ranked(scores.size());
+  std::iota(ranked.begin(), ranked.end(), 0);
+  const auto last = ranked.begin() + std::min(wanted, count(ranked));
+  std::ranges::partial_sort(ranked, last, {}, [&](int state) { return std::pair(scores[state], state); });
+  std::copy_if(ranked.begin(), last, std::back_inserter(states),
+               [&](int state) { return std::ranges::count(states, state) == 0; });
+}
+
+/// Each node comes once it is the one most heavily tied to those before it, so that a tie among its states is
+/// settled by the largest tensors.
+std::vector<int> decision_order(const PricedGraph& priced, const FoldedGraph& folded) {
+  const auto weight = [&](int edge) {
+    return folded.edges[edge].copies * priced.bytes(folded.edges[edge].kind);
+  };
+  std::vector<std::vector<std::pair<double, int>>> ties(folded.nodes.size());
+  std::vector<std::pair<double, int>> starts;
+  for (int edge = 0; edge < count(folded.edges); ++edge) {
+    for (int side = 0; side < 2; ++side)
+      ties[folded.node_at(edge, side)].emplace_back(weight(edge), -folded.node_at(edge, 1 - side));
+  }
+  for (int node = 0; node < count(ties); ++node)
+    starts.emplace_back(ties[node].empty() ? 0 : std::ranges::max(ties[node]).first, -node);
+  std::ranges::sort(starts, std::greater());
+
+  std::vector<int> order;
+  std::vector<bool> is_placed(ties.size());
+  std::priority_queue<std::pair<double, int>> frontier;
+  for (const auto& start : starts) {
+    for (frontier.push(start); !frontier.empty();) {
+      const int node = -frontier.top().second;
+      frontier.pop();
+      if (is_placed[node]) continue;
+      is_placed[node] = true;
+      order.push_back(node);
+      for (const auto& tie : ties[node]) frontier.push(tie);
+    }
+  }
+  return order;
+}
+
+/// For each folded node, a few states that look best, the best first. The first states make a plan whose
+/// parts suit each other, though many states tie. Out of time, they are only each good by themselves.
+std::vector<std::vector<int>> promising_states(const DualBound& dual, const solver::Effort& effort) {
+  constexpr int kByRegret = 6;
+  const FoldedGraph& folded = dual.folded();
+  std::vector<std::vector<int>> states(folded.nodes.size());
+  std::vector<double> offers;
+  std::vector<double> given;
+  for (const int node : decision_order(dual.priced(), folded)) {
+    std::vector<double> scores = dual.priced().costs(folded.nodes[node].example);
+    for (const int index : folded.nodes[node].ports) {
+      const FoldedGraph::Port& port = folded.ports[index];
+      const int other = folded.node_at(port.edge, 1 - port.side);
+      given = dual.received(index);
+      if (!states[other].empty() && !effort.is_out_of_time()) {
+        offers.assign(dual.regrets(other).size(), -std::numeric_limits<double>::infinity());
+        offers[states[other][0]] = 0;
+        dual.priced().send(folded.edges[port.edge].kind, port.side, offers, given);
+      }
+      for (size_t state = 0; state < scores.size(); ++state) scores[state] += port.repeats * given[state];
+    }
+    add_least(scores, 1, states[node]);
+    add_least(dual.regrets(node), kByRegret, states[node]);
+  }
+  return states;
+}
 
 using solver::Multipliers;
 using solver::Solution;

@@ -3,7 +3,9 @@
 #include <array>
 #include <vector>
 
-#include "planner/solver/branch_and_bound/pruning.h"
+#include "planner/solver/branch_and_bound/substitution.h"
+#include "planner/solver/core/effort.h"
+#include "planner/solver/core/incidence.h"
 #include "planner/solver/core/random.h"
 
 namespace dtplan::solver {

@@ -6,6 +6,9 @@
 
 namespace dtplan::solver {
 
+/// For each node, some of its states, ascending.
+using StateLists = std::vector<std::vector<int>>;
+
 /// Gives each node of a problem as a function of one node of a smaller problem, or as a constant. Dropping
 /// states, fixing nodes and merging nodes are all substitutions.
 class Substitution {

@@ -4,6 +4,9 @@
 #include <vector>
 
 #include "planner/solver/branch_and_bound/bounding.h"
+#include "planner/solver/branch_and_bound/substitution.h"
+#include "planner/solver/core/effort.h"
+#include "planner/solver/core/incidence.h"
 
 namespace dtplan::solver {
 
@@ -27,5 +30,18 @@ class TreeSearch {
  private:
   std::vector<Branch> open_;  ///< A heap.
 };
+
+/// What a search of a part of the problem found.
+struct Finding {
+  std::optional<Choice> choice;  ///< It fits.
+  bool is_complete = false;      ///< The part holds nothing cheaper than the choice, or else than the cutoff.
+  double work = 0;
+  std::vector<Choice> near_misses{};  ///< Those of the whole part.
+};
+
+/// Searches the choices that use only `states` by branch and bound, until it has done about `budget` work.
+/// `multipliers` are where to start, by original time steps.
+Finding search_part(const Problem& problem, const StateLists& states, const Multipliers& multipliers,
+                    double budget, BoundingOptions options);
 
 }  // namespace dtplan::solver

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "planner/solver/core/pairwise_model.h"
+#include "planner/solver/core/problem.h"
 
 namespace dtplan::solver {
 

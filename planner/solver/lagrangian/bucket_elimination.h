@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "planner/solver/core/pairwise_model.h"
+#include "planner/solver/core/problem.h"
 
 namespace dtplan::solver {
 

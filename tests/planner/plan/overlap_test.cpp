@@ -1,6 +1,6 @@
 #include "planner/plan/overlap/overlap.h"
 
-#include "planner/problem/read_back.h"
+#include "planner/problem/solving.h"
 #include "planner/search/searches.h"
 #include "planner/search/step_planner.h"
 #include "tests/support/catch.h"

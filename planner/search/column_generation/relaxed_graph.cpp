@@ -1,4 +1,4 @@
-#include "planner/search/column_generation/priced_graph.h"
+#include "planner/search/column_generation/relaxed_graph.h"
 
 #include <algorithm>
 #include <limits>
