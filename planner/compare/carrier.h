@@ -6,7 +6,7 @@
 
 namespace dtplan {
 
-/// Says an old plan's placements again for another graph's sizes and another mesh. Axes pair by name, or by
+/// Translates an old plan's placements to another graph's sizes and another mesh. Axes pair by name, or by
 /// position if the meshes share no name.
 class Carrier {
  public:

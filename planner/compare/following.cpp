@@ -123,8 +123,7 @@ void undo_idle_changes(const Formulation& formulation, const solver::Choice& old
 
 /// For a plan with the collectives of `like`.
 double limit_of(const PlanOptions& options, const PlannedProgram& like) {
-  const std::optional<int64_t> limit = tensor_limit(options, like.program.summary.overhead(Overhead::nccl));
-  return limit ? static_cast<double>(*limit) : solver::kUnlimited;
+  return as_limit(tensor_limit(options, like.program.summary.overhead(Overhead::nccl)));
 }
 
 /// The best solution that makes the choices of `plan`.

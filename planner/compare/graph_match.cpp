@@ -172,6 +172,8 @@ class Matcher {
     return static_cast<double>(agreeing) / static_cast<double>(std::max(olds.size(), news.size()));
   }
 
+  /// The weights only rank the evidence: a parameter's path is decisive, paired neighbours come next, then
+  /// equal modules and hashes, and an op's name only breaks ties.
   double likelihood(const Vertex& a, const Vertex& b) const {
     const auto if_same = [](uint64_t one, uint64_t other, double weight) {
       return one == other && one != 0 ? weight : 0;
@@ -188,7 +190,8 @@ class Matcher {
       proposals_.emplace(likelihood(olds_[old_one], news_[new_one]), -new_one, -old_one);
   }
 
-  /// A tensor that every layer reads says nothing of which reader is which.
+  /// Whether there are too many pairs of edges to try. A tensor that every layer reads says nothing of which
+  /// reader is which.
   static bool is_crowd(const Edges& olds, const Edges& news) { return olds.size() * news.size() > 4096; }
 
   void propose_all(const Edges& olds, const Edges& news, bool same_slot) {

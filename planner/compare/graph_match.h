@@ -26,8 +26,10 @@ struct GraphMatch {
   bool is_same = false;
 };
 
-/// Pairs by structure and module path. Names only break ties, since an export renumbers every op that
-/// follows an inserted one. Partners always have the same operator.
+/// Seed-and-extend graph matching. Ops are hashed with all that leads to them and all that follows, as in a
+/// Merkle tree. Equal hashes and module paths seed the match, which then grows along edges, likeliest pair
+/// first. Names only break ties, since an export renumbers every op that follows an inserted one. Partners
+/// always have the same operator.
 GraphMatch match_graphs(const Model& before, const Model& after);
 /// The same, with no regard to pins.
 GraphMatch match_graphs(const Graph& before, const Graph& after);

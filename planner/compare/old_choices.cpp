@@ -1,7 +1,6 @@
 #include "planner/compare/old_choices.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "planner/compare/carrier.h"
 #include "planner/compare/graph_match.h"
@@ -23,12 +22,10 @@ class ChoiceFinder {
         output_steps_(old_.graph().outputs.size(), kNone),
         sources_(program_.values.size(), kNone) {
     for (int index = 0; index < count(old_.instructions); ++index) {
-      const auto* op = old_.instructions[index].as<Instruction::Op>();
-      const auto* output = old_.instructions[index].as<Instruction::Output>();
-      if (output != nullptr) output_steps_[output->index] = index;
-      if (op != nullptr) op_steps_[op->node] = index;
-      if (op != nullptr && !op->is_view) continue;
       const Program::Command& command = program_.commands[index];
+      if (const auto* output = command.as<Instruction::Output>()) output_steps_[output->index] = index;
+      if (const auto* op = command.as<Instruction::Op>()) op_steps_[op->node] = index;
+      if (command.computes()) continue;
       for (const int value : command.writes) sources_[value] = std::ranges::max(command.reads);
     }
   }
@@ -68,8 +65,7 @@ class ChoiceFinder {
   };
 
   std::vector<int> agreeing(const std::vector<Wish>& wishes) const {
-    std::vector<int> alike(wishes.empty() ? 0 : wishes[0].places->size());
-    std::iota(alike.begin(), alike.end(), 0);
+    std::vector<int> alike = solver::indices(wishes.empty() ? 0 : wishes[0].places->size());
     for (const Wish& wish : wishes) {
       const RouteTable& routes = space_.routes(wish.tensor);
       std::erase_if(alike, [&](int state) {
@@ -155,8 +151,7 @@ class ChoiceFinder {
     const TensorId partner = match_.tensors.to_old[root];
     while (value != kNone && program_.values[value].tensor != partner) value = sources_[value];
     if (value == kNone) return {};
-    std::vector<int> all(space_.routes(root).size());
-    std::iota(all.begin(), all.end(), 0);
+    const std::vector<int> all = solver::indices(space_.routes(root).size());
     return agreeing({{partner, &program_.values[value].placement, root, &all}});
   }
 

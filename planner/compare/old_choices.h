@@ -5,8 +5,8 @@
 
 namespace dtplan {
 
-/// For each node, the states that do what `old` did. Failing that it is those that do the like, and failing
-/// that all, as for an op that is new.
+/// For each node, the states with the placements that its partner had in `old`. Failing that, those that
+/// split the same dims; failing that, as for a new op, all.
 Shortlists old_choices(const Formulation& formulation, const PlannedProgram& old);
 
 }  // namespace dtplan

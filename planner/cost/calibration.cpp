@@ -40,6 +40,7 @@ Vector solve(Matrix system) {
 
 Matrix normal_equations(const Residuals& residuals, const std::vector<int>& free, const Vector& point,
                         const Vector& here) {
+  // The step of the forward differences: small beside entries of order 1, and large beside rounding error.
   constexpr double kNudge = 1e-5;
   Matrix slopes;
   for (const int index : free) {
@@ -59,6 +60,7 @@ Matrix normal_equations(const Residuals& residuals, const std::vector<int>& free
 /// Moves the `free` entries of `point` downhill on the sum of the residuals' squares, by Levenberg and
 /// Marquardt's method, and returns that sum. Meant for a few dozen entries, each of order 1.
 double minimise_squares(const Residuals& residuals, const std::vector<int>& free, Vector& point) {
+  // Guards: the fit ends when a round gains under `kMinGain` of the sum, or when no damping finds a way down.
   constexpr int kRounds = 40;
   constexpr double kMaxDamping = 1e6;
   constexpr double kMinGain = 1e-5;
@@ -96,6 +98,8 @@ struct Knob {
   bool is_main;
 };
 
+/// Stiffnesses: for the rates and latencies that differ most between clusters, for the protocols' tuning, and
+/// for what NCCL fixes.
 constexpr double kLoose = 0.03;
 constexpr double kMiddling = 0.1;
 constexpr double kStiff = 0.35;
@@ -123,7 +127,8 @@ std::vector<Knob> knobs_of(Cluster& cluster) {
   return knobs;
 }
 
-/// Its square grows as the error's size, not as its square, so that a stray row has little pull.
+/// The residual whose square is the pseudo-Huber loss of the log error: quadratic within the noise of a
+/// timing, and linear beyond it, so that a stray row has little pull.
 double softened(double predicted, double measured) {
   constexpr double kNoise = 0.03;
   const double error = std::log(std::max(predicted, 1e-3) / measured);
@@ -166,6 +171,7 @@ class Fit {
   }
 
  private:
+  /// A restart must gain 2%, or it would trade a figure far from its start for a fit that is no better.
   static constexpr double kWorthwhile = 0.98;
 
   Cluster cluster_at(const std::vector<double>& point) const {
@@ -239,11 +245,12 @@ std::vector<CollectiveModel::Estimate> predict(const MeasuredSweep& sweep, const
 }
 
 double predict(const MeasuredKernel& kernel, const Gpu& gpu) {
-  return kernel_ns(gpu, kernel.product ? product_ns(gpu, *kernel.product, kernel.width) : 0, kernel.bytes) /
+  return kernel_ns(gpu, kernel.product ? matmul_ns(gpu, *kernel.product, kernel.width) : 0, kernel.bytes) /
          1e3;
 }
 
 bool hides_network_rate(const Measurements& measurements, const Cluster& cluster) {
+  // A time this far from the prediction is beyond the model's usual error, so the network does show in it.
   constexpr double kClearlySlower = 1.15;
   bool crosses = false;
   for (const MeasuredSweep& sweep : measurements.sweeps) {

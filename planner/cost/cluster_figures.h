@@ -16,6 +16,7 @@ struct Figure {
   bool is_required = false;  ///< In a file that is not based on a preset.
 };
 
+/// Rates divide, so they may not be 0.
 constexpr double kMinRate = 1e-3;
 
 constexpr auto kGpuFigures = std::to_array<Figure<Gpu>>({

@@ -19,10 +19,15 @@ struct Spread {
 
 /// By level, for the worst-placed group along `axes`.
 std::vector<Spread> spread_of(const Mesh& mesh, AxisSet axes, const Cluster& cluster);
-/// By level, for ranks that are dealt evenly to neighbouring nodes.
+/// By level, for ranks that are scattered evenly over neighbouring nodes.
 std::vector<Spread> spread_of(int ranks, int nodes, const Cluster& cluster);
 
-/// The collectives of one group, each by the quickest of the algorithms and protocols that NCCL has for it.
+/// An alpha-beta (latency and bandwidth) model of one group's collectives. Each takes the quickest of the
+/// algorithms and protocols that NCCL has for it:
+///
+///     time = launch + latency + transfer + sqrt(ramp * transfer),  transfer = bytes * time per byte
+///
+/// A ring overlaps the middle two, so it has sqrt(latency^2 + transfer^2) in their place.
 class CollectiveModel {
  public:
   struct Estimate {

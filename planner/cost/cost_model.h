@@ -36,7 +36,8 @@ class CostModel {
 
   const Mesh& mesh() const { return mesh_; }
 
-  /// A roofline for the body as one fused kernel: the longer of its arithmetic and its memory traffic.
+  /// A roofline model of the body as one fused kernel, launch + max(flops / rate, bytes / bandwidth), plus
+  /// the collectives inside it.
   OpCost op_cost(const Body& body, const ShardedBody& sharded) const;
 
   /// The sizes are those of the largest shard before and after.

@@ -12,7 +12,7 @@ namespace {
 
 enum class Link : uint8_t { nvswitch, nvlink, pcie };
 
-/// A product that has a preset's chip. What is 0 or empty is as in the preset.
+/// A GPU model that has a preset's chip. What is 0 or empty is as in the preset.
 struct GpuModel {
   std::string_view words, optional_words;  ///< Of CUDA's name for it.
   std::string_view preset, name{};

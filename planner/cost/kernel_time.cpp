@@ -64,8 +64,8 @@ double causal_share(const Body& body, const std::vector<Shape>& local) {
   return 1 - static_cast<double>(local[value][dim]) / static_cast<double>(2 * rows);
 }
 
-/// `scores` is the product of the queries and the keys, and `flops` are those of all the contractions.
-double attention_ns(const Gpu& gpu, const Product& scores, double flops, double causal_share, int width) {
+/// `scores` is the matmul of the queries and the keys, and `flops` are those of all the contractions.
+double attention_ns(const Gpu& gpu, const Matmul& scores, double flops, double causal_share, int width) {
   // Starting and finishing a row, and the masked half of its diagonal block, cost as much as this many keys.
   constexpr double kIdleKeys = 200;
   if (flops == 0) return 0;
@@ -77,7 +77,7 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
   if (!body.contains<prim::Contract>() && !body.contains<prim::Linalg>() && !body.contains<prim::Custom>())
     return 0;
   const std::vector<int> widths = significant_widths(body);
-  std::optional<std::pair<Product, int>> scores;
+  std::optional<std::pair<Matmul, int>> scores;
   double attention_flops = 0;
   double time = 0;
   for (const Equation& equation : body.equations) {
@@ -87,12 +87,12 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
       time += other_flops(equation, local) / flops_per_ns(gpu, width);
       continue;
     }
-    const Product product = product_of(*contract, local[equation.operands[0]], local[equation.operands[1]]);
+    const Matmul matmul = matmul_of(*contract, local[equation.operands[0]], local[equation.operands[1]]);
     if (body.is_attention) {
-      if (!scores) scores = {product, width};
-      attention_flops += product.flops();
+      if (!scores) scores = {matmul, width};
+      attention_flops += matmul.flops();
     } else {
-      time += product_ns(gpu, product, width) * body.dense_share;
+      time += matmul_ns(gpu, matmul, width) * body.dense_share;
     }
   }
   if (!scores) return time;
@@ -123,23 +123,23 @@ double traffic(const Body& body, const std::vector<Shape>& local) {
 
 }  // namespace
 
-Product product_of(const prim::Contract& contract, const Shape& lhs, const Shape& rhs) {
+Matmul matmul_of(const prim::Contract& contract, const Shape& lhs, const Shape& rhs) {
   const auto has = [](const std::vector<int>& labels, int label) {
     return std::ranges::count(labels, label) > 0;
   };
-  Product product;
+  Matmul matmul;
   for (int dim = 0; dim < count(lhs); ++dim) {
     const int label = contract.lhs[dim];
-    double& shared = has(contract.result, label) ? product.batch : product.depth;
-    (has(contract.rhs, label) ? shared : product.rows) *= static_cast<double>(lhs[dim]);
+    double& shared = has(contract.result, label) ? matmul.batch : matmul.depth;
+    (has(contract.rhs, label) ? shared : matmul.rows) *= static_cast<double>(lhs[dim]);
   }
   for (int dim = 0; dim < count(rhs); ++dim) {
-    if (!has(contract.lhs, contract.rhs[dim])) product.columns *= static_cast<double>(rhs[dim]);
+    if (!has(contract.lhs, contract.rhs[dim])) matmul.columns *= static_cast<double>(rhs[dim]);
   }
-  return product;
+  return matmul;
 }
 
-double product_ns(const Gpu& gpu, const Product& product, int width) {
+double matmul_ns(const Gpu& gpu, const Matmul& matmul, int width) {
   struct Tile {
     double rows, columns;
     double rate;  ///< A smaller tile reads more for each multiplication.
@@ -148,17 +148,17 @@ double product_ns(const Gpu& gpu, const Product& product, int width) {
       {{256, 128, 1}, {128, 256, 1}, {128, 128, 0.92}, {128, 64, 0.75}, {64, 128, 0.75}, {64, 64, 0.55}}};
   constexpr double kIdleDepth = 256;  // Starting a tile and storing it, over the operands' width.
   constexpr double kMinSplit = 512;   // Of the depth, where too few tiles are split along it.
-  if (product.flops() == 0) return 0;
+  if (matmul.flops() == 0) return 0;
   const double processors = gpu.multiprocessors;
-  const double idle_depth = std::min(product.depth, kIdleDepth / (width * width));
+  const double idle_depth = std::min(matmul.depth, kIdleDepth / (width * width));
   double least = std::numeric_limits<double>::infinity();
   for (const Tile& tile : kTiles) {
     const double tiles =
-        product.batch * std::ceil(product.rows / tile.rows) * std::ceil(product.columns / tile.columns);
-    const double splits = std::max(1.0, std::floor(std::min(processors / tiles, product.depth / kMinSplit)));
-    const double area = std::min(tile.rows, product.rows) * std::min(tile.columns, product.columns);
-    least = std::min(
-        least, std::ceil(tiles / processors) * area * (product.depth / splits + idle_depth) / tile.rate);
+        matmul.batch * std::ceil(matmul.rows / tile.rows) * std::ceil(matmul.columns / tile.columns);
+    const double splits = std::max(1.0, std::floor(std::min(processors / tiles, matmul.depth / kMinSplit)));
+    const double area = std::min(tile.rows, matmul.rows) * std::min(tile.columns, matmul.columns);
+    least = std::min(least,
+                     std::ceil(tiles / processors) * area * (matmul.depth / splits + idle_depth) / tile.rate);
   }
   return 2 * least * processors / flops_per_ns(gpu, width);
 }

@@ -7,19 +7,19 @@
 
 namespace dtplan {
 
-/// A batch of [rows, depth] x [depth, columns] matrix products.
-struct Product {
+/// A batch of [rows, depth] x [depth, columns] matmuls.
+struct Matmul {
   double batch = 1, rows = 1, columns = 1, depth = 1;
 
   double flops() const { return 2 * batch * rows * columns * depth; }
 };
 
-Product product_of(const prim::Contract& contract, const Shape& lhs, const Shape& rhs);
+Matmul matmul_of(const prim::Contract& contract, const Shape& lhs, const Shape& rhs);
 
 /// The arithmetic alone, in whole waves of the tiles that suit it best. `width` is an operand's, in bytes.
-double product_ns(const Gpu& gpu, const Product& product, int width);
+double matmul_ns(const Gpu& gpu, const Matmul& matmul, int width);
 
-/// A launch, and the longer of the arithmetic and the memory traffic.
+/// The roofline: launch + max(arithmetic, bytes / memory bandwidth).
 double kernel_ns(const Gpu& gpu, double arithmetic_ns, double bytes);
 
 /// The body as one fused kernel, on values of the shapes `local`.

@@ -24,13 +24,13 @@ struct MeasuredSweep {
   std::vector<Row> rows{};
 };
 
-/// A product, or else a kernel that memory bounds.
+/// A matmul, or else a kernel that memory bounds.
 struct MeasuredKernel {
   std::string name;
   double microseconds = 0;
   double bytes = 0;
-  std::optional<Product> product{};
-  int width = 0;  ///< Of a product's operands, in bytes.
+  std::optional<Matmul> product{};
+  int width = 0;  ///< Of a matmul's operands, in bytes.
 };
 
 struct Measurements {

@@ -79,7 +79,7 @@ class MoveGraph {
   Adjacency leaving_, arriving_;
 };
 
-/// The cheapest routes from some starts to every placement.
+/// The cheapest reshards from some starts to every placement: a shortest-path tree, by Dijkstra's algorithm.
 class RouteTree {
  public:
   struct Start {

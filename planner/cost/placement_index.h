@@ -18,7 +18,7 @@ class PlacementIndex {
   }
   static uint64_t key(const Placement& placement);
 
-  /// The placements given have the first indices. After them come the waypoints: layouts that no op asks
+  /// The placements given have the first indices. After them come the waypoints: placements that no op asks
   /// for, but that the cheapest routes pass through.
   PlacementIndex(std::vector<Placement> placements, const Mesh& mesh, const AxisGroups& groups);
 

@@ -63,7 +63,7 @@ void AxisRoles::find_uses() {
     if (graph.inputs[input].kind == InputKind::parameter) weights_[graph.inputs[input].tensor] = input;
   }
   for (int command = 0; command < count(commands); ++command) {
-    const auto* op = index_.program().commands[command].as<Instruction::Op>();
+    const auto* op = commands[command].as<Instruction::Op>();
     if (op == nullptr) continue;
     const Node& node = graph.nodes[op->node];
     if (node.body().is_view() || only_converts(node)) {
@@ -81,7 +81,7 @@ void AxisRoles::find_uses() {
           (multiplies && !index_.computing_node(use.command)->body().contains<prim::Contract>()))
         use = {command, slot};
       const Shape& shape = graph.tensors[node.inputs[slot]].type.shape;
-      if (multiplies) last_product_ = command;
+      if (multiplies) last_matmul_ = command;
       if (!multiplies && shape.size() == 2 && node.body().contains<prim::Gather>())
         table_rows_.push_back(shape[0]);
     }
@@ -114,8 +114,8 @@ AxisRole AxisRoles::of_split_weight(int input, int axis) const {
   const bool splits_result = sharded.values[body.results[0]].made[axis].is_shard();
   if (!multiplies) return splits_result ? AxisRole::features : AxisRole::vocabulary;
   if (!splits_result) return AxisRole::row;
-  // The head is the last product, and has a column for each row of an embedding.
-  const bool is_head = command == last_product_ && std::ranges::count(table_rows_, shape[dim]) > 0;
+  // The head is the last matmul, and has a column for each row of an embedding.
+  const bool is_head = command == last_matmul_ && std::ranges::count(table_rows_, shape[dim]) > 0;
   return is_head ? AxisRole::vocabulary : AxisRole::column;
 }
 

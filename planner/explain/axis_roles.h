@@ -69,7 +69,7 @@ class AxisRoles {
   std::vector<int> weights_;  ///< By tensor: the parameter that it is a view or a cast of, or kNone.
   std::vector<Use> uses_;     ///< By input.
   std::vector<int64_t> table_rows_;
-  int last_product_ = kNone;  ///< The last command of the forward pass that multiplies by a weight.
+  int last_matmul_ = kNone;  ///< The last command of the forward pass that multiplies by a weight.
 };
 
 }  // namespace dtplan

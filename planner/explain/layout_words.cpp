@@ -33,6 +33,7 @@ std::string tail_of(std::string_view name, int parts) {
 
 /// The shortest tail that no weight outside `listed` has too.
 std::string telling_name(const Kind& kind, const std::vector<Kind>& kinds) {
+  // Longer tails are no longer a few words.
   constexpr int kMaxParts = 3;
   int parts = 1;
   const auto clashes = [&](const Kind& other) {
@@ -54,6 +55,7 @@ void drop_shared_ending(std::vector<std::string>& names) {
 }
 
 std::string listed(std::vector<std::string> names) {
+  // Enough for the seven projections of a Llama layer.
   constexpr int kMaxNames = 7;
   drop_shared_ending(names);
   const int hidden = count(names) - kMaxNames;
@@ -176,8 +178,8 @@ class LayoutReader {
            ~axes_of_kind(plan_.inputs[input], AxisPlacement::shard);
   }
 
-  /// Job 2 also has the gradient in shards while it waits for the update.
-  int zero_job(int input, AxisSet axes) const {
+  /// ZeRO stage 2 also has the gradient in shards while it waits for the update.
+  int zero_stage(int input, AxisSet axes) const {
     const int sum = index_.command_of(graph_.nodes[updates_.at(input)].inputs[0]);
     const Placement& kept = index_.program().commands[sum].as<Instruction::Op>()->strategy.outputs[0];
     return (axes_of_kind(kept, AxisPlacement::shard) & axes) != 0 ? 2 : 1;
@@ -195,7 +197,7 @@ class LayoutReader {
     });
     spoken_ |= gathered | copied;
     const AxisSet zero = zero_axes(input) & copied;
-    std::string zero_words = zero == 0 ? "" : fmt::format("ZeRO-{} {}", zero_job(input, zero), over(zero));
+    std::string zero_words = zero == 0 ? "" : fmt::format("ZeRO-{} {}", zero_stage(input, zero), over(zero));
     copied &= ~zero;
     if (gathered != 0) {
       const std::string words =

@@ -61,10 +61,10 @@ std::string objection_of(const Equation& equation) {
       equation.primitive);
 }
 
-/// Blames the first step of the body that cannot follow a shard which those before it can.
+/// Blames the first equation of the body that cannot follow a shard which those before it can.
 std::string why_not_split(const Body& body, int value, const SubDim& cut) {
-  const auto is_legal_until = [&](int steps) {
-    const Body start{{body.equations.begin(), body.equations.begin() + steps}, {}, body.reads, {}, {}};
+  const auto is_legal_until = [&](int equations) {
+    const Body start{{body.equations.begin(), body.equations.begin() + equations}, {}, body.reads, {}, {}};
     return Splitter(start).split({{value, AxisPlacement::sharded(cut)}}).has_value();
   };
   if (is_legal_until(count(body.equations))) return "its fused kernel needs that dim whole";

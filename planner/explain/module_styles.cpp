@@ -65,8 +65,8 @@ class Stretches {
  private:
   /// Library code takes its sizes from its operands, and leaves views in a graph that only seem to fix them.
   /// torch.matmul and grouped-query attention expand an operand and fold its batch dims, Linear folds
-  /// its rows, and matmul and Linear unfold their product.
-  enum class Idiom : uint8_t { none, expanded, folded, product };
+  /// its rows, and matmul and Linear unfold their result.
+  enum class Idiom : uint8_t { none, expanded, folded, matmul };
 
   struct Facts {
     AxisPlacement placement;
@@ -136,7 +136,7 @@ class Stretches {
       return;
     }
     tensors_[result].placement = by_columns(result);
-    tensors_[result].idiom = Idiom::product;
+    tensors_[result].idiom = Idiom::matmul;
     ends_.emplace_back(&style, result);
   }
 
@@ -179,7 +179,7 @@ class Stretches {
   Idiom idiom_of(const Node& node, const Split& split, TensorId operand) const {
     const Body& body = node.body();
     const Idiom before = tensors_[operand].idiom;
-    if (body.contains<prim::Contract>()) return before == Idiom::folded ? Idiom::product : Idiom::none;
+    if (body.contains<prim::Contract>()) return before == Idiom::folded ? Idiom::matmul : Idiom::none;
     if (node.is(OpKind::expand)) {
       const int dim = split.values[body.results[0]].made.sub_dim.dim;
       const bool keeps_split_dim =
@@ -198,7 +198,7 @@ class Stretches {
     const bool folds_rows = made.size() == 2 && shape_of(operand).size() > 2 &&
                             tensors_[operand].placement == by_columns(operand);
     return is_only<prim::Reshape>(node.body()) && made.back() == shape_of(operand).back() &&
-           (folds_rows || tensors_[operand].idiom == Idiom::product);
+           (folds_rows || tensors_[operand].idiom == Idiom::matmul);
   }
 
   /// Traces the op again on shards.
@@ -222,7 +222,7 @@ class Stretches {
     } catch (const InputError&) {
       return false;
     }
-    // A shard of one head needs fewer steps than the whole, so the steps are compared only if they pair up.
+    // A shard of one head needs fewer equations than the whole, so they are compared only if they pair up.
     const Body& whole = node.body();
     const Body& traced = builder.graph().nodes.front().body();
     const auto is_shard_of = [&](int part, int value) {

@@ -37,7 +37,7 @@ std::vector<Phase> phases_of(const Graph& graph) {
   return phases;
 }
 
-std::vector<Nanoseconds> exposed_times(const Plan& plan, const Program& program, const Timeline& timeline) {
+std::vector<Nanoseconds> exposed_times(const Program& program, const Timeline& timeline) {
   std::vector<Nanoseconds> starts;
   std::vector<Nanoseconds> busy_before = {0};
   for (const Timeline::Span& span : timeline.spans) {
@@ -54,7 +54,7 @@ std::vector<Nanoseconds> exposed_times(const Plan& plan, const Program& program,
     if (span.lane == Lane::compute) continue;
     const Nanoseconds hidden = busy_until(span.end) - busy_until(span.start);
     exposed[span.command] +=
-        (span.end - span.start - hidden) * program.commands[span.command].runs(plan.graph());
+        (span.end - span.start - hidden) * program.commands[span.command].runs(program.graph());
   }
   return exposed;
 }
@@ -70,7 +70,7 @@ PlanIndex::PlanIndex(const PlannedProgram& planned)
       tensors_(graph().tensors.size()),
       makers_(program_.values.size(), kNone),
       phases_(phases_of(graph())),
-      exposed_(exposed_times(plan_, program_, timeline_)) {
+      exposed_(exposed_times(program_, timeline_)) {
   for (TensorId tensor = 0; tensor < count(tensors_); ++tensor) tensors_[tensor].root = tensor;
   for (int input = 0; input < count(graph().inputs); ++input)
     tensors_[graph().inputs[input].tensor].input = input;
@@ -83,9 +83,9 @@ void PlanIndex::index_commands() {
   for (int index = 0; index < count(program_.commands); ++index) {
     const Program::Command& command = program_.commands[index];
     for (const int value : command.writes) makers_[value] = index;
-    if (const auto* move = program_.commands[index].as<Instruction::Redistribution>())
+    if (const auto* move = command.as<Instruction::Redistribution>())
       tensors_[root(move->tensor)].moves.push_back(index);
-    const auto* op = program_.commands[index].as<Instruction::Op>();
+    const auto* op = command.as<Instruction::Op>();
     if (op == nullptr) continue;
     const Node& node = graph().nodes[op->node];
     for (const TensorId output : node.outputs) {

@@ -9,14 +9,15 @@
 namespace dtplan {
 namespace {
 
+/// Whether two strategies allow the same plans on this mesh.
 bool are_the_same(const std::string& a, const std::string& b, const Plan& plan) {
-  const auto is_layout = [](const std::string& name) { return find_preset(name) != nullptr; };
-  const auto layout = [&](const std::string& name) {
+  const auto is_preset = [](const std::string& name) { return find_preset(name) != nullptr; };
+  const auto axes_of = [&](const std::string& name) {
     PresetAxes own = preset_named(name).on(plan.mesh);
     if (plan.recipe().optimizer == Optimizer::none) own.state_axes = own.gradient_axes = own.sharding_axes;
     return own;
   };
-  return a == b || (is_layout(a) && is_layout(b) && layout(a) == layout(b));
+  return a == b || (is_preset(a) && is_preset(b) && axes_of(a) == axes_of(b));
 }
 
 }  // namespace

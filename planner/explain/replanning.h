@@ -21,7 +21,7 @@ struct Rival {
   std::string refusal{};
 };
 
-/// "auto" and the hand-written layouts. The one that the plan was made with comes first, and is the plan.
+/// "auto" and the presets. The one that the plan was made with comes first, and is the plan.
 std::vector<Rival> plan_rivals(const Plan& plan, const PlanOptions& options);
 
 }  // namespace dtplan

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
 #include <set>
 #include <vector>
 
@@ -99,6 +98,8 @@ solver::Problem SolvedProblem::window(const std::vector<int>& nodes) const {
   return part;
 }
 
+/// The nodes that are chosen again around a runner-up, and the states that each may take. A larger window
+/// finds a cheaper way to suit it, but is solved several times for every tensor that is explained.
 constexpr int kWindowNodes = 48;
 constexpr int kMaxStates = 64;
 /// A node with more neighbours, as a rotary table has, would fill a window with other layers.
@@ -127,10 +128,7 @@ std::optional<solver::Choice> choice_of(const PlannedProgram& planned, const For
         lists[node].size() != 1)
       return std::nullopt;
   }
-  const std::optional<int64_t> limit = planned.plan.memory_limit;
-  return solve_within(formulation, lists,
-                      {limit ? static_cast<double>(*limit) : solver::kUnlimited, {threads}})
-      .choice;
+  return solve_within(formulation, lists, {as_limit(planned.plan.memory_limit), {threads}}).choice;
 }
 
 class RunnerUpSearch {
@@ -210,8 +208,7 @@ class RunnerUpSearch {
 
   /// Those that differ from the plan's state along the fewest axes.
   std::vector<int> nearest_states(int node) const {
-    std::vector<int> states(formulation_.nodes()[node].states);
-    std::iota(states.begin(), states.end(), 0);
+    std::vector<int> states = solver::indices(formulation_.nodes()[node].states);
     if (count(states) <= kMaxStates) return states;
     std::vector<AxisSet> differing(states.size());
     for (const Link& link : links_[node]) {
@@ -261,8 +258,7 @@ class RunnerUpSearch {
       present[place] = whole.choice()[nodes[place]];
       open[place] = open_places(nodes[place]);
     }
-    open[0].resize(window.state_counts[0]);
-    std::iota(open[0].begin(), open[0].end(), 0);
+    open[0] = solver::indices(window.state_counts[0]);
     std::erase(open[0], present[0]);
     const std::vector<int> others = open[0];
 

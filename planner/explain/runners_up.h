@@ -26,7 +26,7 @@ struct RunnersUp {
 
 struct ExplainOptions {
   int runners_up = 4;
-  int max_searched = 1000;  ///< Beyond this many groups, only the dearest get runners-up.
+  int max_searched = 1000;  ///< Beyond this many groups, only the costliest get runners-up.
   int threads = 1;
   bool is_for_pytorch = false;  ///< See PlanOptions.
 };

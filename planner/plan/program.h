@@ -39,6 +39,8 @@ struct Program : ShardedStep {
     const Kind* as() const {
       return std::get_if<Kind>(&action);
     }
+    /// Whether it is an op that takes time, unlike a view.
+    bool computes() const { return as<Instruction::Op>() != nullptr && !is_view(); }
     bool is_view() const { return as<Instruction::Op>() != nullptr && as<Instruction::Op>()->is_view; }
     int runs(const Graph& graph) const { return is_once ? 1 : graph.microbatches; }
     Nanoseconds time() const;

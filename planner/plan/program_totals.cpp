@@ -12,8 +12,9 @@
 namespace dtplan {
 namespace {
 
-/// A move or a view is repeated unless only what runs once reads it. Its reader may find another copy in the
-/// same placement, as when an op takes one tensor twice. It then runs as often as if that had read it.
+/// Sets Command::is_once. Only the optimizer's update runs once a step, with the moves and views that nothing
+/// else reads. A move whose result goes unread, because its reader found another copy in the same placement,
+/// runs as often as that reader.
 void mark_once(Program& program) {
   std::vector<bool> is_read(program.values.size());
   std::vector<bool> is_read_each_time(program.values.size());
@@ -30,7 +31,7 @@ void mark_once(Program& program) {
   for (int index = count(program.commands) - 1; index >= 0; --index) {
     Program::Command& command = program.commands[index];
     const auto* op = command.as<Instruction::Op>();
-    if (op != nullptr && !op->is_view) {
+    if (command.computes()) {
       command.is_once = program.graph().nodes[op->node].phase == Phase::update;
     } else if (std::ranges::any_of(command.writes, [&](int value) { return is_read[value]; })) {
       command.is_once =
@@ -48,7 +49,8 @@ void mark_once(Program& program) {
   }
 }
 
-/// A collective may still be reading its source until compute waits for its result.
+/// Liveness analysis: sets Command::frees. An async reshard may still be reading its source until compute
+/// waits for its result, so the source lives that long.
 void mark_last_uses(Program& program) {
   const int never = count(program.commands);
   std::vector<int> awaited(program.values.size(), never);

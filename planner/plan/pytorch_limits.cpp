@@ -27,7 +27,7 @@ bool splits_indexed_dim(const std::vector<int>& addressing, const Placement& tab
   return false;
 }
 
-/// Whether a rank must know which shard it has, or hear from other ranks, to take the step.
+/// Whether a rank must know which shard it has, or hear from other ranks, to evaluate the equation.
 bool depends_on_rank(const Body& body, const ShardedBody& sharded, int index) {
   const Equation& equation = body.equations[index];
   const ShardedBody::Entry& entry = sharded.values[index];
@@ -53,7 +53,7 @@ TensorType stretched(TensorType type, const Placement& placement, int factor) {
   return type;
 }
 
-bool is_same_step(const Equation& a, const Equation& b) {
+bool is_same_equation(const Equation& a, const Equation& b) {
   if (a.primitive.index() != b.primitive.index() || a.operands != b.operands) return false;
   if (const auto* slice = a.as<prim::Slice>()) return slice->start == b.as<prim::Slice>()->start;
   if (const auto* map = a.as<prim::Map>()) return map->function == b.as<prim::Map>()->function;
@@ -90,14 +90,14 @@ bool traces_alike(const Model& model, const Node& node, const ShardedBody& shard
   const Body& again = builder.graph().nodes.back().body();
   if (again.equations.size() != body.equations.size() || again.results != body.results) return false;
   for (int value = 0; value < count(body.equations); ++value) {
-    if (!is_same_step(body.equations[value], again.equations[value]) ||
+    if (!is_same_equation(body.equations[value], again.equations[value]) ||
         again.equations[value].type != type_of(value))
       return false;
   }
   return true;
 }
 
-/// A mask or a window inside a product, as in causal attention or a convolution, counts positions from the
+/// A mask or a window inside a matmul, as in causal attention or a convolution, counts positions from the
 /// start of the whole dim. PyTorch's fused kernels count from the start of what they are given.
 template <class IsSharded>
 bool splits_fused_positions(const Body& body, IsSharded&& is_value_sharded) {

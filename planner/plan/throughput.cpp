@@ -16,7 +16,7 @@ double contraction_flops(const Body& body) {
       return body.equations[equation.operands[operand]].type.shape;
     };
     if (const auto* contract = equation.as<prim::Contract>())
-      total += product_of(*contract, shape(0), shape(1)).flops();
+      total += matmul_of(*contract, shape(0), shape(1)).flops();
   }
   return total * body.dense_share / (body.causal_rows ? 2 : 1);
 }

@@ -14,7 +14,8 @@ enum class Lane : uint8_t {
 };
 constexpr int kLanes = 3;
 
-/// The share of compute that an estimate, made before any simulation, lets collectives hide behind.
+/// The share of compute that an estimate, made before any simulation, lets collectives hide behind. It is
+/// under 1 because the first gathers and the last reductions have no compute beside them.
 constexpr double kHidingShare = 0.8;
 
 Lane lane_of(AxisSet axes, const Mesh& mesh, const Cluster& cluster);
@@ -33,6 +34,11 @@ struct Timeline {
   Nanoseconds step_time = 0;
 };
 
+/// A discrete-event simulation of one rank, in program order. Each command starts at
+///
+///     max(its lane is free, its operands are ready, the host has issued it)
+///
+/// and compute is slowed by Gpu::overlap_slowdown while a collective runs beside it.
 Timeline simulate(const Program& program);
 
 }  // namespace dtplan

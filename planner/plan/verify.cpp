@@ -143,9 +143,8 @@ Program reprice(Plan& plan) {
 
 namespace {
 
-bool ends_stage(const Program::Command& instruction) {
-  const auto* op = instruction.as<Instruction::Op>();
-  return op != nullptr ? !op->is_view : instruction.as<Instruction::Output>() != nullptr;
+bool ends_job(const Program::Command& command) {
+  return command.computes() || command.as<Instruction::Output>() != nullptr;
 }
 
 }  // namespace
@@ -156,7 +155,7 @@ void check_only_explicit_moves(const Program& program) {
   for (int index = 0; index < count(steps); ++index) {
     if (program.commands[index].collectives.empty()) continue;
     const int last =
-        static_cast<int>(std::find_if(steps.begin() + index, steps.end(), ends_stage) - steps.begin());
+        static_cast<int>(std::find_if(steps.begin() + index, steps.end(), ends_job) - steps.begin());
     const auto* reader = last < count(steps) ? steps[last].as<Instruction::Op>() : nullptr;
     if (reader != nullptr && graph.nodes[reader->node].is(OpKind::redistribute)) continue;
     const std::string who = reader != nullptr ? graph.describe(reader->node)

@@ -7,9 +7,9 @@
 
 namespace dtplan {
 
-/// Follows cuts (parts of dims that could be sharded) from tensor to tensor through the ops' splits, both
-/// ways. This is how a matmul learns that its rows are batch x sequence, and a weight that its rows are
-/// heads.
+/// Sharding propagation, as a worklist fixed point. Follows cuts (parts of dims that could be sharded) from
+/// tensor to tensor through the ops' splits, both ways. This is how a matmul learns that its rows are batch x
+/// sequence, and a weight that its rows are heads.
 class CutPropagation {
  public:
   CutPropagation(const Graph& graph, const OpOrder& op_order, SplitCatalog& catalog);

@@ -18,18 +18,11 @@ class DenseBuilder {
     HashMap<std::vector<int>, int> ids;
     HashMap<int, int> whole_ids;
     const auto id_of = [&](const std::vector<int>& states) {
-      return memoized(ids, states, [&] {
-        lists_.push_back(states);
-        return count(lists_) - 1;
-      });
+      return memoized(ids, states, [&] { return solver::push_indexed(lists_, states); });
     };
     for (int node = 0; node < count(formulation.nodes()); ++node) {
       const int states = formulation.nodes()[node].states;
-      const auto all = [&] {
-        std::vector<int> list(states);
-        std::iota(list.begin(), list.end(), 0);
-        return id_of(list);
-      };
+      const auto all = [&] { return id_of(solver::indices(states)); };
       const bool is_whole = shortlists.empty() || shortlists[node].empty();
       list_of_node_.push_back(is_whole ? memoized(whole_ids, states, all) : id_of(shortlists[node]));
       problem_.add_node(count(listed(node)));

@@ -19,6 +19,7 @@ std::vector<int> states_where(const RouteTable& routes, Keeps&& keeps) {
 
 /// Where the uses fall into an early and a late group, as in a forward and a backward pass; 0 if they don't.
 size_t first_late_use(std::span<const OpOrder::Use> uses) {
+  // In jobs. Across a shorter gap, a second holder adds a node and frees memory for almost no time.
   constexpr int kMinGap = 8;
   for (size_t use = 1; use < uses.size(); ++use) {
     const int gap = uses[use].job - uses[use - 1].job;
@@ -99,10 +100,7 @@ int Formulation::kind_id(int subject, int list) {
 }
 
 Formulation::Port Formulation::port(int node, const std::vector<int>& states) {
-  return {node, memoized(list_ids_, states, [&] {
-            lists_.push_back(states);
-            return count(lists_) - 1;
-          })};
+  return {node, memoized(list_ids_, states, [&] { return solver::push_indexed(lists_, states); })};
 }
 
 Formulation::Port Formulation::new_port(TensorId tensor, const std::vector<int>& states, int job) {
@@ -120,11 +118,8 @@ Formulation::Port Formulation::operand_port(int job, int operand) {
 
 Formulation::Port Formulation::new_holder(TensorId root, int job) {
   const int states = space_.routes(root).size();
-  const int list = memoized(known_lists_, {kNone, states}, [&] {
-    std::vector<int> all(states);
-    std::iota(all.begin(), all.end(), 0);
-    return port(kNone, all).list;
-  });
+  const int list =
+      memoized(known_lists_, {kNone, states}, [&] { return port(kNone, solver::indices(states)).list; });
   nodes_.push_back({states, kind_id(space_.routes_id(root), list), job, kNone, root});
   return {count(nodes_) - 1, list};
 }
@@ -284,10 +279,8 @@ int Formulation::access_id(TensorId tensor) {
   for (const OpOrder::ViewStep& view : space_.op_order().views(tensor)) {
     key.insert(key.end(), {space_.catalog().operation_id(view.node), view.result});
   }
-  return access_of_tensor_[tensor] = memoized(access_ids_, key, [&] {
-           accessed_.push_back(tensor);
-           return count(accessed_) - 1;
-         });
+  return access_of_tensor_[tensor] =
+             memoized(access_ids_, key, [&] { return solver::push_indexed(accessed_, tensor); });
 }
 
 }  // namespace dtplan

@@ -23,6 +23,8 @@ using Shortlists = std::vector<std::vector<int>>;
 /// A time step is a job. A buffer lives to the end of the last job that reads it; inputs live throughout.
 class Formulation {
  public:
+  /// The big-M penalty for a collective that an explicit graph does not ask for. In nanoseconds it is hours,
+  /// and sums of hundreds are still exact in a double.
   static constexpr double kUnaskedCollective = 1e13;
 
   struct ChoiceNode {
@@ -79,7 +81,7 @@ class Formulation {
   double weight(const Transfer& transfer) const {
     return transfer.runs * (transfer.is_background ? background_weight_ : 1);
   }
-  /// See Plan::background_weight. It starts as 1.
+  /// See ShardedStep::background_weight. It starts as 1.
   void set_background_weight(double weight) { background_weight_ = weight; }
   /// Keeps room for the optimizer's state throughout.
   void reserve(const OutsideState& state);

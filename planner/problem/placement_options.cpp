@@ -139,6 +139,8 @@ void PlacementOptions::add_submesh_splits(int node) {
 }
 
 void PlacementOptions::narrow_if_too_large(const OpOrder& op_order) {
+  // The search's time and memory grow with a tensor's placements. This leaves most meshes of four axes whole,
+  // and narrows most of five.
   constexpr double kMaxPlacements = 3e4;
   const auto working_axes =
       std::ranges::count_if(groups_, [&](AxisSet group) { return mesh_.group_size(group) > 1; });

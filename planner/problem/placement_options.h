@@ -32,7 +32,7 @@ class PlacementOptions {
     by_axis.resize(group_of_axis_.size());
     for (size_t axis = 0; axis < by_axis.size(); ++axis) by_axis[axis] = by_group[group_of_axis_[axis]];
   }
-  /// Every combination of the options that is a layout, and the pins. The replicated one is first.
+  /// Every combination of the options that is a valid placement, and the pins. The replicated one is first.
   std::vector<Placement> placements(TensorId tensor) const;
   /// Equal for tensors of one shape that have the same placements.
   void append_key(TensorId tensor, std::vector<double>& key) const;

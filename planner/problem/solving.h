@@ -16,6 +16,12 @@ struct ShortlistSolution {
 solver::Solution solve_within(const Formulation& formulation, const Shortlists& shortlists,
                               const solver::SolveOptions& options);
 
+/// No limit becomes solver::kUnlimited.
+inline double as_limit(std::optional<int64_t> bytes) {
+  return bytes ? static_cast<double>(*bytes) : solver::kUnlimited;
+}
+
+/// A choice's objective, in nanoseconds, and its peak memory, in bytes.
 struct Appraisal {
   double cost, peak;
   int peak_time_step;

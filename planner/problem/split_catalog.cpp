@@ -7,6 +7,7 @@ namespace {
 
 /// The sets of slots to try as partial together: every set of a few, and otherwise each slot alone and all.
 std::vector<std::vector<int>> slot_sets(const std::vector<int>& slots) {
+  // Every subset of three slots is seven splits, and each further slot doubles that.
   constexpr int kFew = 3;
   // Splits multiply over the axes, so n slots alone give a wide cat or stack n^axes strategies, each of which
   // saves one operand's reduction out of n.

@@ -24,9 +24,9 @@ std::optional<OutsideState> outside_state(const Graph& graph, const Mesh& mesh, 
   // torch.optim.AdamW keeps two tensors like each parameter, whatever the strategy.
   if (options.is_for_pytorch) return OutsideState{false};
   OutsideState state{options.recipes.is_mixed};
-  if (find_preset(options.strategy) != nullptr) {
-    const PresetAxes layout = preset_named(options.strategy).on(mesh);
-    state.split_axes = layout.state_axes & ~layout.sharding_axes;
+  if (const Preset* preset = find_preset(options.strategy)) {
+    const PresetAxes axes = preset->on(mesh);
+    state.split_axes = axes.state_axes & ~axes.sharding_axes;
   }
   return state;
 }

@@ -13,9 +13,12 @@ namespace {
 
 /// Meshes are planned so many at a time, whatever the threads, so that each is pruned by the same best time.
 constexpr int kWave = 2;
-/// Over all the meshes that are refined, so a smaller graph has more of them.
+/// The beam's width is this over the graph's ops, and at least 2, so that refining takes about as long for
+/// any graph.
 constexpr int kOpsToRefine = 30'000;
-constexpr RecipeSearch::Patience kFirst{0.005, 4}, kLater{0.005, 3}, kOnce{0, 1};
+/// A recipe is planned for a gain of one tie. Later meshes get fewer plans, as they have a time to beat, and
+/// a free search on three axes gets one, as each is slow.
+constexpr RecipeSearch::Budget kFirst{0.005, 4}, kLater{0.005, 3}, kOnce{0, 1};
 
 Mesh mesh_of(const std::vector<int>& sizes) {
   if (sizes.size() == 1) return Mesh({{"all", sizes[0]}});
@@ -111,6 +114,7 @@ class MeshSearch {
   /// A free plan can treat two axes as one, so a finer mesh is worth its longer search only if it divides the
   /// best so far, and that one leaves much communication exposed.
   std::vector<Mesh> fine_meshes() const {
+    // A third axis saves only communication, so with less of the step exposed it has little to gain.
     constexpr double kLittleExposed = 0.05;
     std::vector<Mesh> meshes;
     if (wanted_axes_ == 3) {
@@ -144,8 +148,11 @@ class MeshSearch {
       std::vector<std::unique_ptr<Entrant>> wave(std::min(kWave, count(meshes) - first));
       parallel_for(count(wave), options_.threads, [&](int index) {
         const Mesh& mesh = meshes[first + index];
-        const bool is_dear = mesh.axis_count() > 2 && wanted_axes_ == kNone;
-        const RecipeSearch::Terms terms{is_dear ? kOnce : to_beat ? kLater : kFirst, is_first && index == 0};
+        const bool is_costly = mesh.axis_count() > 2 && wanted_axes_ == kNone;
+        const RecipeSearch::Terms terms{is_costly ? kOnce
+                                        : to_beat ? kLater
+                                                  : kFirst,
+                                        is_first && index == 0};
         wave[index] = std::make_unique<Entrant>(mesh, steps_, serial_, deadline_, terms);
         wave[index]->search.screen(to_beat);
       });
@@ -209,6 +216,7 @@ class MeshSearch {
   }
 
   std::vector<RankedMesh> leaner_plans(const Entrant& best) {
+    // Of the best plan's memory: two points that sketch the trade of time for memory, at one plan each.
     constexpr std::array kShares = {0.7, 0.4};
     if (options_.on_progress) options_.on_progress("planning in less memory");
     std::array<std::optional<RankedMesh>, kShares.size()> plans;
@@ -235,7 +243,7 @@ class MeshSearch {
   Deadline deadline_;
   StepCatalog steps_;
   int domain_;
-  int wanted_axes_;                                ///< By a hand-written strategy; kNone for any other.
+  int wanted_axes_;                                ///< By a preset; kNone for any other.
   std::vector<std::unique_ptr<Entrant>> leaders_;  ///< The best so far, which are refined at the end.
   std::vector<RankedMesh> meshes_;
   std::vector<MeshRanking::Dismissed> dismissed_;

@@ -32,8 +32,10 @@ struct MeshRanking {
   std::vector<Dismissed> dismissed;
 };
 
-/// Plans the model on each ordered way to write the number of GPUs as a product of one or two axes, and on
-/// the finer meshes that could still beat the best of those. Throws a Rejection if it fits on none.
+/// A beam search over meshes. Screens each ordered factorisation of the number of GPUs into one or two axes,
+/// and then the finer meshes that could still beat the best of those. A mesh is pruned if its compute alone
+/// takes longer than the best step so far, and only the leaders are refined. Throws a Rejection if the model
+/// fits on none.
 MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSearchOptions& search);
 
 }  // namespace dtplan

@@ -13,24 +13,18 @@ namespace dtplan {
 namespace {
 
 /// A recipe is planned if its estimate gains 2%, which is about that estimate's error.
-constexpr RecipeSearch::Patience kUsual{0.02, 4}, kFirstThatFits{0, 1};
+constexpr RecipeSearch::Budget kUsual{0.02, 4}, kFirstThatFits{0, 1};
 
-AxisSet working_axes(const Mesh& mesh) {
-  AxisSet axes = 0;
-  for (int axis = 0; axis < mesh.axis_count(); ++axis) axes |= mesh.size(axis) > 1 ? axis_bit(axis) : 0;
-  return axes;
-}
-
-/// The axes that have one job in a hand-written layout.
-AxisGroups groups_by_job(const PresetAxes& layout, AxisSet working) {
-  std::map<std::array<bool, 4>, AxisSet> jobs;
+/// Groups the axes that have one role in a preset.
+AxisGroups groups_by_role(const PresetAxes& preset, AxisSet working) {
+  std::map<std::array<bool, 4>, AxisSet> by_role;
   for (AxisSet rest = working; rest != 0; rest &= rest - 1) {
     const int axis = std::countr_zero(rest);
-    jobs[{axis == layout.tensor_axis, has_axis(layout.sharding_axes, axis),
-          has_axis(layout.gradient_axes, axis), has_axis(layout.state_axes, axis)}] |= axis_bit(axis);
+    by_role[{axis == preset.tensor_axis, has_axis(preset.sharding_axes, axis),
+             has_axis(preset.gradient_axes, axis), has_axis(preset.state_axes, axis)}] |= axis_bit(axis);
   }
   AxisGroups groups;
-  for (const auto& [job, axes] : jobs) groups.push_back(axes);
+  for (const auto& [role, axes] : by_role) groups.push_back(axes);
   return groups;
 }
 
@@ -42,7 +36,7 @@ std::vector<AxisGroups> coarse_views(const Mesh& mesh, int64_t batch, const Plan
   const int axes = std::popcount(working);
   if (axes <= 2 || options.is_explicit) return {};
   if (find_preset(options.strategy) != nullptr) {
-    const AxisGroups groups = groups_by_job(preset_named(options.strategy).on(mesh), working);
+    const AxisGroups groups = groups_by_role(preset_named(options.strategy).on(mesh), working);
     return count(groups) < axes ? std::vector<AxisGroups>{groups} : std::vector<AxisGroups>{};
   }
   AxisSet outer = working & ~std::bit_floor(working);
@@ -100,16 +94,17 @@ class AnytimeSearch {
 
   /// A small graph's draft takes a fifth of a second, which would slow its search on three axes by a third.
   bool can_draft_after_a_signal() const {
+    // A larger graph's draft would not finish within the grace that a signal allows; see deadline.cpp.
     constexpr int kFewOps = 10'000;
     return ops_ < kFewOps && views_.size() == 1;
   }
 
-  void draft(const AxisGroups& view, RecipeSearch::Patience patience) {
+  void draft(const AxisGroups& view, RecipeSearch::Budget budget) {
     const bool is_first = draft_ == nullptr;
     auto search = std::make_unique<RecipeSearch>(steps_, mesh_, options_, deadline_,
-                                                 RecipeSearch::Terms{patience, is_first, view});
+                                                 RecipeSearch::Terms{budget, is_first, view});
     search->screen();
-    if (patience.max_plans > 1) {
+    if (budget.max_plans > 1) {
       search->refine();
       search->break_ties();
     }

@@ -54,7 +54,7 @@ struct PlannedProgram {
 
 /// Finds the fastest plan within the memory limit. If none fits, throws a Rejection that says what would.
 /// Steps within kStepTie of the fastest count as equal. Of those it prefers the one that treats like layers
-/// alike, and then the one with less memory. With "auto", no hand-written layout that fits is faster by more.
+/// alike, and then the one with less memory. With "auto", no preset that fits is faster by more.
 PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options);
 
 }  // namespace dtplan

@@ -77,7 +77,7 @@ std::vector<int> RecipeSearch::microbatch_counts() const {
 }
 
 /// The time of gathering so many bytes over the whole mesh, or of reducing them.
-double RecipeSearch::passing(double bytes) const {
+double RecipeSearch::gather_time(double bytes) const {
   const auto whole = static_cast<int64_t>(std::min(bytes, 1e17));
   const Move gather{MoveKind::all_gather, axis_bit(mesh_.axis_count()) - 1};
   return mesh_.rank_count() == 1
@@ -96,6 +96,7 @@ double RecipeSearch::launches(int level, int microbatches) const {
 
 /// What a step is slowed by where ranks must share samples.
 double RecipeSearch::splitting_cost(int microbatches) const {
+  // A rough allowance for the collectives that a split sample needs. It only orders the recipes.
   constexpr double kSplitSampleCost = 1.02;
   return steps_.divisible_batch() < int64_t{microbatches} * mesh_.rank_count() ? kSplitSampleCost : 1;
 }
@@ -105,10 +106,13 @@ double RecipeSearch::overlapped(double compute, double traffic) const {
   return compute + slowdown * traffic + (1 - slowdown) * std::max(0.0, traffic - kHidingShare * compute);
 }
 
-/// Data parallelism with as many weights kept whole as fit and the rest as in FSDP, or else tensor
-/// parallelism; each at its most hopeful. What memory is left goes to weights or to sparing blocks, whichever
-/// gains more.
+/// The better of data parallelism (with as many weights kept whole as fit, and the rest as in FSDP) and
+/// tensor parallelism, both optimistic. The memory headroom goes to whole weights or to blocks that are not
+/// recomputed, whichever gains more.
 RecipeSearch::Estimate RecipeSearch::estimate(int level, int microbatches) const {
+  // Rough allowances, not measurements: for tensor parallelism's exposed collectives, and for having no room
+  // to prefetch, which takes `kBuffers` of the largest weight. Too high, they hide a good recipe; too low,
+  // they waste a plan on a bad one.
   constexpr double kTensorParallelCost = 1.12, kCrampedCost = 1.1, kBuffers = 4;
   const StepSize& size = steps_.size(level);
   const double ranks = mesh_.rank_count();
@@ -116,8 +120,8 @@ RecipeSearch::Estimate RecipeSearch::estimate(int level, int microbatches) const
   const double left = (all_memory() - size.least_bytes(microbatches, waste_)) / ranks;
   const double whole_copy =
       std::max(1.0, size.weights + (microbatches > 1 ? size.gradients + state_like_weights_ : 0));
-  const double once = passing(size.weights + size.gradients);
-  const double each_time = microbatches * passing(2 * size.weights + size.gradients);
+  const double once = gather_time(size.weights + size.gradients);
+  const double each_time = microbatches * gather_time(2 * size.weights + size.gradients);
   const double kept = std::clamp(left / whole_copy, 0.0, 1.0);
   const double splitting = splitting_cost(microbatches);
   Estimate best{level, microbatches, 0,
@@ -127,24 +131,26 @@ RecipeSearch::Estimate RecipeSearch::estimate(int level, int microbatches) const
       lane_of(axis_bit(mesh_.axis_count() - 1), mesh_, options_.cluster) == Lane::node)
     best.time = std::min(best.time, kTensorParallelCost * overlapped(compute, once));
 
-  const double spare = left - kBuffers * size.largest_weight;
-  if (spare < 0 && kept < 1) best.time *= kCrampedCost;
-  if (level == 0 || spare <= 0 || bytes_to_spare_a_block(level, microbatches) <= 0) return best;
-  const double spared = std::floor(spare / bytes_to_spare_a_block(level, microbatches));
-  const double saving = (even_compute(level) - even_compute(level - 1)) * spared / steps_.blocks();
+  const double headroom = left - kBuffers * size.largest_weight;
+  if (headroom < 0 && kept < 1) best.time *= kCrampedCost;
+  if (level == 0 || headroom <= 0 || bytes_to_keep_a_block(level, microbatches) <= 0) return best;
+  const double unrecomputed = std::floor(headroom / bytes_to_keep_a_block(level, microbatches));
+  const double saving = (even_compute(level) - even_compute(level - 1)) * unrecomputed / steps_.blocks();
   if (const double time = splitting * overlapped(compute - saving, each_time);
-      spared < steps_.blocks() && time < best.time && saving > kStepTie * compute)
-    best = {level, microbatches, static_cast<int>(spared), time};
+      unrecomputed < steps_.blocks() && time < best.time && saving > kStepTie * compute)
+    best = {level, microbatches, static_cast<int>(unrecomputed), time};
   return best;
 }
 
-double RecipeSearch::bytes_to_spare_a_block(int level, int microbatches) const {
+double RecipeSearch::bytes_to_keep_a_block(int level, int microbatches) const {
+  // Activations do not shard perfectly. Erring high keeps a block too few; erring low wastes a plan that
+  // cannot fit.
   constexpr double kUnevenness = 1.1;
   return kUnevenness * waste_ * (steps_.size(level - 1).activations - steps_.size(level).activations) /
          std::max(steps_.blocks(), 1) / microbatches / mesh_.rank_count();
 }
 
-Recipe RecipeSearch::sparing(Recipe recipe, int blocks) const {
+Recipe RecipeSearch::recomputing_fewer(Recipe recipe, int blocks) const {
   if (blocks == 0) return recipe;
   recipe.recomputed_blocks -= blocks;
   recipe.others = steps_.recipe(steps_.level_of(recipe) - 1, 1).recompute;
@@ -165,18 +171,19 @@ bool RecipeSearch::is_open(int level, int microbatches) const {
 }
 
 std::optional<RecipeSearch::Estimate> RecipeSearch::next_estimate(std::optional<Nanoseconds> to_beat) {
+  // Each level is taken to add at least this much compute to the one below.
   constexpr double kMinCostOfALevel = 1.02;
   double wanted = solver::kUnlimited;
   if (has_plan())
-    wanted = static_cast<double>(std::min(fastest_, to_beat.value_or(INT64_MAX))) /
-             (1 + terms_.patience.least_gain);
+    wanted =
+        static_cast<double>(std::min(fastest_, to_beat.value_or(INT64_MAX))) / (1 + terms_.budget.least_gain);
   std::optional<Estimate> best;
   for (int level = 0; level < steps_.level_count(); ++level) {
     // Measuring a level means deriving its graph, so that waits until it could matter.
     if (level == levels_seen_) {
       const StepSize& size = steps_.size(level - 1);
       const double least =
-          overlapped(kMinCostOfALevel * even_compute(level - 1), passing(size.weights + size.gradients));
+          overlapped(kMinCostOfALevel * even_compute(level - 1), gather_time(size.weights + size.gradients));
       const bool has_ample = std::ranges::any_of(trials_, [&](const Trial& trial) {
         return !trial.is_short_of_memory && trial.recipe.microbatches == counts_[0];
       });
@@ -230,13 +237,13 @@ std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
 bool RecipeSearch::is_preferred(const StepPlanner& planner) const {
   if (!has_plan()) return !best_ || planner.fits() || planner.least_memory() < best_->least_memory();
   if (!planner.fits()) return false;
-  const double price = price_of_memory(best_->summary());
+  const double per_byte = value_of_memory(best_->summary());
   const auto rank = [&](const StepPlanner& one) {
     const auto time = static_cast<double>(one.summary().step_time);
     const int blocks = one.recipe().recomputed_blocks;
     return std::tuple(time > (1 + kStepTie) * static_cast<double>(fastest_),
                       blocks > 0 && blocks < steps_.blocks(),
-                      time + price * static_cast<double>(one.summary().device_memory_bytes()));
+                      time + per_byte * static_cast<double>(one.summary().device_memory_bytes()));
   };
   return rank(planner) < rank(*best_);
 }
@@ -255,29 +262,32 @@ void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
 }
 
 void RecipeSearch::try_recipes(std::optional<Nanoseconds> to_beat) {
-  constexpr int kFailuresBeforeDoubt = 2;
+  // After so many recipes that do not fit, check that the leanest does before planning those in between.
+  constexpr int kFailuresBeforeFitCheck = 2;
   int plans = 0;
   const bool has_choice = counts_.size() > 1 || steps_.level_count() > 1;
-  while (has_choice && plans < terms_.patience.max_plans && !is_out_of_time()) {
+  while (has_choice && plans < terms_.budget.max_plans && !is_out_of_time()) {
     const std::optional<Estimate> next = next_estimate(to_beat);
     if (!next) break;
-    const auto [level, parts, spared, time] = *next;
+    const auto [level, parts, unrecomputed, time] = *next;
     if (parts > counts_[0] && !steps_.can_split(parts)) {
       std::erase_if(counts_, [&](int other) { return other % next->microbatches == 0; });
       continue;
     }
-    const std::optional<Trial> tried = attempt(sparing(steps_.recipe(level, parts), spared), to_beat);
+    const std::optional<Trial> tried =
+        attempt(recomputing_fewer(steps_.recipe(level, parts), unrecomputed), to_beat);
     if (!tried) return;
     const Trial& trial = *tried;
     plans += trial.fits ? 1 : 0;
     if (trial.fits) continue;
     if (is_out_of_time()) return;
     const StepSize& size = steps_.size(level);
-    const double in_spared = spared == 0 ? 0 : spared * bytes_to_spare_a_block(level, parts);
-    const double needed = (static_cast<double>(trial.least_memory) - in_spared) * mesh_.rank_count() - state_;
+    const double in_unrecomputed = unrecomputed == 0 ? 0 : unrecomputed * bytes_to_keep_a_block(level, parts);
+    const double needed =
+        (static_cast<double>(trial.least_memory) - in_unrecomputed) * mesh_.rank_count() - state_;
     waste_ =
         std::max(waste_, (needed - size.least_bytes(parts, 0)) * parts / std::max(size.activations, 1.0));
-    if (has_plan() || (count(trials_) < kFailuresBeforeDoubt && !deadline_.is_up())) continue;
+    if (has_plan() || (count(trials_) < kFailuresBeforeFitCheck && !deadline_.is_up())) continue;
     try_last_resorts();
     if (!has_plan()) return;
   }
@@ -290,21 +300,22 @@ std::pair<int, double> RecipeSearch::room_beside(const Summary& summary, double 
   // Gathered weights that are kept only because there is room give way too.
   const int64_t left = tensor_limit(options_, summary.overhead(Overhead::nccl)).value_or(INT64_MAX / 2) -
                        summary.tensor_bytes() + summary.memory[static_cast<size_t>(MemoryKind::buffers)] / 2;
-  const auto spared = static_cast<int>(
+  const auto unrecomputed = static_cast<int>(
       std::min<double>(static_cast<double>(left) / per_block, best_->recipe().recomputed_blocks - 1));
-  if (spared < 1) return {0, 0};
-  return {spared,
-          (1 - steps_.size(level - 1).compute / steps_.size(level).compute) * spared / steps_.blocks()};
+  if (unrecomputed < 1) return {0, 0};
+  return {unrecomputed,
+          (1 - steps_.size(level - 1).compute / steps_.size(level).compute) * unrecomputed / steps_.blocks()};
 }
 
 /// Spends the memory that is left over on recomputing less in the last blocks.
-void RecipeSearch::spare_some_blocks() {
+void RecipeSearch::recompute_fewer_blocks() {
+  // Each try is a whole plan. One that fails doubles the estimate of a block's bytes for the next.
   constexpr int kMaxTries = 2;
-  double per_block = bytes_to_spare_a_block(steps_.level_of(best_->recipe()), best_->recipe().microbatches);
+  double per_block = bytes_to_keep_a_block(steps_.level_of(best_->recipe()), best_->recipe().microbatches);
   for (int tries = 0; tries < kMaxTries && !is_out_of_time(); ++tries) {
-    const auto [spared, gain] = room_beside(best_->summary(), per_block);
-    if (spared == 0 || gain < terms_.patience.least_gain / 2) return;
-    const Recipe recipe = sparing(best_->recipe(), spared);
+    const auto [unrecomputed, gain] = room_beside(best_->summary(), per_block);
+    if (unrecomputed == 0 || gain < terms_.budget.least_gain / 2) return;
+    const Recipe recipe = recomputing_fewer(best_->recipe(), unrecomputed);
     attempt(recipe);
     if (best_->recipe() != recipe) per_block *= 2;
   }
@@ -320,7 +331,7 @@ void RecipeSearch::break_ties() {
 
 void RecipeSearch::persist() {
   // Even a recipe whose estimate is a tenth worse than the best plan is tried.
-  terms_.patience = {-0.1, 64};
+  terms_.budget = {-0.1, 64};
   in_time([&] {
     is_persisting_ = true;
     if (has_plan()) try_recipes(std::nullopt);
@@ -354,26 +365,26 @@ PlannedProgram RecipeSearch::finish_as_draft(const RecipeSearch& full) {
 
 void RecipeSearch::refine_best() {
   const bool recomputes = has_plan() && steps_.level_of(best_->recipe()) > 0;
-  if (recomputes) spare_some_blocks();
+  if (recomputes) recompute_fewer_blocks();
   best_->must_tie_with(fastest_);
   best_->refine(solve_options());
   if (has_plan()) fastest_ = std::min(fastest_, best_->fastest());
   if (!recomputes || is_out_of_time()) return;
-  // The free search spends memory on weights. A layout that leaves some over may do better to spend it on
+  // The free search spends memory on weights. A preset that leaves some over may do better to spend it on
   // blocks.
   const double per_block =
-      bytes_to_spare_a_block(steps_.level_of(best_->recipe()), best_->recipe().microbatches);
+      bytes_to_keep_a_block(steps_.level_of(best_->recipe()), best_->recipe().microbatches);
   double to_beat =
-      (1 - std::max(0.0, terms_.patience.least_gain / 2)) * static_cast<double>(best_->summary().step_time);
+      (1 - std::max(0.0, terms_.budget.least_gain / 2)) * static_cast<double>(best_->summary().step_time);
   int blocks = 0;
   for (const Summary& rival : best_->rivals()) {
-    const auto [spared, gain] = room_beside(rival, per_block);
+    const auto [unrecomputed, gain] = room_beside(rival, per_block);
     if (const double time = (1 - gain) * static_cast<double>(rival.step_time); time < to_beat) {
       to_beat = time;
-      blocks = spared;
+      blocks = unrecomputed;
     }
   }
-  if (blocks > 0) attempt(sparing(best_->recipe(), blocks), std::nullopt, true);
+  if (blocks > 0) attempt(recomputing_fewer(best_->recipe(), blocks), std::nullopt, true);
 }
 
 }  // namespace dtplan

@@ -8,17 +8,27 @@
 
 namespace dtplan {
 
-/// Chooses what PlanOptions::recipes leaves open. Planning one recipe takes as long as planning a graph, so
-/// it takes them in the order of a rough estimate, and passes over those that cannot fit or hardly could win.
+/// Chooses what PlanOptions::recipes leaves open: the level of activation checkpointing, how many blocks it
+/// covers, and the micro-batches of gradient accumulation.
+///
+/// Planning one recipe takes as long as planning a graph, so this is a best-first search on a closed-form
+/// estimate of the step time:
+///
+///     compute + slowdown * traffic + (1 - slowdown) * max(0, traffic - kHidingShare * compute)
+///
+/// It passes over recipes that cannot fit, or whose estimate does not beat the best plan by the budget's
+/// least gain. The estimate is no bound, so a faster recipe can be missed.
 class RecipeSearch {
  public:
-  struct Patience {
+  /// When to stop planning recipes.
+  struct Budget {
     double least_gain;  ///< As a share of the step time.
     int max_plans;      ///< Of those that fit.
   };
 
+  /// What the caller sets for one search. With `groups`, it plans on a coarser view of the mesh.
   struct Terms {
-    Patience patience;
+    Budget budget;
     /// No other search has a plan in hand, so screen() goes on past the time limit until this one has.
     bool must_find = false;
     AxisGroups groups{};
@@ -34,11 +44,11 @@ class RecipeSearch {
   bool is_pruned() const { return !best_ && !is_cut_short_; }
   /// A bound on the step time under any of the recipes.
   Nanoseconds least_compute() const;
-  /// Takes trouble over the best recipe, and over how many of its blocks are recomputed.
+  /// Works further on the best recipe's plan, and on how many of its blocks are recomputed.
   void refine();
   /// See StepPlanner::break_ties().
   void break_ties();
-  /// Spends what is left of a time limit on unlikelier recipes, and then on the best one's problem.
+  /// Spends what is left of a time limit on recipes with worse estimates, and then on the best one's problem.
   void persist();
 
   bool has_plan() const { return best_ && best_->fits(); }
@@ -52,14 +62,16 @@ class RecipeSearch {
   PlannedProgram finish_as_draft(const RecipeSearch& full);
 
  private:
+  /// A recipe that has been planned.
   struct Trial {
     Recipe recipe;
     bool fits, is_short_of_memory;
     int64_t least_memory;
   };
+  /// A recipe that has not, and its estimated step time in nanoseconds.
   struct Estimate {
     int level, microbatches;
-    int spared;  ///< Blocks that are at the level below.
+    int unrecomputed;  ///< Blocks that keep their activations as the level below does.
     double time;
   };
 
@@ -71,26 +83,33 @@ class RecipeSearch {
   void try_recipes(std::optional<Nanoseconds> to_beat);
   void refine_best();
   bool is_preferred(const StepPlanner& planner) const;
-  /// For tensors in the step, over all ranks.
+  /// The bytes that the step's tensors may take, over all ranks.
   double all_memory() const;
   std::vector<int> microbatch_counts() const;
-  double passing(double bytes) const;
+  double gather_time(double bytes) const;
+  /// A rank's estimated compute, in nanoseconds, at a level of recomputation and in one micro-batch.
   double even_compute(int level) const;
   double launches(int level, int microbatches) const;
   double splitting_cost(int microbatches) const;
+  /// The step time of so much compute and background traffic, by the formula above.
   double overlapped(double compute, double traffic) const;
   Estimate estimate(int level, int microbatches) const;
-  double bytes_to_spare_a_block(int level, int microbatches) const;
-  Recipe sparing(Recipe recipe, int blocks) const;
+  /// What a rank's peak grows by if one block drops from `level` to the level below.
+  double bytes_to_keep_a_block(int level, int microbatches) const;
+  /// `recipe`, with its last `blocks` blocks at the level below.
+  Recipe recomputing_fewer(Recipe recipe, int blocks) const;
+  /// Whether a recipe might fit, and no trial has shown it to be too large or needlessly lean.
   bool is_open(int level, int microbatches) const;
+  /// The open recipe with the best estimate, if that is worth planning.
   std::optional<Estimate> next_estimate(std::optional<Nanoseconds> to_beat);
   /// Nothing if a bound shows that no recipe beats `to_beat`.
   std::optional<Trial> attempt(const Recipe& recipe, std::optional<Nanoseconds> to_beat = {},
                                bool refines = false);
   void try_last_resorts();
-  /// How many more of the best recipe's blocks fit beside a plan, and the share of its time that that saves.
+  /// How many more of the best recipe's blocks could keep their activations in a plan's memory headroom, and
+  /// the share of its time that this would save.
   std::pair<int, double> room_beside(const Summary& summary, double per_block) const;
-  void spare_some_blocks();
+  void recompute_fewer_blocks();
 
   StepCatalog& steps_;
   const Mesh& mesh_;

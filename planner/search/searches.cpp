@@ -15,6 +15,7 @@ using solver::SolveOptions;
 
 /// Solving on full tables takes time as the cube of a node's states.
 bool can_afford_tables(const Formulation& formulation) {
+  // Below either figure the full tables are cheap, and their bound is tighter than column generation's.
   constexpr int kFewStates = 100;
   constexpr double kLittleWork = 2e8;
   int most = 0;
@@ -35,15 +36,14 @@ solver::Choice random_choice(const Formulation& formulation, uint64_t seed) {
 
 /// An empty list has every state already.
 void add_state(std::vector<int>& list, int state) {
-  const auto place = std::ranges::lower_bound(list, state);
-  if (!list.empty() && (place == list.end() || *place != state)) list.insert(place, state);
+  if (!list.empty()) solver::insert_sorted(list, state);
 }
 
 }  // namespace
 
 ShortlistSolution solve_freely(const Formulation& formulation, const SolveOptions& options) {
   return can_afford_tables(formulation) ? ShortlistSolution{solve_within(formulation, {}, options), {}}
-                                        : lazy::search_by_shortlists(formulation, options);
+                                        : column_generation::search_by_shortlists(formulation, options);
 }
 
 Shortlists states_for(const Formulation& formulation, const std::string& strategy, uint64_t seed) {
@@ -57,15 +57,15 @@ std::vector<Shortlists> states_of_presets(const Formulation& formulation, double
   const WeightRoles roles(formulation.space());
   const Graph& graph = formulation.space().graph();
   const bool has_updates = !graph.nodes.empty() && graph.nodes.back().phase == Phase::update;
-  std::vector<PresetAxes> layouts;
+  std::vector<PresetAxes> seen;
   std::vector<Shortlists> states;
   for (const Preset& preset : presets()) {
-    PresetAxes layout = preset.on(formulation.space().mesh());
-    if (!has_updates) layout.state_axes = layout.gradient_axes = layout.sharding_axes;
-    if (std::ranges::count(layouts, layout) > 0) continue;
-    layouts.push_back(layout);
-    if (stored_bytes(formulation, roles, layout) <= memory_limit)
-      states.push_back(allowed_states(formulation, roles, layout));
+    PresetAxes axes = preset.on(formulation.space().mesh());
+    if (!has_updates) axes.state_axes = axes.gradient_axes = axes.sharding_axes;
+    if (std::ranges::count(seen, axes) > 0) continue;
+    seen.push_back(axes);
+    if (stored_bytes(formulation, roles, axes) <= memory_limit)
+      states.push_back(allowed_states(formulation, roles, axes));
   }
   return states;
 }
@@ -78,7 +78,7 @@ Shortlists with_states(Shortlists lists, const solver::Choice& choice) {
 Shortlists states_near(const Formulation& formulation, const Shortlists& found, const solver::Choice& choice,
                        const std::vector<int>& leaders) {
   if (found.empty()) return {};
-  // A layout that leaves a node more states than this has no opinion of it.
+  // A preset that leaves a node more states than this has no opinion of it.
   constexpr int kFewStates = 4;
   Shortlists lists = with_states(found, choice);
   const WeightRoles roles(formulation.space());
@@ -100,6 +100,7 @@ Shortlists states_near(const Formulation& formulation, const Shortlists& found, 
 
 void improve_until_deadline(const Formulation& formulation, bool is_free, SolveOptions options,
                             ShortlistSolution& found) {
+  // A fiftieth of a tie: no gain within it could change the plan's standing.
   constexpr double kNegligibleGap = 1e-4;
   Solution& best = found.solution;
   if (options.effort.is_out_of_time() || !best.fits ||

@@ -11,13 +11,13 @@ ShortlistSolution solve_freely(const Formulation& formulation, const solver::Sol
 
 /// The states that a strategy other than "auto" leaves: for "eager" and "random", one a node.
 Shortlists states_for(const Formulation& formulation, const std::string& strategy, uint64_t seed);
-/// Those of each hand-written layout that differs from the others on this mesh, and whose inputs alone fit.
+/// The states of each preset that differs from the others on this mesh, and whose inputs alone fit.
 std::vector<Shortlists> states_of_presets(const Formulation& formulation, double memory_limit);
 
 /// `lists`, and the states of `choice` too.
 Shortlists with_states(Shortlists lists, const solver::Choice& choice);
-/// The states in which to look for a leaner plan than `choice`, which a free search `found` within some
-/// lists: those and the fully sharded layouts' states, the same for all like layers.
+/// The states in which to look for a leaner plan than `choice`: the shortlists `found` of the free search,
+/// and the states of the fully sharded presets. Like layers, as `leaders` gives them, get the same lists.
 Shortlists states_near(const Formulation& formulation, const Shortlists& found, const solver::Choice& choice,
                        const std::vector<int>& leaders);
 

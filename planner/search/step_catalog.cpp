@@ -111,6 +111,7 @@ bool StepCatalog::can_split(int microbatches) {
 }
 
 StepPtr StepCatalog::step(const Recipe& recipe) {
+  // Each is a whole graph. The meshes of one search mostly ask for the same few recipes.
   constexpr size_t kMaxKept = 8;
   if (recipe.is_plain()) return plain_;
   {

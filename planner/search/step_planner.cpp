@@ -29,17 +29,15 @@ double rounded_weight(double weight) {
   return std::clamp(std::round(weight / kWeightStep) * kWeightStep, kWeightStep, 1.0);
 }
 
-double as_limit(std::optional<int64_t> bytes) {
-  return bytes ? static_cast<double>(*bytes) : solver::kUnlimited;
-}
-
 bool is_tight(const Solution& solution, double limit) {
+  // Memory comes in whole tensors, so a limit can bind though the peak stops somewhat short of it.
   constexpr double kNearlyFull = 0.95;
   return solution.multipliers.total() > 0 || solution.peak > kNearlyFull * limit;
 }
 
-/// No plan does without an unasked collective. Going op by op finds the op that needs one, where the cheapest
-/// plan might communicate earlier.
+/// Throws a Rejection for an explicit graph that no plan can run without an unasked collective. The eager
+/// choice goes first, since it names the op that needs one, where the cheapest plan might communicate
+/// earlier.
 void blame_unasked_move(const Formulation& formulation, const solver::Choice& cheapest,
                         const ShardedStep& setting) {
   for (const solver::Choice& choice : {eager_choice(formulation, cheapest), cheapest})
@@ -83,8 +81,12 @@ StepPlanner::StepPlanner(StepPtr step, const Mesh& mesh, const PlanOptions& opti
   formulation_.set_background_weight(setting_.background_weight);
 }
 
-/// It depends on the problem alone, so that every strategy's objective is on one scale. A move that is hidden
-/// costs only the compute that it slows, and those that find no compute to hide behind cost all their time.
+/// A hidden reshard costs only the compute that it slows, and one with no compute to hide behind costs all
+/// its time. So
+///
+///     weight = 1 - (1 - slowdown) * min(1, hiding compute / the weights' traffic)
+///
+/// It depends on the problem alone, so that every strategy's objective is on one scale.
 double StepPlanner::background_weight() const {
   constexpr double kPassesOverWeights = 1.5;  // Two gathers and a reduction, against an all-reduce.
   const Graph& graph = setting_.graph();
@@ -104,9 +106,12 @@ ShortlistSolution StepPlanner::solve(const Shortlists* allowed, const SolveOptio
   ShortlistSolution found = allowed == nullptr
                                 ? solve_freely(formulation_, options)
                                 : ShortlistSolution{solve_within(formulation_, *allowed, options), *allowed};
-  if (found.solution.peak < static_cast<double>(least_memory_))
-    least_memory_ = static_cast<int64_t>(found.solution.peak);
+  note_peak(found.solution);
   return found;
+}
+
+void StepPlanner::note_peak(const Solution& solution) {
+  if (solution.peak < static_cast<double>(least_memory_)) least_memory_ = static_cast<int64_t>(solution.peak);
 }
 
 StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
@@ -142,13 +147,13 @@ void StepPlanner::offer(Candidate candidate) {
   const double slowest =
       std::max(static_cast<double>(quickest.time()),
                (1 + kStepTie) * static_cast<double>(std::min(quickest.time(), rival_step_)));
-  const double price = price_of_memory(quickest.program.summary);
+  const double per_byte = value_of_memory(quickest.program.summary);
   std::erase_if(ties_, [&](const Candidate& one) { return static_cast<double>(one.time()) > slowest; });
   std::ranges::stable_sort(ties_, {}, [&](const Candidate& one) {
     const Summary& summary = one.program.summary;
     return std::tuple(
         one.likeness,
-        static_cast<double>(one.time()) + price * static_cast<double>(summary.device_memory_bytes()),
+        static_cast<double>(one.time()) + per_byte * static_cast<double>(summary.device_memory_bytes()),
         summary.objective);
   });
 }
@@ -168,7 +173,8 @@ std::optional<StepPlanner::Candidate> StepPlanner::made_to_fit(Candidate candida
   return candidate;
 }
 
-/// Breaking ties closes the communicators that are hardly used, and is quicker than solving again.
+/// Offers the candidate, or if it does not fit, a plan near it that does. Breaking ties goes first: it closes
+/// the communicators that are hardly used, and is quicker than solving again.
 void StepPlanner::make_fit(Candidate candidate, const SolveOptions& options) {
   if (candidate.fits()) {
     offer(std::move(candidate));
@@ -185,18 +191,18 @@ void StepPlanner::make_fit(Candidate candidate, const SolveOptions& options) {
 bool StepPlanner::break_ties_near(const Candidate& centre, Nanoseconds fastest,
                                   const solver::Effort& effort) {
   // A leaner plan has more gathers, and the simulation hides a little less of them than the objective does.
-  constexpr double kShareOfSpare = 0.75;
+  constexpr double kShareOfAllowance = 0.75;
   const auto time = static_cast<double>(centre.time());
-  const double spare = (1 + kStepTie) * static_cast<double>(fastest) - time;
+  const double allowance = (1 + kStepTie) * static_cast<double>(fastest) - time;
   TradeOff near(
       formulation_, options_, centre.solution, centre.program,
       is_free() ? states_near(formulation_, found_.shortlists, centre.solution.choice, leaders_) : allowed_,
       leaders_, effort);
   for (const Likeness likeness : {Likeness::in_all, Likeness::in_storage, Likeness::none}) {
-    const auto [points, budget] = near.frontier(likeness, kShareOfSpare * spare);
+    const auto [points, budget] = near.frontier(likeness, kShareOfAllowance * allowance);
     // A centre that does not fit was simulated with more room to prefetch than any real plan has.
     const double slowest =
-        centre.fits() ? time + spare : (1 + kStepTie) * time + budget - centre.solution.cost;
+        centre.fits() ? time + allowance : (1 + kStepTie) * time + budget - centre.solution.cost;
     // The objective and the simulation differ, so a choice just over the budget may tie, and one within it
     // may not. After a miss, only cheaper ones are tried.
     double most = !fits() && likeness == Likeness::none ? solver::kUnlimited : (1 + kStepTie / 2) * budget;
@@ -220,7 +226,7 @@ void StepPlanner::break_ties(const solver::Effort& effort) {
   // A copy, since offers move the others about.
   const Candidate centre = *std::ranges::min_element(ties_, {}, &Candidate::time);
   const Summary& summary = centre.program.summary;
-  const bool is_tiny = price_of_memory(summary) * static_cast<double>(summary.tensor_bytes()) <
+  const bool is_tiny = value_of_memory(summary) * static_cast<double>(summary.tensor_bytes()) <
                        kStepTie * static_cast<double>(summary.step_time);
   if (!is_tiny || centre.likeness != Likeness::in_all)
     break_ties_near(centre, std::min(rival_step_, centre.time()), effort);
@@ -229,7 +235,9 @@ void StepPlanner::break_ties(const solver::Effort& effort) {
 
 /// The solver fills memory to the limit. Where that leaves collectives exposed, this solves again with room
 /// for them to be prefetched into.
-void StepPlanner::add_room(const Candidate& tight, const Shortlists* allowed, SolveOptions options) {
+void StepPlanner::add_headroom(const Candidate& tight, const Shortlists* allowed, SolveOptions options) {
+  // A step this much over its objective has exposed collectives that the objective took to be hidden. The
+  // headroom is a compromise: more lets more be prefetched, but forces a leaner and slower choice.
   constexpr double kMisjudged = 1.03, kShareOfLimit = 0.94;
   options.on_progress = nullptr;
   options.cutoff = solver::kUnlimited;
@@ -240,8 +248,8 @@ void StepPlanner::add_room(const Candidate& tight, const Shortlists* allowed, So
   if (const Solution solution = solve(allowed, options).solution; solution.fits) offer(realise(solution));
 }
 
-/// The free search is not exact, and does not see the simulation, so the hand-written layouts get their
-/// chance to beat it. Each stops as soon as its bound shows that it cannot.
+/// The free search is not exact, and does not see the simulation, so each preset gets a chance to beat it.
+/// Each stops as soon as its bound shows that it cannot.
 void StepPlanner::try_presets(SolveOptions options) {
   if (fits()) {
     // A step takes about as long as its objective would be if every background move were hidden.
@@ -257,25 +265,24 @@ void StepPlanner::try_presets(SolveOptions options) {
     if (found_.solution.lower_bound >= options.cutoff) return;
   }
   if (options.effort.is_out_of_time()) return;
-  // A layout opens few communicators, so it may have more room than the free search expected.
+  // A preset opens few communicators, so it may have more room than the free search expected.
   options.memory_limit = as_limit(tensor_limit(options_, 0));
-  const std::vector<Shortlists> layouts =
+  const std::vector<Shortlists> states =
       states_of_presets(formulation_, fits() ? options.memory_limit : solver::kUnlimited);
-  std::vector<Solution> solutions(layouts.size());
+  std::vector<Solution> solutions(states.size());
   SolveOptions serial = options;
   serial.effort.threads = 1;
   serial.on_progress = nullptr;
-  parallel_for(count(layouts), options.effort.threads,
-               [&](int index) { solutions[index] = solve_within(formulation_, layouts[index], serial); });
-  for (int index = 0; index < count(layouts); ++index) {
+  parallel_for(count(states), options.effort.threads,
+               [&](int index) { solutions[index] = solve_within(formulation_, states[index], serial); });
+  for (int index = 0; index < count(states); ++index) {
     const Solution& solution = solutions[index];
-    if (solution.peak < static_cast<double>(least_memory_))
-      least_memory_ = static_cast<int64_t>(solution.peak);
+    note_peak(solution);
     if (!solution.fits || solution.cost >= options.cutoff) continue;
-    std::optional<Candidate> rival = made_to_fit(realise(solution), layouts[index], options);
+    std::optional<Candidate> rival = made_to_fit(realise(solution), states[index], options);
     if (!rival) continue;
     rivals_.push_back(rival->program.summary);
-    add_room(*rival, &layouts[index], options);
+    add_headroom(*rival, &states[index], options);
     offer(std::move(*rival));
   }
 }
@@ -307,6 +314,7 @@ void StepPlanner::search(SolveOptions options, std::optional<Nanoseconds> to_bea
 
 /// The first search is kept short, since most recipes and meshes lose. The winner's gap is worth more work.
 void StepPlanner::narrow_gap(SolveOptions options) {
+  // A gap of over two ties may hide a faster plan, and gets up to about a second's work.
   constexpr double kWideGap = 0.01;
   constexpr solver::Goal kGoal{0.0075, 1e9};
   Solution& found = found_.solution;
@@ -323,8 +331,8 @@ void StepPlanner::refine(SolveOptions options) {
   options.memory_limit = searched_limit_;
   if (fits() && is_free() && found_.shortlists.empty()) narrow_gap(options);
   if (fits() && is_searched())
-    add_room(*std::ranges::min_element(ties_, {}, &Candidate::time), is_free() ? nullptr : &allowed_,
-             options);
+    add_headroom(*std::ranges::min_element(ties_, {}, &Candidate::time), is_free() ? nullptr : &allowed_,
+                 options);
   if (is_free()) try_presets(options);
 }
 

@@ -8,9 +8,13 @@
 
 namespace dtplan {
 
-/// Plans one step, whose recipe is settled. The solver minimises a sum in which background moves count for
-/// part of their time. The plans that it finds, freely and within each hand-written layout, are simulated. Of
-/// those that tie with the shortest step, the likest and then the leanest wins.
+/// Plans one training step, whose recipe is settled. The solver minimises an additive objective,
+///
+///     ops' times + foreground reshards + background_weight * background reshards
+///
+/// which only approximates overlap. So the plans that it finds, freely and within each preset, are overlapped
+/// and simulated. Of those that tie with the shortest step, the one that treats its layers most alike wins,
+/// and then the one with the least memory.
 ///
 /// Any of its searches may be cancelled, which loses none of the plans found before.
 class StepPlanner {
@@ -25,9 +29,9 @@ class StepPlanner {
   /// Finds the plan with the least objective. One that is slower than `to_beat` is not made to fit the GPU.
   /// The memory limit of `options` is not looked at, here or below.
   void search(solver::SolveOptions options, std::optional<Nanoseconds> to_beat = {});
-  /// Then looks for one that the simulation finds faster.
+  /// After search(): looks for a plan that the simulation finds faster.
   void refine(solver::SolveOptions options);
-  /// Then looks for a liker and leaner one that ties with the fastest.
+  /// After refine(): looks for a more uniform and leaner plan that ties with the fastest.
   void break_ties(const solver::Effort& effort);
   /// From now on a plan must also tie with this step of another recipe.
   void must_tie_with(Nanoseconds step) { rival_step_ = step; }
@@ -41,14 +45,14 @@ class StepPlanner {
   const Summary& summary() const { return ties_.front().program.summary; }
   /// The shortest step that it has seen.
   Nanoseconds fastest() const { return std::ranges::min_element(ties_, {}, &Candidate::time)->time(); }
-  /// It has no placements.
+  /// The step, mesh and cluster that it plans for, with no placements.
   const ShardedStep& setting() const { return setting_; }
   bool is_narrowed() const { return space_.is_narrowed(); }
   std::optional<int64_t> memory_limit() const { return ties_.front().memory_limit; }
   const Recipe& recipe() const { return setting_.recipe(); }
   /// Whether more memory might give a faster plan.
   bool is_short_of_memory() const { return is_short_of_memory_; }
-  /// Of the hand-written layouts that came near the best plan.
+  /// Of the presets that came near the best plan.
   const std::vector<Summary>& rivals() const { return rivals_; }
   /// For tensors, where nothing fits.
   int64_t least_memory() const { return least_memory_; }
@@ -63,6 +67,7 @@ class StepPlanner {
   PlannedProgram adopt(solver::Solution solution);
 
  private:
+  /// A solution, lowered and simulated.
   struct Candidate {
     solver::Solution solution;
     Program program;
@@ -77,14 +82,19 @@ class StepPlanner {
   bool is_free() const { return options_.strategy == "auto"; }
   bool is_searched() const { return options_.strategy != "eager" && options_.strategy != "random"; }
   double background_weight() const;
+  /// Solves within `allowed`, or over all states if that is null.
   ShortlistSolution solve(const Shortlists* allowed, const solver::SolveOptions& options);
+  /// Lowers, overlaps and simulates a solution, and checks that the lowering agrees with the solver's
+  /// figures.
   Candidate realise(const solver::Solution& solution);
+  void note_peak(const solver::Solution& solution);
+  /// Adds a candidate to `ties_` if it fits, and drops those that no longer tie.
   void offer(Candidate candidate);
   std::optional<Candidate> made_to_fit(Candidate candidate, const Shortlists& lists,
                                        solver::SolveOptions options);
   void make_fit(Candidate candidate, const solver::SolveOptions& options);
   bool break_ties_near(const Candidate& centre, Nanoseconds fastest, const solver::Effort& effort);
-  void add_room(const Candidate& tight, const Shortlists* allowed, solver::SolveOptions options);
+  void add_headroom(const Candidate& tight, const Shortlists* allowed, solver::SolveOptions options);
   void narrow_gap(solver::SolveOptions options);
   void try_presets(solver::SolveOptions options);
   [[noreturn]] void reject();

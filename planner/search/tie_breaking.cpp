@@ -24,15 +24,16 @@ void add_once(std::vector<Move>& moves, const Move& move) {
   if (move.is_collective() && std::ranges::count(moves, move) == 0) moves.push_back(move);
 }
 
-/// A communicator that takes no more than twice its worth in time may be cheaper to do without. Nothing is
-/// saved until its last move goes, so each of a few moves bears the whole charge, and many share it. Over
-/// an axis that the plan never talks on, a communicator would serve to gather all the weights.
+/// Slope scaling: turns each communicator's fixed charge of memory, at `multiplier` nanoseconds a byte or
+/// more, into a toll on each of its collectives. A communicator whose collectives take over twice that charge
+/// in time is needed anyway, and gets none. On an axis that the plan never uses, a new one would gather all
+/// the weights, so its charge is spread thin.
 Formulation::Tolls tolls_near(const Program& program, const Mesh& mesh, const Cluster& cluster,
-                              double shadow_price) {
+                              double multiplier) {
   // The buffers of one all-to-all are worth a whole tie, even where memory is ample.
   constexpr double kBytesWorthATie = 4e9;
-  const double price =
-      std::max(shadow_price, kStepTie * static_cast<double>(program.summary.step_time) / kBytesWorthATie);
+  const double per_byte =
+      std::max(multiplier, kStepTie * static_cast<double>(program.summary.step_time) / kBytesWorthATie);
   struct Use {
     double calls = 0, time = 0;
   };
@@ -55,7 +56,8 @@ Formulation::Tolls tolls_near(const Program& program, const Mesh& mesh, const Cl
     const auto toll = [&](bool between_pairs, int64_t bytes) {
       Use use = uses[{axes, between_pairs}];
       if ((axes & silent) != 0 && !between_pairs) use.calls = static_cast<double>(program.commands.size());
-      const double worth = price * static_cast<double>(bytes);
+      const double worth = per_byte * static_cast<double>(bytes);
+      // Up to this many moves each bear the whole charge. More share this many times the charge.
       constexpr double kFewMoves = 4;
       return use.time > 2 * worth ? 0 : std::ceil(worth / std::max(use.calls / kFewMoves, 1.0));
     };
@@ -77,7 +79,7 @@ Likeness likeness_of(const Choice& choice, const std::vector<int>& leaders, cons
   return Likeness::in_all;
 }
 
-double price_of_memory(const Summary& summary) {
+double value_of_memory(const Summary& summary) {
   constexpr double kShareWorthATie = 0.01;  // A smaller saving is lost in the error of the overheads.
   return kStepTie * static_cast<double>(summary.step_time) /
          (kShareWorthATie * static_cast<double>(summary.device_memory_bytes()));
@@ -104,18 +106,20 @@ class TradeOff::Search {
 
   /// Returns the least peak that it came upon.
   double suggest_states() {
+    // Each round is a solve, and goes on only if the peak has moved to a new time step.
     constexpr int kMaxLeanRounds = 3;
-    // A price that spends a whole tie on a third of the memory. It finds the savings that are nearly free.
-    const double highest = price_of_memory(near_.program_.summary);
+    // A multiplier that spends a whole tie on a third of the memory. It finds the savings that are nearly
+    // free.
+    const double highest = value_of_memory(near_.program_.summary);
     const double lowest = 3 * kStepTie * near_.plan_.cost / std::max(near_.plan_.peak, 1.0);
-    const double shadow = near_.plan_.multipliers.total();
+    const double multiplier = near_.plan_.multipliers.total();
     double least = solver::kUnlimited;
     for (int round = 0; round < kMaxLeanRounds; ++round) {
-      const auto [peak, is_new] = watch_peak(suggest(std::max(highest, 4 * shadow)));
+      const auto [peak, is_new] = watch_peak(suggest(std::max(highest, 4 * multiplier)));
       least = std::min(least, peak);
       if (!is_new || near_.effort_.is_out_of_time()) break;
     }
-    return std::min(least, watch_peak(suggest(std::max(std::min(lowest, highest), shadow / 2))).first);
+    return std::min(least, watch_peak(suggest(std::max(std::min(lowest, highest), multiplier / 2))).first);
   }
 
   /// The cheapest choice of the suggested states that fits beside its own communicators, and within `limit`.
@@ -160,10 +164,10 @@ class TradeOff::Search {
     return {*peak, *peak > allowed && tied_.watch(static_cast<int>(peak - profile.begin()))};
   }
 
-  Choice suggest(double price) {
+  Choice suggest(double per_byte) {
     const solver::Problem& problem = tied_.problem();
     const Choice choice =
-        solver_.solve(std::vector(problem.usages.size(), price / problem.time_steps), Depth::quick).choice;
+        solver_.solve(std::vector(problem.usages.size(), per_byte / problem.time_steps), Depth::quick).choice;
     for (int node = 0; node < count(choice); ++node) promising_[node].insert(choice[node]);
     return tied_.expand(choice);
   }
@@ -218,7 +222,7 @@ TradeOff::TradeOff(const Formulation& formulation, const PlanOptions& options, c
   lists_.resize(leaders.size());
 }
 
-TradeOff::Frontier TradeOff::frontier(Likeness likeness, double spare) {
+TradeOff::Frontier TradeOff::frontier(Likeness likeness, double allowance) {
   std::vector<int> leaders = leaders_;
   for (int node = 0; node < count(leaders); ++node) {
     if (likeness == Likeness::none || (likeness == Likeness::in_storage && !is_input(formulation_, node)))
@@ -227,22 +231,23 @@ TradeOff::Frontier TradeOff::frontier(Likeness likeness, double spare) {
   Search search(*this, leaders);
   const double least = search.suggest_states();
 
-  // A plan that does not fit is charged for its excess at the solver's prices.
+  // A plan that does not fit is charged for its excess at the solver's multipliers.
   const std::optional<int64_t> room = tensor_limit(options_, program_.summary.overhead(Overhead::nccl));
   const double excess = std::max(0.0, plan_.peak - static_cast<double>(room.value_or(INT64_MAX)));
-  Frontier frontier{{}, plan_.cost + plan_.multipliers.total() * excess + spare};
+  Frontier frontier{{}, plan_.cost + plan_.multipliers.total() * excess + allowance};
   std::vector<std::pair<bool, double>> starts;
   for (const bool has_tolls : {true, false}) {
     std::optional<Point> fastest = search.fitting(solver::kUnlimited, has_tolls);
     if (!fastest || (!starts.empty() && frontier.points[0].nccl == fastest->nccl &&
                      frontier.points[0].solution.cost <= fastest->solution.cost))
       continue;
-    frontier.budget = std::min(frontier.budget, fastest->solution.cost + spare);
+    frontier.budget = std::min(frontier.budget, fastest->solution.cost + allowance);
     starts.emplace_back(has_tolls, fastest->solution.peak);
     frontier.points.push_back(std::move(*fastest));
   }
 
-  // That finds the leanest to a sixteenth of the range, or to where a saving is no longer worth a solve.
+  // The bisection finds the leanest to a sixteenth of the range, or to where a saving is no longer worth a
+  // solve.
   constexpr int kMaxRounds = 5;
   constexpr double kMinSaving = 0.003;
   for (size_t start = 0; start < starts.size(); ++start) {
@@ -261,11 +266,11 @@ TradeOff::Frontier TradeOff::frontier(Likeness likeness, double spare) {
     }
   }
 
-  const double price = price_of_memory(program_.summary);
+  const double per_byte = value_of_memory(program_.summary);
   std::ranges::stable_sort(frontier.points, {}, [&](const Point& point) {
     const double cost = point.solution.cost;
     const double bytes = point.solution.peak + static_cast<double>(point.nccl);
-    return cost > frontier.budget ? std::pair(true, cost) : std::pair(false, cost + price * bytes);
+    return cost > frontier.budget ? std::pair(true, cost) : std::pair(false, cost + per_byte * bytes);
   });
   for (const Point& point : frontier.points) {
     logging::debug("likeness {}: cost {:.6g} of at most {:.6g}, peak {:.6g}, NCCL {}",

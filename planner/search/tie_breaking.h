@@ -18,12 +18,12 @@ Likeness likeness_of(const solver::Choice& choice, const std::vector<int>& leade
                      const Formulation& formulation);
 
 /// What a byte of device memory is worth, in nanoseconds, between plans that tie with this one.
-double price_of_memory(const Summary& summary);
+double value_of_memory(const Summary& summary);
 
 /// The trade between time and memory near one plan.
 ///
 /// Like layers are tied by merging their nodes, which leaves a problem the size of one layer. A few
-/// Lagrangian solves at high prices of memory suggest leaner states. Over those and the plan's own, a
+/// Lagrangian solves at high multipliers suggest leaner states. Over those and the plan's own, a
 /// bisection on the memory limit then finds the leanest choice within the budget. NCCL's buffers are a fixed
 /// charge for each communicator, which no table can hold. So the bisection is made twice, once with a toll on
 /// the moves of each communicator that the plan hardly uses, as in slope scaling.
@@ -43,8 +43,8 @@ class TradeOff {
     std::vector<Point> points;  ///< All fit. Those within the budget come first, the most wanted first.
     double budget;              ///< The most that a choice may cost, and still tie.
   };
-  /// `spare` is the time that the plan may lose.
-  Frontier frontier(Likeness likeness, double spare);
+  /// `allowance` is the time that the plan may lose.
+  Frontier frontier(Likeness likeness, double allowance);
 
  private:
   class Search;

@@ -162,10 +162,10 @@ Solution solution_of(const Problem& problem, Choice choice, double limit, double
 
 /// More than any choice costs.
 double cost_ceiling(const Problem& problem) {
-  HashMap<int, double> dearest;
+  HashMap<int, double> costliest;
   double total = problem.constant + 1;
   for (const Term& term : problem.costs) {
-    total += memoized(dearest, term.table, [&] {
+    total += memoized(costliest, term.table, [&] {
       const Table& table = problem.tables[term.table];
       return *std::max_element(table.row(0), table.row(table.rows() - 1) + table.columns());
     });
@@ -175,6 +175,7 @@ double cost_ceiling(const Problem& problem) {
 
 /// About a hundred sweeps of message passing over the whole problem.
 double least_useful_work(const Problem& problem) {
+  // A sweep costs a quarter of a unit of work a cell: see MessagePassing::sweep_work().
   constexpr double kWorkACell = 25;
   double cells = 1;
   for (const Term& term : problem.costs)
@@ -197,7 +198,7 @@ Solution search_deeply(const Problem& problem, const SolveOptions& options, cons
   }
   if (options.effort.is_out_of_time()) return best;
   const Problem& smaller = presolved->problem;
-  logging::debug("presolved to {} nodes and {} moments", smaller.node_count(), smaller.time_steps);
+  logging::debug("presolved to {} nodes and {} time steps", smaller.node_count(), smaller.time_steps);
   Standing start{std::nullopt, cutoff, std::max(best.lower_bound, smaller.constant), best.multipliers};
   if (best.fits) {
     const Solution same = solution_of(smaller, presolved->project(best.choice), limit, 0, {});

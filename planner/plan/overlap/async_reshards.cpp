@@ -7,7 +7,7 @@ namespace {
 
 class AsyncReshardFinder {
  public:
-  AsyncReshardFinder(const Program& program)
+  explicit AsyncReshardFinder(const Program& program)
       : program_(program),
         graph_(program.graph()),
         roles_(program.step->roles),
@@ -17,8 +17,9 @@ class AsyncReshardFinder {
   std::vector<AsyncReshard> run() {
     std::vector<AsyncReshard> reshards;
     for (int begin = 0, end = 0; begin < count(program_.commands); begin = end) {
-      const TensorId root = passed_on(begin);
-      for (end = begin + 1; root != kNone && end < count(program_.commands) && passed_on(end) == root;) ++end;
+      const TensorId root = resharded_root(begin);
+      for (end = begin + 1; root != kNone && end < count(program_.commands) && resharded_root(end) == root;)
+        ++end;
       if (root != kNone) {
         if (AsyncReshard reshard = reshard_of(root, begin, end); !reshard.collectives.empty())
           reshards.push_back(std::move(reshard));
@@ -40,25 +41,24 @@ class AsyncReshardFinder {
     return local_bytes(graph_.tensors[tensor].type, placement, program_.mesh);
   }
 
-  /// The tensor that a command moves or looks at, if it is no activation; else kNone.
-  TensorId passed_on(int index) const {
-    const Program::Command& instruction = program_.commands[index];
-    const auto* op = instruction.as<Instruction::Op>();
-    if (instruction.as<Instruction::Redistribution>() == nullptr && (op == nullptr || !op->is_view))
-      return kNone;
-    const TensorId root = root_of(program_.commands[index].writes[0]);
+  /// The root of the weight or gradient that a command moves or views; kNone for any other command.
+  TensorId resharded_root(int index) const {
+    const Program::Command& command = program_.commands[index];
+    if (command.as<Instruction::Redistribution>() == nullptr && !command.is_view()) return kNone;
+    const TensorId root = root_of(command.writes[0]);
     return roles_[root] == TensorRole::activation || roles_[root] == TensorRole::optimizer_state ? kNone
                                                                                                  : root;
   }
 
   bool accumulates(int node) const { return node != kNone && graph_.nodes[node].operation->accumulates; }
 
+  /// Whether the command only accumulates `root` or hands it over, and so can be put off with the wait.
   bool only_settles(int index, TensorId root) const {
     if (index == count(program_.commands)) return false;
-    const auto* op = program_.commands[index].as<Instruction::Op>();
-    return (program_.commands[index].as<Instruction::Output>() != nullptr ||
-            (op != nullptr && accumulates(op->node))) &&
-           root_of(program_.commands[index].reads[0]) == root;
+    const Program::Command& command = program_.commands[index];
+    const auto* op = command.as<Instruction::Op>();
+    return (command.as<Instruction::Output>() != nullptr || (op != nullptr && accumulates(op->node))) &&
+           root_of(command.reads[0]) == root;
   }
 
   AsyncReshard reshard_of(TensorId root, int begin, int end) const {
@@ -71,7 +71,7 @@ class AsyncReshardFinder {
     for (int index = begin; index < end; ++index) {
       const Program::Command& command = program_.commands[index];
       reshard.behind.push_back(index);
-      if (program_.commands[index].as<Instruction::Redistribution>() == nullptr) continue;
+      if (command.as<Instruction::Redistribution>() == nullptr) continue;
       if (reshard.made_bytes == 0) reshard.source_bytes = bytes_of(command.reads[0]);
       reshard.made_bytes += bytes_of(command.writes[0]);
       if (command.collectives.empty()) continue;

@@ -13,13 +13,14 @@
 namespace dtplan {
 namespace {
 
-/// The memory that is left at each command for reshards to be held longer in.
+/// The memory headroom at each command, in bytes: the limit less what is in use. A reshard that starts
+/// earlier or is awaited later holds its buffers over more commands, and takes from their headroom.
 class Headroom {
  public:
   Headroom(const Program& program, std::optional<int64_t> memory_limit,
            const std::vector<AsyncReshard>& reshards);
 
-  /// How far from `from` towards `wanted` there is room for `bytes` more.
+  /// The furthest command from `from` towards `wanted` up to which `bytes` more fit.
   int reach(int from, int wanted, int64_t bytes, AsyncReshard::Kind kind) const;
   /// Holds `bytes` more at the commands beyond `from`, as far as `to`.
   void take(int from, int to, int64_t bytes, AsyncReshard::Kind kind);
@@ -31,7 +32,8 @@ class Headroom {
 
 int pool_of(AsyncReshard::Kind kind) { return kind == AsyncReshard::of_weight ? 0 : 1; }
 
-/// Reduced sums all wait for the optimizer anyway.
+/// Whether holding a buffer in this direction counts against the cap on bytes in flight. Reducing a sum early
+/// does not, since its result waits for the optimizer anyway.
 bool is_capped(AsyncReshard::Kind kind, int step) { return kind != AsyncReshard::of_sum || step > 0; }
 
 Headroom::Headroom(const Program& program, std::optional<int64_t> memory_limit,
@@ -89,8 +91,7 @@ class Placer {
     clock_.push_back(0);
     for (int index = 0; index < count(program.commands); ++index) {
       keys_.emplace_back(index, kInPlace, index);
-      const auto* op = program.commands[index].as<Instruction::Op>();
-      if (op != nullptr && !op->is_view && !is_in_reshard[index]) gaps_.push_back(index);
+      if (program.commands[index].computes() && !is_in_reshard[index]) gaps_.push_back(index);
       clock_.push_back(clock_.back() + (is_in_reshard[index] ? 0 : program.commands[index].time()));
     }
     gaps_.push_back(count(program.commands));
@@ -107,6 +108,7 @@ class Placer {
   }
 
  private:
+  /// The order of the commands that share a place.
   enum Turn : uint8_t { kWait, kGather, kSend, kWaitAtOnce, kInPlace };
 
   /// Reshards that go together, with a bucket for each of their collectives.
@@ -162,7 +164,7 @@ class Placer {
     return true;
   }
 
-  /// A group of weights is due where its first member is.
+  /// Groups the gathers of weights. A group is needed where its first member is.
   std::vector<BucketGroup> weight_groups() {
     std::vector<BucketGroup> groups;
     for (const AsyncReshard& reshard : reshards_) {
@@ -176,7 +178,7 @@ class Placer {
     return groups;
   }
 
-  /// A group of results leaves when its last member is made.
+  /// Groups and issues the reshards of one kind of result. A group is sent when its last member is made.
   std::vector<BucketGroup> result_groups(AsyncReshard::Kind kind) {
     std::vector<std::pair<int, const AsyncReshard*>> ready;
     for (const AsyncReshard& reshard : reshards_) {
@@ -253,6 +255,8 @@ class Placer {
     }
   }
 
+  /// Places the wait for each group of results at the first op after it should have arrived, as far as the
+  /// headroom allows.
   void put_off_waits(std::vector<BucketGroup> gathers, const std::vector<BucketGroup>& results) {
     std::ranges::stable_sort(gathers, {}, &BucketGroup::place);
     std::array<Nanoseconds, kLanes> free_at{};

@@ -9,7 +9,7 @@
 
 #include "planner/base/parallel.h"
 
-namespace dtplan::lazy {
+namespace dtplan::column_generation {
 namespace {
 
 void add_scaled(std::vector<double>& target, const std::vector<double>& source, double scale) {
@@ -19,8 +19,8 @@ void add_scaled(std::vector<double>& target, const std::vector<double>& source, 
 }  // namespace
 
 DualBound::DualBound(const Formulation& formulation, const solver::Multipliers& multipliers, int margin)
-    : priced_(formulation, multipliers), folded_(priced_, margin), typical_cost_(priced_.typical_cost()) {
-  for (const FoldedGraph::Node& node : folded_.nodes) regrets_.push_back(priced_.costs(node.example));
+    : relaxed_(formulation, multipliers), folded_(relaxed_, margin), typical_cost_(relaxed_.typical_cost()) {
+  for (const FoldedGraph::Node& node : folded_.nodes) regrets_.push_back(relaxed_.costs(node.example));
   for (const FoldedGraph::Port& port : folded_.ports) messages_.emplace_back(regrets_[port.node].size());
   received_ = previous_ = messages_;
 }
@@ -41,7 +41,7 @@ void DualBound::start_from(const DualBound& other) {
 
 int64_t DualBound::work() const {
   int64_t total = 0;
-  for (const FoldedGraph::Edge& edge : folded_.edges) total += 2 * priced_.work(edge.kind);
+  for (const FoldedGraph::Edge& edge : folded_.edges) total += 2 * relaxed_.work(edge.kind);
   return total;
 }
 
@@ -75,17 +75,17 @@ std::vector<DualBound::Task> DualBound::tasks_of_pass(bool is_forward) const {
 void DualBound::update(int port) {
   const FoldedGraph::Port& own = folded_.ports[port];
   const FoldedGraph::Edge& edge = folded_.edges[own.edge];
-  priced_.send(edge.kind, own.side, messages_[edge.ports[1 - own.side]], messages_[port]);
+  relaxed_.send(edge.kind, own.side, messages_[edge.ports[1 - own.side]], messages_[port]);
   received_[port] = messages_[port];
 }
 
 void DualBound::add_up(int node, std::vector<double>& totals) const {
-  totals = priced_.costs(folded_.nodes[node].example);
+  totals = relaxed_.costs(folded_.nodes[node].example);
   for (const int port : folded_.nodes[node].ports)
     add_scaled(totals, messages_[port], folded_.ports[port].repeats);
 }
 
-/// Hands what the node has learnt to the edges that come later in the pass.
+/// Shares the node's belief, capped at `max_passed_`, among the edges that come later in the pass.
 void DualBound::visit(int node, bool is_forward) {
   std::vector<double>& regrets = regrets_[node];
   add_up(node, regrets);
@@ -95,7 +95,7 @@ void DualBound::visit(int node, bool is_forward) {
   for (double& regret : passed) regret = std::min(regret, max_passed_);
   // A small tensor is cheap to move, so its edge can pass little on.
   const auto weight = [&](const FoldedGraph::Port& port) {
-    return std::sqrt(std::sqrt(1 + priced_.bytes(folded_.edges[port.edge].kind)));
+    return std::sqrt(std::sqrt(1 + relaxed_.bytes(folded_.edges[port.edge].kind)));
   };
   std::array<double, 2> totals{};  // Received, and sent.
   for (const int index : folded_.nodes[node].ports) {
@@ -137,11 +137,11 @@ bool DualBound::pass(bool is_forward, const solver::Effort& effort) {
 std::vector<double> DualBound::fresh_message(int edge, int side) const {
   const FoldedGraph::Edge& own = folded_.edges[edge];
   std::vector<double> message(messages_[own.ports[side]].size());
-  priced_.send(own.kind, side, messages_[own.ports[1 - side]], message);
+  relaxed_.send(own.kind, side, messages_[own.ports[1 - side]], message);
   return message;
 }
 
-/// The ports whose edges have to take the other end as it is.
+/// Updates the ports whose edge does not set its other end, and so takes no part in the passes.
 void DualBound::update_followers(int threads) {
   std::vector<FoldedGraph::Port> followers;
   std::ranges::copy_if(folded_.ports, std::back_inserter(followers),
@@ -156,8 +156,8 @@ void DualBound::update_followers(int threads) {
   }
 }
 
-/// A plan costs its nodes' costs plus their messages, and its links' costs less the same messages. The bound
-/// takes the least of each.
+/// The dual bound: sum over nodes of min (costs + messages), plus sum over links of min (cost - both
+/// messages).
 double DualBound::evaluate(int threads) const {
   std::vector<double> of_edges(folded_.edges.size());
   parallel_for(count(of_edges), threads, [&](int edge) {
@@ -183,6 +183,7 @@ double DualBound::evaluate(int threads) const {
 
 /// Nesterov's momentum, which starts again whenever the bound falls.
 void DualBound::extrapolate() {
+  // Nearer to 1, the messages overshoot and the bound falls.
   constexpr double kMaxMomentum = 0.9;
   const double momentum = std::clamp((rises_ - 1.0) / (rises_ + 3.0), 0.0, kMaxMomentum);
   for (size_t port = 0; port < messages_.size(); ++port) {
@@ -209,4 +210,4 @@ std::optional<double> DualBound::sweep(const solver::Effort& effort) {
   return bound;
 }
 
-}  // namespace dtplan::lazy
+}  // namespace dtplan::column_generation

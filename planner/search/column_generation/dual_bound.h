@@ -6,19 +6,22 @@
 #include "planner/search/column_generation/folded_graph.h"
 #include "planner/solver/core/effort.h"
 
-namespace dtplan::lazy {
+namespace dtplan::column_generation {
 
-/// A lower bound on the priced cost of every plan, raised by message passing (TRW-S) on the folded graph.
+/// A lower bound on the relaxed cost of every plan, raised by TRW-S (see solver::MessagePassing) on the
+/// folded graph. Unlike that class it has no tables: a message is a shortest-path search, which may come out
+/// lower than the table's would but never higher, so the bound holds.
 class DualBound {
  public:
-  /// The first and last layers have to make up for what the shared messages assume of them. A wider `margin`
-  /// (see like_nodes()) leaves them more room to, and costs more.
+  /// `margin` is how many links from an irregularity nodes stay unfolded; see like_nodes(). The first and
+  /// last layers must absorb the error of the shared messages, so a wider margin gives a tighter bound, at
+  /// more work.
   DualBound(const Formulation& formulation, const solver::Multipliers& multipliers, int margin);
 
-  const PricedGraph& priced() const { return priced_; }
+  const RelaxedGraph& relaxed() const { return relaxed_; }
   const FoldedGraph& folded() const { return folded_; }
 
-  /// Takes over the messages of a bound on the same formulation at other prices, or with another margin.
+  /// Takes over the messages of a bound on the same formulation at other multipliers, or with another margin.
   void start_from(const DualBound& other);
   /// One pass along the flow of data and one against it. Returns the bound; nothing if time ran out.
   std::optional<double> sweep(const solver::Effort& effort);
@@ -49,7 +52,7 @@ class DualBound {
   void update_followers(int threads);
   double evaluate(int threads) const;
 
-  PricedGraph priced_;
+  RelaxedGraph relaxed_;
   FoldedGraph folded_;
   std::vector<std::vector<double>> messages_, received_, previous_, regrets_;
   double typical_cost_;
@@ -59,4 +62,4 @@ class DualBound {
   double latest_ = -std::numeric_limits<double>::infinity();
 };
 
-}  // namespace dtplan::lazy
+}  // namespace dtplan::column_generation

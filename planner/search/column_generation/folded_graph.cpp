@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-namespace dtplan::lazy {
+namespace dtplan::column_generation {
 
-FoldedGraph::FoldedGraph(const PricedGraph& graph, int margin) : node_of(graph.node_count()) {
+FoldedGraph::FoldedGraph(const RelaxedGraph& graph, int margin) : node_of(graph.node_count()) {
   const std::vector<int> classes = like_nodes(graph, margin);
   for (int node = 0; node < graph.node_count(); ++node) {
     if (classes[node] == node) nodes.push_back({node});
@@ -21,20 +21,18 @@ FoldedGraph::FoldedGraph(const PricedGraph& graph, int margin) : node_of(graph.n
   const auto port_at = [&](int node, int order) {
     const auto added = [&] {
       nodes[node].ports.push_back(count(ports));
-      ports.push_back({node});
-      return count(ports) - 1;
+      return solver::push_indexed(ports, {node});
     };
     return order == kNone ? added() : memoized(shared_ports, {node, order}, added);
   };
-  for (const PricedGraph::Link& link : graph.links()) {
+  for (const RelaxedGraph::Link& link : graph.links()) {
     const auto order_at = [&](int node) {
       return nodes[node_of[node]].copies == 1 ? kNone : links_seen[node]++;
     };
     const std::array key = {node_of[link.ends[0]], order_at(link.ends[0]), node_of[link.ends[1]],
                             order_at(link.ends[1]), link.kind};
     edge_of.push_back(memoized(edge_ids, key, [&] {
-      edges.push_back({link.kind, {port_at(key[0], key[1]), port_at(key[2], key[3])}});
-      return count(edges) - 1;
+      return solver::push_indexed(edges, {link.kind, {port_at(key[0], key[1]), port_at(key[2], key[3])}});
     }));
     ++edges[edge_of.back()].copies;
   }
@@ -49,15 +47,16 @@ FoldedGraph::FoldedGraph(const PricedGraph& graph, int margin) : node_of(graph.n
 
 namespace {
 
+/// Fewer like nodes than this are an irregularity, such as the first and the last layer, and not a repeat.
 constexpr int kMinAlike = 3;
 
 /// Colour refinement in which rare differences split nothing. Plain refinement would end by telling every
 /// layer by its distance from the first.
 class Colouring {
  public:
-  explicit Colouring(const PricedGraph& graph) : neighbours_(graph.node_count()) {
+  explicit Colouring(const RelaxedGraph& graph) : neighbours_(graph.node_count()) {
     std::vector<std::vector<int>> shapes(graph.node_count());
-    for (const PricedGraph::Link& link : graph.links()) {
+    for (const RelaxedGraph::Link& link : graph.links()) {
       for (int side = 0; side < 2; ++side) {
         shapes[link.ends[side]].push_back(2 * link.kind + side);
         neighbours_[link.ends[side]].push_back(link.ends[1 - side]);
@@ -131,7 +130,8 @@ class Colouring {
 
 }  // namespace
 
-std::vector<int> like_nodes(const PricedGraph& graph, int margin) {
+std::vector<int> like_nodes(const RelaxedGraph& graph, int margin) {
+  // A guard: refinement normally ends by itself, once no colour splits.
   constexpr int kMaxRounds = 64;
   Colouring colouring(graph);
   int rounds = 0;
@@ -139,4 +139,4 @@ std::vector<int> like_nodes(const PricedGraph& graph, int margin) {
   return colouring.classes(margin);
 }
 
-}  // namespace dtplan::lazy
+}  // namespace dtplan::column_generation

@@ -4,16 +4,16 @@
 
 #include "planner/search/column_generation/relaxed_graph.h"
 
-namespace dtplan::lazy {
+namespace dtplan::column_generation {
 
-/// A priced graph with one node for each class of like nodes, in the order of the flow of data.
+/// A relaxed graph with one node for each class of like nodes, in the order of the flow of data.
 ///
 /// Every end of a link holds a message, and like nodes share theirs: a port is one such shared message. The
 /// counts are those of the whole graph, so whatever the messages are, they bound all plans, and not only
 /// those that treat like nodes alike.
 struct FoldedGraph {
   struct Node {
-    int example;  ///< In the priced graph.
+    int example;  ///< In the relaxed graph.
     int copies = 0;
     std::vector<int> ports{};
   };
@@ -31,7 +31,7 @@ struct FoldedGraph {
   };
 
   /// See like_nodes() for `margin`.
-  FoldedGraph(const PricedGraph& graph, int margin);
+  FoldedGraph(const RelaxedGraph& graph, int margin);
 
   bool sets(int edge, int side) const {
     const Port& port = ports[edges[edge].ports[side]];
@@ -42,16 +42,17 @@ struct FoldedGraph {
   std::vector<Node> nodes;
   std::vector<Port> ports;
   std::vector<Edge> edges;
-  std::vector<int> node_of;  ///< By node of the priced graph.
+  std::vector<int> node_of;  ///< By node of the relaxed graph.
   std::vector<int> edge_of;  ///< By link.
 };
 
-/// A node with this many is taken to serve every layer.
+/// A node with this many links is a hub: more than any within one layer has, so it is taken to serve every
+/// layer.
 constexpr int kLinksOfAHub = 32;
 
 /// For each node, the first node of its class. A class is the nodes that stand at one place in a repeated
 /// block: they have equal costs, and links of equal kinds in the same order. A node within `margin` links
 /// of an irregularity, such as the end of a stack of layers, is alone.
-std::vector<int> like_nodes(const PricedGraph& graph, int margin);
+std::vector<int> like_nodes(const RelaxedGraph& graph, int margin);
 
-}  // namespace dtplan::lazy
+}  // namespace dtplan::column_generation

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <limits>
 
-namespace dtplan::lazy {
+namespace dtplan::column_generation {
 namespace {
 
-double price_during(const solver::Multipliers& multipliers, int begin, int end) {
+double multiplier_during(const solver::Multipliers& multipliers, int begin, int end) {
   double total = 0;
   for (size_t index = 0; index < multipliers.time_steps.size(); ++index) {
     if (begin <= multipliers.time_steps[index] && multipliers.time_steps[index] < end)
@@ -17,18 +17,18 @@ double price_during(const solver::Multipliers& multipliers, int begin, int end) 
 
 }  // namespace
 
-PricedGraph::PricedGraph(const Formulation& formulation, const solver::Multipliers& multipliers)
+RelaxedGraph::RelaxedGraph(const Formulation& formulation, const solver::Multipliers& multipliers)
     : formulation_(formulation) {
-  price_nodes(multipliers);
-  price_links(multipliers);
+  relax_nodes(multipliers);
+  relax_links(multipliers);
 }
 
-void PricedGraph::price_nodes(const solver::Multipliers& multipliers) {
+void RelaxedGraph::relax_nodes(const solver::Multipliers& multipliers) {
   const SearchSpace& space = formulation_.space();
   const std::vector<Formulation::ChoiceNode>& nodes = formulation_.nodes();
-  HashMap<int, int> unpriced_ids;
+  HashMap<int, int> plain_ids;
   for (const Formulation::ChoiceNode& node : nodes) {
-    cost_ids_.push_back(memoized(unpriced_ids, node.kind, [&] {
+    cost_ids_.push_back(memoized(plain_ids, node.kind, [&] {
       std::vector<double>& costs = costs_.emplace_back(node.states);
       for (int state = 0; state < node.states && node.op != kNone; ++state)
         costs[state] = formulation_.op_cost(node.op, state);
@@ -37,51 +37,54 @@ void PricedGraph::price_nodes(const solver::Multipliers& multipliers) {
   }
   HashMap<std::array<double, 5>, int> sum_ids;
   for (const Formulation::Holding& holding : formulation_.holdings()) {
-    const double price = price_during(multipliers, holding.begin, holding.end);
-    if (price == 0) continue;
+    const double multiplier = multiplier_during(multipliers, holding.begin, holding.end);
+    if (multiplier == 0) continue;
     int& id = cost_ids_[holding.port.node];
     const std::array key = {static_cast<double>(id), static_cast<double>(space.routes_id(holding.tensor)),
-                            static_cast<double>(holding.port.list), price, holding.copies};
+                            static_cast<double>(holding.port.list), multiplier, holding.copies};
     id = memoized(sum_ids, key, [&] {
       std::vector<double> costs = costs_[id];
       for (int state = 0; state < count(costs); ++state)
-        costs[state] += price * holding.bytes(space, formulation_.states(holding.port)[state]);
-      costs_.push_back(std::move(costs));
-      return count(costs_) - 1;
+        costs[state] += multiplier * holding.bytes(space, formulation_.states(holding.port)[state]);
+      return solver::push_indexed(costs_, std::move(costs));
     });
   }
 }
 
-void PricedGraph::price_links(const solver::Multipliers& multipliers) {
+void RelaxedGraph::relax_links(const solver::Multipliers& multipliers) {
   HashMap<std::array<double, 7>, int> ids;
   for (const Formulation::Transfer& transfer : formulation_.transfers()) {
     // An input that is handed back as its own gradient. Leaving a cost out keeps the bound true.
     if (transfer.source.node == transfer.target.node) continue;
     const double weight = formulation_.weight(transfer);
-    const MoveGraph::Tolls tolls{price_during(multipliers, transfer.job, transfer.job + 1) / weight,
+    const MoveGraph::Tolls tolls{multiplier_during(multipliers, transfer.job, transfer.job + 1) / weight,
                                  transfer.must_be_local ? Formulation::kUnaskedCollective / weight : 0};
-    const double copy_price = price_during(multipliers, transfer.job + 1, transfer.copy_end) / weight;
+    const double copy_multiplier =
+        multiplier_during(multipliers, transfer.job + 1, transfer.copy_end) / weight;
     const std::array key = {static_cast<double>(transfer.access),
                             static_cast<double>(transfer.source.list),
                             static_cast<double>(transfer.target.list),
                             tolls.per_byte,
                             tolls.per_collective,
-                            copy_price,
+                            copy_multiplier,
                             weight};
     const int kind = memoized(ids, key, [&] {
       const Access& access = formulation_.access(transfer);
       const std::vector<int>& wanted = formulation_.states(transfer.target);
       const bool is_direct =
           std::ranges::all_of(wanted, [&](int state) { return access.direct(state) >= 0; });
-      kinds_.push_back(
-          {&access, {&formulation_.states(transfer.source), &wanted}, weight, tolls, copy_price, is_direct});
-      return count(kinds_) - 1;
+      return solver::push_indexed(kinds_, {&access,
+                                           {&formulation_.states(transfer.source), &wanted},
+                                           weight,
+                                           tolls,
+                                           copy_multiplier,
+                                           is_direct});
     });
     links_.push_back({{transfer.source.node, transfer.target.node}, kind});
   }
 }
 
-double PricedGraph::typical_cost() const {
+double RelaxedGraph::typical_cost() const {
   if (std::ranges::any_of(kinds_, [](const Kind& kind) { return kind.tolls.per_collective > 0; }))
     return Formulation::kUnaskedCollective;
   std::vector<double> least;
@@ -96,22 +99,22 @@ double PricedGraph::typical_cost() const {
   return std::max(squares / total, kLightNodes * total / node_count());
 }
 
-int64_t PricedGraph::position(int node) const {
+int64_t RelaxedGraph::position(int node) const {
   const Formulation::ChoiceNode& own = formulation_.nodes()[node];
   const bool is_input = node < count(formulation_.space().graph().inputs);
   return 3 * int64_t{own.job} + (is_input ? 0 : 1) + (is_input || own.held != kNone ? 0 : 1);
 }
 
-double PricedGraph::bytes(int kind) const {
+double RelaxedGraph::bytes(int kind) const {
   return static_cast<double>(kinds_[kind].access->view().bytes(0));
 }
 
-int64_t PricedGraph::work(int kind) const {
+int64_t RelaxedGraph::work(int kind) const {
   const Access& access = *kinds_[kind].access;
   return access.root().arc_count() + (kinds_[kind].is_direct ? 0 : access.view().arc_count());
 }
 
-void PricedGraph::send(int kind, int side, std::span<const double> offers, std::span<double> least) const {
+void RelaxedGraph::send(int kind, int side, std::span<const double> offers, std::span<double> least) const {
   const Kind& link = kinds_[kind];
   const bool is_forward = side == 1;
   thread_local std::vector<double> values;
@@ -124,9 +127,9 @@ void PricedGraph::send(int kind, int side, std::span<const double> offers, std::
 
   const auto charge_copies = [&] {
     for (int state = 0; state < count(values); ++state)
-      values[state] += link.copy_price * static_cast<double>(link.access->view().bytes(state));
+      values[state] += link.copy_multiplier * static_cast<double>(link.access->view().bytes(state));
   };
-  const bool copies = link.copy_price > 0;
+  const bool copies = link.copy_multiplier > 0;
   if (copies) unmoved = values;
   if (copies && !is_forward) charge_copies();
   link.access->spread(values, is_forward ? MoveGraph::Direction::forward : MoveGraph::Direction::backward,
@@ -138,4 +141,4 @@ void PricedGraph::send(int kind, int side, std::span<const double> offers, std::
         link.weight * (copies ? std::min(values[mine[state]], unmoved[mine[state]]) : values[mine[state]]);
 }
 
-}  // namespace dtplan::lazy
+}  // namespace dtplan::column_generation

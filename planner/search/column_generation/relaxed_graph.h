@@ -7,11 +7,12 @@
 #include "planner/problem/formulation.h"
 #include "planner/solver/core/multipliers.h"
 
-/// The search for meshes whose tables would be too large to fill.
-namespace dtplan::lazy {
+namespace dtplan::column_generation {
 
-/// A formulation with a price on memory in place of a limit. A link's costs are never tabulated.
-class PricedGraph {
+/// The Lagrangian relaxation of a formulation: each byte costs the multipliers of the time steps that it
+/// spans, and there is no limit. A link's costs are never tabulated; send() finds them as shortest paths in
+/// the tensor's MoveGraph.
+class RelaxedGraph {
  public:
   struct Link {
     std::array<int, 2> ends;  ///< The source's node and the target's.
@@ -19,7 +20,7 @@ class PricedGraph {
   };
 
   /// `formulation` must outlive this.
-  PricedGraph(const Formulation& formulation, const solver::Multipliers& multipliers);
+  RelaxedGraph(const Formulation& formulation, const solver::Multipliers& multipliers);
 
   int node_count() const { return count(cost_ids_); }
   /// Equal for nodes whose states cost the same.
@@ -45,11 +46,11 @@ class PricedGraph {
     std::array<const std::vector<int>*, 2> states;
     double weight;
     MoveGraph::Tolls tolls;  ///< This and the next are over the weight, so they add to plain times.
-    double copy_price;
+    double copy_multiplier;
     bool is_direct;
   };
-  void price_nodes(const solver::Multipliers& multipliers);
-  void price_links(const solver::Multipliers& multipliers);
+  void relax_nodes(const solver::Multipliers& multipliers);
+  void relax_links(const solver::Multipliers& multipliers);
 
   const Formulation& formulation_;
   std::vector<int> cost_ids_;
@@ -58,4 +59,4 @@ class PricedGraph {
   std::vector<Kind> kinds_;
 };
 
-}  // namespace dtplan::lazy
+}  // namespace dtplan::column_generation

@@ -5,7 +5,6 @@
 #include <cstdlib>
 #include <limits>
 #include <memory>
-#include <numeric>
 #include <queue>
 #include <set>
 #include <tuple>
@@ -17,12 +16,12 @@
 #include "planner/search/column_generation/folded_graph.h"
 #include "planner/solver/core/multipliers.h"
 
-namespace dtplan::lazy {
+namespace dtplan::column_generation {
 namespace {
 
 using solver::Multipliers;
 
-/// Moves one price onto another time step: the least price over the shortest way.
+/// Moves one multiplier onto another time step: the move of least multiplier times distance.
 void merge_one_time_step(Multipliers& multipliers) {
   std::tuple<double, int, int> best = {std::numeric_limits<double>::infinity(), 0, 0};
   for (int from = 0; from < count(multipliers.time_steps); ++from) {
@@ -39,12 +38,13 @@ void merge_one_time_step(Multipliers& multipliers) {
 }
 
 Multipliers scaled(Multipliers multipliers, double factor) {
-  for (double& price : multipliers.per_byte) price *= factor;
+  for (double& multiplier : multipliers.per_byte) multiplier *= factor;
   return multipliers;
 }
 
 /// The same total on at most `max_time_steps` time steps, none of which has a negligible share.
 Multipliers merged(Multipliers multipliers, int max_time_steps) {
+  // So small a multiplier hardly moves the bound, yet it keeps the layers on its two sides from folding.
   constexpr double kNegligibleShare = 2e-3;
   const double least = kNegligibleShare * multipliers.total();
   while (count(multipliers.time_steps) > max_time_steps ||
@@ -55,8 +55,7 @@ Multipliers merged(Multipliers multipliers, int max_time_steps) {
 
 /// Adds the `wanted` states of least score that `states` lacks.
 void add_least(const std::vector<double>& scores, int wanted, std::vector<int>& states) {
-  std::vector<int> ranked(scores.size());
-  std::iota(ranked.begin(), ranked.end(), 0);
+  std::vector<int> ranked = solver::indices(scores.size());
   const auto last = ranked.begin() + std::min(wanted, count(ranked));
   std::ranges::partial_sort(ranked, last, {}, [&](int state) { return std::pair(scores[state], state); });
   std::copy_if(ranked.begin(), last, std::back_inserter(states),
@@ -65,9 +64,9 @@ void add_least(const std::vector<double>& scores, int wanted, std::vector<int>& 
 
 /// Each node comes once it is the one most heavily tied to those before it, so that a tie among its states is
 /// settled by the largest tensors.
-std::vector<int> decision_order(const PricedGraph& priced, const FoldedGraph& folded) {
+std::vector<int> decision_order(const RelaxedGraph& relaxed, const FoldedGraph& folded) {
   const auto weight = [&](int edge) {
-    return folded.edges[edge].copies * priced.bytes(folded.edges[edge].kind);
+    return folded.edges[edge].copies * relaxed.bytes(folded.edges[edge].kind);
   };
   std::vector<std::vector<std::pair<double, int>>> ties(folded.nodes.size());
   std::vector<std::pair<double, int>> starts;
@@ -98,13 +97,14 @@ std::vector<int> decision_order(const PricedGraph& priced, const FoldedGraph& fo
 /// For each folded node, a few states that look best, the best first. The first states make a plan whose
 /// parts suit each other, though many states tie. Out of time, they are only each good by themselves.
 std::vector<std::vector<int>> promising_states(const DualBound& dual, const solver::Effort& effort) {
+  // The states that a round adds. Tables grow as the square of a shortlist; fewer would need more rounds.
   constexpr int kByRegret = 6;
   const FoldedGraph& folded = dual.folded();
   std::vector<std::vector<int>> states(folded.nodes.size());
   std::vector<double> offers;
   std::vector<double> given;
-  for (const int node : decision_order(dual.priced(), folded)) {
-    std::vector<double> scores = dual.priced().costs(folded.nodes[node].example);
+  for (const int node : decision_order(dual.relaxed(), folded)) {
+    std::vector<double> scores = dual.relaxed().costs(folded.nodes[node].example);
     for (const int index : folded.nodes[node].ports) {
       const FoldedGraph::Port& port = folded.ports[index];
       const int other = folded.node_at(port.edge, 1 - port.side);
@@ -112,7 +112,7 @@ std::vector<std::vector<int>> promising_states(const DualBound& dual, const solv
       if (!states[other].empty() && !effort.is_out_of_time()) {
         offers.assign(dual.regrets(other).size(), -std::numeric_limits<double>::infinity());
         offers[states[other][0]] = 0;
-        dual.priced().send(folded.edges[port.edge].kind, port.side, offers, given);
+        dual.relaxed().send(folded.edges[port.edge].kind, port.side, offers, given);
       }
       for (size_t state = 0; state < scores.size(); ++state) scores[state] += port.repeats * given[state];
     }
@@ -125,14 +125,19 @@ std::vector<std::vector<int>> promising_states(const DualBound& dual, const solv
 using solver::Multipliers;
 using solver::Solution;
 
-/// Shares of the cost. The search ends at the first gap, and turns to dearer means above the second.
+/// Shares of the cost. The search ends at the first gap, which is half a tie, and widens the margin only
+/// above the second.
 constexpr double kGoodGap = 2.5e-3;
 constexpr double kFairGap = 7.5e-3;
 
+/// In links; see like_nodes(). The wide margin gives a tighter bound, but folds less, so each sweep costs
+/// more.
 constexpr int kNarrowMargin = 2, kWideMargin = 6;
+/// A cap for one set of multipliers. A bound that stalls ends the sweeps sooner.
 constexpr int kManySweeps = 40;
 /// In arcs followed, of which a core does about 5e8 a second. One round is made whatever it takes.
 constexpr int64_t kLittleWork = 600'000'000, kMaxWork = 8'000'000'000;
+/// What a dense solve is charged for each listed state, in the same units.
 constexpr int64_t kWorkAListedState = 2000;
 
 class ShortlistSearch {
@@ -141,7 +146,7 @@ class ShortlistSearch {
       : formulation_(formulation), options_(options) {}
 
   ShortlistSolution run() {
-    raise_prices_until_fit();
+    raise_multipliers_until_fit();
     solve_shortlists();
     generate_columns();
     if (work_ < kMaxWork && !is_done(kFairGap)) tighten_bound();
@@ -158,11 +163,12 @@ class ShortlistSearch {
   }
 
   void generate_columns() {
+    // Once the work is no longer little, a round must save this share of the gap to earn another.
     constexpr int kMaxRounds = 4;
     constexpr double kWorthwhileShare = 0.1;
     for (int round = 0; round < kMaxRounds && !is_done(kGoodGap); ++round) {
       const double before = best_.solution.cost;
-      ascend(latest_prices_, kManySweeps);
+      ascend(latest_multipliers_, kManySweeps);
       if (is_done(kGoodGap)) return;
       shortlist();
       solve_shortlists();
@@ -171,17 +177,19 @@ class ShortlistSearch {
     }
   }
 
-  /// Widens the margin, and looks for a better level of prices than the shortlists' problem gave.
+  /// Widens the margin, and looks for a better level of multipliers than the shortlists' problem gave.
   void tighten_bound() {
+    // A line search on the multipliers' scale: it turns back when the bound does not rise, with shorter
+    // steps.
     constexpr int kMaxTrials = 5;
     margin_ = kWideMargin;
-    ascend(best_prices_, kManySweeps);
+    ascend(best_multipliers_, kManySweeps);
     shortlist();
     double factor = 1.4;
     for (int trial = 0; trial < kMaxTrials && work_ < kMaxWork && !is_done(kFairGap); ++trial) {
-      if (best_prices_.total() == 0) break;
+      if (best_multipliers_.total() == 0) break;
       const double before = bound_;
-      ascend(scaled(best_prices_, factor), kManySweeps);
+      ascend(scaled(best_multipliers_, factor), kManySweeps);
       shortlist();
       if (bound_ == before) factor = trial == 0 ? 1 / factor : 1 / std::sqrt(factor);
     }
@@ -195,48 +203,51 @@ class ShortlistSearch {
     return effort;
   }
 
-  /// Layers on either side of a priced time step are not alike, so prices are merged where many would undo
-  /// the folding. Any prices give a true bound.
+  /// Layers on either side of a time step with a multiplier are not alike, so multipliers are merged where
+  /// many would undo the folding. Any multipliers give a true bound.
   std::unique_ptr<DualBound> folded_at(Multipliers& multipliers) {
+    // A sweep of some 40 ms is affordable however little is folded.
     constexpr int64_t kSmallWork = 20'000'000;
     for (int max_time_steps = count(multipliers.time_steps);;
          max_time_steps = (count(multipliers.time_steps) + 1) / 2) {
       multipliers = merged(multipliers, max_time_steps);
       auto dual = std::make_unique<DualBound>(formulation_, multipliers, margin_);
-      if (!dual_) unpriced_work_ = dual->work();
-      if (multipliers.time_steps.size() <= 1 || dual->work() <= std::max(2 * unpriced_work_, kSmallWork))
+      if (!dual_) plain_work_ = dual->work();
+      if (multipliers.time_steps.size() <= 1 || dual->work() <= std::max(2 * plain_work_, kSmallWork))
         return dual;
     }
   }
 
   void ascend(Multipliers multipliers, int max_sweeps) {
-    constexpr int kPatience = 6;
+    // Sweeps end when so many in a row close under a tenth of the gap. Momentum makes any one sweep erratic.
+    constexpr int kStallSweeps = 6;
     constexpr double kWorthwhileShare = 0.1;
-    constexpr double kNearPrices = 4;
+    // Messages from far higher multipliers are too large to be a better start than zeros.
+    constexpr double kNearMultipliers = 4;
     std::unique_ptr<DualBound> next = folded_at(multipliers);
-    if (dual_ && price_ <= kNearPrices * multipliers.total()) next->start_from(*dual_);
+    if (dual_ && multiplier_sum_ <= kNearMultipliers * multipliers.total()) next->start_from(*dual_);
     dual_ = std::move(next);
-    price_ = multipliers.total();
+    multiplier_sum_ = multipliers.total();
 
-    const double refund = multipliers.time_steps.empty() ? 0 : price_ * options_.memory_limit;
+    const double refund = multipliers.time_steps.empty() ? 0 : multiplier_sum_ * options_.memory_limit;
     const solver::Effort effort = effort_for_messages();
     std::vector<double> bests = {-solver::kUnlimited};
     while (count(bests) <= max_sweeps && !is_within(kGoodGap)) {
-      const std::optional<double> priced = dual_->sweep(effort);
-      if (!priced) break;
+      const std::optional<double> relaxed = dual_->sweep(effort);
+      if (!relaxed) break;
       work_ += dual_->work();
-      bests.push_back(std::max(bests.back(), *priced - refund));
-      if (bests.back() > bound_) best_prices_ = multipliers;
+      bests.push_back(std::max(bests.back(), *relaxed - refund));
+      if (bests.back() > bound_) best_multipliers_ = multipliers;
       bound_ = std::max(bound_, bests.back());
-      if (count(bests) <= kPatience || !best_.solution.fits) continue;
-      if (bests.back() - bests.end()[-1 - kPatience] <
+      if (count(bests) <= kStallSweeps || !best_.solution.fits) continue;
+      if (bests.back() - bests.end()[-1 - kStallSweeps] <
           kWorthwhileShare * (best_.solution.cost - bests.back()))
         break;
     }
-    bound_lines_.push_back({bests.back() + refund, price_});
-    logging::debug("{} sweeps over {} folded nodes, at {} prices adding to {:.4g}: bound {:.6g}",
-                   bests.size() - 1, dual_->folded().nodes.size(), multipliers.time_steps.size(), price_,
-                   bests.back());
+    bound_lines_.push_back({bests.back() + refund, multiplier_sum_});
+    logging::debug("{} sweeps over {} folded nodes, at {} multipliers adding to {:.4g}: bound {:.6g}",
+                   bests.size() - 1, dual_->folded().nodes.size(), multipliers.time_steps.size(),
+                   multiplier_sum_, bests.back());
     report();
   }
 
@@ -250,9 +261,11 @@ class ShortlistSearch {
     for (const int node : dual_->folded().node_of) suggested_.push_back(promising[node][0]);
   }
 
-  /// The first shortlists must hold a plan that fits. The prices do not depend on the limit, so the least
-  /// memory that a failed search names is found again when it is given.
-  void raise_prices_until_fit() {
+  /// The first shortlists must hold a plan that fits. The multipliers do not depend on the limit, so the
+  /// least memory that a failed search names is found again when it is given.
+  void raise_multipliers_until_fit() {
+    // Each new multiplier is four times the last, from a quarter of cost / peak to where memory outweighs
+    // time. Only the states are wanted here, not the bound, so a few sweeps do.
     constexpr int kMaxRises = 5;
     constexpr int kFewSweeps = 6;
     Multipliers multipliers;
@@ -285,7 +298,7 @@ class ShortlistSearch {
     Solution found = solve_within(formulation_, shortlists, options);
     logging::debug("shortlists of {} states a node: cost {:.6g}, peak {:.6g}, bound {:.6g}",
                    states / shortlists.size(), found.cost, found.peak, found.lower_bound);
-    if (found.fits) latest_prices_ = found.multipliers;
+    if (found.fits) latest_multipliers_ = found.multipliers;
     if (is_better(found, best_.solution)) best_ = {std::move(found), std::move(shortlists)};
     report();
   }
@@ -298,14 +311,14 @@ class ShortlistSearch {
   const Formulation& formulation_;
   const solver::SolveOptions& options_;
   std::unique_ptr<DualBound> dual_;
-  double price_ = 0;  ///< The total of its prices.
-  int64_t unpriced_work_ = 0;
+  double multiplier_sum_ = 0;  ///< Of `dual_`.
+  int64_t plain_work_ = 0;
   int margin_ = kNarrowMargin;
   int64_t work_ = 0;
   HashMap<int, std::set<int>> by_kind_;
   solver::Choice suggested_;  ///< By the latest messages.
   size_t listed_states_ = 0;
-  Multipliers latest_prices_, best_prices_;
+  Multipliers latest_multipliers_, best_multipliers_;
   double bound_ = 0;
   std::vector<Solution::BoundLine> bound_lines_;
   ShortlistSolution best_;
@@ -317,4 +330,4 @@ ShortlistSolution search_by_shortlists(const Formulation& formulation, const sol
   return ShortlistSearch(formulation, options).run();
 }
 
-}  // namespace dtplan::lazy
+}  // namespace dtplan::column_generation

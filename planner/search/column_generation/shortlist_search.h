@@ -2,10 +2,15 @@
 
 #include "planner/problem/solving.h"
 
-namespace dtplan::lazy {
+namespace dtplan::column_generation {
 
-/// Column generation. Messages over all states, at some memory prices, give a bound and each node's promising
-/// states. The dense problem over those gives a plan, and better prices. The bound holds for all states.
+/// Column generation, for meshes whose tables would be too large to fill. The columns are nodes' states.
+///
+/// 1. Pricing: message passing over all states, at some Lagrange multipliers, gives a bound for all plans and
+/// each node's most promising states, which join its shortlist.
+/// 2. Restricted master: the dense problem over the shortlists gives a plan, and better multipliers.
+///
+/// The two alternate until the gap is small or the budget of work is spent.
 ShortlistSolution search_by_shortlists(const Formulation& formulation, const solver::SolveOptions& options);
 
-}  // namespace dtplan::lazy
+}  // namespace dtplan::column_generation

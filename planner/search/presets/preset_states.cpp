@@ -21,18 +21,10 @@ bool act_as_one(const Placement& placement, AxisSet axes) {
   return true;
 }
 
-AxisSet working_data_axes(const PresetAxes& layout, const Mesh& mesh) {
-  AxisSet axes = layout.data_axes;
-  for (int axis = 0; axis < mesh.axis_count(); ++axis) {
-    if (mesh.size(axis) == 1) axes &= ~axis_bit(axis);
-  }
-  return axes;
-}
-
-/// The states of one node that are still allowed. A wish that none of them can grant is passed over.
+/// The states of one node that are still allowed. A preference that none of them meets is ignored.
 class Candidates {
  public:
-  explicit Candidates(int states) : states_(states) { std::iota(states_.begin(), states_.end(), 0); }
+  explicit Candidates(int states) : states_(solver::indices(states)) {}
 
   template <class Wanted>
   bool prefer(Wanted&& wanted) {
@@ -42,11 +34,11 @@ class Candidates {
   }
   const std::vector<int>& states() const { return states_; }
 
-  /// Axes of `free_axes` that have one job act as one axis. `placement(state)` is a tensor's.
+  /// Axes of `free_axes` that have one role act as one axis. `placement(state)` is a tensor's.
   template <class PlacementOf>
-  void prefer_as_one(AxisSet free_axes, const PresetAxes& layout, PlacementOf&& placement) {
-    for (const AxisSet job : {free_axes & layout.sharding_axes, free_axes & ~layout.sharding_axes}) {
-      if (std::popcount(job) > 1) prefer([&](int state) { return act_as_one(placement(state), job); });
+  void prefer_as_one(AxisSet free_axes, const PresetAxes& preset, PlacementOf&& placement) {
+    for (const AxisSet axes : {free_axes & preset.sharding_axes, free_axes & ~preset.sharding_axes}) {
+      if (std::popcount(axes) > 1) prefer([&](int state) { return act_as_one(placement(state), axes); });
     }
   }
 
@@ -64,9 +56,9 @@ bool shards_within(const AxisPlacement& entry, const SubDim& cut) {
 /// The dim that `axis` splits of a parameter, or of a tensor like it that `sharding_axes` split; kNone if it
 /// is replicated.
 int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet sharding_axes,
-               const WeightRoles& roles, const PresetAxes& layout) {
-  const int parallel_dim = layout.tensor_axis == kNone ? kNone : roles.parallel_dim(parameter);
-  if (axis == layout.tensor_axis) return parallel_dim;
+               const WeightRoles& roles, const PresetAxes& preset) {
+  const int parallel_dim = preset.tensor_axis == kNone ? kNone : roles.parallel_dim(parameter);
+  if (axis == preset.tensor_axis) return parallel_dim;
   if (!has_axis(sharding_axes, axis)) return kNone;
   for (int dim = 0; dim < count(shape); ++dim) {
     if (dim != parallel_dim && shape[dim] > 1) return dim;
@@ -76,18 +68,18 @@ int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet shardin
 
 /// The dim that `axis` splits of an input; kNone if it is replicated.
 int stored_dim(const GraphInput& input, const Shape& shape, int axis, const WeightRoles& roles,
-               const PresetAxes& layout) {
-  if (input.kind == InputKind::input) return has_axis(layout.data_axes, axis) ? 0 : kNone;
+               const PresetAxes& preset) {
+  if (input.kind == InputKind::input) return has_axis(preset.data_axes, axis) ? 0 : kNone;
   const TensorId parameter = roles.parameter_of(input.tensor);
   if (parameter == kNone) return kNone;
   return weight_dim(parameter, shape, axis,
-                    parameter == input.tensor ? layout.sharding_axes : layout.state_axes, roles, layout);
+                    parameter == input.tensor ? preset.sharding_axes : preset.state_axes, roles, preset);
 }
 
 /// An update runs where its state lies. A gradient is summed in shards, or else wherever is cheapest
 /// unsharded.
 Candidates optimizer_states(const SearchSpace& space, int node, const WeightRoles& roles,
-                            const PresetAxes& layout) {
+                            const PresetAxes& preset) {
   const Node& op = space.graph().nodes[node];
   const TensorId result = op.outputs[0];
   const std::vector<int>& states = space.strategies(node).placements[op.inputs.size()];
@@ -96,7 +88,7 @@ Candidates optimizer_states(const SearchSpace& space, int node, const WeightRole
     const auto entry = [&](int state) { return space.routes(result).placement(states[state])[axis]; };
     const int dim =
         weight_dim(roles.parameter_of(result), space.graph().tensors[result].type.shape, axis,
-                   op.phase == Phase::update ? layout.state_axes : layout.gradient_axes, roles, layout);
+                   op.phase == Phase::update ? preset.state_axes : preset.gradient_axes, roles, preset);
     // With one micro-batch nothing is summed, and a gradient may go straight to where it is applied.
     if (dim == kNone && op.phase != Phase::update && space.graph().microbatches == 1) continue;
     if (!candidates.prefer([&](int state) { return shards_dim(entry(state), dim); }))
@@ -106,14 +98,14 @@ Candidates optimizer_states(const SearchSpace& space, int node, const WeightRole
 }
 
 Candidates input_states(const Formulation& formulation, int index, const WeightRoles& roles,
-                        const PresetAxes& layout) {
+                        const PresetAxes& preset) {
   const SearchSpace& space = formulation.space();
   const GraphInput& input = space.graph().inputs[index];
   const std::vector<int>& states = formulation.states(formulation.input_port(index));
   Candidates candidates(count(states));
   for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
     const auto entry = [&](int state) { return space.routes(input.tensor).placement(states[state])[axis]; };
-    const int dim = stored_dim(input, space.graph().tensors[input.tensor].type.shape, axis, roles, layout);
+    const int dim = stored_dim(input, space.graph().tensors[input.tensor].type.shape, axis, roles, preset);
     if (!candidates.prefer([&](int state) { return shards_dim(entry(state), dim); })) {
       candidates.prefer([&](int state) { return entry(state).is_replicate(); });
     }
@@ -121,9 +113,9 @@ Candidates input_states(const Formulation& formulation, int index, const WeightR
   return candidates;
 }
 
-Candidates op_states(const SearchSpace& space, int node, const WeightRoles& roles, const PresetAxes& layout) {
+Candidates op_states(const SearchSpace& space, int node, const WeightRoles& roles, const PresetAxes& preset) {
   const Node& op = space.graph().nodes[node];
-  if (roles.parameter_of(op.outputs[0]) != kNone) return optimizer_states(space, node, roles, layout);
+  if (roles.parameter_of(op.outputs[0]) != kNone) return optimizer_states(space, node, roles, preset);
   const Body& body = op.body();
   const StrategySet& strategies = space.strategies(node);
   const int inputs = body.input_count();
@@ -132,14 +124,14 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
     return space.routes(tensor).placement(strategies.placements[operand][state]);
   };
   Candidates candidates(strategies.size());
-  AxisSet free_axes = working_data_axes(layout, space.mesh());
+  AxisSet free_axes = preset.data_axes & working_axes(space.mesh());
   const Split* batch = roles.batch_split(node);
   for (int operand = 0; batch != nullptr && operand < count(strategies.placements); ++operand) {
     const AxisPlacement& wanted =
         batch->values[operand < inputs ? operand : body.results[operand - inputs]].made;
     if (!wanted.is_shard()) continue;
     for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
-      if (!has_axis(layout.data_axes, axis)) continue;
+      if (!has_axis(preset.data_axes, axis)) continue;
       if (candidates.prefer(
               [&](int state) { return shards_within(placement(state, operand)[axis], wanted.sub_dim); }))
         free_axes &= ~axis_bit(axis);
@@ -149,15 +141,15 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
   for (int operand = 0; operand < count(strategies.placements); ++operand) {
     if (!strategies.placements[operand].empty())
       candidates.prefer_as_one(
-          free_axes, layout, [&](int state) -> auto& { return placement(state, operand); });
+          free_axes, preset, [&](int state) -> auto& { return placement(state, operand); });
   }
-  if (layout.tensor_axis == kNone || !(body.contains<prim::Contract>() || body.contains<prim::Gather>()))
+  if (preset.tensor_axis == kNone || !(body.contains<prim::Contract>() || body.contains<prim::Gather>()))
     return candidates;
   for (int slot = 0; slot < inputs; ++slot) {
     const int dim = body.reads[slot] ? roles.parallel_dim_in_view(op.inputs[slot]) : kNone;
     if (dim != kNone)
       candidates.prefer(
-          [&](int state) { return shards_dim(placement(state, slot)[layout.tensor_axis], dim); });
+          [&](int state) { return shards_dim(placement(state, slot)[preset.tensor_axis], dim); });
   }
   return candidates;
 }
@@ -173,14 +165,14 @@ std::vector<uint64_t> op_key(const SearchSpace& space, int node, const WeightRol
   return key;
 }
 
-Candidates output_states(const Formulation& formulation, int output, const PresetAxes& layout) {
+Candidates output_states(const Formulation& formulation, int output, const PresetAxes& preset) {
   const SearchSpace& space = formulation.space();
   const RouteTable& routes = space.routes(space.graph().outputs[output].tensor);
   const std::vector<int>& states = formulation.states(formulation.output_port(output));
   Candidates candidates(count(states));
   candidates.prefer_as_one(
-      working_data_axes(layout, space.mesh()),
-      layout, [&](int state) -> auto& { return routes.placement(states[state]); });
+      preset.data_axes & working_axes(space.mesh()),
+      preset, [&](int state) -> auto& { return routes.placement(states[state]); });
   return candidates;
 }
 
@@ -195,8 +187,7 @@ void restrict_holders(const Formulation& formulation, Shortlists& allowed) {
     if (nodes[source.node].held == kNone && nodes[target.node].held == kNone) continue;
     std::vector<int>& states = met[op_order.root(transfer.tensor)];
     const auto meet = [&](int state) {
-      const auto place = std::ranges::lower_bound(states, state);
-      if (state >= 0 && (place == states.end() || *place != state)) states.insert(place, state);
+      if (state >= 0) solver::insert_sorted(states, state);
     };
     const std::vector<int>& made = formulation.states(source);
     const std::vector<int>& taken = formulation.states(target);
@@ -211,12 +202,12 @@ void restrict_holders(const Formulation& formulation, Shortlists& allowed) {
 }  // namespace
 
 Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles,
-                          const PresetAxes& layout) {
+                          const PresetAxes& preset) {
   const SearchSpace& space = formulation.space();
   Shortlists allowed(formulation.nodes().size());
   for (int input = 0; input < count(space.graph().inputs); ++input) {
     const Formulation::Port& port = formulation.input_port(input);
-    allowed[port.node] = input_states(formulation, input, roles, layout).states();
+    allowed[port.node] = input_states(formulation, input, roles, preset).states();
     // A parameter stays as it is stored between its uses, so FSDP gathers it again for the backward pass.
     const int holder = formulation.input_holder(input).node;
     if (holder != kNone && space.graph().inputs[input].kind == InputKind::parameter) {
@@ -230,22 +221,22 @@ Shortlists allowed_states(const Formulation& formulation, const WeightRoles& rol
     const int output = jobs[job].output;
     if (node != kNone) {
       allowed[formulation.op_node(job)] = memoized(
-          known, op_key(space, node, roles), [&] { return op_states(space, node, roles, layout).states(); });
+          known, op_key(space, node, roles), [&] { return op_states(space, node, roles, preset).states(); });
     } else if (std::vector<int>& states = allowed[formulation.output_port(output).node]; states.empty()) {
-      states = output_states(formulation, output, layout).states();
+      states = output_states(formulation, output, preset).states();
     }
   }
   restrict_holders(formulation, allowed);
   return allowed;
 }
 
-double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const PresetAxes& layout) {
+double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const PresetAxes& preset) {
   const SearchSpace& space = formulation.space();
   double bytes = 0;
   for (int input = 0; input < count(space.graph().inputs); ++input) {
     const TensorId tensor = space.graph().inputs[input].tensor;
     if (space.op_order().uses(tensor).empty()) continue;
-    const Candidates candidates = input_states(formulation, input, roles, layout);
+    const Candidates candidates = input_states(formulation, input, roles, preset);
     int64_t least = INT64_MAX;
     for (const int state : candidates.states())
       least = std::min(least,

@@ -6,11 +6,11 @@
 
 namespace dtplan {
 
-/// The states of each node that agree with a layout. The search still chooses what the layout leaves open,
-/// such as sequence parallelism. Pins win over the layout.
-Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const PresetAxes& layout);
+/// The states of each node that agree with a preset. The search still chooses what the preset leaves open,
+/// such as sequence parallelism. Pins win over the preset.
+Shortlists allowed_states(const Formulation& formulation, const WeightRoles& roles, const PresetAxes& preset);
 
 /// The least that a rank holds of the inputs.
-double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const PresetAxes& layout);
+double stored_bytes(const Formulation& formulation, const WeightRoles& roles, const PresetAxes& preset);
 
 }  // namespace dtplan

@@ -30,6 +30,12 @@ std::span<const Preset> presets() {
   return kPresets;
 }
 
+AxisSet working_axes(const Mesh& mesh) {
+  AxisSet axes = 0;
+  for (int axis = 0; axis < mesh.axis_count(); ++axis) axes |= mesh.size(axis) > 1 ? axis_bit(axis) : 0;
+  return axes;
+}
+
 const Preset* find_preset(std::string_view name) {
   const auto found = std::ranges::find(presets(), name, &Preset::name);
   return found == presets().end() ? nullptr : &*found;

@@ -7,7 +7,7 @@
 
 namespace dtplan {
 
-/// A preset on one mesh, as a job for each axis.
+/// A preset on one mesh, as a role for each axis.
 struct PresetAxes {
   AxisSet data_axes = 0;      ///< These split the batch.
   AxisSet sharding_axes = 0;  ///< Those of them that also split each parameter between its uses.
@@ -34,6 +34,9 @@ struct Preset {
   /// with too few axes, a preset loses what it has no axis for.
   PresetAxes on(const Mesh& mesh) const;
 };
+
+/// The axes of more than one rank.
+AxisSet working_axes(const Mesh& mesh);
 
 std::span<const Preset> presets();
 /// Null for "auto", "eager", "random" and any other name.

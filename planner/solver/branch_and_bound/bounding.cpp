@@ -23,11 +23,12 @@ struct Split {
 
 using Trial = CuttingPlanes::Trial;
 
-/// Only a mixture of choices fits at the bound's cost: takes the node whose priced memory varies most over
-/// the mixture, and parts its lighter states from its heavier.
+/// Branching for a duality gap, where only a mixture of choices fits at the bound's cost. Takes the node
+/// whose memory, weighted by the multipliers, varies most over the mixture, and parts its lighter states from
+/// its heavier.
 std::optional<Split> split_by_memory(const Problem& problem, double limit, const CuttingPlanes& search) {
   Multipliers multipliers = search.best_multipliers();
-  // A time step that has no price yet may be all that keeps the mixture from being one choice.
+  // A time step that has no multiplier yet may be all that keeps the mixture from being one choice.
   const double trace = multipliers.total() > 0 ? multipliers.total() / 100 : 1;
   std::vector<const Trial*> mixture;
   for (const Trial& trial : search.trials()) {
@@ -70,9 +71,9 @@ std::optional<Split> split_by_memory(const Problem& problem, double limit, const
   return best;
 }
 
-/// No choice reaches the bound even at its multipliers: takes a node with many neighbours that the relaxation
-/// is unsure of, and parts its best state from the rest.
-Split split_by_doubt(const Problem& problem, const Relaxation& relaxation) {
+/// Branching for a loose linear relaxation, where no choice reaches the bound even at its multipliers. Takes
+/// a node with many neighbours whose best two states nearly tie, and parts its best state from the rest.
+Split split_by_ambiguity(const Problem& problem, const Relaxation& relaxation) {
   const double blur = std::max(relaxation.value() - relaxation.bound(), 1.0) / problem.node_count();
   int best = 0;
   double best_score = -1;
@@ -97,7 +98,8 @@ using Trial = CuttingPlanes::Trial;
 
 /// Costs are whole numbers, so a bound is rounded up, after this much is taken off for rounding errors.
 constexpr double kMargin = 0.25;
-/// Precisions for Relaxation::descend.
+/// Precisions for Relaxation::descend: rough while the multipliers are far from the best, since the next
+/// round overwrites its answer, and fine for the bound that is kept.
 constexpr double kRough = 0.03;
 constexpr double kFine = 0.003;
 
@@ -148,6 +150,8 @@ class Bounder {
   }
 
   void search_multipliers() {
+    // Cutting planes have a slow tail. They stop once they promise under `kClose` of the gap, or after so
+    // many rounds; branching closes the rest.
     constexpr int kMaxRounds = 24;
     constexpr double kClose = 0.05;
     for (int round = 0; round < kMaxRounds; ++round) {
@@ -174,7 +178,7 @@ class Bounder {
       own_bound_ = relaxation_.bound();
       best_multipliers_ = multipliers_;
       unsettled_ = relaxation_.value() - relaxation_.bound();
-      doubtful_ = split_by_doubt(problem_, relaxation_);
+      ambiguous_ = split_by_ambiguity(problem_, relaxation_);
     }
     bound_ = std::max(bound_, own_bound_);
     for (int node = 0; node < problem_.node_count(); ++node) {
@@ -207,7 +211,7 @@ class Bounder {
     std::optional<Split> by_memory = split_by_memory(problem_, options_.limit, search_);
     if (by_memory && unsettled_ > std::max((result_.best_cost - own_bound_) / 2, 3 * by_memory->stake))
       by_memory.reset();
-    const Split& split = by_memory ? *by_memory : doubtful_;
+    const Split& split = by_memory ? *by_memory : ambiguous_;
     const Substitution origin = presolved_.composed();
     for (const bool is_first : {true, false}) {
       add_child(origin, [&](int node, int state) {
@@ -253,7 +257,7 @@ class Bounder {
   double bound_;
   double own_bound_ = -std::numeric_limits<double>::infinity();  ///< Without the parent's.
   double unsettled_ = 0;  ///< How far the best choice was above the bound, at the best multipliers.
-  Split doubtful_;
+  Split ambiguous_;
   std::vector<std::vector<double>> state_bounds_;
 };
 

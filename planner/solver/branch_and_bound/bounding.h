@@ -16,6 +16,7 @@ struct Branch {
   double bound;                  ///< A whole number. No choice here that fits costs less.
 };
 
+/// What bound_branch() found.
 struct Bounded {
   std::optional<Choice> best;  ///< It fits.
   double best_cost;            ///< With no choice, the cutoff.
@@ -36,8 +37,9 @@ struct BoundingOptions {
   std::function<void(const Bounded&, double)> on_progress{};
 };
 
-/// One step of branch and bound: presolves the branch, finds its multipliers, drops the states that these
-/// rule out, and splits what is left in two.
+/// Processes one node of the branch-and-bound tree: presolves the branch, maximises its Lagrangian dual,
+/// drops each state whose own bound reaches the best cost (reduced-cost fixing), and splits what is left in
+/// two.
 Bounded bound_branch(const Problem& problem, const Branch& branch, const BoundingOptions& options);
 
 }  // namespace dtplan::solver

@@ -11,11 +11,13 @@
 namespace dtplan::solver {
 namespace {
 
-/// Finds a choice that fits by raising the price of every overflow, faster and faster, until none is left. It
-/// pays no heed to the bound, so it needs far fewer rounds than a search for the best multipliers. `problem`
-/// is in normal form, and `start` is by original time steps.
+/// A Lagrangian heuristic for a first choice that fits: raises the multiplier of every overflow, by
+/// geometrically growing steps, until none is left. It ignores the bound, so it needs far fewer rounds than
+/// cutting planes. `problem` is in normal form, and `start` is by original time steps.
 Finding escalate_multipliers(const Problem& problem, double limit, const Multipliers& start, uint64_t seed,
                              const Effort& effort) {
+  // Steps grow by 30% a round, so by then memory outweighs any cost. Faster growth would overshoot, to a
+  // choice that fits but is slow. The precision is coarse because the bound is not used.
   constexpr int kMaxRounds = 48;
   constexpr double kPrecision = 0.15;
   Multipliers multipliers = start.from_original(problem);
@@ -27,7 +29,7 @@ Finding escalate_multipliers(const Problem& problem, double limit, const Multipl
     relaxation.descend(problem.prohibitive, kPrecision, effort);
     const std::vector<double> profile = problem.profile(relaxation.best());
     const std::vector<int> peaks = overflows(profile, limit);
-    logging::debug("escalating: prices adding to {:.4g} leave {} overflows", multipliers.total(),
+    logging::debug("escalating: multipliers adding to {:.4g} leave {} overflows", multipliers.total(),
                    peaks.size());
     if (peaks.empty()) return {relaxation.best(), false, relaxation.work()};
     // With no multipliers to go by, the room at the worst overflow is worth all the cost that depends on the
@@ -45,6 +47,8 @@ Finding escalate_multipliers(const Problem& problem, double limit, const Multipl
 
 /// Each task holds its own presolved copy of the problem, the tables transposed, and messages.
 int threads_that_fit(const Problem& problem) {
+  // For all tasks together. Past it threads are given up, so that a large problem stays within a laptop's
+  // memory.
   constexpr double kBytes = 1.2e9;
   double cells = 1e6;
   for (const Table& table : problem.tables) cells += 3.0 * table.rows() * table.stride();
@@ -152,7 +156,7 @@ class Improver {
   void offer(const Choice& choice) {
     const double cost = problem_.cost(choice);
     if (cost >= best_.cost || problem_.peak(choice) > limit_) return;
-    // Crumbs do not count, or they would starve the tree.
+    // Tiny gains do not count, or they would starve the tree.
     if (best_.cost - cost > 1e-3 * (best_.cost - best_.bound)) local_work_at_gain_ = local_work_;
     best_.choice = choice;
     best_.cost = cost;
@@ -195,7 +199,7 @@ class Improver {
                    tree_.open_branches());
   }
 
-  /// For the search of one neighbourhood.
+  /// The least work for the search of one neighbourhood, about 20 ms: less would mostly go on its presolve.
   static constexpr double kMinBudget = 2e7;
 
   const Problem& problem_;

@@ -8,7 +8,7 @@
 
 namespace dtplan::solver {
 
-/// The best known of a problem.
+/// The incumbent, which is the best choice known, and the best bound.
 struct Standing {
   std::optional<Choice> choice;  ///< It fits.
   double cost;                   ///< That of `choice`; with none, the least cost that is of no interest.
@@ -16,8 +16,9 @@ struct Standing {
   Multipliers multipliers;       ///< By original time steps.
 };
 
-/// Closes the gap of a problem in normal form from both sides: by branch and bound, and by searching
-/// neighbourhoods of the best choice. `on_progress` is called from one thread at a time.
+/// The deep search. Closes the gap of a problem in normal form from both sides: best-first branch and bound
+/// raises the bound, and large-neighbourhood search lowers the cost. The tree's share of the work grows from
+/// 20% to 90% as the neighbourhoods stop finding gains. `on_progress` is called from one thread at a time.
 Standing improve(const Problem& problem, double limit, Standing start, const Goal& goal, const Effort& effort,
                  const std::function<void(const Standing&)>& on_progress);
 

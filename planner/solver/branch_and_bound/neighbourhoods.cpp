@@ -6,12 +6,8 @@
 namespace dtplan::solver {
 namespace {
 
+/// A node with more edges than any op within a layer has is a hub: it serves many layers.
 constexpr int kHubDegree = 20;
-
-void allow(int state, std::vector<int>& states) {
-  const auto place = std::ranges::lower_bound(states, state);
-  if (place == states.end() || *place != state) states.insert(place, state);
-}
 
 }  // namespace
 
@@ -23,14 +19,16 @@ Neighbourhoods::Neighbourhoods(const Problem& problem) : problem_(problem), inci
 }
 
 void Neighbourhoods::remember(Choice choice, Random& random) {
-  constexpr int kMost = 24;
+  // The pool of parents for crossover. A larger one is more varied, but staler.
+  constexpr int kMaxKept = 24;
   constexpr int kKeptForGood = 4;  // The first come from the whole problem's multipliers.
   if (std::ranges::count(others_, choice) > 0) return;
-  if (count(others_) < kMost) return others_.push_back(std::move(choice));
-  others_[kKeptForGood + random.below(kMost - kKeptForGood)] = std::move(choice);
+  if (count(others_) < kMaxKept) return others_.push_back(std::move(choice));
+  others_[kKeptForGood + random.below(kMaxKept - kKeptForGood)] = std::move(choice);
 }
 
 double Neighbourhoods::share(int kind) const {
+  // A kind that has gained nothing of late still runs, or it could never show that it pays again.
   constexpr double kMinShare = 0.25;
   double best_rate = 0;
   for (const Record& record : records_) best_rate = std::max(best_rate, record.gain / record.work);
@@ -39,6 +37,7 @@ double Neighbourhoods::share(int kind) const {
 
 std::vector<Neighbourhoods::Kind> Neighbourhoods::next_kinds(int threads, double longest,
                                                              double total) const {
+  // Several searches a thread even out their lengths. Too many would all start from a stale incumbent.
   constexpr int kMinAThread = 4;
   constexpr int kMaxAThread = 64;
   constexpr double kNever = std::numeric_limits<double>::infinity();
@@ -60,8 +59,7 @@ std::vector<Neighbourhoods::Kind> Neighbourhoods::next_kinds(int threads, double
 }
 
 void Neighbourhoods::free_node(int node, StateLists& states) const {
-  states[node].resize(problem_.state_counts[node]);
-  std::iota(states[node].begin(), states[node].end(), 0);
+  states[node] = indices(problem_.state_counts[node]);
 }
 
 void Neighbourhoods::free_below_hubs(Random& random, StateLists& states) const {
@@ -71,7 +69,7 @@ void Neighbourhoods::free_below_hubs(Random& random, StateLists& states) const {
   if (records_[below_hubs].is_new) return;
   if (!others_.empty() && random.below(2) == 0) {
     const Choice& other = others_[random.below(count(others_))];
-    for (const int hub : hubs_) allow(other[hub], states[hub]);
+    for (const int hub : hubs_) insert_sorted(states[hub], other[hub]);
     return;
   }
   // Hubs that share a neighbour are likely to change together.
@@ -86,6 +84,7 @@ void Neighbourhoods::free_below_hubs(Random& random, StateLists& states) const {
 }
 
 int Neighbourhoods::region_seed(const Choice& centre, Random& random) const {
+  // Rejection sampling for a node on which the two differ. If so many miss, they hardly differ.
   constexpr int kTries = 200;
   int seed = random.below(count(centre));
   if (others_.empty() || random.below(2) == 0) return seed;
@@ -96,6 +95,7 @@ int Neighbourhoods::region_seed(const Choice& centre, Random& random) const {
 }
 
 void Neighbourhoods::free_region(int seed, int size, Random& random, StateLists& states) const {
+  // The next node is any of this many at the front of the breadth-first queue, so regions differ in shape.
   constexpr int kJitter = 12;
   // A node that every layer touches would scatter the region over all of them.
   const int hub_degree = 6 + random.below(20);
@@ -125,7 +125,7 @@ StateLists Neighbourhoods::draw(Kind kind, const Choice& centre, Random& random)
   } else if (kind == crossover) {
     for (int parents = 1 + random.below(4); parents > 0; --parents) {
       const Choice& other = others_[random.below(count(others_))];
-      for (int node = 0; node < count(states); ++node) allow(other[node], states[node]);
+      for (int node = 0; node < count(states); ++node) insert_sorted(states[node], other[node]);
     }
   } else {
     const int regions = kind == one_region    ? 1
@@ -139,6 +139,8 @@ StateLists Neighbourhoods::draw(Kind kind, const Choice& centre, Random& random)
 }
 
 void Neighbourhoods::record(Kind kind, bool was_finished, double work, double gain) {
+  // Growing by 8% after a finished search and shrinking by 12% after another, the size settles where about
+  // five in eight finish. Below this many nodes a region holds no trade.
   constexpr double kSmallest = 16;
   Record& record = records_[kind];
   record.size = std::max(kSmallest,

@@ -10,8 +10,12 @@
 
 namespace dtplan::solver {
 
-/// Picks the states that a search around a choice may use. The kinds share the work by what they have gained
-/// of late, and each is kept at the size at which most searches can finish.
+/// Adaptive large-neighbourhood search (ALNS): picks the states that a search around the incumbent may use.
+/// Each kind of neighbourhood gets work in proportion to
+///
+///     0.25 + (its recent gain per work) / (the best kind's)
+///
+/// and is kept at the size at which most searches can finish.
 class Neighbourhoods {
  public:
   enum Kind : int {
@@ -28,8 +32,8 @@ class Neighbourhoods {
 
   /// Keeps a choice that is good at some multipliers, to cross with and to show where to look.
   void remember(Choice choice, Random& random);
-  /// Searches that will keep `threads` busy beside one task of `longest` work, of `total` with its fellows.
-  /// The longest come first.
+  /// The searches for one batch, longest first: enough to keep `threads` busy beside the batch's branches,
+  /// whose work is `longest` at most and `total` in all.
   std::vector<Kind> next_kinds(int threads, double longest, double total) const;
   StateLists draw(Kind kind, const Choice& centre, Random& random) const;
   void record(Kind kind, bool was_finished, double work, double gain);

@@ -13,7 +13,7 @@
 namespace dtplan::solver {
 namespace {
 
-/// The least of any range of fixed values, in constant time.
+/// A sparse table: the least of any range of fixed values, in constant time.
 class RangeMinimum {
  public:
   explicit RangeMinimum(std::vector<double> values) : levels_{std::move(values)} {
@@ -46,13 +46,13 @@ class Pruner {
     std::vector<double> room = problem_.reserved;
     for (double& bytes : room) bytes = limit - bytes;
     const RangeMinimum least_room(std::move(room));
-    const double too_dear = std::min(cutoff - problem_.constant, problem_.prohibitive);
+    const double too_costly = std::min(cutoff - problem_.constant, problem_.prohibitive);
     std::vector<int> changed;
     for (int node = 0; node < problem_.node_count(); ++node) {
       std::vector<int>& states = states_[node];
       states.reserve(problem_.state_counts[node]);
       for (int state = 0; state < problem_.state_counts[node]; ++state) {
-        if (unary(node)[state] < too_dear) states.push_back(state);
+        if (unary(node)[state] < too_costly) states.push_back(state);
       }
       for (const int index : incidence_.usages(node)) {
         const Usage& usage = problem_.usages[index];
@@ -64,6 +64,7 @@ class Pruner {
       if (count(states) < problem_.state_counts[node]) changed.push_back(node);
     }
     if (problem_.prohibitive != kInfinity && !drop_unsupported(std::move(changed))) return std::nullopt;
+    // Reading the clock can cost more than pruning a small node.
     constexpr int kNodesBetweenClocks = 256;
     for (int node = 0; node < problem_.node_count(); ++node) {
       if (node % kNodesBetweenClocks == 0 && effort.is_out_of_time()) break;
@@ -108,8 +109,11 @@ class Pruner {
     return worst;
   }
 
-  /// Goldstein's criterion. One neighbourhood, `witnesses_`, in which `from` is the cheaper rules most pairs
-  /// out.
+  /// Dead-end elimination by Goldstein's criterion: `to` dominates `from` if it never uses more memory, and
+  ///
+  ///     unary(to) - unary(from) + sum over edges of max over s of (edge(to, s) - edge(from, s)) <= 0
+  ///
+  /// The neighbours' states that suit `from` best, `witnesses_`, refute most pairs cheaply.
   bool dominates(int node, int to, int from) const {
     double change = unary(node)[to] - unary(node)[from];
     double at_least = change;
@@ -182,8 +186,7 @@ std::vector<int> forced_states(const Side& side, const std::vector<int>& own, co
 Substitution merging(const Problem& problem, const Incidence& incidence, const StateLists& states) {
   Substitution result(problem.node_count());
   std::vector<bool> is_placed(problem.node_count());
-  std::vector<int> leaders(problem.node_count());
-  std::iota(leaders.begin(), leaders.end(), 0);
+  std::vector<int> leaders = indices(problem.node_count());
   // A node has at least as many states as any that it decides.
   std::ranges::stable_sort(leaders, {}, [&](int node) { return -count(states[node]); });
   std::vector<std::vector<int>> lists(problem.node_count());
@@ -268,6 +271,7 @@ std::optional<Presolved> presolve(const Problem& problem, Substitution first, do
     const int before = total_states(current.state_counts);
     const int after = total_states(step.state_counts());
     if (after == before) return result;
+    // A round that removes under 1% of the states is not worth following with another.
     is_last = before - after < before / 100;
     result.problem = substitute(current, step, limit);
     result.steps.push_back(std::move(step));

@@ -45,7 +45,8 @@ std::vector<Candidate> random_forest(const MessagePassing& graph, int nodes, Ran
   return forest;
 }
 
-/// Picks a random set of nodes with no cycle among them, and gives them their best states given the rest.
+/// Block coordinate descent: picks a random set of nodes with no cycle among them, and gives them their best
+/// states given the rest, by dynamic programming. Only the adjacency of `graph` is used.
 void improve_forest(const PairwiseModel& model, const MessagePassing& graph, Random& random, Choice& choice) {
   if (choice.empty()) return;
   const std::vector<Candidate> forest = random_forest(graph, count(choice), random);
@@ -85,7 +86,7 @@ void improve_forest(const PairwiseModel& model, const MessagePassing& graph, Ran
   }
 }
 
-/// Takes over each connected part in which `donor` differs and is cheaper.
+/// A fusion move: takes over each connected part in which `donor` differs and is cheaper.
 void fuse(const PairwiseModel& model, const MessagePassing& graph, const Choice& donor, Choice& choice) {
   std::vector<bool> is_seen(choice.size());
   std::vector<int> part;
@@ -116,6 +117,7 @@ void fuse(const PairwiseModel& model, const MessagePassing& graph, const Choice&
 }  // namespace
 
 double gap_to_close(double bound, double cutoff, const Problem& problem) {
+  // Until a good choice is known the cutoff is far too high, and every gain would look negligible beside it.
   constexpr double kLikelyGap = 0.02;
   return std::max(std::min(cutoff - bound, kLikelyGap * std::abs(bound - problem.constant)), 1.0);
 }
@@ -141,25 +143,25 @@ const PairwiseModel& Relaxation::build_model() {
     if (transposes_[edge.table].rows() == 0) transposes_[edge.table] = table.transposed();
     model_.edges.push_back({edge.row_node, edge.column_node, &table, &transposes_[edge.table], edge.table});
   }
-  HashMap<std::array<int, 2>, int> priced;
+  HashMap<std::array<int, 2>, int> edge_ids;
   const auto ends = [](const Term& term) { return std::array{term.row_node, term.column_node}; };
   for (int index = 0; index < count(problem_.usages); ++index) {
     const Term& bytes = problem_.usages[index].bytes;
     if (bytes.is_unary()) continue;
-    const int found = memoized(priced, ends(bytes), [&] {
+    const int found = memoized(edge_ids, ends(bytes), [&] {
       const auto cost = std::ranges::lower_bound(edges, ends(bytes), {}, ends);
       const bool has_cost = cost != edges.end() && ends(*cost) == ends(bytes);
       if (!has_cost) model_.edges.push_back({bytes.row_node, bytes.column_node, nullptr, nullptr, -1});
-      PricedEdge& edge = priced_edges_.emplace_back();
+      RelaxedEdge& edge = relaxed_edges_.emplace_back();
       edge.edge = has_cost ? static_cast<int>(cost - edges.begin()) : count(model_.edges) - 1;
       edge.table = has_cost ? cost->table : -1;
       edge.from_u = Table(problem_.state_counts[bytes.row_node], problem_.state_counts[bytes.column_node]);
       edge.from_v = Table(edge.from_u.columns(), edge.from_u.rows());
       model_.edges[edge.edge].from_u = &edge.from_u;
       model_.edges[edge.edge].from_v = &edge.from_v;
-      return count(priced_edges_) - 1;
+      return count(relaxed_edges_) - 1;
     });
-    priced_edges_[found].usages.push_back(index);
+    relaxed_edges_[found].usages.push_back(index);
   }
   return model_;
 }
@@ -173,7 +175,7 @@ void Relaxation::set_multipliers(const Multipliers& multipliers) {
     if (of_usage[index] > 0 && bytes.is_unary())
       unaries_[bytes.column_node].add(problem_.tables[bytes.table], of_usage[index]);
   }
-  for (PricedEdge& edge : priced_edges_) {
+  for (RelaxedEdge& edge : relaxed_edges_) {
     std::vector<double> wanted;
     for (const int usage : edge.usages) wanted.push_back(of_usage[usage]);
     if (wanted == edge.multipliers) continue;
@@ -200,8 +202,10 @@ void Relaxation::offer(const Choice& choice) {
 }
 
 void Relaxation::descend(double cutoff, double precision, const Effort& effort) {
+  // Decoding costs a sweep, so it is done once a round. The cap on rounds is a guard: a small gain ends them.
   constexpr int kSweepsARound = 6;
   constexpr int kMaxRounds = 100;
+  // Each pass is charged four sweeps. One forest leaves many nodes out, so there is a second.
   constexpr int kForests = 2;
   const auto least_gain = [&] { return precision * gap_to_close(bound_, cutoff, problem_); };
   const auto is_over = [&] {

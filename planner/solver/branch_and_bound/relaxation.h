@@ -13,7 +13,8 @@ namespace dtplan::solver {
 /// The scale against which gains in a bound are judged: its distance from `cutoff`, unless that is far off.
 double gap_to_close(double bound, double cutoff, const Problem& problem);
 
-/// A problem in normal form with its memory limit priced. Only tables change with the multipliers, so the
+/// The Lagrangian subproblem of a problem in normal form. TRW-S gives the bound; decoding, fusion moves and
+/// dynamic programming on random forests give the choice. Only tables change with the multipliers, so the
 /// messages and the best choice carry over from one set to the next.
 class Relaxation {
  public:
@@ -43,7 +44,7 @@ class Relaxation {
 
  private:
   /// An edge that usages bear on.
-  struct PricedEdge {
+  struct RelaxedEdge {
     int edge, table;  ///< The table is negative if the edge has no cost of its own.
     std::vector<int> usages;
     std::vector<double> multipliers;
@@ -54,7 +55,7 @@ class Relaxation {
   const Problem& problem_;
   double limit_;
   std::vector<Table> unaries_, transposes_;
-  std::deque<PricedEdge> priced_edges_;
+  std::deque<RelaxedEdge> relaxed_edges_;
   PairwiseModel model_;
   MessagePassing messages_;
   Random random_;

@@ -9,16 +9,10 @@ Substitution Substitution::keeping(const std::vector<std::vector<int>>& states) 
   return result;
 }
 
-int Substitution::add_node(int states) {
-  state_counts_.push_back(states);
-  return count(state_counts_) - 1;
-}
+int Substitution::add_node(int states) { return push_indexed(state_counts_, states); }
 
 int Substitution::list_id(const std::vector<int>& states) {
-  return memoized(list_ids_, states, [&] {
-    lists_.push_back(states);
-    return count(lists_) - 1;
-  });
+  return memoized(list_ids_, states, [&] { return push_indexed(lists_, states); });
 }
 
 Substitution Substitution::then(const Substitution& next) const {

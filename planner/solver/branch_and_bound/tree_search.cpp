@@ -18,6 +18,7 @@ TreeSearch::TreeSearch(const Problem& problem, Multipliers multipliers, double b
 }
 
 bool TreeSearch::is_full() const {
+  // 512 MiB of open branches, each a bit for every state plus an allowance for its multipliers and headers.
   constexpr size_t kMaxBytes = size_t{1} << 29;
   constexpr size_t kOverhead = 400;
   return !open_.empty() && open_.size() * (open_[0].is_allowed.size() / 8 + kOverhead) > kMaxBytes;

@@ -12,6 +12,7 @@ namespace dtplan::solver {
 CuttingPlanes::CuttingPlanes(const Problem& problem, double limit, const Multipliers& start)
     : problem_(problem), limit_(limit) {
   for (size_t m = 0; m < start.time_steps.size(); ++m) {
+    // The first box spans half of each multiplier, plus a little of the total so that a small one can grow.
     const double multiplier = start.per_byte[m];
     coordinates_.push_back(
         {start.time_steps[m], multiplier, 0.5 * multiplier + 0.05 * start.total(), multiplier});
@@ -42,6 +43,7 @@ std::pair<int, double> CuttingPlanes::cheapest_at(double Coordinate::*point) con
 }
 
 void CuttingPlanes::watch_overflows(const Trial& trial) {
+  // Each multiplier is a dimension of the search, and one at the worst overflows often cures the rest.
   constexpr int kMaxAtOnce = 8;
   const double total = best_multipliers().total();
   int added = 0;
@@ -73,11 +75,12 @@ const CuttingPlanes::Trial& CuttingPlanes::add(Choice choice) {
 }
 
 std::optional<Multipliers> CuttingPlanes::next(double tolerance) {
+  // A guard only: each widening is fourfold, so these cover 14 orders of magnitude.
   constexpr int kMaxWidenings = 24;
   const double at_centre = best_value();
   for (int widening = 0; widening < kMaxWidenings; ++widening) {
-    // The variables are the bound's excess over its value at the box's low corner, then each price's share of
-    // the box.
+    // The variables are the bound's excess over its value at the box's low corner, then each multiplier's
+    // share of the box.
     std::vector<double> widths;
     double unit = 1e-9;
     for (Coordinate& coordinate : coordinates_) {
@@ -132,13 +135,13 @@ std::optional<Multipliers> CuttingPlanes::next(double tolerance) {
 }
 
 LinearSolution maximize_first(std::vector<std::vector<double>> rows) {
+  // Entries are near 1, so anything smaller is rounding error. The cap on pivots is a guard against stalling.
   constexpr double kEpsilon = 1e-11;
   constexpr int kMaxPivots = 2000;
   const int constraints = count(rows);
   const int variables = count(rows[0]) - 1;
   std::vector<int> basic(constraints);
-  std::vector<int> free(variables);
-  std::iota(free.begin(), free.end(), 0);
+  std::vector<int> free = indices(variables);
   std::iota(basic.begin(), basic.end(), variables);
   rows.emplace_back(variables + 1).front() = -1;
 
@@ -153,9 +156,9 @@ LinearSolution maximize_first(std::vector<std::vector<double>> rows) {
     }
     if (column < 0) break;
     int row = -1;
-    const auto slack = [&](int i) { return std::pair(rows[i].back() / rows[i][column], basic[i]); };
+    const auto ratio = [&](int i) { return std::pair(rows[i].back() / rows[i][column], basic[i]); };
     for (int i = 0; i < constraints; ++i) {
-      if (rows[i][column] > kEpsilon && (row < 0 || slack(i) < slack(row))) row = i;
+      if (rows[i][column] > kEpsilon && (row < 0 || ratio(i) < ratio(row))) row = i;
     }
     if (row < 0) break;
     const double pivot = std::exchange(rows[row][column], 1);

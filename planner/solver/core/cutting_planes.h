@@ -7,9 +7,14 @@
 
 namespace dtplan::solver {
 
-/// Looks for the multipliers that give the best bound. Each choice seen so far caps the bound that any
-/// multipliers can give, and a small linear program picks the multipliers that look best in that light, in a
-/// box around the best so far. Only time steps at which some choice overflowed are priced.
+/// Maximises the Lagrangian dual L(m) by Kelley's cutting-plane method with a trust region (the box-step
+/// method). Each choice x seen so far is a cut, and the next multipliers solve the linear program
+///
+///     maximise z  subject to  z <= cost(x) + sum over t of m[t] * (profile_t(x) - limit) for every x seen
+///
+/// with m in a box around the best multipliers so far. The box moves when the dual rises, and widens where it
+/// held the answer back. Only time steps at which some choice overflowed get a multiplier. The program's
+/// duals weigh the choices in the cheapest mixture that fits.
 class CuttingPlanes {
  public:
   struct Trial {
@@ -27,10 +32,10 @@ class CuttingPlanes {
   /// Nothing if no multipliers can gain more than `tolerance`.
   std::optional<Multipliers> next(double tolerance);
 
-  /// What the last next() hoped to gain.
+  /// The rise in the dual that the last next() predicted.
   double promise() const { return promise_; }
   Multipliers best_multipliers() const { return multipliers_at(&Coordinate::centre); }
-  /// The cap on the bound at best_multipliers().
+  /// The cuts' upper estimate of the dual at best_multipliers().
   double best_value() const { return cheapest_at(&Coordinate::centre).second; }
   /// The trial that is cheapest at the last multipliers.
   const Trial& cheapest() const { return trials_[cheapest_at(&Coordinate::last).first]; }
@@ -59,8 +64,8 @@ struct LinearSolution {
   std::vector<double> duals;   ///< By row.
 };
 
-/// Maximises x[0] subject to x >= 0 and, for each row, row . x <= the row's last entry, which is not
-/// negative. It is dense, for programs of a few dozen rows whose entries are near 1.
+/// The primal simplex method on a dense tableau: maximises x[0] subject to x >= 0 and, for each row, row . x
+/// <= the row's last entry, which is not negative. For a few dozen rows whose entries are near 1.
 LinearSolution maximize_first(std::vector<std::vector<double>> rows);
 
 }  // namespace dtplan::solver

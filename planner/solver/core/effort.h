@@ -7,13 +7,15 @@
 
 namespace dtplan::solver {
 
-/// Effort is otherwise bounded by work done, so an answer depends on neither the machine nor `threads`.
+/// What a search may use. With no deadline it is bounded by work done (see Goal), so that its answer depends
+/// on neither the machine nor `threads`.
 struct Effort {
   int threads = 1;
   std::optional<std::chrono::steady_clock::time_point> deadline{};
   const std::atomic<bool>* stop = nullptr;  ///< Once it is set, the search ends with the best so far.
 
   static std::chrono::steady_clock::time_point deadline_after(double seconds) {
+    // Seconds; more would overflow the clock.
     constexpr double kLongest = 1e9;
     return std::chrono::steady_clock::now() +
            std::chrono::microseconds(static_cast<int64_t>(std::min(seconds, kLongest) * 1e6));

@@ -7,9 +7,9 @@
 #include <vector>
 
 namespace dtplan::solver {
-namespace {
 
-/// Memory over time, with logarithmic changes to an interval and the peak always at hand.
+/// A segment tree over the memory profile: adds to an interval in logarithmic time, and has the peak at its
+/// root.
 class PeakTree {
  public:
   explicit PeakTree(const std::vector<double>& profile)
@@ -42,8 +42,6 @@ class PeakTree {
   size_t leaves_;
   std::vector<double> added_, peak_;
 };
-
-}  // namespace
 
 /// A choice, with its memory profile kept up to date.
 class LocalSearch::Walk {
@@ -136,6 +134,7 @@ std::vector<std::vector<int>> LocalSearch::differences(const Choice& a, const Ch
 
 /// A group lists its nodes outwards from the first, so either end of it is a run of whole layers.
 void LocalSearch::take_best_end(Walk& walk, std::vector<int> group, const Choice& donor) {
+  // A smaller group is less than a layer, and polish() finds what part of it could save.
   constexpr int kMinToCut = 8;
   if (count(group) < kMinToCut) return;
   const Choice base = walk.choice;
@@ -178,6 +177,7 @@ Choice LocalSearch::recombine(const Choice& base, const Choice& donor) const {
 }
 
 Choice LocalSearch::polish(Choice choice) const {
+  // A pass only follows up the changes of the one before, so later ones gain little.
   constexpr int kMaxPasses = 3;
   Walk walk(*this, std::move(choice));
   // A node that has no cheaper state has none until a neighbour changes.

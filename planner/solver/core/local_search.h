@@ -6,8 +6,9 @@
 
 namespace dtplan::solver {
 
-/// Improves choices under the true memory limit. Multipliers alone find plans on either side of the limit;
-/// this finds the ones in between.
+/// Primal heuristics under the true memory limit: a greedy knapsack over the parts in which two choices
+/// differ, and iterated conditional modes (ICM). Multipliers alone find choices on either side of the limit;
+/// these find the ones in between.
 class LocalSearch {
  public:
   /// `problem` must outlive this.

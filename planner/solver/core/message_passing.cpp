@@ -116,6 +116,7 @@ struct MessagePassing::Sweeper {
 };
 
 double MessagePassing::sweep() {
+  // Nesterov's schedule tends to 1, where the messages overshoot and the bound falls. A fall restarts it.
   constexpr double kMaxMomentum = 0.92;
   const double steps = std::max(run_length_ - 1, 0);
   const double bound = Sweeper::fastest(*this, std::min(kMaxMomentum, steps / (steps + 2)));

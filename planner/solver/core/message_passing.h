@@ -7,9 +7,15 @@
 
 namespace dtplan::solver {
 
-/// Sequential tree-reweighted message passing (Kolmogorov's TRW-S). It climbs the dual of the model's linear
-/// relaxation, so whatever the messages are, each sweep gives a lower bound on the least energy. That leaves
-/// it free to extrapolate them, as Nesterov's method does, which saves about nine sweeps in ten.
+/// Sequential tree-reweighted message passing (Kolmogorov's TRW-S): block coordinate ascent on the dual of
+/// the model's linear relaxation. Edge (u, v) hands each of its nodes a message, and a node's belief is its
+/// costs plus its messages:
+///
+///     to_v(j) = min over i of edge(i, j) - to_u(i)
+///     bound   = sum over nodes of min belief + sum over edges of min (edge - to_u - to_v)
+///
+/// That bounds the least energy whatever the messages are, so they may be extrapolated with Nesterov's
+/// momentum, which saves about nine sweeps in ten.
 class MessagePassing {
  public:
   /// An edge, as one of its nodes sees it.

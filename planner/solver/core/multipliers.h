@@ -6,7 +6,12 @@
 
 namespace dtplan::solver {
 
-/// What a byte costs at some time steps.
+/// Lagrange multipliers of the memory limit, in cost per byte; a time step that is not listed has 0. For any
+/// multipliers m >= 0 the Lagrangian dual
+///
+///     L(m) = min over x of cost(x) + sum over t of m[t] * (profile_t(x) - limit)
+///
+/// is a lower bound on the cost of every choice that fits.
 struct Multipliers {
   std::vector<int> time_steps;
   std::vector<double> per_byte;
@@ -15,12 +20,13 @@ struct Multipliers {
   void add(int time_step, double multiplier);
   /// For each of the problem's usages: the multipliers of the time steps that it spans, plus `floor`.
   std::vector<double> of_usages(const Problem& problem, double floor = 0) const;
-  /// What the memory that is free to use is worth. Priced costs less this are a bound on the true ones.
+  /// The constant term of the Lagrangian: sum over t of m[t] * (limit - reserved[t]). The least relaxed cost
+  /// (costs plus multipliers times usages), less this, is L(m).
   double refund(const Problem& problem, double limit) const;
 
   /// The same multipliers by the original problem's time steps, from those of a problem in normal form.
   Multipliers to_original(const Problem& problem) const;
-  /// The reverse. A time step that the problem has dropped hands its price to the nearest.
+  /// The reverse. A time step that the problem has dropped hands its multiplier to the nearest.
   Multipliers from_original(const Problem& problem) const;
 };
 

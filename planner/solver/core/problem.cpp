@@ -8,17 +8,11 @@ namespace dtplan::solver {
 std::vector<std::vector<int>> Problem::all_states() const {
   std::vector<std::vector<int>> lists;
   lists.reserve(state_counts.size());
-  for (const int states : state_counts) {
-    std::vector<int>& list = lists.emplace_back(states);
-    std::iota(list.begin(), list.end(), 0);
-  }
+  for (const int states : state_counts) lists.push_back(indices(states));
   return lists;
 }
 
-int Problem::add_node(int states) {
-  state_counts.push_back(states);
-  return node_count() - 1;
-}
+int Problem::add_node(int states) { return push_indexed(state_counts, states); }
 
 int Problem::add_table(Table table) {
   const uint64_t hash = table.hash();
@@ -26,8 +20,7 @@ int Problem::add_table(Table table) {
     if (tables[same->second] == table) return same->second;
   }
   table_ids_.emplace(hash, count(tables));
-  tables.push_back(std::move(table));
-  return count(tables) - 1;
+  return push_indexed(tables, std::move(table));
 }
 
 double Problem::cost(const Choice& choice) const {
@@ -60,16 +53,9 @@ Problem Problem::restricted(const std::vector<std::vector<int>>& allowed) const 
   HashMap<std::vector<int>, int> list_ids;
   std::vector<int> list_of_node;
   for (int node = 0; node < node_count(); ++node) {
-    std::vector<int> states = allowed[node];
-    if (states.empty()) {
-      states.resize(state_counts[node]);
-      std::iota(states.begin(), states.end(), 0);
-    }
+    const std::vector<int> states = allowed[node].empty() ? indices(state_counts[node]) : allowed[node];
     smaller.add_node(count(states));
-    list_of_node.push_back(memoized(list_ids, states, [&] {
-      lists.push_back(states);
-      return count(lists) - 1;
-    }));
+    list_of_node.push_back(memoized(list_ids, states, [&] { return push_indexed(lists, states); }));
   }
 
   HashMap<std::array<int, 3>, int> cut_tables;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <limits>
+#include <numeric>
 #include <unordered_map>
 #include <vector>
 
@@ -11,6 +12,26 @@ namespace dtplan::solver {
 
 /// A state for each node.
 using Choice = std::vector<int>;
+
+/// 0, 1, ..., size - 1.
+inline std::vector<int> indices(size_t size) {
+  std::vector<int> all(size);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+/// Appends `item`, and returns its index.
+template <class List>
+int push_indexed(List& list, typename List::value_type item) {
+  list.push_back(std::move(item));
+  return count(list) - 1;
+}
+
+/// Adds `state` to an ascending list that lacks it.
+inline void insert_sorted(std::vector<int>& states, int state) {
+  const auto place = std::ranges::lower_bound(states, state);
+  if (place == states.end() || *place != state) states.insert(place, state);
+}
 
 /// A function of the states of one node or two.
 struct Term {
@@ -29,8 +50,13 @@ struct Usage {
   int end = 0;
 };
 
-/// Pick a state for each node, so that the costs add up to the least while the usages stay within a limit at
-/// every time step. Values are whole numbers, and not negative.
+/// A pairwise min-sum problem (MAP inference in a Markov random field) with a knapsack constraint at each
+/// time step:
+///
+///     minimise    cost(x) = constant + sum of costs[i](x)
+///     subject to  profile_t(x) = reserved[t] + sum of the usages live at t <= limit, for every t
+///
+/// where x picks one state for each node. Values are whole numbers, and not negative.
 struct Problem {
   std::vector<int> state_counts;
   std::vector<Table> tables;
@@ -66,7 +92,7 @@ struct Problem {
   std::unordered_multimap<uint64_t, int> table_ids_;
 };
 
-/// A problem with no memory limit, over tables that something else owns.
+/// A problem with no memory limit, over tables that something else owns. Its objective is called its energy.
 /// A weight says how many copies of a node or an edge it stands for.
 struct PairwiseModel {
   struct Node {

@@ -20,17 +20,17 @@ struct Solution {
   bool fits = false;
   Multipliers multipliers{};  ///< The memory multipliers that gave the best bound.
 
-  /// A Lagrangian bound holds for every limit: no choice costs less than `priced - price * limit`.
+  /// A Lagrangian bound holds for every limit: no choice costs less than `relaxed - multiplier * limit`.
   struct BoundLine {
-    double priced, multiplier;
+    double relaxed, multiplier;
   };
   std::vector<BoundLine> bound_lines{};
 
   /// The bound for another limit than `searched`, within which it was found.
   double bound_within(double limit, double searched) const {
     double bound = limit <= searched ? lower_bound : 0;
-    for (const auto& [priced, multiplier] : bound_lines)
-      bound = std::max(bound, multiplier == 0 ? priced : priced - multiplier * limit);
+    for (const auto& [relaxed, multiplier] : bound_lines)
+      bound = std::max(bound, multiplier == 0 ? relaxed : relaxed - multiplier * limit);
     return bound;
   }
 };
@@ -42,7 +42,8 @@ struct SolveOptions {
   double cutoff = kUnlimited;
   /// Called between rounds with the best so far, whose choice is not to be relied on.
   std::function<void(const Solution&)> on_progress{};
-  /// For what follows the quick search. A small problem is worked on until there is no gap at all.
+  /// When the deep search stops: at a gap of half a percent, where plans tie, or after about a tenth of a
+  /// second's work. A small problem is worked on until there is no gap at all.
   Goal goal{0.005, 1e8};
 };
 

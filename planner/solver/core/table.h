@@ -36,6 +36,7 @@ using Cells = std::vector<double, LineAllocator<double>>;
 /// A function of one node is a table of one row.
 class Table {
  public:
+  /// The doubles in the widest vector, AVX-512's.
   static constexpr int kLanes = 8;
   static constexpr int padded(int length) { return (length + kLanes - 1) / kLanes * kLanes; }
 

@@ -167,6 +167,7 @@ IntegerSolution solve(const IntegerProblem& problem, const Effort& effort, doubl
                       const std::function<void(std::optional<Wide>, Wide)>& on_progress) {
   const Narrowing narrowing(problem);
   SolveOptions options{narrowing.limit, effort};
+  // About six seconds of one core.
   constexpr double kWorkWithoutDeadline = 6e9;
   options.goal = {gap, effort.deadline ? kUnlimited : kWorkWithoutDeadline};
   if (on_progress) {

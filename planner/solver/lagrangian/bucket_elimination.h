@@ -6,8 +6,12 @@
 
 namespace dtplan::solver {
 
-/// Minimises a model exactly over a shortlist of states for each node, by dynamic programming along a greedy
-/// elimination order. Where that would need too large a table, a node is held at the first state on its list.
+/// Bucket elimination (Dechter): minimises a model exactly over a shortlist of states for each node. Each
+/// node v in turn, the one with the smallest table first, is replaced by a factor over its neighbours:
+///
+///     f(neighbours) = min over v's states of the sum of the factors that involve v
+///
+/// Where that table would be too large, a neighbour is held at the first state on its list.
 class BucketElimination {
  public:
   /// `model` must outlive this. `table_limit` bounds the combinations that one node's elimination may visit.

@@ -41,6 +41,8 @@ class Folding {
 /// Colour refinement, stopped early: run to the end, it would tell every layer by its distance from the
 /// first.
 std::vector<uint64_t> colours_of(const PairwiseModel& model) {
+  // Layers within this many edges of an end stay apart. More folds less; fewer merges nodes that choose
+  // differently.
   constexpr int kRadius = 3;
   std::vector<uint64_t> colours;
   for (const PairwiseModel::Node& node : model.nodes) colours.push_back(mix(1, node.table_id));
@@ -62,8 +64,7 @@ Folding::Folding(const PairwiseModel& whole) {
   for (size_t index = 0; index < colours.size(); ++index) {
     const PairwiseModel::Node& node = whole.nodes[index];
     node_class_.push_back(memoized(node_classes, {colours[index], static_cast<uint64_t>(node.table_id)}, [&] {
-      folded_.nodes.push_back({node.costs, node.table_id, 0});
-      return count(folded_.nodes) - 1;
+      return push_indexed(folded_.nodes, {node.costs, node.table_id, 0});
     }));
     folded_.nodes[node_class_.back()].weight += node.weight;
   }
@@ -80,8 +81,7 @@ Folding::Folding(const PairwiseModel& whole) {
       continue;
     }
     edge_class_.push_back(memoized(edge_classes, {u, v, edge.table_id}, [&] {
-      folded_.edges.push_back({u, v, edge.from_u, edge.from_v, edge.table_id, 0});
-      return count(folded_.edges) - 1;
+      return push_indexed(folded_.edges, {u, v, edge.from_u, edge.from_v, edge.table_id, 0});
     }));
     folded_.edges[edge_class_.back()].weight += edge.weight;
   }
@@ -121,15 +121,13 @@ void Folding::lift(MessagePassing& folded, MessagePassing& whole) const {
 constexpr double kTolerance = 2e-5;
 
 std::optional<Choice> solve_exactly(const PairwiseModel& model) {
+  // Combinations of states: a few milliseconds' worth. Beyond that, message passing is the quicker.
   constexpr double kWorkLimit = 2e6;
   double least_work = 0;
   for (const PairwiseModel::Node& node : model.nodes) least_work += std::pow(node.states(), 3);
   if (least_work > kWorkLimit) return std::nullopt;
   std::vector<std::vector<int>> all_states;
-  for (const PairwiseModel::Node& node : model.nodes) {
-    all_states.emplace_back(node.states());
-    std::iota(all_states.back().begin(), all_states.back().end(), 0);
-  }
+  for (const PairwiseModel::Node& node : model.nodes) all_states.push_back(indices(node.states()));
   const BucketElimination elimination(model, std::move(all_states), kWorkLimit);
   if (!elimination.is_complete() || elimination.work() > kWorkLimit) return std::nullopt;
   return elimination.solve();
@@ -145,6 +143,7 @@ class Descent {
   }
 
   void run(int max_sweeps, const Effort& effort) {
+    // Decoding costs about as much as a sweep, so it is done once in several.
     constexpr int kSweepsARound = 5;
     for (int sweeps = 0; sweeps < max_sweeps; sweeps += kSweepsARound) {
       const double before = bound_;
@@ -212,6 +211,8 @@ LagrangianSolver::Answer LagrangianSolver::solve(const std::vector<double>& usag
   if (last_messages_.size() == messages.all_messages().size()) messages.all_messages().swap(last_messages_);
   Choice choice = last_choice_.empty() ? Choice{} : reduced.project(last_choice_);
   const Folding folding(core);
+  // Folding pays for its second model only if it removes a third of the edges. A folded model gets most of
+  // the sweeps, and leaves few for the whole. Table limits allow six nodes of full shortlists: 4^6 or 3^6.
   const bool folds = 3 * folding.model().edges.size() < 2 * core.edges.size();
   if (folds) {
     MessagePassing folded_messages(folding.model());

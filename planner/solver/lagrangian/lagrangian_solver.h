@@ -7,8 +7,11 @@
 
 namespace dtplan::solver {
 
-/// Minimises a problem's costs plus a price on each usage, with no limit.
-/// Each call starts from the last one's messages and choice, since multipliers change little between calls.
+/// Solves the Lagrangian subproblem: min over x of cost(x) + sum over usages of multiplier * bytes(x).
+///
+/// ReducedProblem eliminates the nodes with at most two neighbours. A small core is solved exactly by bucket
+/// elimination. A larger one is solved by TRW-S, first with like layers folded into one and then whole. Each
+/// call starts from the last one's messages and choice, since multipliers change little between calls.
 class LagrangianSolver {
  public:
   enum class Depth {
@@ -17,8 +20,8 @@ class LagrangianSolver {
   };
   struct Answer {
     Choice choice;
-    double energy;  ///< The priced cost of `choice`.
-    double bound;   ///< No choice has a lower priced cost.
+    double energy;  ///< The relaxed cost of `choice`.
+    double bound;   ///< No choice has a lower relaxed cost.
   };
 
   /// `problem` must outlive this.

@@ -33,8 +33,9 @@ Multipliers hardest_multipliers(const std::vector<std::vector<double>>& profiles
 }
 
 Choice lightest_by_multipliers(const Problem& problem, const Effort& effort) {
+  // Each round adds at most one time step, and is a whole Lagrangian solve.
   constexpr int kRounds = 8;
-  // Memory is priced so far above time that time only breaks ties.
+  // The multiplier is so high that time only breaks ties.
   Choice best(problem.node_count());
   const double multiplier = 1e6 * std::max(problem.cost(best), 1.0) / std::max(problem.peak(best), 1.0);
   LagrangianSolver solver(problem, effort);
@@ -43,7 +44,7 @@ Choice lightest_by_multipliers(const Problem& problem, const Effort& effort) {
   std::vector<int> time_steps;
   double least_peak = std::numeric_limits<double>::infinity();
   for (int round = 0; round < kRounds; ++round) {
-    // The floor keeps buffers small at the time steps that are not priced yet.
+    // The floor keeps buffers small at the time steps that have no multiplier yet.
     const double floor = round == 0 ? multiplier : multiplier / 256;
     Choice choice =
         solver.solve(multipliers.of_usages(problem, floor), LagrangianSolver::Depth::quick).choice;
@@ -65,6 +66,7 @@ Choice lightest_by_multipliers(const Problem& problem, const Effort& effort) {
 
 /// Bisects on the limit, asking branch and bound only whether anything fits.
 Choice lighten_exactly(Problem problem, Choice best, const Effort& effort) {
+  // About a tenth of a second, in the units of Goal::work.
   constexpr double kBudget = 1e8;
   problem.costs.clear();
   problem.constant = 0;
@@ -140,16 +142,18 @@ class Search {
     best_.lower_bound = std::max(best_.lower_bound, std::ceil(bound - 0.25));
     const Trial& trial = search_.add(std::move(answer.choice));
     consider(trial.choice, trial.cost, trial.peak);
-    logging::debug("{} prices adding to {:.4g}: cost {:.6g}, peak {:.6g}, dual {:.6g}, bound {:.6g}",
+    logging::debug("{} multipliers adding to {:.4g}: cost {:.6g}, peak {:.6g}, dual {:.6g}, bound {:.6g}",
                    multipliers.time_steps.size(), multipliers.total(), trial.cost, trial.peak,
                    answer.energy - refund, bound);
   }
 
   void search_multipliers() {
+    // A guard against the slow tail of cutting planes, which normally stop by themselves.
     constexpr int kMaxRounds = 24;
-    constexpr int kRoundsBeforeDoubt = 5;
+    // With no choice that fits by then, check that one exists: if not, the multipliers would rise for ever.
+    constexpr int kRoundsBeforeFitCheck = 5;
     for (int round = 0; round < kMaxRounds && !is_settled(); ++round) {
-      if (round == kRoundsBeforeDoubt && !best_.fits && !try_least_memory()) return;
+      if (round == kRoundsBeforeFitCheck && !best_.fits && !try_least_memory()) return;
       const std::optional<Multipliers> next = search_.next(kGap * std::abs(search_.best_value()));
       if (!next) break;
       try_multipliers(*next, Depth::quick);

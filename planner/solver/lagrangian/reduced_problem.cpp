@@ -1,7 +1,5 @@
 #include "planner/solver/lagrangian/reduced_problem.h"
 
-#include <numeric>
-
 namespace dtplan::solver {
 
 /// The graph while nodes are taken out of it. It only builds expressions; no table is computed here.
@@ -41,8 +39,7 @@ class ReducedProblem::Eliminator {
   /// Sweeps in node order, so that each copy of a block is taken apart in the same way.
   std::vector<Eliminated> run() {
     std::vector<Eliminated> eliminated;
-    std::vector<int> candidates(states_.size());
-    std::iota(candidates.begin(), candidates.end(), 0);
+    std::vector<int> candidates = indices(states_.size());
     is_gone.assign(states_.size(), false);
     while (!candidates.empty()) {
       std::vector<int> touched;

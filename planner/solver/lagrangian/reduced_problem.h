@@ -7,8 +7,9 @@
 
 namespace dtplan::solver {
 
-/// A problem with its usages turned into costs, and with every node that has one state or at most two
-/// neighbours eliminated exactly. What is left is its core.
+/// Series-parallel reduction of a Lagrangian subproblem. Usages times their multipliers become costs, and
+/// every node with one state or at most two neighbours is eliminated exactly, by a min-plus product
+/// (TableAlgebra::folded and bridged). What is left is the core.
 class ReducedProblem {
  public:
   /// `usage_multipliers` has the cost of a byte for each of the problem's usages.

@@ -1,7 +1,6 @@
 #include "planner/solver/lagrangian/table_algebra.h"
 
 #include <atomic>
-#include <numeric>
 
 #include "planner/base/arithmetic.h"
 #include "planner/base/parallel.h"
@@ -62,13 +61,13 @@ void TableAlgebra::evaluate(int threads) {
       if (operand >= first) depth[index] = std::max(depth[index], depth[operand - first] + 1);
     }
   }
-  std::vector<int> order(total);
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int> order = indices(total);
   std::ranges::stable_sort(order, {}, [&](int index) { return depth[index]; });
 
   enum State : int { pending, done, failed };
   results_.resize(total);
   std::vector<std::atomic<int>> states(total);
+  // Most expressions are over in far less time than it takes to start a thread.
   constexpr int kExpressionsWorthAThread = 200;
   parallel_for(total, std::min(threads, 1 + total / kExpressionsWorthAThread), [&](int position) {
     const int index = order[position];

@@ -139,7 +139,7 @@ TEST_CASE("an op takes the longer of its arithmetic, at its operands' rate, and 
 TEST_CASE("a product pays for whole tiles and whole waves") {
   const Gpu& gpu = cluster_presets().front().gpu;
   const auto time = [&](double rows, double columns, double depth = 4096) {
-    return product_ns(gpu, {1, rows, columns, depth}, 2);
+    return matmul_ns(gpu, {1, rows, columns, depth}, 2);
   };
   // 12 x 11 of the largest tiles are one wave on 132 multiprocessors.
   CHECK(time(12 * 256 - 1, 11 * 128) == time(12 * 256, 11 * 128));

@@ -114,7 +114,7 @@ TEST_CASE("an all-to-all between shards of unequal size is bounded at the price 
   CHECK(values[1] == routes.from(3).time(1));
 }
 
-TEST_CASE("a link's messages never exceed those of its dense, priced table") {
+TEST_CASE("a link's messages never exceed those of its dense, relaxed table") {
   for (int seed = 0; seed < 12; ++seed) {
     CAPTURE(seed);
     Dice dice(seed);
@@ -125,7 +125,7 @@ TEST_CASE("a link's messages never exceed those of its dense, priced table") {
       multipliers.time_steps.push_back(time_step);
       multipliers.per_byte.push_back(dice.between(0, 300));
     }
-    const lazy::PricedGraph priced(made.formulation, multipliers);
+    const column_generation::RelaxedGraph graph(made.formulation, multipliers);
     for (int trial = 0; trial < 20; ++trial) {
       solver::Choice choice;
       for (const int states : problem.state_counts) choice.push_back(dice.below(states));
@@ -135,13 +135,13 @@ TEST_CASE("a link's messages never exceed those of its dense, priced table") {
         dense += multipliers.per_byte[at] * profile[multipliers.time_steps[at]];
 
       double relaxed = 0;
-      for (int node = 0; node < priced.node_count(); ++node) relaxed += priced.costs(node)[choice[node]];
-      for (const lazy::PricedGraph::Link& link : priced.links()) {
+      for (int node = 0; node < graph.node_count(); ++node) relaxed += graph.costs(node)[choice[node]];
+      for (const column_generation::RelaxedGraph::Link& link : graph.links()) {
         const int side = dice.below(2);
         std::vector<double> offers(problem.state_counts[link.ends[1 - side]], -solver::kUnlimited);
         std::vector<double> least(problem.state_counts[link.ends[side]]);
         offers[choice[link.ends[1 - side]]] = 0;
-        priced.send(link.kind, side, offers, least);
+        graph.send(link.kind, side, offers, least);
         relaxed += least[choice[link.ends[side]]];
       }
       // A plan with a forbidden collective is charged for each, where the table charges once.
@@ -162,7 +162,8 @@ TEST_CASE("on small graphs, the search by shortlists agrees with the dense probl
     const solver::Solution unlimited = solver::solve(problem, {});
     const solver::SolveOptions options{seed % 3 == 0 ? solver::kUnlimited : 0.85 * unlimited.peak};
     const solver::Solution dense = solver::solve(problem, options);
-    const solver::Solution found = lazy::search_by_shortlists(made.formulation, options).solution;
+    const solver::Solution found =
+        column_generation::search_by_shortlists(made.formulation, options).solution;
     CHECK(found.cost == problem.cost(found.choice));
     CHECK(found.peak == std::ranges::max(problem.profile(found.choice)));
     if (dense.fits) CHECK(found.lower_bound <= dense.cost * kRounding);
@@ -181,7 +182,7 @@ TEST_CASE("the folded bound holds for the dense problem, whatever the margin, an
   REQUIRE(dense.multipliers.total() > 0);
   for (const int margin : {0, 2, 6}) {
     CAPTURE(margin);
-    lazy::DualBound dual(made.formulation, dense.multipliers, margin);
+    column_generation::DualBound dual(made.formulation, dense.multipliers, margin);
     CHECK(2 * count(dual.folded().nodes) < problem.node_count());
     double bound = 0;
     for (int sweep = 0; sweep < 40; ++sweep)
@@ -189,7 +190,8 @@ TEST_CASE("the folded bound holds for the dense problem, whatever the margin, an
     CHECK(bound <= dense.cost * kRounding);
     if (margin > 0) CHECK(bound >= 0.99 * dense.lower_bound);
   }
-  CHECK(lazy::search_by_shortlists(made.formulation, {limit}).solution.cost <= 1.01 * dense.cost);
+  CHECK(column_generation::search_by_shortlists(made.formulation, {limit}).solution.cost <=
+        1.01 * dense.cost);
 }
 
 TEST_CASE("a search that is stopped at once still gives a plan that fits") {
