@@ -9,8 +9,8 @@
 #include "planner/io/documents.h"
 #include "planner/io/text/text_table.h"
 #include "planner/ops/example_call.h"
-#include "planner/ops/registry/operator_hint.h"
 #include "planner/ops/registry/operator_names.h"
+#include "planner/ops/registry/registry.h"
 #include "runtime/check/strategy_proof.h"
 #include "runtime/gpu/codegen/formulas.h"
 

@@ -15,7 +15,7 @@
 #include "planner/io/graphs/pt2_archive.h"
 #include "planner/io/graphs/safetensors.h"
 #include "planner/plan/verify.h"
-#include "planner/step/passes/float64.h"
+#include "planner/step/passes/passes.h"
 #include "runtime/check/gradient_check.h"
 #include "runtime/check/inputs.h"
 #include "runtime/check/proof.h"

@@ -9,7 +9,7 @@
 #include "planner/base/error.h"
 #include "planner/base/quantities.h"
 #include "planner/base/text.h"
-#include "planner/step/passes/recipe_text.h"
+#include "planner/step/passes/recipe.h"
 
 namespace dtplan::app {
 

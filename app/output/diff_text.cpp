@@ -5,7 +5,7 @@
 #include "planner/base/text.h"
 #include "planner/explain/layer_names.h"
 #include "planner/io/hardware/hardware_json.h"
-#include "planner/step/passes/recipe_text.h"
+#include "planner/step/passes/recipe.h"
 
 namespace dtplan::io {
 namespace {

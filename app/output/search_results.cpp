@@ -4,7 +4,7 @@
 #include "planner/io/plans/plan_json.h"
 #include "planner/io/plans/recipe_json.h"
 #include "planner/io/text/text_table.h"
-#include "planner/step/passes/recipe_text.h"
+#include "planner/step/passes/recipe.h"
 
 namespace dtplan::io {
 namespace {

@@ -10,7 +10,7 @@
 #include "planner/explain/layer_names.h"
 #include "planner/io/text/text_table.h"
 #include "planner/plan/throughput.h"
-#include "planner/step/passes/recipe_text.h"
+#include "planner/step/passes/recipe.h"
 
 namespace dtplan::io {
 namespace {

@@ -10,7 +10,7 @@
 #include "planner/base/text.h"
 #include "planner/explain/layer_names.h"
 #include "planner/ir/graph.h"
-#include "planner/step/passes/recipe_text.h"
+#include "planner/step/passes/recipe.h"
 #include "planner/step/training_step.h"
 
 namespace dtplan {

@@ -5,7 +5,6 @@
 #include "planner/base/disjoint_sets.h"
 #include "planner/ops/graph_builder.h"
 #include "planner/sharding/splitter.h"
-#include "planner/step/passes/dead_code.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {

@@ -5,8 +5,8 @@
 #include "planner/base/limits.h"
 #include "planner/base/text.h"
 #include "planner/ops/graph_builder.h"
+#include "planner/ops/tracing/einsum.h"
 #include "planner/ops/tracing/elementwise.h"
-#include "planner/ops/tracing/subscripts.h"
 
 namespace dtplan {
 namespace {

@@ -1,17 +1,136 @@
 #include "planner/ops/graph_builder.h"
 
 #include <algorithm>
+#include <array>
 #include <unordered_set>
 
 #include "planner/base/limits.h"
-#include "planner/ops/as_strided.h"
-#include "planner/ops/list_forms.h"
-#include "planner/ops/registry/operator_hint.h"
 #include "planner/ops/registry/operator_names.h"
+#include "planner/ops/registry/registry.h"
 #include "planner/ops/tracing/elementwise.h"
 
 namespace dtplan {
 namespace {
+
+void set_argument(NodeSpec& spec, const std::string& name, Attribute value) {
+  std::erase_if(spec.arguments, [&](const Argument& argument) { return argument.name == name; });
+  spec.arguments.push_back({name, std::move(value)});
+}
+
+TensorId add_permutation(GraphBuilder& builder, TensorId tensor, const Dims& order, const NodeSpec& reader) {
+  Attribute::List dims;
+  for (const int64_t dim : order) dims.push_back({dim});
+  const std::string name = builder.fresh_name(builder.graph().tensors[tensor].name);
+  builder.add_node({"aten.permute.default",
+                    {{"self", tensor_argument(tensor)}, {"dims", {dims}}},
+                    {{name}},
+                    reader.module});
+  return builder.graph().find(name);
+}
+
+/// The body of `as_strided` takes a contiguous input that starts its storage. This changes a call's arguments
+/// so that it gets one: the input if that holds all that is read, or else the tensor that owns the storage,
+/// with its dims permuted into the order in which they lie.
+void point_at_storage(GraphBuilder& builder, const Signature& signature, NodeSpec& spec) {
+  const Call call(signature, spec.arguments, {});
+  const auto* self = call.attribute("self").as<Slot>();
+  if (self == nullptr) return;
+  const Aliases::Storage storage = builder.storage_of(self->index);
+  const TensorType view = builder.graph().tensors[builder.original(self->index)].type;
+  const Shape sizes = call.integers("size");
+  check_shape(sizes);
+  if (element_count(sizes) == 0) return;
+  const int64_t first = call.integer_or("storage_offset", storage.view.offset);
+  const int64_t last = last_position(sizes, {call.integers("stride"), first});
+  const auto holds_all = [&](const Shape& shape, const Strided& layout) {
+    return first >= layout.offset && last - layout.offset < element_count(shape);
+  };
+  if (is_contiguous(view.shape, storage.view.strides) && holds_all(view.shape, storage.view)) {
+    if (call.has("storage_offset")) set_argument(spec, "storage_offset", {first - storage.view.offset});
+    return;
+  }
+
+  const Tensor owner = builder.graph().tensors[storage.owner];
+  require(holds_all(owner.type.shape, storage.whole),
+          "it reaches past the {} elements of '{}', whose storage it reads; check its size and stride",
+          element_count(owner.type.shape), owner.name);
+  const Dims order = storage_order(storage.whole.strides);
+  require(is_dense(owner.type.shape, storage.whole.strides) && owner.type.dtype == view.dtype,
+          "it reads the storage of '{}', which has gaps or another dtype; call contiguous() or clone() first",
+          owner.name);
+  require(!spec.op.starts_with("aten.as_strided_.") && builder.original(storage.owner) == storage.owner,
+          "it reads the storage of '{}', whose strides are changed in place; use views, as t() for t_()",
+          owner.name);
+  const bool is_in_order = is_contiguous(owner.type.shape, storage.whole.strides);
+  set_argument(
+      spec, "self",
+      tensor_argument(is_in_order ? storage.owner : add_permutation(builder, storage.owner, order, spec)));
+  set_argument(spec, "storage_offset", {first - storage.whole.offset});
+  if (storage.stops_gradients) spec.autograd = Autograd::no_grad;
+}
+
+/// What list ops call arguments that their element ops name otherwise, in the order of the parameters.
+constexpr std::array<std::string_view, 5> kListArguments = {"tensors1", "other", "scalar", "scalars",
+                                                            "weights"};
+
+/// Renames the list op's arguments to the element op's: each that the latter lacks is its next unfilled one.
+void rename_arguments(std::vector<Argument>& arguments, const Signature& signature) {
+  for (const std::string_view name : kListArguments) {
+    const auto argument = std::ranges::find(arguments, name, &Argument::name);
+    if (argument == arguments.end() || signature.find(name) != nullptr) continue;
+    const auto unfilled = std::ranges::find_if(signature.parameters, [&](const Parameter& parameter) {
+      return std::ranges::count(arguments, parameter.name, &Argument::name) == 0;
+    });
+    if (unfilled != signature.parameters.end()) argument->name = unfilled->name;
+  }
+}
+
+Attribute element_of(GraphBuilder& builder, const Argument& argument, int index, int length) {
+  if (const auto* items = argument.value.as<Attribute::List>()) {
+    require(items->empty() || count(*items) == length, "list '{}' has {} entries, not {}", argument.name,
+            items->size(), length);
+    return items->empty() ? Attribute{} : (*items)[index];
+  }
+  if (argument.name != "scalars" || argument.value.as<Slot>() == nullptr) return argument.value;
+  const std::string name = builder.fresh_name("scalar");
+  builder.add_node({"aten.select.int",
+                    {{"self", argument.value}, {"dim", {int64_t{0}}}, {"index", {int64_t{index}}}},
+                    {{name}}});
+  return {Slot{builder.graph().find(name)}};
+}
+
+/// If `spec` is a _foreach_ or fused optimizer op, adds one op for each element of its lists and returns
+/// true. Each element can then have a placement of its own.
+bool add_list_op(GraphBuilder& builder, const NodeSpec& spec) {
+  if (!is_list_form(spec.op)) return false;
+  const Registry& registry = builder.registry();
+  const std::string base = element_operator(registry.parse_name(spec.op).base);
+  const auto list = std::ranges::find_if(spec.arguments, [](const Argument& argument) {
+    return argument.value.as<Attribute::List>() != nullptr && argument.value.holds_tensor();
+  });
+  const std::vector<DefinitionPtr> definitions = registry.definitions_behind(base);
+  if (list == spec.arguments.end() || definitions.empty()) return false;
+
+  const int length = count(*list->value.as<Attribute::List>());
+  // The results are one list after another, and then those that the elements share.
+  const int shared = definitions.front()->shared_results;
+  const int lists = spec.results.empty() ? 0 : (count(spec.results) - shared) / length;
+  require(spec.results.empty() || lists * length + shared == count(spec.results),
+          "{} results are named for lists of {}", spec.results.size(), length);
+  for (int index = 0; index < length; ++index) {
+    NodeSpec element{base, {}, {}, spec.module};
+    element.autograd = spec.autograd;
+    for (const Argument& argument : spec.arguments)
+      element.arguments.push_back({argument.name, element_of(builder, argument, index, length)});
+    rename_arguments(element.arguments, definitions.front()->signature);
+    for (int result = 0; result < lists; ++result)
+      element.results.push_back(spec.results[result * length + index]);
+    if (lists > 0 && index + 1 == length)
+      element.results.insert(element.results.end(), spec.results.end() - shared, spec.results.end());
+    builder.add_node(element);
+  }
+  return true;
+}
 
 void append_type(std::string& key, const TensorType& type) {
   key += static_cast<char>(type.dtype);

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "planner/cost/kernel_time.h"
-#include "planner/step/passes/dead_code.h"
 #include "planner/step/passes/microbatches.h"
+#include "planner/step/passes/structure.h"
 
 namespace dtplan {
 namespace {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/step/passes/dead_code.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {

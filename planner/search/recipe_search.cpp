@@ -7,7 +7,7 @@
 #include "planner/plan/device_memory.h"
 #include "planner/plan/timeline.h"
 #include "planner/search/memory_limit.h"
-#include "planner/step/passes/recipe_text.h"
+#include "planner/step/passes/recipe.h"
 
 namespace dtplan {
 

@@ -5,7 +5,6 @@
 
 #include "planner/base/log.h"
 #include "planner/cost/cost_model.h"
-#include "planner/step/passes/dead_code.h"
 #include "planner/step/passes/microbatches.h"
 #include "planner/step/passes/structure.h"
 #include "planner/step/training_step.h"

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "planner/step/passes/fusion.h"
 #include "planner/step/passes/optimizer.h"
-#include "planner/step/passes/recomputation.h"
+#include "planner/step/passes/passes.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {

@@ -8,7 +8,7 @@
 #include "planner/step/passes/backward.h"
 #include "planner/step/passes/structure.h"
 #include "runtime/check/unsharded.h"
-#include "runtime/cpu/lone_backend.h"
+#include "runtime/cpu/ranks.h"
 #include "runtime/host/elements.h"
 
 namespace dtplan::runtime {

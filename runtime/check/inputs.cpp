@@ -7,8 +7,8 @@
 #include "kernels/philox.h"
 #include "planner/base/log.h"
 #include "planner/base/text.h"
-#include "planner/step/passes/dead_code.h"
 #include "planner/step/passes/optimizer.h"
+#include "planner/step/passes/structure.h"
 #include "runtime/host/elements.h"
 
 namespace dtplan::runtime {

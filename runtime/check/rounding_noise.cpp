@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "kernels/philox.h"
-#include "runtime/cpu/lone_backend.h"
+#include "runtime/cpu/ranks.h"
 #include "runtime/host/elements.h"
 
 namespace dtplan::runtime {

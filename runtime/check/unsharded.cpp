@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "planner/step/passes/dead_code.h"
+#include "planner/step/passes/structure.h"
 #include "planner/step/training_step.h"
 
 namespace dtplan::runtime {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/comm/messenger.h"
+#include "runtime/comm/bootstrap.h"
 
 namespace dtplan::runtime {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "planner/ir/reduction.h"
-#include "runtime/comm/messenger.h"
+#include "runtime/comm/bootstrap.h"
 #include "runtime/row_exchange.h"
 
 namespace dtplan::runtime::cpu {

@@ -52,18 +52,6 @@ Meeting meeting_for(std::string_view collective, AxisSet axes, const Region& reg
 
 }  // namespace
 
-Array compute(const Launch& launch) {
-  return std::visit(
-      [&](const auto& primitive) -> Array {
-        if constexpr (requires { run(primitive, launch); }) {
-          return run(primitive, launch);
-        } else {
-          throw std::logic_error("a primitive has no CPU kernel");
-        }
-      },
-      launch.equation.primitive);
-}
-
 Array CpuBackend::compute(const Launch& launch) { return cpu::compute(launch); }
 
 Array CpuBackend::spread(const Meeting& meeting, const Array& shard, const Region& from, const Region& to) {

@@ -2,10 +2,9 @@
 #include <thread>
 
 #include "planner/base/overloaded.h"
-#include "runtime/cuda/kernel_cache.h"
 #include "runtime/cuda/libraries.h"
 #include "runtime/cuda/symmetric.h"
-#include "runtime/gpu/device/symmetric_transport.h"
+#include "runtime/gpu/device/transports.h"
 
 namespace dtplan::runtime::cuda {
 namespace {

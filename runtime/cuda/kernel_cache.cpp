@@ -1,5 +1,3 @@
-#include "runtime/cuda/kernel_cache.h"
-
 #include <nvrtc.h>
 
 #include <algorithm>
@@ -10,6 +8,7 @@
 
 #include "embedded_headers.h"
 #include "planner/base/parallel.h"
+#include "runtime/cuda/libraries.h"
 #include "runtime/cuda/streams.h"
 
 namespace dtplan::runtime::cuda {

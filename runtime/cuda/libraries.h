@@ -1,6 +1,11 @@
 #pragma once
 
+#include <cuda_runtime_api.h>
+
+#include <vector>
+
 #include "runtime/cuda/streams.h"
+#include "runtime/gpu/device/work.h"
 
 /// What NVIDIA's libraries do for a device. One that the build lacks gives null.
 namespace dtplan::runtime::cuda {
@@ -33,5 +38,12 @@ std::string nccl_version();
 /// Asks NCCL to start all communicators' kernels on a GPU in the order of the calls, and says whether it
 /// will. It sets an environment variable, so call it before any thread or communicator starts.
 bool order_nccl_launches();
+
+// kernel_cache.cpp: generated kernels, compiled by NVRTC.
+/// A cubin for sm_`architecture`, or PTX if this NVRTC is older than that GPU.
+std::string compile_kernels(const std::vector<gpu::Kernel>& kernels, int architecture);
+
+/// Parallel to `kernels`. Those that no rank of this process has asked for before are compiled, on all cores.
+std::vector<cudaKernel_t> load_kernels(const std::vector<gpu::Kernel>& kernels, int architecture);
 
 }  // namespace dtplan::runtime::cuda

@@ -1,7 +1,7 @@
 #include "planner/ops/graph_builder.h"
 #include "runtime/check/unsharded.h"
 #include "runtime/gpu/bench.h"
-#include "runtime/gpu/device/loopback.h"
+#include "runtime/gpu/device/transports.h"
 #include "runtime/gpu/ranks.h"
 #include "runtime/gpu/replay/replayer.h"
 

@@ -5,9 +5,9 @@
 #include <set>
 
 #include "planner/base/text.h"
-#include "planner/step/passes/dead_code.h"
+#include "planner/step/passes/structure.h"
 #include "runtime/comm/nodes.h"
-#include "runtime/gpu/device/loopback.h"
+#include "runtime/gpu/device/transports.h"
 #include "runtime/gpu/record/gpu_backend.h"
 #include "runtime/gpu/replay/replayer.h"
 

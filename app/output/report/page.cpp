@@ -8,7 +8,7 @@
 #include "planner/io/hardware/hardware_json.h"
 #include "planner/io/plans/plan_json.h"
 #include "planner/plan/throughput.h"
-#include "planner/step/passes/recipe_text.h"
+#include "planner/step/passes/recipe.h"
 
 namespace dtplan::io {
 namespace {

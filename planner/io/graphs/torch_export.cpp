@@ -11,7 +11,7 @@
 #include "planner/ops/graph_builder.h"
 #include "planner/ops/registry/operator_names.h"
 #include "planner/step/passes/effects.h"
-#include "planner/step/passes/module_paths.h"
+#include "planner/step/passes/passes.h"
 
 namespace dtplan::io {
 namespace {

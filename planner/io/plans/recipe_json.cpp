@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "planner/base/text.h"
-#include "planner/step/passes/recipe_text.h"
+#include "planner/step/passes/recipe.h"
 
 namespace dtplan::io {
 namespace {

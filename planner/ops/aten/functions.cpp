@@ -1,8 +1,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "planner/ops/aten/interpolation.h"
 #include "planner/ops/aten/promotion.h"
+#include "planner/ops/aten/windows.h"
 
 namespace dtplan::aten {
 namespace {

@@ -1,4 +1,3 @@
-#include "planner/ops/aten/interpolation.h"
 #include "planner/ops/aten/windows.h"
 #include "planner/ops/tracing/gradient.h"
 

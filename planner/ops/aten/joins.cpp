@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "planner/ops/aten/families.h"
-#include "planner/ops/aten/interpolation.h"
+#include "planner/ops/aten/windows.h"
 
 namespace dtplan::aten {
 namespace {

@@ -2,7 +2,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "planner/ops/aten/interpolation.h"
 #include "planner/ops/aten/windows.h"
 #include "planner/ops/tracing/gradient.h"
 

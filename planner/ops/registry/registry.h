@@ -109,4 +109,7 @@ class Registry {
   std::map<std::string, std::vector<DefinitionPtr>, std::less<>> definitions_;
 };
 
+/// did_you_mean(), for an operator that may be written with no namespace or no overload.
+std::string operator_hint(const Registry& registry, std::string_view written);
+
 }  // namespace dtplan

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <string>
 
+#include "planner/base/error.h"
 #include "planner/base/text.h"
 #include "planner/ops/tracing/elementwise.h"
 #include "planner/ops/tracing/reducing.h"
-#include "planner/ops/tracing/subscripts.h"
 
 namespace dtplan {
 namespace {
@@ -110,6 +111,25 @@ Sizes label_sizes(const std::vector<Term>& terms) {
 }
 
 }  // namespace
+
+int letter_count(std::string_view text) {
+  return static_cast<int>(std::ranges::count_if(text, [](unsigned char c) { return std::isalpha(c) != 0; }));
+}
+
+Labels parse_labels(std::string_view text, int ellipsis_dims) {
+  Labels labels;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (at == text.find("...")) {
+      for (int dim = -ellipsis_dims; dim < 0; ++dim) labels.push_back(kEllipsisEnd + dim);
+      at += 2;
+    } else if (letter_count(text.substr(at, 1)) == 1) {
+      labels.push_back(static_cast<unsigned char>(text[at]));
+    } else if (text[at] != ' ') {
+      throw InputError("subscripts '{}' may hold only letters and one '...'", text);
+    }
+  }
+  return labels;
+}
 
 Value einsum(std::string_view equation, const std::vector<Value>& operands) {
   const size_t arrow = equation.find("->");

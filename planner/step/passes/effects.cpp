@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "planner/step/passes/dead_code.h"
+#include "planner/step/passes/structure.h"
 
 namespace dtplan {
 namespace {

@@ -1,6 +1,5 @@
-#include "planner/step/passes/float64.h"
-
 #include "planner/ops/graph_builder.h"
+#include "planner/step/passes/passes.h"
 
 namespace dtplan {
 

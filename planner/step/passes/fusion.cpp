@@ -1,11 +1,9 @@
-#include "planner/step/passes/fusion.h"
-
 #include <algorithm>
 #include <map>
 #include <numeric>
 
 #include "planner/base/hash.h"
-#include "planner/step/passes/dead_code.h"
+#include "planner/step/passes/passes.h"
 #include "planner/step/passes/rewriter.h"
 #include "planner/step/passes/structure.h"
 

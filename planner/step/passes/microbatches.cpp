@@ -4,9 +4,9 @@
 #include <map>
 #include <numeric>
 
-#include "planner/step/passes/dead_code.h"
 #include "planner/step/passes/microbatch_body.h"
 #include "planner/step/passes/rewriter.h"
+#include "planner/step/passes/structure.h"
 
 namespace dtplan {
 namespace {

@@ -1,6 +1,6 @@
-#include "planner/step/passes/module_paths.h"
-
 #include <algorithm>
+
+#include "planner/step/passes/passes.h"
 
 namespace dtplan {
 namespace {

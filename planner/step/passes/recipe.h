@@ -1,7 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <string_view>
 
 namespace dtplan {
 
@@ -48,5 +51,20 @@ struct RecipeOptions {
   std::optional<int> microbatches = 1;
   std::optional<Recompute> recompute = Recompute::none;
 };
+
+constexpr std::array<std::string_view, 3> kOptimizerNames = {"none", "sgd", "adamw"};
+constexpr std::array<std::string_view, 4> kRecomputeNames = {"none", "pointwise", "selective", "full"};
+
+inline std::string to_string(Optimizer optimizer) {
+  return std::string(kOptimizerNames[static_cast<size_t>(optimizer)]);
+}
+inline std::string to_string(Recompute level) {
+  return std::string(kRecomputeNames[static_cast<size_t>(level)]);
+}
+
+/// "full in 20 blocks, selective in the rest".
+std::string describe_recomputation(const Recipe& recipe);
+/// "adamw in mixed precision, 4 micro-batches, recompute full in 32 blocks".
+std::string describe(const Recipe& recipe);
 
 }  // namespace dtplan

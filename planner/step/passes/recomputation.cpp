@@ -1,8 +1,6 @@
-#include "planner/step/passes/recomputation.h"
-
 #include <algorithm>
 
-#include "planner/step/passes/dead_code.h"
+#include "planner/step/passes/passes.h"
 #include "planner/step/passes/rewriter.h"
 #include "planner/step/passes/structure.h"
 

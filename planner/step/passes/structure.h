@@ -39,4 +39,10 @@ struct Blocks {
 /// attention and an MLP do, are one block.
 Blocks find_blocks(const Graph& graph);
 
+/// By node: whether some output of the graph depends on its values. Plans leave the others out.
+std::vector<bool> live_nodes(const Graph& graph);
+
+/// By tensor: whether a live node reads it, or the graph returns it.
+std::vector<bool> needed_tensors(const Graph& graph);
+
 }  // namespace dtplan

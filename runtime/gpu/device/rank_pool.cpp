@@ -5,7 +5,7 @@
 
 #include "runtime/comm/nodes.h"
 #include "runtime/comm/thread_group.h"
-#include "runtime/gpu/device/loopback.h"
+#include "runtime/gpu/device/transports.h"
 
 namespace dtplan::runtime::gpu {
 

@@ -36,10 +36,4 @@ struct LocalOp {
 
 void use_libraries(Recorder& recorder, LocalOp& op);
 
-// These two are for use_libraries(), which has checked that the op is theirs and needs no other rank.
-void use_attention_library(Recorder& recorder, LocalOp& op, bool is_backward);
-void use_convolution_library(Recorder& recorder, LocalOp& op, bool is_backward);
-
-std::vector<TensorDescriptor> layouts_of(const std::vector<Lazy>& reads, const std::vector<Lazy>& writes);
-
 }  // namespace dtplan::runtime::gpu

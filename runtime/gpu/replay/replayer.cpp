@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "runtime/gpu/codegen/fusion.h"
-#include "runtime/gpu/device/loopback.h"
+#include "runtime/gpu/device/transports.h"
 #include "runtime/host/copying.h"
 
 namespace dtplan::runtime::gpu {

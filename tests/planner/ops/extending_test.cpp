@@ -9,7 +9,7 @@
 #include "planner/ops/tracing/reducing.h"
 #include "planner/plan/verify.h"
 #include "planner/step/passes/backward.h"
-#include "planner/step/passes/float64.h"
+#include "planner/step/passes/passes.h"
 #include "runtime/check/gradient_check.h"
 #include "runtime/check/inputs.h"
 #include "runtime/check/proof.h"

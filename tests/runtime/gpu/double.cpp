@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <thread>
 
-#include "runtime/gpu/device/symmetric_transport.h"
+#include "runtime/gpu/device/transports.h"
 #include "runtime/symmetric/cpu_device.h"
 #include "tests/runtime/gpu/host_routines.h"
 #include "tests/runtime/gpu/support.h"

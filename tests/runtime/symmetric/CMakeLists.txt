@@ -17,7 +17,7 @@ if(DTPLAN_HAS_TSAN AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   # All that threads share is compiled again. The scenarios reach it only through these files.
   file(GLOB shared CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/symmetric/*.cpp)
   add_executable(dtplan_symmetric_tsan on_threads.cpp ${shared}
-    ${PROJECT_SOURCE_DIR}/runtime/comm/thread_group.cpp ${PROJECT_SOURCE_DIR}/runtime/comm/messenger.cpp)
+    ${PROJECT_SOURCE_DIR}/runtime/comm/thread_group.cpp ${PROJECT_SOURCE_DIR}/runtime/comm/bootstrap.cpp)
   target_compile_options(dtplan_symmetric_tsan PRIVATE -fsanitize=thread -O1 -g1)
   target_link_options(dtplan_symmetric_tsan PRIVATE -fsanitize=thread)
   target_link_libraries(dtplan_symmetric_tsan PRIVATE dtplan_symmetric_scenarios)

@@ -1,4 +1,4 @@
-#include "planner/step/passes/recipe_text.h"
+#include "planner/step/passes/recipe.h"
 
 #include <fmt/core.h>
 

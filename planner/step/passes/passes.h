@@ -1,0 +1,27 @@
+#pragma once
+
+#include "planner/ir/graph.h"
+#include "planner/models/model.h"
+#include "planner/ops/registry/registry.h"
+#include "planner/step/passes/recipe.h"
+
+namespace dtplan {
+
+/// Gives a module path to each node that has none, as in a joint graph, from which PyTorch drops them.
+/// A node that reads a parameter, or makes its gradient, is in that parameter's module.
+/// Any other node is in the module of its most recent operand.
+void derive_module_paths(Graph& graph);
+
+/// The same graph with every floating-point tensor in float64.
+Graph in_float64(const Graph& graph, const std::shared_ptr<const Registry>& registry);
+
+/// The backward pass makes again, just before it needs them, the activations that the recipe does not keep.
+/// A fused recipe keeps no result of a pointwise op that is cheap to make inside its reader's kernel.
+/// Pinned tensors are always kept.
+Model with_recomputation(const Model& model, const Recipe& recipe);
+
+/// Merges each chain of pointwise ops and reductions into one op, as a compiler would, so that what stays
+/// inside a chain takes no memory and no traffic. A chain stops where a collective may be wanted.
+Model with_fused_chains(const Model& model);
+
+}  // namespace dtplan
