@@ -28,20 +28,22 @@ class Backend {
   virtual Array upload(const Array& host) = 0;
   virtual Array download(const Array& device) = 0;
   virtual Array compute(const Launch& launch) = 0;
-  /// Every rank of the move's group makes the same call, in the same order.
+  /// One move of a reshard: from this rank's shard in `from` to its shard in `to`. Every rank of the move's
+  /// group must make the same call, in the same order.
   virtual Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) = 0;
-  /// So too here. `rows` and the result are matrices.
+  /// An all-to-all of the rows of the matrix `rows`, in the sizes that `table` gives; see RowExchange.
+  /// Returns a matrix. Every rank of the exchange's group must make the same call, in the same order.
   virtual Array exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) = 0;
   /// The bytes that this rank has received from others so far.
   virtual int64_t bytes_received() const = 0;
 
-  /// A backend that records one micro-batch and repeats it gives the int64 that will count them. It is then
-  /// taken through every command once, with the step's seed, and keeps the sums of ops that accumulate by
-  /// itself.
+  /// A backend that records one micro-batch and replays it returns the int64 scalar that will hold the
+  /// micro-batch's index. The executor then issues each command once, with the step's seed, and leaves
+  /// gradient accumulation to the backend. Any other backend returns an array with no storage.
   virtual Array repeated_index() { return {}; }
 
-  /// These bracket each of the program's commands, for a backend that puts work off to fuse it.
-  /// It may exchange an array that was `made` for one with the same values.
+  /// Called before and after each of the program's commands, for a backend that defers work in order to fuse
+  /// it. end_command() may replace an array in `made` by one with the same values.
   virtual void begin_command(int /*index*/) {}
   virtual void end_command(const std::vector<Array>& /*operands*/, std::vector<Array>& /*made*/) {}
 };

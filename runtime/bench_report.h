@@ -25,10 +25,11 @@ struct CollectiveSweep {
 struct KernelTiming {
   std::string name;
   bool is_product;
-  double work;  ///< Floating-point operations of a product; otherwise bytes read and written.
+  double work;  ///< Floating-point operations of a matmul; otherwise bytes read and written.
   Nanoseconds time, baseline;
 
   double share_of_baseline() const { return static_cast<double>(baseline) / static_cast<double>(time); }
+  /// The share of the baseline's speed that counts as good: a goal, not a measurement.
   double target() const { return is_product ? 0.95 : 0.85; }
 };
 

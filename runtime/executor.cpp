@@ -30,7 +30,7 @@ class MemoryMeter {
   int64_t held_ = 0, peak_ = 0;
 };
 
-/// Runs the steps of one op's body on one rank.
+/// Runs the equations of one op's body on one rank.
 class BodyRun {
  public:
   BodyRun(const Body& body, const ShardedBody& sharded, const Mesh& mesh, int rank, Backend& backend)
@@ -173,7 +173,7 @@ class StepRun {
       if (graph_.inputs[input].kind != InputKind::microbatch_index) continue;
       values_[input] = repeated.storage
                            ? repeated
-                           : backend_.upload(cpu::array_of({{}, DType::int64}, std::vector{microbatch}));
+                           : backend_.upload(array_of({{}, DType::int64}, std::vector{microbatch}));
     }
   }
 
@@ -181,7 +181,7 @@ class StepRun {
                             uint64_t seed) {
     const Operation& operation = *graph_.nodes[node].operation;
     std::vector<Array> results = BodyRun(operation.body, *command.sharded, program_.mesh, rank_, backend_)
-                                     .run(operands, seed, program_.graph().nodes[node].origin);
+                                     .run(operands, seed, graph_.nodes[node].origin);
     if (!operation.accumulates || !values_[command.writes[0]].storage) return results;
     const Array& sum = values_[command.writes[0]];
     operands.push_back(sum);
@@ -192,7 +192,7 @@ class StepRun {
 
   void run_command(int index, uint64_t seed) {
     const Program::Command& command = program_.commands[index];
-    const Program::Command& instruction = program_.commands[index];
+
     const int64_t received_before = backend_.bytes_received();
     std::vector<Array> operands;
     for (const int value : command.reads) operands.push_back(value == kNone ? Array{} : values_[value]);
@@ -203,15 +203,15 @@ class StepRun {
     };
     if (std::ranges::none_of(command.writes.empty() ? command.reads : command.writes, is_here)) {
       // It is on a submesh that this rank is not in.
-    } else if (const auto* op = instruction.as<Instruction::Op>()) {
+    } else if (const auto* op = command.as<Instruction::Op>()) {
       made = at_place([&] { return graph_.describe(op->node); },
                       [&] { return run_op(op->node, command, operands, seed); });
-    } else if (const auto* step = instruction.as<Instruction::Redistribution>()) {
-      operands[0].type.dtype = graph_.tensors[step->tensor].type.dtype;  // A rank may hold none of it yet.
-      made = {backend_.redistribute(operands[0], step->move, region_of(command.reads[0]),
+    } else if (const auto* reshard = command.as<Instruction::Redistribution>()) {
+      operands[0].type.dtype = graph_.tensors[reshard->tensor].type.dtype;  // A rank may hold none of it yet.
+      made = {backend_.redistribute(operands[0], reshard->move, region_of(command.reads[0]),
                                     region_of(command.writes[0]))};
     } else {
-      const int output = instruction.as<Instruction::Output>()->index;
+      const int output = command.as<Instruction::Output>()->index;
       result_.outputs[output] = backend_.download(operands[0]);
       if (!replaces_input(graph_, graph_.outputs[output])) kept_.push_back(claims_[command.reads[0]]);
     }

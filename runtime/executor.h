@@ -8,7 +8,7 @@
 
 namespace dtplan::runtime {
 
-/// Is shown a rank's shard of each value as it is made. Ranks call it from their own threads.
+/// Called with a rank's shard of each value as it is made. Ranks call it from their own threads.
 using Observer = std::function<void(int rank, int value, const Array& shard)>;
 
 struct RankResult {
@@ -17,10 +17,11 @@ struct RankResult {
   int64_t peak_bytes = 0;  ///< Of the shards held between commands; a view counts as what it looks at.
 };
 
-/// Random ops draw anew in each micro-batch.
+/// The seed of one micro-batch, so that random ops draw anew in each.
 uint64_t microbatch_seed(uint64_t seed, int microbatch);
 
-/// Runs the program as one rank. `inputs` are its shards; one that nothing reads may be left unallocated.
+/// The SPMD interpreter: every rank runs the same commands in the same order, once for each micro-batch, on
+/// its own shards. `inputs` are this rank's; one that nothing reads may be left unallocated.
 RankResult execute(const Program& program, int rank, Backend& backend, std::vector<Array> inputs,
                    uint64_t seed, const Observer& observer);
 

@@ -88,7 +88,7 @@ class RouteRun {
   }
 
   Array on_device(const Indices& numbers) const {
-    return backend_.upload(cpu::array_of({{std::ssize(numbers)}, DType::int64}, numbers));
+    return backend_.upload(array_of({{std::ssize(numbers)}, DType::int64}, numbers));
   }
 
   /// Each member holds consecutive blocks, but not as many as the others, perhaps, and not in rank order.

@@ -33,7 +33,7 @@ struct GpuMeasurement {
   int64_t live_bytes = 0;     ///< The peak with workspaces and temporaries too.
   int64_t arena_bytes = 0;    ///< What was allocated.
   int64_t launches = 0;
-  int64_t host_steps = 0;  ///< Steps that have no GPU kernel.
+  int64_t host_steps = 0;  ///< Equations that have no GPU kernel, and ran on the host.
   std::vector<TimedSpan> spans;
 
   bool shares_gpus() const { return gpus < ranks; }

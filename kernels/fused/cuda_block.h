@@ -39,8 +39,8 @@ void store(T* to, Index offset, Pack<T, Lanes> pack) {
   *reinterpret_cast<Word*>(to + offset) = same_bits<Word>(pack);
 }
 
-/// Combines a value over each `Threads` neighbours, and gives all of them the same bits. Above a warp,
-/// they are the whole block.
+/// A butterfly all-reduce by warp shuffles: combines a value over each `Threads` neighbours, and gives all of
+/// them the same bits. Above a warp, they are the whole block, and the warps meet in shared memory.
 template <int Threads, class T, class Combine>
 T across_row(T value, Combine combine) {
   constexpr unsigned kWarp = 0xFFFFFFFF;

@@ -6,7 +6,7 @@
 #include "kernels/scalar.h"
 
 /// The arithmetic that generated kernels are written in. A value is held in its dtype, widened by number()
-/// for each step and rounded again by as(), so that a fused op gives what its steps would one by one.
+/// for each equation and rounded again by as(), so that a fused op gives what its equations would one by one.
 namespace dtplan::kernels {
 
 #ifdef __CUDA_ARCH__

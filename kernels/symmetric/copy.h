@@ -88,7 +88,7 @@ DTPLAN_SHARED int64_t tiles_in(int64_t bytes, int tile_bytes) {
   return (bytes + tile_bytes - 1) / tile_bytes;
 }
 
-/// The piece that holds `tile`, given each piece's first tile. Empty pieces are passed over.
+/// Binary search for the piece that holds `tile`, given each piece's first tile. It skips empty pieces.
 DTPLAN_SHARED int piece_of(int64_t tile, const int64_t* first_tiles, int pieces) {
   int low = 0;
   for (int high = pieces; high - low > 1;) {

@@ -17,6 +17,8 @@
 /// a Link for each rank of the world, and then the buffers.
 namespace dtplan::kernels::symmetric {
 
+/// These size the tables that are passed as a kernel's arguments or held in its shared memory. A block scans
+/// kMaxChunks entries at one a thread.
 constexpr int kMaxTeam = 64;
 constexpr int kMaxExperts = 256;  ///< On one rank.
 constexpr int kMaxChunks = 512;   ///< Members times experts.
@@ -48,10 +50,11 @@ struct Chunk {
   int64_t offset, size;
 };
 
-/// What one peer tells this rank. It is kept by pair, not by team, so teams need no memory of their own.
+/// One peer's signals and announcements to this rank. It is kept by pair of ranks, not by team, so a team
+/// needs no memory of its own.
 struct alignas(128) Link {
   uint64_t heard;   ///< The peer's count of the signals that it has sent here.
-  uint64_t passed;  ///< Their number in the collectives that this rank has finished.
+  uint64_t passed;  ///< How many of those belong to collectives that this rank has finished.
   std::array<Chunk, kMaxExperts> inbox;
 };
 
@@ -66,8 +69,8 @@ struct Team {
 /// How much of a collective one launch runs.
 enum class Stage : uint8_t {
   whole,         ///< The members wait for each other in the kernel.
-  announcement,  ///< The host makes them meet after this,
-  movement,      ///< and after this.
+  announcement,  ///< Only announce(). A barrier on the host follows.
+  movement,      ///< Only move(). Another barrier on the host follows.
 };
 
 /// What every kernel is told.

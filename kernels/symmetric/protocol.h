@@ -34,6 +34,7 @@ DTPLAN_ON_BLOCK void report(Block& block, const Context& context, Fault::Kind ki
 /// Spins until `has_arrived()`. False if some rank has given up, or this one does and tells all the others.
 template <class Block, class Test>
 DTPLAN_ON_BLOCK bool await(Block& block, const Context& context, int peer, Test has_arrived) {
+  // The abort flag and the clock are read only this often, which keeps the spin loop short.
   constexpr int kSpinsACheck = 16;
   int64_t start = 0;
   for (int64_t spins = 1; !has_arrived(); ++spins) {

@@ -6,7 +6,7 @@
 
 namespace dtplan {
 
-/// Union-find over the numbers below `size`, each of which starts in a set of its own.
+/// Union-find with path halving, over the numbers below `size`. Each starts in a set of its own.
 class DisjointSets {
  public:
   explicit DisjointSets(size_t size) : parents_(size) { std::iota(parents_.begin(), parents_.end(), 0); }

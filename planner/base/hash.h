@@ -8,7 +8,8 @@
 
 namespace dtplan {
 
-/// The same on every platform, unlike std::hash, so results may depend on it.
+/// Combines two hashes by multiply and xorshift. It is the same on every platform, unlike std::hash, so
+/// results may depend on it.
 constexpr uint64_t mix(uint64_t seed, uint64_t value) {
   uint64_t x = (std::rotl(seed, 23) ^ value) * 0x9e3779b97f4a7c15ULL + 0x632be59bd9b4e019ULL;
   x ^= x >> 32;

@@ -23,8 +23,8 @@ constexpr int kOps = 500'000;
 constexpr int64_t kOpResults = int64_t{1} << 16;
 constexpr int kCustomOperators = 10'000;
 constexpr int kCustomNesting = 256;
-/// The ops and primitives of one custom operator, with those that it calls inlined. A layer has under 1,000.
-constexpr int64_t kInlinedSteps = int64_t{1} << 14;
+/// The ops and equations of one custom operator, with those that it calls inlined. A layer has under 1,000.
+constexpr int64_t kInlinedEquations = int64_t{1} << 14;
 constexpr int kCpuRanks = 1024;
 
 }  // namespace dtplan::limits

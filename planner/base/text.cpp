@@ -17,7 +17,8 @@ std::optional<Number> parse_number(std::string_view text) {
   return value;
 }
 
-/// Swapping two neighbours is one edit.
+/// The Damerau-Levenshtein distance, in its optimal string alignment form: inserting, deleting or changing a
+/// character, or swapping two neighbours, is one edit.
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), size_t{0});
@@ -103,9 +104,11 @@ bool glob_matches(std::string_view pattern, std::string_view text) {
 }
 
 std::string did_you_mean(std::string_view typed, const std::vector<std::string>& names) {
+  // The distance takes quadratic time, and nobody mistypes a name this long.
   constexpr size_t kLongestName = 256;
   if (typed.size() > kLongestName) return "";
   const std::string* nearest = nullptr;
+  // A name is near if at most half of what was typed differs, and never over three characters.
   size_t least = std::clamp<size_t>(typed.size() / 2, 1, 3) + 1;
   for (const std::string& name : names) {
     if (name.size() >= typed.size() + least || typed.size() >= name.size() + least) continue;

@@ -15,7 +15,7 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
 /// Splits at each `separator` that is outside brackets, and trims the parts. Blank text has no parts.
 std::vector<std::string_view> split(std::string_view text, char separator);
 
-/// These accept the whole text or nothing.
+/// Both give nothing unless the whole text, once trimmed, is one number.
 std::optional<int64_t> parse_integer(std::string_view text);
 std::optional<double> parse_real(std::string_view text);
 

@@ -8,7 +8,8 @@
 
 namespace dtplan {
 
-/// One primitive. Its result is the value whose id is the equation's index.
+/// One application of a primitive, as in a JAX jaxpr. Its result is the value whose id is the equation's
+/// index.
 struct Equation {
   Primitive primitive;
   std::vector<int> operands;
@@ -25,10 +26,10 @@ struct ValueDim {
   int dim;
 };
 
-/// What an operator computes for one set of arguments, on whole tensors.
-/// Its shapes, its legal shardings, its cost and its execution all follow from this.
+/// What an operator computes for one set of arguments, on whole tensors: a straight-line program in SSA form.
+/// Its shapes, legal shardings, cost, gradient and execution all follow from this.
 struct Body {
-  std::vector<Equation> equations;  ///< Begins with one Input equation a slot.
+  std::vector<Equation> equations;  ///< Begins with an Input for each slot.
   std::vector<int> results;
   std::vector<bool> reads;  ///< By slot: false if only the input's type is used.
   /// Dims that the operator's fused kernel cannot split, though its primitives could.
@@ -56,7 +57,7 @@ struct Body {
   bool can_run() const;
   /// The first slot that is read, or -1.
   int first_read_slot() const;
-  /// Drops the equations that no result depends on, and fills in `reads`.
+  /// Dead-code elimination: drops the equations that no result depends on, and fills in `reads`.
   void prune(int inputs);
 };
 

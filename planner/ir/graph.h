@@ -18,7 +18,7 @@ constexpr int kNone = -1;
 enum class OpKind : uint8_t {
   other,
   attention,  ///< Its arguments have the names of PyTorch's, so that a library's kernel can stand in for it.
-  convolution,  ///< Likewise.
+  convolution,  ///< Its arguments have PyTorch's names too, for the same reason.
   transposed_convolution,
   detach,
   contiguous,
@@ -29,7 +29,7 @@ enum class OpKind : uint8_t {
   stack,
   split,
   unbind,
-  redistribute,     ///< The graph itself asks for a move.
+  redistribute,     ///< The graph itself asks for a reshard.
   take_microbatch,  ///< Made by the micro-batch pass.
 };
 
@@ -37,7 +37,7 @@ enum class OpForm : uint8_t {
   forward,
   backward,          ///< PyTorch's own backward op of that kind.
   derived_backward,  ///< backward(NAME), which PyTorch does not have.
-  write_back,        ///< write_back(VIEW), nor that.
+  write_back,        ///< write_back(VIEW), which PyTorch does not have either.
 };
 
 struct OpTraits {
@@ -58,13 +58,14 @@ struct Operation {
   std::string fallback_reason;
   /// Whether the result types were given with the node, because they differ from the inferred ones.
   bool declares_results = false;
-  /// What it would do to storage in PyTorch. In a Graph these have been turned into new tensors already.
+  /// An in-place write in PyTorch: `result` is the new contents of the input in `slot`. A Graph is
+  /// functional, so there the result is a new tensor, and this only records where it came from.
   struct Write {
     int slot, result;
   };
   std::vector<Write> writes{};
   bool aliases_input = false;
-  /// Its result is the sum of what its body gives in every micro-batch.
+  /// Gradient accumulation: its result is the sum of what its body gives in every micro-batch.
   bool accumulates = false;
   OpTraits traits{};
 
@@ -130,7 +131,7 @@ struct GraphInput {
 struct GraphOutput {
   TensorId tensor = kNone;
   int gradient_of = kNone;  ///< An index into the graph's inputs.
-  int updates = kNone;      ///< Likewise: the input that an in-place op gave these values.
+  int updates = kNone;      ///< The index of the input that an in-place op gave these values.
   std::string name{};       ///< Not the tensor's own if that has been written to since.
 
   /// The input whose placement it ends in, or kNone.
@@ -144,7 +145,7 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<GraphOutput> outputs;
   std::unordered_map<std::string, TensorId> by_name;
-  /// How often the nodes run in one step.
+  /// The number of micro-batches in one training step. Each runs the nodes once.
   int microbatches = 1;
   /// Whether its backward pass was recorded from PyTorch's autograd. Its forward ops then need not show where
   /// gradients stop, so the gradients cannot be derived again.

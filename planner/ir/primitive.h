@@ -15,8 +15,8 @@ namespace dtplan {
 struct Body;
 }  // namespace dtplan
 
-/// The operations that every operator is written in. Each has one sharding rule and one kernel a backend.
-/// A primitive's result type is held by its Step, not here.
+/// The operations that every operator is written in. Each has one sharding rule, and one kernel in each
+/// backend. A primitive's result type is held by its Equation, not here.
 namespace dtplan::prim {
 
 /// The tensor in one of the operator's input slots.

@@ -30,7 +30,7 @@ std::optional<Shape> reshaped_strides(const Shape& shape, const Shape& strides, 
   Shape result(target.size(), 1);
   if (element_count(shape) == 0) return result;
   int source = count(shape);
-  int64_t left = 1;  // Of the run of adjacent source dims that is being dealt out.
+  int64_t left = 1;  // Of the run of adjacent source dims that is being divided.
   int64_t stride = 1;
   for (int dim = count(target) - 1; dim >= 0; --dim) {
     while (left % target[dim] != 0) {

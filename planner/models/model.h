@@ -16,7 +16,7 @@ struct CustomRules {
   std::vector<std::string> sources{};  ///< The JSON of those that came from files, for a plan to carry.
 };
 
-/// A graph, with what its user has decided about its sharding.
+/// A graph, with its pins: the placements that its user has fixed, and that the search may not change.
 struct Model {
   Graph graph;
   std::optional<Mesh> mesh{};

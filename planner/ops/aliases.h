@@ -8,9 +8,9 @@
 
 namespace dtplan {
 
-/// Turns writes into new tensors, so that the graph stays one in which each tensor is made once.
-/// A write to a view is carried back to the tensor that owns the storage, and other views are taken again
-/// from that when they are next read.
+/// Functionalization, as in PyTorch: turns writes into new tensors, so that the graph stays in SSA form. A
+/// write to a view is carried back to the tensor that owns the storage, and other views are taken again from
+/// that when they are next read.
 class Aliases {
  public:
   /// Adds a pure node under fresh result names, and returns its index.

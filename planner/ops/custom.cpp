@@ -54,10 +54,10 @@ void run_ops(const OpList& list, const Registry& known, const Call& call, Scope&
   const NestingGuard guard;
   for (OpList::Op op : list.ops) {
     // Operators that each call the one before twice would otherwise double the body with every level.
-    require(Trace::count_inlined_op() <= limits::kInlinedSteps,
+    require(Trace::count_inlined_op() <= limits::kInlinedEquations,
             "its body has more than {} steps, the limit, once the operators that it calls are inlined; make "
             "it several ops of the graph",
-            limits::kInlinedSteps);
+            limits::kInlinedEquations);
     for (Argument& argument : op.arguments) substitute(argument.value, call);
     const DefinitionPtr definition = known.resolve(op.op, op.arguments).definition;
     require(definition != nullptr, "its body uses the unknown operator {}", op.op);
@@ -156,7 +156,8 @@ OwnArguments own_arguments(const Call& call) {
   return own;
 }
 
-/// The operator as steps that are sharded by its own rule, and that each rank runs `body` for on its shards.
+/// The operator as equations that are sharded by its own rule, and that each rank runs `body` for on its
+/// shards.
 Results apply_rule(const CustomOperator& op, const Signature& signature, const BodyWriter& body,
                    const Call& call) {
   const OwnArguments own = own_arguments(call);

@@ -33,7 +33,7 @@ class GraphBuilder {
 
   /// The tensor that an in-place op wrote `tensor` to, or `tensor` itself.
   TensorId original(TensorId tensor) const { return aliases_.original(tensor); }
-  /// See Aliases for these four.
+  /// These four forward to Aliases, which documents them.
   bool was_written(TensorId tensor) const { return aliases_.was_written(tensor); }
   TensorId contents_of(TensorId owner) const { return aliases_.contents_of(owner); }
   Aliases::Storage storage_of(TensorId tensor) { return aliases_.storage_of(tensor); }

@@ -6,11 +6,11 @@
 namespace dtplan {
 namespace {
 
-/// Fills in the rule of one step. It starts with every dim whole.
+/// Fills in the rule of one equation. It starts with every dim whole.
 class RuleWriter {
  public:
   RuleWriter(const Body& body, const Equation& equation)
-      : body_(body), step_(equation), result_(count(equation.operands)) {
+      : body_(body), equation_(equation), result_(count(equation.operands)) {
     for (int operand = 0; operand <= result_; ++operand) rule_.dims.emplace_back(shape(operand).size());
   }
   FactorRule take() { return std::move(rule_); }
@@ -107,7 +107,7 @@ class RuleWriter {
     for (int index = 1; index < result_; ++index) follow(index, result_);
     // Each rank looks up the rows that it holds, and gives zeros for the rest.
     address(0, gather.addressing,
-            Reduction{step_.type.dtype == DType::boolean ? Reduction::max : Reduction::sum});
+            Reduction{equation_.type.dtype == DType::boolean ? Reduction::max : Reduction::sum});
   }
 
   void operator()(const prim::Scatter& scatter) {
@@ -134,7 +134,7 @@ class RuleWriter {
 
  private:
   const Shape& shape(int operand) const {
-    return (operand == result_ ? step_ : body_.equations[step_.operands[operand]]).type.shape;
+    return (operand == result_ ? equation_ : body_.equations[equation_.operands[operand]]).type.shape;
   }
   int rank(int operand) const { return count(shape(operand)); }
 
@@ -180,7 +180,7 @@ class RuleWriter {
   }
 
   const Body& body_;
-  const Equation& step_;
+  const Equation& equation_;
   int result_;
   FactorRule rule_;
 };

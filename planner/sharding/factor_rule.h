@@ -24,7 +24,9 @@ struct DimLink {
   int64_t scale = 1;
 };
 
-/// The sharding rule of one step. To split a factor, split every dim that is tied to it.
+/// The sharding rule of one equation, in the factor form of Shardy's OpShardingRule. A matmul is (m,k),(k,n)
+/// -> (m,n), with k reduced. To split a factor, split every dim that is tied to it; if the result lacks the
+/// factor, it comes out partial.
 struct FactorRule {
   std::vector<Factor> factors;
   std::vector<std::vector<DimLink>> dims;  ///< For each operand, then for the result.

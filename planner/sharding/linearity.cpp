@@ -1,6 +1,7 @@
 #include "planner/sharding/linearity.h"
 
 #include <algorithm>
+#include <array>
 
 #include "planner/base/overloaded.h"
 
@@ -16,22 +17,9 @@ bool is_extreme(const Reduction& reduction) {
 }
 
 bool is_non_decreasing(Function function) {
-  switch (function) {
-    case Function::floor:
-    case Function::ceil:
-    case Function::round:
-    case Function::trunc:
-    case Function::exp:
-    case Function::expm1:
-    case Function::atan:
-    case Function::sinh:
-    case Function::tanh:
-    case Function::asinh:
-    case Function::erf:
-      return true;
-    default:
-      return false;
-  }
+  using enum Function;
+  return std::ranges::count(std::array{floor, ceil, round, trunc, exp, expm1, atan, sinh, tanh, asinh, erf},
+                            function) > 0;
 }
 
 Carry carry_through_map(Function function, DType dtype, const Reduction& reduction,

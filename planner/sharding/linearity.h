@@ -6,7 +6,8 @@
 
 namespace dtplan {
 
-/// What a step does with operands that are partial along one axis.
+/// What an equation does with operands that are partial along one axis. The reduction can be put off past f
+/// if f commutes with it: for a sum, if f(x1 + ... + xn) = f(x1) + ... + f(xn).
 enum class Carry {
   no,             ///< They must be reduced first.
   as_is,          ///< The result is partial; the other operands stay replicated.

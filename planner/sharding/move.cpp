@@ -61,7 +61,7 @@ double elements_kept(const Shape& shape, const Placement& from, const Placement&
       if ((*placement)[axis].is_shard()) splitting[(*placement)[axis].sub_dim.dim] |= axis_bit(axis);
     }
   }
-  std::map<std::pair<int, int>, double> shared_along;  // By dim and a rank that stands for its like.
+  std::map<std::pair<int, int>, double> shared_along;  // By dim, and the first rank with these shards.
   double kept = 0;
   for (int rank = 0; rank < mesh.rank_count(); ++rank) {
     double elements = takes_part(to, mesh, rank) ? 1 : 0;

@@ -22,7 +22,7 @@ enum class MoveKind : uint8_t {
 
 std::string_view to_string(MoveKind kind);
 
-/// One step of a redistribution, within each group of ranks that differ only along `axes`.
+/// One collective or local operation of a reshard, within each group of ranks that differ only along `axes`.
 struct Move {
   MoveKind kind = MoveKind::local;
   AxisSet axes = 0;
@@ -34,11 +34,12 @@ struct Move {
 /// "all_gather over dp,tp"
 std::string to_string(const Move& move, const Mesh& mesh);
 
-/// The single step that turns `from` into `to`, if there is one.
+/// The single move that turns `from` into `to`, if there is one.
 std::optional<Move> find_move(const Placement& from, const Placement& to);
 
-/// The bytes that arrive at ranks from other ranks, summed over the mesh.
-/// An all-reduce counts as a reduce-scatter and an all-gather.
+/// The bytes that arrive at ranks from other ranks, summed over the mesh. In a group of n, a rank that ends
+/// with b bytes receives b(n-1)/n in an all-gather or an even all-to-all, b(n-1) in a reduce-scatter, and
+/// 2b(n-1)/n in an all-reduce, which counts as a reduce-scatter and an all-gather.
 double bytes_moved(const Move& move, const TensorType& type, const Placement& from, const Placement& to,
                    const Mesh& mesh);
 

@@ -50,9 +50,8 @@ struct AxisPlacement {
   bool operator==(const AxisPlacement&) const = default;
 };
 
-/// One entry a mesh axis.
-/// Axes on the same sub-dim nest in mesh order, each splitting as torch.chunk does.
-/// Partials are reduced from the last axis to the first.
+/// One entry for each mesh axis, as DTensor's placements. Axes on the same sub-dim nest in mesh order, each
+/// splitting as torch.chunk does. Partials are reduced from the last axis to the first.
 using Placement = std::vector<AxisPlacement>;
 
 /// The one form that equal layouts share, or nothing if two axes cut across each other.

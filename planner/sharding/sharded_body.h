@@ -7,7 +7,8 @@
 
 namespace dtplan {
 
-/// A body spread over a whole mesh: one split an axis. This is what is priced, and what ranks execute.
+/// The SPMD form of a body: one split for each mesh axis. The cost model prices it, and every rank executes
+/// it on its own shards.
 struct ShardedBody {
   struct Entry {
     Placement made;

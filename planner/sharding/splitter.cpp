@@ -11,14 +11,14 @@ bool Split::communicates() const {
       values, [](const Entry& entry) { return entry.reduced_at_once || entry.routed_blocks > 0; });
 }
 
-/// Spreads shards from value to value, in both directions, until every step agrees with its operands.
+/// Spreads shards from value to value, in both directions, until every equation agrees with its operands.
 class Splitter::Flood {
  public:
   Flood(const Splitter& splitter, Split& split)
       : splitter_(splitter),
-        steps_(splitter.body().equations),
+        equations_(splitter.body().equations),
         split_(split),
-        parts_(steps_.size(), {DimLink::kWhole}) {}
+        parts_(equations_.size(), {DimLink::kWhole}) {}
 
   void shard(int value, const SubDim& sub_dim) {
     split_.values[value].made = AxisPlacement::sharded(sub_dim);
@@ -36,7 +36,7 @@ class Splitter::Flood {
     return true;
   }
 
-  /// By step: the factor that is split, or DimLink::kWhole.
+  /// By equation: the factor that is split, or DimLink::kWhole.
   std::vector<int> split_factors() const {
     std::vector<int> factors;
     factors.reserve(parts_.size());
@@ -46,16 +46,16 @@ class Splitter::Flood {
 
  private:
   bool enter(const Touch& touch, const SubDim& sub_dim) {
-    const FactorRule& rule = splitter_.rules_[touch.step];
+    const FactorRule& rule = splitter_.rules_[touch.equation];
     const DimLink& link = rule.dims[touch.operand][sub_dim.dim];
     if (link.factor == DimLink::kWhole) return false;
     const SubDim part{link.factor, sub_dim.period * link.scale, sub_dim.unit * link.scale};
-    if (parts_[touch.step].dim != DimLink::kWhole) return parts_[touch.step] == part;
+    if (parts_[touch.equation].dim != DimLink::kWhole) return parts_[touch.equation] == part;
     if (rule.factors[link.factor].alignment % part.period != 0) return false;
-    parts_[touch.step] = part;
-    const std::vector<int>& operands = steps_[touch.step].operands;
+    parts_[touch.equation] = part;
+    const std::vector<int>& operands = equations_[touch.equation].operands;
     for (int operand = 0; operand <= count(operands); ++operand) {
-      if (!follow(operand < count(operands) ? operands[operand] : touch.step, rule.dims[operand], part))
+      if (!follow(operand < count(operands) ? operands[operand] : touch.equation, rule.dims[operand], part))
         return false;
     }
     return true;
@@ -64,7 +64,7 @@ class Splitter::Flood {
   /// Shards `value` on whichever of its dims holds `part` of a factor. False if the part straddles dims.
   bool follow(int value, const std::vector<DimLink>& links, const SubDim& part) {
     if (split_.values[value].made.is_shard()) return true;  // Its own turn in spread() checks that it agrees.
-    const Shape& shape = steps_[value].type.shape;
+    const Shape& shape = equations_[value].type.shape;
     bool linked = false;
     for (int dim = 0; dim < count(links); ++dim) {
       if (links[dim].factor != part.dim) continue;
@@ -82,9 +82,9 @@ class Splitter::Flood {
   }
 
   const Splitter& splitter_;
-  const std::vector<Equation>& steps_;
+  const std::vector<Equation>& equations_;
   Split& split_;
-  std::vector<SubDim> parts_;  ///< By step: the split part of a factor, whose index is in `dim`.
+  std::vector<SubDim> parts_;  ///< By equation: the split part of a factor, whose index is in `dim`.
   std::vector<int> pending_;
 };
 
@@ -127,10 +127,10 @@ std::optional<Split> Splitter::split(const std::vector<Demand>& demands) const {
 }
 
 bool Splitter::carry_partials(const std::vector<int>& split_factors, Split& split) const {
-  const std::vector<Equation>& steps = body_->equations;
+  const std::vector<Equation>& equations = body_->equations;
   std::vector<bool> partial;
-  for (int index = body_->input_count(); index < count(steps); ++index) {
-    const Equation& equation = steps[index];
+  for (int index = body_->input_count(); index < count(equations); ++index) {
+    const Equation& equation = equations[index];
     Split::Entry& entry = split.values[index];
     const bool is_split = split_factors[index] != DimLink::kWhole;
 

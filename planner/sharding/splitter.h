@@ -11,7 +11,7 @@ namespace dtplan {
 /// One way to spread a body along one mesh axis.
 struct Split {
   struct Entry {
-    AxisPlacement made;            ///< How the step's result comes out.
+    AxisPlacement made;            ///< How the equation's result comes out.
     bool reduced_at_once = false;  ///< It is partial, and all-reduced before anything reads it.
     bool fills_operands = false;   ///< Its replicated data operands are first made partial, as it is.
     int64_t routed_blocks = 0;     ///< If it is a Route that is split along its blocks, how many it has.
@@ -31,7 +31,12 @@ struct Demand {
   AxisPlacement placement;
 };
 
-/// Derives an operator's splits from the rules of its primitives. No operator has a rule of its own.
+/// Derives an operator's splits from the rules of its primitives, so that no operator has a rule of its own.
+///
+/// This is sharding propagation, as in GSPMD and Shardy, along one mesh axis. A worklist carries each
+/// demanded shard forwards and backwards through the factor rules, and fails at the first conflict. A second
+/// pass, in program order, carries partials through the equations that are linear in them (see linearity.h).
+/// Where one is not, the partial is all-reduced where it was made, and the pass resumes from there.
 class Splitter {
  public:
   /// `body` must outlive the splitter.
@@ -44,7 +49,8 @@ class Splitter {
 
  private:
   struct Touch {
-    int step, operand;  ///< `operand` indexes the rule's dims, so the last one is the step's own result.
+    int equation;
+    int operand;  ///< An index into the rule's dims, so the last is the equation's own result.
   };
   class Flood;
   bool carry_partials(const std::vector<int>& split_factors, Split& split) const;

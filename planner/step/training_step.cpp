@@ -72,8 +72,8 @@ std::vector<bool> background_tensors(const Graph& graph, const std::vector<Tenso
   return is_background;
 }
 
-/// Overlap needs many buckets in a step, so a model with few parameters is taken to share none. A layer has
-/// about four weights that are ready together.
+/// Overlap needs many buckets in a step, so a model with under 2 * kMinBuckets parameters is priced with one
+/// collective to a bucket. A layer has about kMaxMembers weights that are ready together.
 int typical_bucket(const Graph& graph) {
   constexpr int64_t kMinBuckets = 24, kMaxMembers = 4;
   const int64_t parameters = std::ranges::count(graph.inputs, InputKind::parameter, &GraphInput::kind);

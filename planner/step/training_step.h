@@ -30,7 +30,8 @@ struct TrainingStep {
   /// not needed until the step ends; but nothing hides those of the first layer.
   std::vector<bool> is_background;
 
-  /// How many collectives the objective takes to share a bucket, where they move no activation.
+  /// The number of collectives on weights or gradients that the objective assumes to share one bucket, and so
+  /// one latency.
   int typical_bucket;
 
   const Graph& graph() const { return model->graph; }

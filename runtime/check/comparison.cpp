@@ -26,7 +26,7 @@ double Tolerance::share_for(DType dtype) {
 
 double largest_finite_magnitude(const Array& array) {
   double largest = 0;
-  for (const double number : cpu::numbers_of<double>(array)) {
+  for (const double number : numbers_of<double>(array)) {
     if (std::isfinite(number)) largest = std::max(largest, std::abs(number));
   }
   return largest;
@@ -39,9 +39,9 @@ Difference compare(const Array& got, const Array& wanted, const Tolerance& toler
     return {kWorst, kWorst, fmt::format("it is {}, not {}", to_string(got.type), to_string(wanted.type))};
   const double scale =
       std::max({largest_finite_magnitude(wanted), tolerance.least_scale, std::numeric_limits<double>::min()});
-  return cpu::with_number_type(got.type.dtype, [&]<class Number>(Number) {
-    const std::vector<Number> have = cpu::numbers_of<Number>(got);
-    const std::vector<Number> want = cpu::numbers_of<Number>(wanted);
+  return with_number_type(got.type.dtype, [&]<class Number>(Number) {
+    const std::vector<Number> have = numbers_of<Number>(got);
+    const std::vector<Number> want = numbers_of<Number>(wanted);
     Difference difference;
     for (size_t i = 0; i < have.size(); ++i) {
       if (have[i] == want[i] || (std::isnan(have[i]) && std::isnan(want[i]))) continue;

@@ -6,13 +6,15 @@
 
 namespace dtplan::runtime {
 
-/// Integers must be equal. A float may be off by `share` of its own size plus `share` of the tensor's scale:
-/// its largest finite magnitude, or `least_scale` if that is more.
+/// Integers must be equal. Floats must have |got - wanted| <= share * (|wanted| + scale), as in allclose,
+/// where the scale is the wanted tensor's largest finite magnitude, or `least_scale` if that is more.
 struct Tolerance {
   double share = 0;
   double least_scale = 0;
 
-  /// The share that rounding in `dtype` explains.
+  /// The share that rounding in `dtype` explains. It is one to twenty unit roundoffs for the narrow floats,
+  /// and far more for float32 and float64, whose long sums are reordered by sharding with no wider type to
+  /// add in.
   static double share_for(DType dtype);
 };
 

@@ -24,11 +24,11 @@ Program loss_program(const Program& whole) {
 }
 
 /// Whether it is detach's result, or a view of one.
-bool is_detached(const Graph& graph, const std::vector<TensorId>& roots, TensorId id) {
+bool is_detached(const Graph& graph, TensorId id) {
   while (graph.tensors[id].producer != kNone) {
     const Node& node = graph.nodes[graph.tensors[id].producer];
     if (node.is(OpKind::detach)) return true;
-    if (roots[id] == id) break;
+    if (!node.body().is_view()) break;
     id = node.inputs[0];
   }
   return false;
@@ -50,14 +50,13 @@ class Loss : private cpu::LoneBackend {
   void refuse_untracked_writes() const {
     const Graph& graph = program_.source_model().graph;
     const std::vector<Sources> sources = tensor_sources(graph);
-    const std::vector<TensorId> roots = storage_roots(graph);
     for (const Program::Command& command : program_.commands) {
       const int index = origin_of(command);
       if (index == kNone) continue;
       const Node& node = graph.nodes[index];
       for (const Operation::Write& write : node.operation->writes) {
         const TensorId target = node.inputs[write.slot];
-        const bool is_untracked = node.autograd == Autograd::no_grad || is_detached(graph, roots, target);
+        const bool is_untracked = node.autograd == Autograd::no_grad || is_detached(graph, target);
         if (!is_untracked || (sources[target] & kFromWeights) == 0) continue;
         throw InputError(
             "finite differences cannot check gradients that pass through {}, a write under no_grad or "
@@ -68,17 +67,17 @@ class Loss : private cpu::LoneBackend {
   }
 
   double at(int input, const std::vector<double>& direction, double distance) {
-    std::vector<double> numbers = cpu::numbers_of<double>(inputs_[input]);
+    std::vector<double> numbers = numbers_of<double>(inputs_[input]);
     for (size_t i = 0; i < numbers.size(); ++i) numbers[i] += distance * direction[i];
     std::vector<Array> moved = inputs_;
-    moved[input] = cpu::array_of(inputs_[input].type, numbers);
+    moved[input] = array_of(inputs_[input].type, numbers);
     return evaluate(moved);
   }
 
  private:
   double evaluate(const std::vector<Array>& inputs) {
     next_constant_ = 0;
-    return cpu::numbers_of<double>(run(program_, inputs, seed_)[0])[0];
+    return numbers_of<double>(run(program_, inputs, seed_)[0])[0];
   }
 
   /// kNone for what the recipe added.
@@ -138,18 +137,19 @@ std::optional<std::string> slope_complaint(Loss& loss, int input, const std::vec
 
 void check_gradients(const Program& program, const std::vector<Array>& inputs, uint64_t seed,
                      RunReport& report) {
+  // Each costs two runs or more, and a wrong gradient is most unlikely to pass in two random directions.
   constexpr int kDirections = 2;
   const Program step = reference_program(program, false);
   const Graph& graph = step.graph();
-  if (std::ranges::count(graph.outputs, kNone, &GraphOutput::gradient_of) == count(graph.outputs))
-    throw InputError("--gradcheck found no gradient among the outputs; add --train");
+  if (!has_gradients(graph)) throw InputError("--gradcheck found no gradient among the outputs; add --train");
   // Any step's inputs begin with its source's. The executor sets the index of the micro-batch.
   std::vector<Array> given(inputs.begin(), inputs.begin() + count(program.source_model().graph.inputs));
   given.resize(graph.inputs.size());
   Loss loss(step, given, seed);
   if (!std::isfinite(loss.value()))
     throw InputError("--gradcheck needs a finite loss, and it is {}; give other --inputs", loss.value());
-  // An optimizer keeps the gradients to itself. Its updates have been held to those of the unsharded ones.
+  // With an optimizer the gradients are not outputs, so those of an unsharded run are checked. The proof has
+  // already compared the sharded updates with the unsharded ones.
   std::vector<Array> unsharded;
   if (program.recipe().optimizer != Optimizer::none) unsharded = cpu::LoneBackend().run(step, given, seed);
 
@@ -158,7 +158,7 @@ void check_gradients(const Program& program, const std::vector<Array>& inputs, u
     const int input = output.gradient_of;
     if (input == kNone || !given[input].storage) continue;
     const std::vector<double> gradient =
-        cpu::numbers_of<double>(unsharded.empty() ? report.outputs.at(output.name) : unsharded[index]);
+        numbers_of<double>(unsharded.empty() ? report.outputs.at(output.name) : unsharded[index]);
     ++report.checked_gradients;
     for (int trial = 0; trial < kDirections; ++trial) {
       std::vector<double> direction(gradient.size());

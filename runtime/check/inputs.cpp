@@ -78,7 +78,8 @@ Seeding seeding_of(const ShardedStep& sharded, int index, int64_t bound) {
   return {low, high, uint64_t{1} << 63 | index};  // The random ops' streams have that bit clear.
 }
 
-/// As some way into training, where an update depends smoothly on its gradient.
+/// Seeds optimizer state as it would be after 100 steps, where an update depends smoothly on its gradient.
+/// From zeros, AdamW's update is the gradient's sign, which rounding can flip.
 Seeding state_seeding(const OptimizerState& state, int index, const std::vector<Seeding>& earlier) {
   if (state.kind == OptimizerState::master_weights) return earlier[state.parameter];
   const uint64_t stream = uint64_t{1} << 63 | index;
@@ -93,7 +94,7 @@ Array seeded_input(const TensorType& type, const Seeding& seeding, uint64_t seed
     numbers[i] = low + (high - low) * kernels::uniform(seed, stream, i);
     if (!is_floating(type.dtype)) numbers[i] = std::floor(numbers[i]);
   }
-  return cpu::array_of(type, numbers);
+  return array_of(type, numbers);
 }
 
 void check_names(const Graph& graph, const NamedArrays& given) {
@@ -146,7 +147,7 @@ std::vector<Array> gather_inputs(const ShardedStep& sharded, const NamedArrays& 
     // Widening loses nothing, and is what a gradient check in float64 needs.
     if (found != nullptr && tensor.type.dtype == DType::float64 && is_floating(found->type.dtype) &&
         found->shape() == tensor.type.shape) {
-      inputs[index] = cpu::array_of(tensor.type, cpu::numbers_of<double>(*found));
+      inputs[index] = array_of(tensor.type, numbers_of<double>(*found));
       continue;
     }
     if (found != nullptr && found->type != tensor.type) {
@@ -160,7 +161,7 @@ std::vector<Array> gather_inputs(const ShardedStep& sharded, const NamedArrays& 
     if (found == nullptr && input.kind == InputKind::optimizer_state) {
       const OptimizerState state = optimizer_state(graph, index);
       if (state.kind == OptimizerState::master_weights && inputs[state.parameter].storage) {
-        inputs[index] = cpu::array_of(tensor.type, cpu::numbers_of<double>(inputs[state.parameter]));
+        inputs[index] = array_of(tensor.type, numbers_of<double>(inputs[state.parameter]));
         continue;
       }
     }

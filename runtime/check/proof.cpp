@@ -51,8 +51,9 @@ class Proof {
   }
 
  private:
-  /// A result that cancels to almost nothing still carries its operands' rounding, so their size counts a
-  /// little.
+  /// Records the scale that a tensor's tolerance is relative to. A result that cancels to almost nothing
+  /// still carries its operands' rounding, so it inherits a small share of their scale. The cap keeps large
+  /// operands from hiding a real error.
   void note_scale(TensorId tensor, const Array& whole) {
     constexpr double kInheritedShare = 0.05;
     constexpr double kMaxInherited = 1e-2;

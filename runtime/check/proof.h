@@ -16,8 +16,9 @@ struct Launcher {
   bool can_observe = true;  ///< Whether all ranks are in this process.
 };
 
-/// Runs the program on its ranks and the graph on one CPU rank, and holds every replica of every output to
-/// the unsharded one and to `expected`, and the bytes that each step moved to those that it was priced at.
+/// Differential testing: runs the program on its ranks, and the graph unsharded on one CPU rank. Every
+/// replica of every output must match the unsharded one and `expected` (see Tolerance), each command must
+/// move the bytes that it was priced at, and no rank may hold more than the planned peak.
 RunReport prove(const Program& program, const std::vector<Array>& inputs, const NamedArrays& expected,
                 uint64_t seed, Launcher launcher = {});
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "kernels/philox.h"
 #include "runtime/cpu/ranks.h"
@@ -13,24 +14,12 @@ namespace {
 /// A scalar has one sample a run. The largest of 8 is under half of their deviation once in 2,000 times.
 constexpr int kRuns = 8;
 
-/// 0 for a type that does not round.
+/// 2^-p for a float of p significant bits, and 0 for a type that does not round.
 double unit_roundoff(DType dtype) {
-  switch (dtype) {
-    case DType::float8_e5m2:
-      return 0x1p-3;
-    case DType::float8_e4m3fn:
-      return 0x1p-4;
-    case DType::bfloat16:
-      return 0x1p-8;
-    case DType::float16:
-      return 0x1p-11;
-    case DType::float32:
-      return 0x1p-24;
-    case DType::float64:
-      return 0x1p-53;
-    default:
-      return 0;
-  }
+  using enum DType;
+  static const std::map<DType, int> kSignificantBits = {{float8_e5m2, 3}, {float8_e4m3fn, 4}, {bfloat16, 8},
+                                                        {float16, 11},    {float32, 24},      {float64, 53}};
+  return is_floating(dtype) ? std::ldexp(1.0, -kSignificantBits.at(dtype)) : 0;
 }
 
 bool depends_on_order(const Equation& equation) {
@@ -86,13 +75,13 @@ class JitteredBackend : public cpu::LoneBackend {
  private:
   Array jittered(const Array& array) {
     const double roundoff = std::max(stored_roundoff_, unit_roundoff(array.type.dtype));
-    std::vector<double> numbers = cpu::numbers_of<double>(array);
+    std::vector<double> numbers = numbers_of<double>(array);
     ++stream_;
     for (size_t i = 0; i < numbers.size(); ++i) {
       if (std::isfinite(numbers[i]))
         numbers[i] += numbers[i] * roundoff * (2 * kernels::uniform(run_, stream_, i) - 1);
     }
-    return cpu::array_of(array.type, numbers);
+    return array_of(array.type, numbers);
   }
 
   const Program& program_;
@@ -103,8 +92,8 @@ class JitteredBackend : public cpu::LoneBackend {
 };
 
 double largest_finite_difference(const Array& first, const Array& second) {
-  const std::vector<double> from = cpu::numbers_of<double>(first);
-  const std::vector<double> to = cpu::numbers_of<double>(second);
+  const std::vector<double> from = numbers_of<double>(first);
+  const std::vector<double> to = numbers_of<double>(second);
   double largest = 0;
   for (size_t i = 0; i < from.size(); ++i) {
     if (std::isfinite(to[i] - from[i])) largest = std::max(largest, std::abs(to[i] - from[i]));

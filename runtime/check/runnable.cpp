@@ -49,8 +49,8 @@ void check_runnable(const Program& program, const Hosting& hosting) {
 }
 
 void check_bodies(const Program& program) {
-  for (const Program::Command& instruction : program.commands) {
-    const auto* op = instruction.as<Instruction::Op>();
+  for (const Program::Command& command : program.commands) {
+    const auto* op = command.as<Instruction::Op>();
     if (op == nullptr || program.graph().nodes[op->node].body().can_run()) continue;
     const Operation& operation = *program.graph().nodes[op->node].operation;
     throw InputError("{} can be planned but not run: {}; give it a forward body with --rules",

@@ -28,16 +28,16 @@ Program program_for(const StepPtr& step, const Strategy& strategy, const Mesh& m
   return lower(plan);
 }
 
-/// A partial norm is a magnitude, so no negative value can be dealt as one.
+/// A partial norm is a magnitude, so no negative value can be scattered as one.
 void make_norms_positive(const Program& program, std::vector<Array>& inputs) {
   for (size_t input = 0; input < inputs.size(); ++input) {
     if (!inputs[input].storage || std::ranges::none_of(program.inputs[input], [](const AxisPlacement& entry) {
           return entry.reduction.kind == Reduction::norm;
         }))
       continue;
-    std::vector<double> numbers = cpu::numbers_of<double>(inputs[input]);
+    std::vector<double> numbers = numbers_of<double>(inputs[input]);
     for (double& number : numbers) number = std::abs(number);
-    inputs[input] = cpu::array_of(inputs[input].type, numbers);
+    inputs[input] = array_of(inputs[input].type, numbers);
   }
 }
 
@@ -47,7 +47,7 @@ std::string listing(const Graph& graph, const std::vector<Array>& inputs) {
   for (size_t input = 0; input < inputs.size(); ++input) {
     if (!inputs[input].storage) continue;
     std::vector<std::string> numbers;
-    for (const double number : cpu::numbers_of<double>(inputs[input])) {
+    for (const double number : numbers_of<double>(inputs[input])) {
       if (numbers.size() <= kMaxShown)
         numbers.push_back(numbers.size() < kMaxShown ? fmt::format("{:.3g}", number) : "...");
     }

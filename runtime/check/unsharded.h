@@ -4,7 +4,7 @@
 
 namespace dtplan::runtime {
 
-/// The step's ops in order on one rank. The search has no hand in it.
+/// The step's live ops in order, on one rank. It is built without the search, so it can be the reference.
 Program unsharded_program(const StepPtr& step, const Cluster& cluster);
 
 /// The same for the step with no recomputation, no fusion and one micro-batch, so that the proof covers those

@@ -11,6 +11,7 @@
 
 namespace dtplan::runtime {
 
+/// Ten minutes, as PyTorch's default for NCCL.
 constexpr Nanoseconds kDefaultTimeout = 600'000'000'000;
 
 /// Thrown in the ranks that were waiting when another one failed. That one has the reason.

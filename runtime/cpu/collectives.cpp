@@ -36,7 +36,7 @@ class MessageCollectives : public Collectives {
                    reduction);
   }
 
-  /// Each member reduces one stretch and sends it to the rest.
+  /// A reduce-scatter and then an all-gather: each member reduces one stretch, and sends it to the rest.
   Array all_reduce(const Meeting& meeting, const Array& part, const Reduction& reduction) override {
     std::vector<Array> stretches;
     std::vector<TensorType> types;

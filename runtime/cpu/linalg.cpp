@@ -56,6 +56,7 @@ Matrix factorize(prim::Linalg::Routine routine, Matrix a, Matrix result) {
   int m = a.rows;
   int n = a.columns;
   int info = 0;
+  // Room for LAPACK's blocked algorithms, with blocks of 64 columns.
   int work_size = 64 * (m + n);
   std::vector<double> work(work_size);
   std::vector<double> values(std::min(m, n));

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <stdexcept>
 
@@ -54,110 +55,63 @@ double next_after(double from, double toward, DType dtype) {
 }
 
 void apply_special(Function function, DType dtype, Blocks<double>& b) {
-  switch (function) {
-    case Function::floor:
-      return b.each([](double x) { return std::floor(x); });
-    case Function::ceil:
-      return b.each([](double x) { return std::ceil(x); });
-    case Function::round:
-      return b.each([](double x) { return std::nearbyint(x); });
-    case Function::trunc:
-      return b.each([](double x) { return std::trunc(x); });
-    case Function::exp:
-      return b.each([](double x) { return std::exp(x); });
-    case Function::expm1:
-      return b.each([](double x) { return std::expm1(x); });
-    case Function::log:
-      return b.each([](double x) { return std::log(x); });
-    case Function::log1p:
-      return b.each([](double x) { return std::log1p(x); });
-    case Function::sqrt:
-      return b.each([](double x) { return std::sqrt(x); });
-    case Function::sin:
-      return b.each([](double x) { return std::sin(x); });
-    case Function::cos:
-      return b.each([](double x) { return std::cos(x); });
-    case Function::tan:
-      return b.each([](double x) { return std::tan(x); });
-    case Function::asin:
-      return b.each([](double x) { return std::asin(x); });
-    case Function::acos:
-      return b.each([](double x) { return std::acos(x); });
-    case Function::atan:
-      return b.each([](double x) { return std::atan(x); });
-    case Function::sinh:
-      return b.each([](double x) { return std::sinh(x); });
-    case Function::cosh:
-      return b.each([](double x) { return std::cosh(x); });
-    case Function::tanh:
-      return b.each([](double x) { return std::tanh(x); });
-    case Function::asinh:
-      return b.each([](double x) { return std::asinh(x); });
-    case Function::acosh:
-      return b.each([](double x) { return std::acosh(x); });
-    case Function::atanh:
-      return b.each([](double x) { return std::atanh(x); });
-    case Function::erf:
-      return b.each([](double x) { return std::erf(x); });
-    case Function::erfc:
-      return b.each([](double x) { return std::erfc(x); });
-    case Function::lgamma:
-      return b.each(k::log_gamma);
-    case Function::erfcx:
-      return b.each(k::erfcx);
-    case Function::ndtri:
-      return b.each(k::ndtri);
-    case Function::digamma:
-      return b.each(k::digamma);
-    case Function::airy_ai:
-      return b.each(k::airy_ai);
-    case Function::zeta:
-      return b.each(k::zeta);
-    case Function::laguerre:
-      return b.each(k::laguerre);
-    case Function::legendre:
-      return b.each(k::legendre);
-    case Function::bessel_j0:
-      return b.each([](double x) { return ::j0(x); });
-    case Function::bessel_j1:
-      return b.each([](double x) { return ::j1(x); });
-    case Function::bessel_y0:
-      return b.each([](double x) { return ::y0(x); });
-    case Function::bessel_y1:
-      return b.each([](double x) { return ::y1(x); });
-    case Function::bessel_i0e:
-      return b.each([](double x) { return k::scaled_bessel_i(0, x); });
-    case Function::bessel_i1e:
-      return b.each([](double x) { return k::scaled_bessel_i(1, x); });
-    case Function::bessel_k0e:
-      return b.each([](double x) { return k::scaled_bessel_k(0, x); });
-    case Function::bessel_k1e:
-      return b.each([](double x) { return k::scaled_bessel_k(1, x); });
-    case Function::igamma:
-      return b.each([](double x, double y) { return k::incomplete_gamma(x, y, false); });
-    case Function::igammac:
-      return b.each([](double x, double y) { return k::incomplete_gamma(x, y, true); });
-    case Function::chebyshev_t:
-      return b.each([](double x, double y) { return k::chebyshev(x, y, x); });
-    case Function::chebyshev_u:
-      return b.each([](double x, double y) { return k::chebyshev(x, y, 2 * x); });
-    case Function::chebyshev_v:
-      return b.each([](double x, double y) { return k::chebyshev(x, y, 2 * x - 1); });
-    case Function::chebyshev_w:
-      return b.each([](double x, double y) { return k::chebyshev(x, y, 2 * x + 1); });
-    case Function::hermite_h:
-      return b.each([](double x, double y) { return k::hermite(x, y, 2); });
-    case Function::hermite_he:
-      return b.each([](double x, double y) { return k::hermite(x, y, 1); });
-    case Function::atan2:
-      return b.each([](double x, double y) { return std::atan2(x, y); });
-    case Function::copysign:
-      return b.each([](double x, double y) { return std::copysign(x, y); });
-    case Function::nextafter:
-      return b.each([dtype](double x, double y) { return next_after(x, y, dtype); });
-    default:
-      throw std::logic_error("a bitwise function was given floats");
-  }
+  static const std::map<Function, double (*)(double)> kUnary = {
+      {Function::floor, [](double x) { return std::floor(x); }},
+      {Function::ceil, [](double x) { return std::ceil(x); }},
+      {Function::round, [](double x) { return std::nearbyint(x); }},
+      {Function::trunc, [](double x) { return std::trunc(x); }},
+      {Function::exp, [](double x) { return std::exp(x); }},
+      {Function::expm1, [](double x) { return std::expm1(x); }},
+      {Function::log, [](double x) { return std::log(x); }},
+      {Function::log1p, [](double x) { return std::log1p(x); }},
+      {Function::sqrt, [](double x) { return std::sqrt(x); }},
+      {Function::sin, [](double x) { return std::sin(x); }},
+      {Function::cos, [](double x) { return std::cos(x); }},
+      {Function::tan, [](double x) { return std::tan(x); }},
+      {Function::asin, [](double x) { return std::asin(x); }},
+      {Function::acos, [](double x) { return std::acos(x); }},
+      {Function::atan, [](double x) { return std::atan(x); }},
+      {Function::sinh, [](double x) { return std::sinh(x); }},
+      {Function::cosh, [](double x) { return std::cosh(x); }},
+      {Function::tanh, [](double x) { return std::tanh(x); }},
+      {Function::asinh, [](double x) { return std::asinh(x); }},
+      {Function::acosh, [](double x) { return std::acosh(x); }},
+      {Function::atanh, [](double x) { return std::atanh(x); }},
+      {Function::erf, [](double x) { return std::erf(x); }},
+      {Function::erfc, [](double x) { return std::erfc(x); }},
+      {Function::lgamma, k::log_gamma},
+      {Function::erfcx, k::erfcx},
+      {Function::ndtri, k::ndtri},
+      {Function::digamma, k::digamma},
+      {Function::airy_ai, k::airy_ai},
+      {Function::bessel_j0, [](double x) { return ::j0(x); }},
+      {Function::bessel_j1, [](double x) { return ::j1(x); }},
+      {Function::bessel_y0, [](double x) { return ::y0(x); }},
+      {Function::bessel_y1, [](double x) { return ::y1(x); }},
+      {Function::bessel_i0e, [](double x) { return k::scaled_bessel_i(0, x); }},
+      {Function::bessel_i1e, [](double x) { return k::scaled_bessel_i(1, x); }},
+      {Function::bessel_k0e, [](double x) { return k::scaled_bessel_k(0, x); }},
+      {Function::bessel_k1e, [](double x) { return k::scaled_bessel_k(1, x); }},
+  };
+  static const std::map<Function, double (*)(double, double)> kBinary = {
+      {Function::zeta, k::zeta},
+      {Function::laguerre, k::laguerre},
+      {Function::legendre, k::legendre},
+      {Function::igamma, [](double x, double y) { return k::incomplete_gamma(x, y, false); }},
+      {Function::igammac, [](double x, double y) { return k::incomplete_gamma(x, y, true); }},
+      {Function::chebyshev_t, [](double x, double y) { return k::chebyshev(x, y, x); }},
+      {Function::chebyshev_u, [](double x, double y) { return k::chebyshev(x, y, 2 * x); }},
+      {Function::chebyshev_v, [](double x, double y) { return k::chebyshev(x, y, 2 * x - 1); }},
+      {Function::chebyshev_w, [](double x, double y) { return k::chebyshev(x, y, 2 * x + 1); }},
+      {Function::hermite_h, [](double x, double y) { return k::hermite(x, y, 2); }},
+      {Function::hermite_he, [](double x, double y) { return k::hermite(x, y, 1); }},
+      {Function::atan2, [](double x, double y) { return std::atan2(x, y); }},
+      {Function::copysign, [](double x, double y) { return std::copysign(x, y); }},
+  };
+  if (kUnary.contains(function)) return b.each(kUnary.at(function));
+  if (kBinary.contains(function)) return b.each(kBinary.at(function));
+  if (function != Function::nextafter) throw std::logic_error("a bitwise function was given floats");
+  b.each([dtype](double x, double y) { return next_after(x, y, dtype); });
 }
 
 void apply_special(Function function, DType dtype, Blocks<int64_t>& b) {

@@ -137,15 +137,15 @@ Array run(const prim::Sort& sort, const Launch& launch) {
 }
 
 template <class Number>
-Array multiply_batches(const Array& lhs, const Array& rhs, const BatchedMatmul& product, DType dtype) {
-  const int64_t m = product.m, n = product.n, k = product.k;
+Array multiply_batches(const Array& lhs, const Array& rhs, const BatchedMatmul& matmul, DType dtype) {
+  const int64_t m = matmul.m, n = matmul.n, k = matmul.k;
   if (std::max({m, n, k}) > INT32_MAX)
     throw MachineError("a matrix has a side of over 2^31, which BLAS cannot take; use more ranks");
-  Array result = Array::allocate({product.product_shape, dtype});
+  Array result = Array::allocate({matmul.output_shape, dtype});
   std::vector<Number> a(m * k);
   std::vector<Number> b(k * n);
   std::vector<Number> c(m * n);
-  for (int64_t batch = 0; batch < product.batches && !c.empty(); ++batch) {
+  for (int64_t batch = 0; batch < matmul.batches && !c.empty(); ++batch) {
     load<Number>(lhs, batch * m * k, a);
     load<Number>(rhs, batch * k * n, b);
     if (k > 0)
@@ -157,14 +157,14 @@ Array multiply_batches(const Array& lhs, const Array& rhs, const BatchedMatmul& 
 }
 
 Array run(const prim::Contract& contract, const Launch& launch) {
-  const BatchedMatmul product =
+  const BatchedMatmul matmul =
       as_batched_matmul(contract, launch.operands[0].shape(), launch.operands[1].shape());
-  const Array lhs = transposed(launch.operands[0], product.lhs_order);
-  const Array rhs = transposed(launch.operands[1], product.rhs_order);
+  const Array lhs = transposed(launch.operands[0], matmul.lhs_order);
+  const Array rhs = transposed(launch.operands[1], matmul.rhs_order);
   const DType dtype = launch.equation.type.dtype;
   auto* multiply = dtype == DType::float64 ? multiply_batches<double> : multiply_batches<float>;
   if (!is_floating(dtype)) multiply = multiply_batches<int64_t>;
-  return transposed(multiply(lhs, rhs, product, dtype), product.result_order);
+  return transposed(multiply(lhs, rhs, matmul, dtype), matmul.result_order);
 }
 
 constexpr int64_t kElsewhere = -1;

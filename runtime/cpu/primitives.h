@@ -9,7 +9,7 @@ inline TensorType result_type(const Launch& launch) {
   return {launch.result.shape(), launch.equation.type.dtype};
 }
 
-/// Runs whichever of those below the launch's step names.
+/// Runs the kernel of the launch's primitive.
 Array compute(const Launch& launch);
 
 // The kernels that have files of their own: map.cpp and linalg.cpp.

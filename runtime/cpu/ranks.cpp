@@ -31,8 +31,7 @@ std::vector<Array> scatter_inputs(const Program& program, const std::vector<Arra
 
 int64_t largest_message(const Program& program) {
   int64_t largest = 1;
-  for (int index = 0; index < count(program.commands); ++index) {
-    const Program::Command& command = program.commands[index];
+  for (const Program::Command& command : program.commands) {
     if (command.collectives.empty()) continue;
     if (!command.sharded) {
       for (const int value : {command.reads[0], command.writes[0]}) {
@@ -42,7 +41,7 @@ int64_t largest_message(const Program& program) {
       }
       continue;
     }
-    const Body& body = program.graph().nodes[program.commands[index].as<Instruction::Op>()->node].body();
+    const Body& body = program.graph().nodes[command.as<Instruction::Op>()->node].body();
     for (int value = 0; value < count(body.equations); ++value) {
       const ShardedBody::Entry& entry = command.sharded->values[value];
       if (entry.reduced_axes == 0 && entry.routed_axes == 0) continue;

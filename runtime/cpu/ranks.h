@@ -18,7 +18,7 @@ struct RankOptions {
   Nanoseconds timeout = kDefaultTimeout;
 };
 
-/// Deals the whole `inputs` out, and runs the program on one thread a rank.
+/// Scatters the whole `inputs`, and runs the program with a thread for each rank.
 MeshRun run_on_threads(const Program& program, const std::vector<Array>& inputs, uint64_t seed,
                        const Observer& observer = {}, const RankOptions& options = {});
 
@@ -34,7 +34,7 @@ struct LoneRank {
   std::unique_ptr<Collectives> collectives = collectives_over(group.member(0));
 };
 
-/// The backend of an unsharded plan, for the checks that derive from it to change what it computes.
+/// The backend of an unsharded program. Checks derive from it to change what it computes.
 class LoneBackend : private LoneRank, public CpuBackend {
  public:
   LoneBackend() : CpuBackend(*collectives) {}

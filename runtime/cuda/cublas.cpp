@@ -5,7 +5,7 @@
 
 #include "runtime/cuda/libraries.h"
 
-// cuBLAS is column-major, so it is asked for the transpose of the product: b first, then a.
+// cuBLAS is column-major, so it is asked for the transpose of the matmul: b first, then a.
 namespace dtplan::runtime::cuda {
 namespace {
 
@@ -65,11 +65,11 @@ std::unique_ptr<gpu::Routine> prepare_gemm(const Gemm& gemm, const Streams& stre
   const auto a = layout_of(gemm, gemm.a, gemm.m, gemm.k);
   const auto b = layout_of(gemm, gemm.b, gemm.k, gemm.n);
   const auto c = layout_of(gemm, result, gemm.m, gemm.n);
-  const auto product = owned(cublasLtMatmulDescDestroy, cublasLtMatmulDescCreate, arithmetic_of(gemm.dtype),
-                             type_of(compute_type(gemm.dtype)));
+  const auto matmul = owned(cublasLtMatmulDescDestroy, cublasLtMatmulDescCreate, arithmetic_of(gemm.dtype),
+                            type_of(compute_type(gemm.dtype)));
   for (const auto& [attribute, operation] : {std::pair(CUBLASLT_MATMUL_DESC_TRANSA, operation_for(gemm.b)),
                                              {CUBLASLT_MATMUL_DESC_TRANSB, operation_for(gemm.a)}})
-    require_success(cublasLtMatmulDescSetAttribute(product.get(), attribute, &operation, sizeof operation));
+    require_success(cublasLtMatmulDescSetAttribute(matmul.get(), attribute, &operation, sizeof operation));
 
   const auto wishes = owned(cublasLtMatmulPreferenceDestroy, cublasLtMatmulPreferenceCreate);
   const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -84,16 +84,16 @@ std::unique_ptr<gpu::Routine> prepare_gemm(const Gemm& gemm, const Streams& stre
                         std::gcd<int64_t>(operand.alignment, operand.batch_stride * size_of(gemm.dtype))));
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
-  require_success(cublasLtMatmulAlgoGetHeuristic(static_cast<cublasLtHandle_t>(handle.get()), product.get(),
+  require_success(cublasLtMatmulAlgoGetHeuristic(static_cast<cublasLtHandle_t>(handle.get()), matmul.get(),
                                                  b.get(), a.get(), c.get(), c.get(), wishes.get(), 1, &best,
                                                  &found));
   if (found == 0)
-    throw MachineError("cuBLASLt has no kernel for {} products of {} x {} x {}", gemm.batches, gemm.m, gemm.n,
+    throw MachineError("cuBLASLt has no kernel for {} matmuls of {} x {} x {}", gemm.batches, gemm.m, gemm.n,
                        gemm.k);
   return routine_of(
       streams, static_cast<int64_t>(best.workspaceSize),
       [=, dtype = gemm.dtype](Tensors tensors, gpu::Memory workspace, cudaStream_t stream) {
-        require_success(cublasLtMatmul(static_cast<cublasLtHandle_t>(handle.get()), product.get(),
+        require_success(cublasLtMatmul(static_cast<cublasLtHandle_t>(handle.get()), matmul.get(),
                                        scalar<1>(dtype), tensors[1].data, b.get(), tensors[0].data, a.get(),
                                        scalar<0>(dtype), tensors[2].data, c.get(), tensors[2].data, c.get(),
                                        &best.algo, workspace.data, workspace.bytes, stream));

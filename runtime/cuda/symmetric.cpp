@@ -9,6 +9,7 @@ namespace {
 /// Blocks that spin keep their SMs from compute. These have 2 MiB of loads in flight, which is enough for
 /// NVLink.
 constexpr int kMaxSpinningBlocks = 64;
+/// Copies do not spin, so they may fill the GPU several times over.
 constexpr int kCopyBlocksAnSm = 8;
 
 class CudaDevice : public symmetric::Device {

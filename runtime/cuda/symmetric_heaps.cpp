@@ -12,7 +12,8 @@
 namespace dtplan::runtime::cuda {
 namespace {
 
-/// Process ids repeat across containers, and a fork keeps a static.
+/// Identifies this process. A process id alone repeats across containers, and a random number alone across
+/// forks.
 uint64_t process_token() {
   static const uint64_t token = uint64_t{std::random_device()()} << 32;
   return token | ::getpid();
@@ -98,7 +99,8 @@ std::byte* MappedHeaps::map(const Card& mine, const Card& theirs, int peer) {
   return static_cast<std::byte*>(theirs.address);
 }
 
-/// So that all ranks fail alike, and can turn to another transport together.
+/// A collective: throws on every rank if any has a complaint, so that all can turn to another transport
+/// together.
 void MappedHeaps::agree(const std::string& complaint) {
   const std::vector<std::string> complaints =
       bootstrap_.all_gather(bootstrap_.everyone(), complaint, "opening the symmetric heap");

@@ -11,6 +11,8 @@ namespace {
 
 using prim::Function;
 
+/// A pass times kRepeats calls in a row after the warm-ups, as nccl-tests does with its default of 20. The
+/// median of three passes drops one outlier.
 constexpr int kWarmUps = 3;
 constexpr int kRepeats = 20;
 constexpr int kPasses = 3;
@@ -147,7 +149,7 @@ std::vector<CollectiveSweep> sweep_collectives(const RankContext& context, Trans
   std::map<std::pair<int, int>, std::vector<Nanoseconds>> times;
   for (int pass = 0; pass < kPasses; ++pass) {
     context.barrier("timing");
-    replayer.play(*link, Replayer::Pass::profiled);
+    replayer.replay(*link, Replayer::Pass::profiled);
     for (const auto& [site, start, duration] : replayer.spans())
       times[{site.command, site.collective}].push_back(duration / kRepeats);
   }
@@ -161,7 +163,7 @@ std::vector<CollectiveSweep> sweep_collectives(const RankContext& context, Trans
     for (CollectiveSweep::Row& row : sweep.rows) {
       row.time = total(median_of(times.at({index, 1}))) / context.ranks.size();
       row.time_in_place = total(median_of(times.at({index, 2}))) / context.ranks.size();
-      row.wrong = total(cpu::numbers_of<int64_t>(recording.downloads[index++].host)[0]);
+      row.wrong = total(numbers_of<int64_t>(recording.downloads[index++].host)[0]);
     }
   }
   return sweeps;

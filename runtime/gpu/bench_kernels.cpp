@@ -8,6 +8,8 @@
 namespace dtplan::runtime::gpu {
 namespace {
 
+/// A round times several calls in a row, to spread the cost of its events. The median of the rounds is
+/// reported.
 constexpr int kKernelRepeats = 5;
 constexpr int kRounds = 7;
 constexpr int64_t kRows = 32768;  // Enough that the tensors dwarf the GPU's cache.
@@ -16,7 +18,7 @@ struct Sample {
   std::string name, op;
   std::vector<std::pair<std::string, TensorType>> inputs;
   std::vector<Argument> arguments{};
-  bool is_product = false;
+  bool is_matmul = false;
   bool is_view = false;  ///< Then a copy of it is timed.
 };
 
@@ -59,7 +61,7 @@ std::vector<Sample> copy_bound_samples() {
   };
 }
 
-std::vector<Sample> product_samples() {
+std::vector<Sample> matmul_samples() {
   std::vector<Sample> samples;
   const auto add = [&](const std::string& op, const char* first, Shape a, const char* second, Shape b,
                        DType dtype) {
@@ -123,10 +125,10 @@ KernelTiming time_sample(const RankContext& context, const Sample& sample) {
     call.site = {0};
     own.push_back(call);
   }
-  KernelTiming timing{sample.name, sample.is_product, static_cast<double>(traffic_of(program.graph())), 0, 0};
+  KernelTiming timing{sample.name, sample.is_matmul, static_cast<double>(traffic_of(program.graph())), 0, 0};
   std::unique_ptr<Routine> baseline = std::make_unique<Copy>(context.device);
   Call other = own.back();
-  if (sample.is_product) {
+  if (sample.is_matmul) {
     for (const auto& [work, routine] : recording.routines) {
       const auto* gemm = std::get_if<Gemm>(&work);
       if (gemm == nullptr) continue;
@@ -149,7 +151,7 @@ KernelTiming time_sample(const RankContext& context, const Sample& sample) {
                     {0, context.timeout, context.has_failed, [&](const CallSite&) { return sample.name; }});
   replayer.rehearse();
   LoopbackTransport alone(context.device);
-  replayer.play(alone, Replayer::Pass::profiled);
+  replayer.replay(alone, Replayer::Pass::profiled);
   std::array<std::vector<Nanoseconds>, 2> times;
   for (const Replayer::Span& span : replayer.spans())
     times.at(span.site.command).push_back(span.duration / kKernelRepeats);
@@ -164,7 +166,7 @@ KernelTiming time_sample(const RankContext& context, const Sample& sample) {
 std::vector<KernelTiming> time_kernels(const RankContext& context, const BenchOptions& options) {
   std::vector<KernelTiming> timings;
   for (const auto& [is_wanted, samples] :
-       {std::pair(options.copies, copy_bound_samples()), {options.products, product_samples()}}) {
+       {std::pair(options.copies, copy_bound_samples()), {options.products, matmul_samples()}}) {
     for (const Sample& sample : samples) {
       if (is_wanted) timings.push_back(time_sample(context, sample));
     }

@@ -16,10 +16,10 @@ namespace {
 
 std::string describe(const Program& program, const CallSite& site) {
   if (site.command == CallSite::kSetUp) return "seeding the inputs";
-  std::string step = describe_command(program, site.command);
-  if (site.collective < 0) return step;
+  std::string command = describe_command(program, site.command);
+  if (site.collective < 0) return command;
   const Move& move = program.commands[site.command].collectives.at(site.collective).move;
-  return fmt::format("the {} of {}", to_string(move, program.mesh), step);
+  return fmt::format("the {} of {}", to_string(move, program.mesh), command);
 }
 
 /// By the axes that they run along, which puts them in one order on all ranks.
@@ -75,7 +75,7 @@ GpuMeasurement measure(const RankContext& context, int rank, const CommandBuffer
                      : call.site.is_once                   ? 1
                                                            : recording.microbatches;
     measured.launches += runs;
-    if (std::holds_alternative<HostStep>(call.work)) measured.host_steps += runs;
+    if (std::holds_alternative<HostCall>(call.work)) measured.host_steps += runs;
   }
   measured.launches = most(measured.launches);
   measured.host_steps = most(measured.host_steps);
@@ -83,13 +83,13 @@ GpuMeasurement measure(const RankContext& context, int rank, const CommandBuffer
   // Gathering a step's time starts the next on all ranks together.
   std::vector<Nanoseconds> times;
   for (int step = 0; step <= steps; ++step)
-    times.push_back(most(replayer.play(transport, Replayer::Pass::plain)));
+    times.push_back(most(replayer.replay(transport, Replayer::Pass::plain)));
   times.erase(times.begin());
   measured.step_time = median_of(times);
   std::vector<std::vector<Replayer::Span>> passes;
   for (int step = 0; step < steps; ++step) {
     context.barrier("timing");
-    replayer.play(transport, Replayer::Pass::profiled);
+    replayer.replay(transport, Replayer::Pass::profiled);
     passes.push_back(replayer.spans());
   }
   for (size_t index = 0; index < passes[0].size(); ++index) {
@@ -103,8 +103,8 @@ GpuMeasurement measure(const RankContext& context, int rank, const CommandBuffer
   return measured;
 }
 
-/// The plan's overheads that are allocated after the arena. The context is there by then, and what the arena
-/// wastes is inside it.
+/// The plan's overheads that are allocated after the arena, in bytes. The CUDA context exists by then, and
+/// fragmentation is counted inside the arena.
 int64_t still_to_come(const Summary& summary, bool opens_nccl) {
   return summary.overhead(Overhead::workspaces) + (opens_nccl ? summary.overhead(Overhead::nccl) : 0);
 }
@@ -159,7 +159,7 @@ GpuRun run_on_gpus(Driver& driver, const Program& program, const std::vector<Arr
     replayer.rehearse();
     const Link link = context.connect(kind, groups, largest_input(recording));
     context.barrier("start-up");
-    const Nanoseconds first_step = replayer.play(*link, Replayer::Pass::checked);
+    const Nanoseconds first_step = replayer.replay(*link, Replayer::Pass::checked);
     replayer.collect();
     for (const CommandBuffer::Routed& routed : recording.routed)
       run.results.ranks[rank].bytes_received[routed.site.command] += routed.bytes_received;

@@ -29,7 +29,7 @@ GpuRun run_on_gpus(Driver& driver, const Program& program, const std::vector<Arr
 /// Times one rank alone, on seeded inputs, with local copies in place of its collectives.
 GpuMeasurement replay_rank(Driver& driver, const Program& program, int rank, const RunOptions& options);
 
-/// Records a rank's step. The result's outputs are filled in by a Player.
+/// Records a rank's step. The result's outputs are filled in by a Replayer.
 RankResult record(CommandBuffer& recording, Device& device, const Program& program, int rank,
                   const std::vector<Array>* inputs, uint64_t seed, const Observer& observer = {});
 

@@ -54,7 +54,7 @@ BatchedMatmul as_batched_matmul(const prim::Contract& contract, const Shape& lhs
           .k = element_count(shape_of(summed)),
           .lhs_order = order_between(contract.lhs, joined(batch, rows, summed)),
           .rhs_order = order_between(contract.rhs, joined(batch, summed, columns)),
-          .product_shape = shape_of(made),
+          .output_shape = shape_of(made),
           .result_order = order_between(made, contract.result)};
 }
 

@@ -6,11 +6,12 @@
 
 namespace dtplan::runtime {
 
-/// Any two-operand einsum is [batches, m, k] by [batches, k, n], once its dims are in order.
+/// Transpose-transpose-GEMM-transpose (TTGT): any two-operand einsum is a matmul of [batches, m, k] by
+/// [batches, k, n], once its dims are in order.
 struct BatchedMatmul {
   int64_t batches, m, n, k;
   std::vector<int> lhs_order, rhs_order;  ///< The transposes that put the operands so.
-  Shape product_shape;                    ///< [batches, m, n], with the dims of each apart again.
+  Shape output_shape;                     ///< [batches, m, n], with the dims of each apart again.
   std::vector<int> result_order;          ///< The transpose from that to the result.
 };
 

@@ -1,6 +1,6 @@
 #include "runtime/host/combining.h"
 
-namespace dtplan::runtime::cpu {
+namespace dtplan::runtime {
 
 Array combine(const std::vector<Array>& parts, const Reduction& reduction) {
   const TensorType& type = parts[0].type;
@@ -24,4 +24,4 @@ Array neutral_array(const TensorType& type, const Reduction& reduction) {
   });
 }
 
-}  // namespace dtplan::runtime::cpu
+}  // namespace dtplan::runtime

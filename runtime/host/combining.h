@@ -8,7 +8,7 @@
 #include "planner/ir/reduction.h"
 #include "runtime/host/elements.h"
 
-namespace dtplan::runtime::cpu {
+namespace dtplan::runtime {
 
 /// A reduction on the numbers of one dtype: start from identity(), add() each element, then finish().
 template <class Number>
@@ -64,4 +64,4 @@ Array combine(const std::vector<Array>& parts, const Reduction& reduction);
 /// An array that changes nothing when it is combined with another.
 Array neutral_array(const TensorType& type, const Reduction& reduction);
 
-}  // namespace dtplan::runtime::cpu
+}  // namespace dtplan::runtime

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <span>
 
-namespace dtplan::runtime::cpu {
+namespace dtplan::runtime {
 namespace {
 
 enum class Direction { take, put };
@@ -136,4 +136,4 @@ Array broadcast(const Array& source, const Shape& shape) {
   return take_strided(source, everything_in(shape), strides);
 }
 
-}  // namespace dtplan::runtime::cpu
+}  // namespace dtplan::runtime

@@ -6,7 +6,7 @@
 #include "runtime/host/region.h"
 
 /// Moving elements between host arrays, whatever their dtype.
-namespace dtplan::runtime::cpu {
+namespace dtplan::runtime {
 
 /// Some indices for each dim. It stands for every combination of them.
 using Selection = std::vector<Indices>;
@@ -28,4 +28,4 @@ Array broadcast(const Array& source, const Shape& shape);
 /// For each selected element in turn, the sum over the dims of its index times that dim's stride.
 Indices flat_offsets(const Selection& selection, const Shape& strides);
 
-}  // namespace dtplan::runtime::cpu
+}  // namespace dtplan::runtime

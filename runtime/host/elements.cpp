@@ -6,7 +6,7 @@
 #include "kernels/narrow_floats.h"
 #include "kernels/scalar.h"
 
-namespace dtplan::runtime::cpu {
+namespace dtplan::runtime {
 namespace {
 
 struct Boolean {
@@ -103,4 +103,4 @@ template void store(const Array&, int64_t, std::span<const double>);
 template void store(const Array&, int64_t, std::span<const float>);
 template void store(const Array&, int64_t, std::span<const int64_t>);
 
-}  // namespace dtplan::runtime::cpu
+}  // namespace dtplan::runtime

@@ -6,7 +6,7 @@
 #include "planner/ir/array.h"
 
 /// Host arrays as numbers. Kernels compute in double or int64_t, and round or wrap when they store.
-namespace dtplan::runtime::cpu {
+namespace dtplan::runtime {
 
 /// For Number = double, float or int64_t: converts the elements from `first` on.
 template <class Number>
@@ -34,4 +34,4 @@ decltype(auto) with_number_type(DType dtype, Work&& work) {
   return is_floating(dtype) ? work(double{}) : work(int64_t{});
 }
 
-}  // namespace dtplan::runtime::cpu
+}  // namespace dtplan::runtime

@@ -90,10 +90,10 @@ double host_bytes_to_run(const Program& program) {
   constexpr double kViewCopies = 1.5;
   double largest_inner = 0;
   std::set<const ShardedBody*> seen;
-  for (size_t index = 0; index < program.commands.size(); ++index) {
-    const ShardedBody* sharded = program.commands[index].sharded.get();
+  for (const Program::Command& command : program.commands) {
+    const ShardedBody* sharded = command.sharded.get();
     if (sharded == nullptr || !seen.insert(sharded).second) continue;
-    const Body& body = program.graph().nodes[program.commands[index].as<Instruction::Op>()->node].body();
+    const Body& body = program.graph().nodes[command.as<Instruction::Op>()->node].body();
     for (size_t value = 0; value < body.equations.size(); ++value) {
       const Shape local =
           local_shape(body.equations[value].type.shape, sharded->values[value].made, program.mesh);

@@ -33,7 +33,7 @@ double part_of(double value, int turn, int parts, const Reduction& reduction, DT
 }
 
 int64_t part_of(int64_t value, int turn, int parts, const Reduction& reduction, DType dtype) {
-  const int64_t neutral = cpu::Combiner<int64_t>(reduction, dtype).identity();
+  const int64_t neutral = Combiner<int64_t>(reduction, dtype).identity();
   if (dtype == DType::boolean) return turn == 0 ? value : neutral;
   switch (reduction.kind) {
     case Reduction::sum:
@@ -56,27 +56,27 @@ Array reduced_shard(const std::vector<Array>& shards, const Placement& placement
   std::vector<Array> parts;
   for (const int member : mesh.group(rank, axis_bit(axis)))
     parts.push_back(reduced_shard(shards, placement, mesh, member, axis + 1));
-  return cpu::combine(parts, placement[axis].reduction);
+  return combine(parts, placement[axis].reduction);
 }
 
 }  // namespace
 
 Array scatter_shard(const Array& whole, const Placement& placement, const Mesh& mesh, int rank) {
   if (!takes_part(placement, mesh, rank)) return {};
-  const cpu::Selection selection = cpu::global_selection({whole.shape(), placement, mesh, rank});
-  Array shard = cpu::take(whole, selection);
+  const Selection selection = global_selection({whole.shape(), placement, mesh, rank});
+  Array shard = take(whole, selection);
   for (int axis = 0; axis < count(placement); ++axis) {
     if (!placement[axis].is_partial()) continue;
-    const Indices positions = cpu::flat_offsets(selection, strides_of(whole.shape()));
-    shard = cpu::with_number_type(shard.type.dtype, [&]<class Number>(Number) {
-      std::vector<Number> numbers = cpu::numbers_of<Number>(shard);
+    const Indices positions = flat_offsets(selection, strides_of(whole.shape()));
+    shard = with_number_type(shard.type.dtype, [&]<class Number>(Number) {
+      std::vector<Number> numbers = numbers_of<Number>(shard);
       const int parts = mesh.size(axis);
       for (size_t i = 0; i < numbers.size(); ++i) {
         const int turn =
             static_cast<int>((mix(axis, positions[i]) % parts + mesh.coordinate(rank, axis)) % parts);
         numbers[i] = part_of(numbers[i], turn, parts, placement[axis].reduction, shard.type.dtype);
       }
-      return cpu::array_of(shard.type, numbers);
+      return array_of(shard.type, numbers);
     });
   }
   return shard;
@@ -90,8 +90,8 @@ std::vector<Array> assemble(const std::vector<Array>& shards, const Shape& shape
     if (!takes_part(placement, mesh, first)) continue;
     const Array& whole = replicas.emplace_back(Array::allocate({shape, shards[first].type.dtype}));
     for (const int rank : mesh.group(first, axes_of_kind(placement, AxisPlacement::shard))) {
-      cpu::put(whole, cpu::global_selection({shape, placement, mesh, rank}),
-               reduced_shard(shards, placement, mesh, rank, 0));
+      put(whole, global_selection({shape, placement, mesh, rank}),
+          reduced_shard(shards, placement, mesh, rank, 0));
     }
   }
   return replicas;

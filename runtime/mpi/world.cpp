@@ -35,6 +35,7 @@ World::~World() {
 
 void World::wait_for(Pending pending, std::string_view what) {
   using Clock = std::chrono::steady_clock;
+  // A wait spins for this long, so that a short one does not pay for a sleep.
   constexpr std::chrono::milliseconds kEager{1};
   const Clock::time_point start = Clock::now();
   while (!library_.is_done(pending.request)) {
@@ -97,14 +98,14 @@ std::vector<RankResult> World::gather_results(const RankResult& mine) {
   constexpr std::string_view kWhat = "gathering the outputs";
   std::vector<int64_t> numbers = mine.bytes_received;
   numbers.push_back(mine.peak_bytes);
-  const Array counts = cpu::array_of({{std::ssize(numbers)}, DType::int64}, numbers);
+  const Array counts = array_of({{std::ssize(numbers)}, DType::int64}, numbers);
   for (int peer = 0; peer < size(); ++peer) {
     send(peer, counts);
     for (const Array& output : mine.outputs) send(peer, output);
   }
   std::vector<RankResult> results(size());
   for (int peer = 0; peer < size(); ++peer) {
-    results[peer].bytes_received = cpu::numbers_of<int64_t>(receive(peer, kWhat));
+    results[peer].bytes_received = numbers_of<int64_t>(receive(peer, kWhat));
     results[peer].peak_bytes = results[peer].bytes_received.back();
     results[peer].bytes_received.pop_back();
     while (results[peer].outputs.size() < mine.outputs.size())

@@ -86,8 +86,9 @@ class Communicator {
   /// Member i gets the reduction of the i-th stretch of `in`, which has counts[i] elements.
   void reduce_scatter(const Group& group, const std::byte* in, std::byte* out,
                       const std::vector<int64_t>& counts, DType dtype, Reduction reduction = {});
-  /// `automatic` takes one shot, in which every member reduces everything, for a small message; and otherwise
-  /// two, a reduce-scatter and an all-gather.
+  /// A one-shot all-reduce has every member read and reduce all n messages. A two-shot one is a
+  /// reduce-scatter and an all-gather, which reads about two messages but synchronises twice. `automatic`
+  /// takes one shot while the n - 2 extra messages are small.
   enum class Shots : uint8_t { automatic, one, two };
   void all_reduce(const Group& group, const std::byte* in, std::byte* out, int64_t elements, DType dtype,
                   Reduction reduction = {}, Shots shots = Shots::automatic);

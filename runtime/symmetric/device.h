@@ -33,7 +33,7 @@ class Device {
   virtual void launch(const kernel::Context& context, const Kernel& kernel, int blocks) = 0;
   /// Waits for all that was launched.
   virtual void finish() = 0;
-  /// These wait too.
+  /// Copies between the host and the heap. Both first wait for all that was launched.
   virtual void read(void* host, const std::byte* from, int64_t bytes) = 0;
   virtual void write(std::byte* to, const void* host, int64_t bytes) = 0;
   /// Reads a word that a peer may be writing, and makes what the peer wrote before it visible.

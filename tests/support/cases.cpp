@@ -11,12 +11,12 @@ Array array_from(const io::Json& values, const TensorType& type) {
     std::vector<int64_t> numbers;
     for (const io::Json& value : values)
       numbers.push_back(value.is_boolean() ? value.get<bool>() : value.get<int64_t>());
-    return runtime::cpu::array_of(type, numbers);
+    return runtime::array_of(type, numbers);
   }
   std::vector<double> numbers;
   for (const io::Json& value : values)
     numbers.push_back(value.is_string() ? std::stod(value.get<std::string>()) : value.get<double>());
-  return runtime::cpu::array_of(type, numbers);
+  return runtime::array_of(type, numbers);
 }
 
 }  // namespace

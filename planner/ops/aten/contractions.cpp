@@ -5,7 +5,7 @@
 namespace dtplan::aten {
 namespace {
 
-Value product_of_rank(Value a, Value b, int rank) {
+Value matmul_of_rank(Value a, Value b, int rank) {
   require(a.rank() == rank && b.rank() == rank && (rank < 3 || a.size(0) == b.size(0)),
           "shapes {} and {} must have {} dims each{}", to_string(a.shape()), to_string(b.shape()), rank,
           rank < 3 ? "" : ", and one batch size");
@@ -21,13 +21,13 @@ Value accumulate(const Call& c, Value product) {
               dtype);
 }
 
-/// Each stretch of a dim that `offs` ends is multiplied by its own matrix. It is written as a product of
-/// masked copies, one a group, so groups can be sharded as experts are; the kernel does only the unmasked
-/// share.
-Value grouped_product(const Call& c) {
+/// A grouped matmul: each stretch of a dim that `offs` ends is multiplied by its own matrix. It is written as
+/// a matmul of masked copies, one for each group, so groups can be sharded as experts are; the kernel does
+/// only the unmasked share.
+Value grouped_matmul(const Call& c) {
   const Value a = c["self"];
   const Value b = c["mat2"];
-  if (a.rank() == 3 && b.rank() == 3) return product_of_rank(a, b, 3);
+  if (a.rank() == 3 && b.rank() == 3) return matmul_of_rank(a, b, 3);
   require(
       c.has("offs") && c["offs"].rank() == 1 && a.rank() >= 2 && b.rank() >= 2 && a.size(-1) == b.size(-2),
       "shapes {} and {} need equal inner sizes, and a vector of offsets", to_string(a.shape()),
@@ -46,7 +46,7 @@ Value grouped_product(const Call& c) {
 }
 
 Value scaled_product(const Call& c) {
-  Value product = product_of_rank(widen(c["self"]), widen(c["mat2"]), 2) * c["scale_a"] * c["scale_b"];
+  Value product = matmul_of_rank(widen(c["self"]), widen(c["mat2"]), 2) * c["scale_a"] * c["scale_b"];
   if (c.has("bias")) product = product + c["bias"];
   return cast(product, c.dtype_or(c["self"].dtype(), "out_dtype"));
 }
@@ -60,17 +60,17 @@ Value linear(const Call& c) {
 
 void define_contractions(Registry& registry) {
   registry.define("dot(Tensor self, Tensor tensor)",
-                  [](const Call& c) { return product_of_rank(c["self"], c["tensor"], 1); });
+                  [](const Call& c) { return matmul_of_rank(c["self"], c["tensor"], 1); });
   registry.define("mm(Tensor self, Tensor mat2)",
-                  [](const Call& c) { return product_of_rank(c["self"], c["mat2"], 2); });
+                  [](const Call& c) { return matmul_of_rank(c["self"], c["mat2"], 2); });
   registry.define("bmm(Tensor self, Tensor mat2)",
-                  [](const Call& c) { return product_of_rank(c["self"], c["mat2"], 3); });
+                  [](const Call& c) { return matmul_of_rank(c["self"], c["mat2"], 3); });
   registry.define("matmul(Tensor self, Tensor other)",
                   [](const Call& c) { return matmul(c["self"], c["other"]); });
   registry.define("addmm(Tensor self, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1)",
-                  [](const Call& c) { return accumulate(c, product_of_rank(c["mat1"], c["mat2"], 2)); });
+                  [](const Call& c) { return accumulate(c, matmul_of_rank(c["mat1"], c["mat2"], 2)); });
   registry.define("baddbmm(Tensor self, Tensor batch1, Tensor batch2, Scalar beta=1, Scalar alpha=1)",
-                  [](const Call& c) { return accumulate(c, product_of_rank(c["batch1"], c["batch2"], 3)); });
+                  [](const Call& c) { return accumulate(c, matmul_of_rank(c["batch1"], c["batch2"], 3)); });
   registry.define("mv(Tensor self, Tensor vec)", [](const Call& c) { return matmul(c["self"], c["vec"]); });
   registry.define("outer(Tensor self, Tensor vec2)", [](const Call& c) {
     return einsum("i,j->ij", {c["self"], c["vec2"]});
@@ -82,7 +82,7 @@ void define_contractions(Registry& registry) {
   registry.define("_grouped_mm(Tensor self, Tensor mat2, Tensor? offs, Tensor? bias, ScalarType? out_dtype)",
                   [](const Call& c) {
                     require(!c.has("bias"), "it takes no bias, as in PyTorch");
-                    return cast(grouped_product(c), c.dtype_or(c["self"].dtype(), "out_dtype"));
+                    return cast(grouped_matmul(c), c.dtype_or(c["self"].dtype(), "out_dtype"));
                   });
   registry.define("linear(Tensor input, Tensor weight, Tensor? bias)", linear);
   registry.define("einsum(str equation, Tensor[] tensors, int[]? path)",

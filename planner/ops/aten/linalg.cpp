@@ -142,6 +142,7 @@ Value pseudo_inverse(const Call& c) {
 /// Scaling and squaring, on exp(A) - I so that a small A loses no digits. It holds for norms up to about
 /// 10^4.
 Value exponential(Value a) {
+  // exp(A) = exp(A / 2^16)^(2^16). That brings a norm of 10^4 under 0.16, where ten Taylor terms suffice.
   constexpr int kSquarings = 16;
   constexpr int kTerms = 10;
   const Value small = a * std::ldexp(1.0, -kSquarings);

@@ -25,7 +25,7 @@ Results along_last(const Call& c, Pick&& pick) {
 
 Results at(Value x, Value index) { return {pick_along(x, -1, index), index}; }
 
-/// Each block's own best go on to a final round, so a sharded dim sends only those.
+/// A two-level top-k: within each block, then over those candidates, so a sharded dim sends only them.
 Results top(Value x, int64_t k, bool largest) {
   const int64_t size = x.size(-1);
   require(k >= 0 && k <= size, "k is {}, but the dim has {} elements", k, size);

@@ -37,7 +37,8 @@ Value integers(const Call& c, const Shape& shape, DType /*dtype*/) {
   return cast(uniform(shape) * (c.real("high") - c.real("low")), DType::int64) + c["low"];
 }
 
-/// Each sample is the winner of a race in which an outcome's speed is its weight.
+/// Sampling by exponential race, the Gumbel-max trick: outcome i finishes at a time drawn from Exp(weight i),
+/// and so comes first with a probability in proportion to its weight.
 Value multinomial(const Call& c) {
   const Value weights = c["self"];
   const int64_t samples = c.integer("num_samples");

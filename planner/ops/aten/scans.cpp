@@ -9,7 +9,7 @@ Value combined(Value a, Value b, Reduction::Kind kind) {
   return kind == Reduction::max ? maximum(a, b) : minimum(a, b);
 }
 
-/// Scans within blocks, then across the blocks' totals, so a sharded dim exchanges only those.
+/// A two-level scan: within blocks, then across the blocks' totals, so a sharded dim exchanges only those.
 Value scan_by_blocks(Value x, Reduction::Kind kind, int64_t dim) {
   const int64_t blocks = block_count(x.size(dim), 2);
   if (blocks == 1) return scan(x, {kind}, dim);
@@ -28,7 +28,8 @@ Results running_extreme(const Call& c, Reduction::Kind kind) {
                                Reduction::max, dim)};
 }
 
-/// Doubling steps, each of which is shifted by its own maximum and so cannot underflow.
+/// A Hillis-Steele scan, in log2(n) rounds. Each round is shifted by its own maximum, and so cannot
+/// underflow.
 Value log_cumsum_exp(const Call& c) {
   const int64_t dim = c.integer("dim");
   Value x = copy(widen(c["self"]));

@@ -23,7 +23,8 @@ class Routing {
 
 /// Exclusive prefix sums along the last dim.
 Value starts_of(Value sizes);
-/// Counts, as from_all_shards gives them. What follows cannot put the exchange off, and so repeat it.
+/// As from_all_shards(), for counts. The exchange happens here, once: later equations cannot put it off,
+/// which would make each of them repeat it.
 Value counts_from_all_shards(Value counts, int64_t dim);
 
 }  // namespace dtplan

@@ -10,11 +10,6 @@ namespace {
 
 using Renaming = std::pair<std::string_view, std::string_view>;
 
-constexpr std::array<Renaming, 1> kShortNames = {{{"redistribute", "dtplan.redistribute"}}};
-
-/// Their plain overloads take no `self`, so NAME_ is the in-place form of NAME_functional.
-constexpr std::array<std::string_view, 1> kFunctionalFirst = {"aten.normal"};
-
 constexpr std::array<std::string_view, 2> kListMarkers = {"_foreach_", "_fused_adam"};
 
 constexpr std::array<Renaming, 2> kElementOperators = {{
@@ -22,17 +17,11 @@ constexpr std::array<Renaming, 2> kElementOperators = {{
     {"aten._foreach_powsum", "aten.linalg__powsum"},
 }};
 
-bool starts_with_any(std::string_view op, std::initializer_list<std::string_view> starts) {
-  return std::ranges::any_of(starts, [&](std::string_view start) { return op.starts_with(start); });
-}
-
 }  // namespace
 
 std::string dotted_name(std::string_view written) {
   constexpr std::string_view kPythonPath = "torch.ops.";
-  for (const auto& [short_name, full_name] : kShortNames) {
-    if (written == short_name) return std::string(full_name);
-  }
+  if (written == "redistribute") return "dtplan.redistribute";
   if (written.starts_with(kPythonPath)) written.remove_prefix(kPythonPath.size());
   std::string name(written);
   if (const size_t colons = name.find("::"); colons != std::string::npos) name.replace(colons, 2, ".");
@@ -46,7 +35,8 @@ std::string without_in_place(std::string base) {
 
 std::vector<std::string> source_names(const std::string& base) {
   std::vector<std::string> names = {base, base + "_functional"};
-  if (std::ranges::count(kFunctionalFirst, std::string_view(base)) > 0) std::ranges::reverse(names);
+  // Its plain overloads take no `self`, so normal_ is the in-place form of normal_functional.
+  if (base == "aten.normal") std::ranges::reverse(names);
   return names;
 }
 
@@ -107,9 +97,10 @@ std::string element_operator(const std::string& base) {
 }
 
 bool only_checks(std::string_view op) {
-  return starts_with_any(
-      op, {"aten._assert_", "aten._linalg_check_errors", "aten._print", "aten._validate_",
-           "aten.record_stream", "aten.retain_grad", "aten.sym_constrain_range", "prim.", "profiler."});
+  return std::ranges::any_of(
+      std::array{"aten._assert_", "aten._linalg_check_errors", "aten._print", "aten._validate_",
+                 "aten.record_stream", "aten.retain_grad", "aten.sym_constrain_range", "prim.", "profiler."},
+      [&](std::string_view start) { return op.starts_with(start); });
 }
 
 }  // namespace dtplan

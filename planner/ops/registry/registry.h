@@ -87,7 +87,7 @@ class Registry {
   /// The overloads of "aten.add"; none if it is unknown.
   const std::vector<DefinitionPtr>& definitions(const std::string& base) const;
 
-  /// Those, or else the ones that an in-place form of this name is derived from.
+  /// As definitions(); but for an in-place name that has none, the definitions that it is derived from.
   std::vector<DefinitionPtr> definitions_behind(const std::string& base) const;
 
   /// Finds or derives the definition. With no overload named, the arguments pick one.

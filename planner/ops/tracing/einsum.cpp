@@ -178,7 +178,7 @@ Value einsum(std::string_view equation, const std::vector<Value>& operands) {
 }
 
 Value matmul(Value a, Value b) {
-  // Unlike einsum, a product does not broadcast the dim that it sums over.
+  // Unlike einsum, a matmul does not broadcast the dim that it sums over.
   if (a.rank() == 0 || b.rank() == 0 || a.size(-1) != b.size(b.rank() == 1 ? 0 : -2)) {
     throw InputError("shapes {} and {} cannot be multiplied; their inner sizes must agree",
                      to_string(a.shape()), to_string(b.shape()));

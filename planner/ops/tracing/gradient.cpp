@@ -95,8 +95,8 @@ Value binary_gradient(Function function, bool first, Value a, Value b, Value y, 
   }
 }
 
-/// The gradient of one operand of one step.
-struct Puller {
+/// The gradient of one operand of one equation.
+struct VectorJacobianProduct {
   Value result, g;
   std::vector<Value> operands;
   int wanted;
@@ -227,10 +227,10 @@ std::vector<Value> pull_back(const std::vector<Value>& outputs, const std::vecto
   }
   for (int id = count(forward) - 1; id >= 0; --id) {
     if (!gradients[id] || !varies[id] || is_input[id]) continue;
-    Puller puller{forward[id], *gradients[id], {}, 0};
-    for (const int operand : forward[id].equation().operands) puller.operands.push_back(forward[operand]);
-    for (; puller.wanted < count(puller.operands); ++puller.wanted) {
-      if (varies[puller.x().id()]) add(puller.x(), std::visit(puller, forward[id].equation().primitive));
+    VectorJacobianProduct vjp{forward[id], *gradients[id], {}, 0};
+    for (const int operand : forward[id].equation().operands) vjp.operands.push_back(forward[operand]);
+    for (; vjp.wanted < count(vjp.operands); ++vjp.wanted) {
+      if (varies[vjp.x().id()]) add(vjp.x(), std::visit(vjp, forward[id].equation().primitive));
     }
   }
   std::vector<Value> result;

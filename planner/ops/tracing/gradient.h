@@ -6,9 +6,9 @@
 
 namespace dtplan {
 
-/// Reverse-mode differentiation within the body that is being traced: the gradient, for each of `inputs`, of
-/// the sum of `outputs` times `cotangents`. Forward values are used again where they are needed; the rest are
-/// pruned.
+/// Reverse-mode automatic differentiation of the body that is being traced. For each x of `inputs` it gives
+/// the vector-Jacobian product, sum_i cotangents[i] * d outputs[i] / dx, by one sweep over the equations from
+/// last to first. It reuses forward values where it needs them; Trace::finish() prunes the rest.
 std::vector<Value> pull_back(const std::vector<Value>& outputs, const std::vector<Value>& cotangents,
                              const std::vector<Value>& inputs);
 

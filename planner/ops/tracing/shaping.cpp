@@ -237,6 +237,7 @@ Value from_all_shards(Value x, int64_t dim) { return take_along(x, dim, iota(x.s
 
 int64_t block_count(int64_t size, int64_t least_length) {
   int64_t blocks = 1;
+  // The factors of common mesh sizes, the likeliest first.
   for (const int factor : {2, 3, 2, 2, 2, 2, 2, 5}) {
     if (size % (blocks * factor) == 0 && size / (blocks * factor) >= least_length) blocks *= factor;
   }

@@ -8,13 +8,13 @@
 namespace dtplan {
 namespace {
 
-/// Follows a layout through the steps of a view. A view that is written as a look-up, as `diagonal` and
+/// Follows a layout through the equations of a view. A view that is written as a look-up, as `diagonal` and
 /// `unfold` are, has indices that are affine in the position. So an index tensor is described as a layout is,
 /// by an offset and a stride for each dim, and a look-up composes the two.
 class LayoutRule {
  public:
   LayoutRule(const Body& body, const Equation& equation, const std::vector<std::optional<Strided>>& earlier)
-      : body_(body), step_(equation), earlier_(earlier) {}
+      : body_(body), equation_(equation), earlier_(earlier) {}
 
   using Result = std::optional<Strided>;
 
@@ -25,8 +25,8 @@ class LayoutRule {
   Result operator()(const prim::Broadcast& /*broadcast*/) const { return broadcast(0); }
 
   Result operator()(const prim::Reshape& /*reshape*/) const {
-    const Shape& source = body_.equations[step_.operands[0]].type.shape;
-    const std::optional<Shape> strides = reshaped_strides(source, operand(0).strides, step_.type.shape);
+    const Shape& source = body_.equations[equation_.operands[0]].type.shape;
+    const std::optional<Shape> strides = reshaped_strides(source, operand(0).strides, equation_.type.shape);
     return strides ? Result({*strides, operand(0).offset}) : std::nullopt;
   }
 
@@ -47,12 +47,12 @@ class LayoutRule {
   Result operator()(const prim::Map& map) const {
     if (map.function == prim::Function::add) return plus(broadcast(0), broadcast(1), 1);
     if (map.function != prim::Function::mul || !operand(1).strides.empty()) return std::nullopt;
-    return plus({Shape(step_.type.rank())}, broadcast(0), operand(1).offset);
+    return plus({Shape(equation_.type.rank())}, broadcast(0), operand(1).offset);
   }
 
   Result operator()(const prim::Gather& gather) const {
     const Strided& table = operand(0);
-    Strided layout{Shape(step_.type.rank()), table.offset};
+    Strided layout{Shape(equation_.type.rank()), table.offset};
     for (int dim = 0, index = 1; dim < count(table.strides); ++dim) {
       if (gather.addressing[dim] == prim::kIndexed) {
         layout = plus(layout, broadcast(index++), table.strides[dim]);
@@ -66,11 +66,11 @@ class LayoutRule {
   Result operator()(const auto& /*other*/) const { return std::nullopt; }
 
  private:
-  const Strided& operand(int index) const { return *earlier_[step_.operands[index]]; }
+  const Strided& operand(int index) const { return *earlier_[equation_.operands[index]]; }
 
   Strided broadcast(int index) const {
     Strided layout = operand(index);
-    layout.strides.insert(layout.strides.begin(), step_.type.rank() - count(layout.strides), 0);
+    layout.strides.insert(layout.strides.begin(), equation_.type.rank() - count(layout.strides), 0);
     return layout;
   }
 
@@ -82,7 +82,7 @@ class LayoutRule {
   }
 
   const Body& body_;
-  const Equation& step_;
+  const Equation& equation_;
   const std::vector<std::optional<Strided>>& earlier_;
 };
 

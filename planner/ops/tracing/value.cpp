@@ -20,13 +20,13 @@ Value Value::literal(prim::Constant constant, DType dtype) {
 
 Value Value::emit(Primitive primitive, const std::vector<Value>& operands, TensorType type) {
   check_shape(type.shape);
-  std::deque<Equation>& steps = Trace::current().steps_;
-  Equation& equation = steps.emplace_back(Equation{std::move(primitive), {}, std::move(type)});
+  std::deque<Equation>& equations = Trace::current().equations_;
+  Equation& equation = equations.emplace_back(Equation{std::move(primitive), {}, std::move(type)});
   for (const Value& operand : operands) equation.operands.push_back(operand.id_);
-  return Value(Id{count(steps) - 1});
+  return Value(Id{count(equations) - 1});
 }
 
-const Equation& Value::equation() const { return Trace::current().steps_[id_]; }
+const Equation& Value::equation() const { return Trace::current().equations_[id_]; }
 
 int64_t Value::size(int64_t dim) const {
   const int wrapped = wrap_dim(dim, rank());
@@ -49,7 +49,8 @@ Trace& Trace::current() {
 }
 
 Body Trace::finish(const std::vector<Value>& results) {
-  body_.equations.assign(std::make_move_iterator(steps_.begin()), std::make_move_iterator(steps_.end()));
+  body_.equations.assign(std::make_move_iterator(equations_.begin()),
+                         std::make_move_iterator(equations_.end()));
   for (const Value& result : results) body_.results.push_back(result.id());
   body_.prune(count(inputs_));
   return std::move(body_);
@@ -65,7 +66,7 @@ void Trace::mark_causal_rows(Value value, int64_t dim) {
 
 std::vector<Value> Trace::values() {
   std::vector<Value> all;
-  for (int id = 0; id < count(current().steps_); ++id) all.push_back(Value(Value::Id{id}));
+  for (int id = 0; id < count(current().equations_); ++id) all.push_back(Value(Value::Id{id}));
   return all;
 }
 

@@ -9,7 +9,7 @@
 
 namespace dtplan {
 
-/// A tensor inside the body that is being traced. Operations on values append steps to that body.
+/// A tensor inside the body that is being traced. Operations on values append equations to that body.
 class Value {
  public:
   /// Numbers convert implicitly, and promote as Python's do: they never widen a tensor within its kind.
@@ -18,7 +18,7 @@ class Value {
   template <std::integral Integer>
   Value(Integer number) : Value(integer_literal(static_cast<int64_t>(number))) {}
 
-  /// Appends a step, whose result `type` the caller has worked out.
+  /// Appends an equation, whose result `type` the caller has worked out.
   static Value emit(Primitive primitive, const std::vector<Value>& operands, TensorType type);
 
   int id() const { return id_; }
@@ -45,7 +45,8 @@ class Value {
   bool is_literal_ = false;
 };
 
-/// While it lives, the values made on this thread belong to it.
+/// Records a body by tracing, as JAX does: while it lives, each operation on a Value on this thread appends
+/// an equation to it. Traces nest.
 class Trace {
  public:
   explicit Trace(const std::vector<TensorType>& input_types);
@@ -70,8 +71,8 @@ class Trace {
   static void replay_draws_of(int64_t node) { current().replayed_node_ = node; }
   static std::optional<int64_t> replayed_node() { return current().replayed_node_; }
 
-  /// Counts an op that a custom operator's body inlines. Returns the number of those and of steps so far.
-  static int64_t count_inlined_op() { return ++current().inlined_ops_ + count(current().steps_); }
+  /// Counts an op that a custom operator's body inlines. Returns the inlined ops plus the equations so far.
+  static int64_t count_inlined_op() { return ++current().inlined_ops_ + count(current().equations_); }
 
   /// Every value so far, by id.
   static std::vector<Value> values();
@@ -83,7 +84,8 @@ class Trace {
   static Trace& current();
 
   Trace* outer_;
-  std::deque<Equation> steps_;  ///< A deque, so that references to a value's shape outlive later steps.
+  /// A deque, so that references to a value's shape outlive later equations.
+  std::deque<Equation> equations_;
   Body body_;
   std::vector<Value> inputs_;
   int draws_ = 0;

@@ -12,10 +12,10 @@ namespace {
 /// squared. The fused operators have fewer inputs than this, and only ops on lists have more.
 constexpr int kMaxSeparateGradients = 16;
 
-/// A product's gradients are products of their own, each best sharded in its own way.
+/// A matmul's gradients are matmuls of their own, each best sharded in its own way.
 bool has_separate_gradients(const Body& body) {
-  const auto is_product = [](const Equation& equation) { return equation.as<prim::Contract>() != nullptr; };
-  return std::ranges::count_if(body.equations, is_product) < 2 && !body.contains<prim::Reduce>();
+  const auto is_matmul = [](const Equation& equation) { return equation.as<prim::Contract>() != nullptr; };
+  return std::ranges::count_if(body.equations, is_matmul) < 2 && !body.contains<prim::Reduce>();
 }
 
 /// For an op under no_grad: the tensor that this result is a new version of, or kNone. Autograd does not see
@@ -200,8 +200,8 @@ class BackwardPass {
   /// tensor of the input's size for each part.
   bool join_gradients(const Node& node) {
     const bool is_unbind = node.is(OpKind::unbind);
-    const std::vector<Equation>& steps = node.body().equations;
-    const auto* cut = steps.size() > 1 ? steps[1].as<prim::Slice>() : nullptr;
+    const std::vector<Equation>& equations = node.body().equations;
+    const auto* cut = equations.size() > 1 ? equations[1].as<prim::Slice>() : nullptr;
     if ((!is_unbind && !node.is(OpKind::split)) || cut == nullptr) return false;
     Attribute::List parts;
     for (const TensorId output : node.outputs) {

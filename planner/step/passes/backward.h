@@ -4,6 +4,9 @@
 
 namespace dtplan {
 
+/// Reverse-mode automatic differentiation over the graph: each op, from last to first, gets a backward(NAME)
+/// op, and the gradients of a tensor with several readers are summed.
+///
 /// Adds the backward pass of the graph's loss, and returns a gradient for each parameter that requires one
 /// and that the loss depends on, or for each floating-point input if there are no parameters. If the graph
 /// has gradients, they are kept where autograd recorded them, and otherwise those alone are derived anew.

@@ -2,7 +2,8 @@
 
 #include "planner/ops/graph_builder.h"
 
-/// A plan leaves out the ops that no output depends on. These keep a write from being left out with them.
+/// Dead-code elimination drops the ops that no output depends on. These functions keep it from dropping a
+/// write.
 namespace dtplan {
 
 /// Returns the last values of each input that an op wrote to, as "NAME.updated", unless an output holds them.

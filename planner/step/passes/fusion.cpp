@@ -78,6 +78,7 @@ class Chains {
   }
 
   void add(int index) {
+    // A chain's strategies are derived from its whole body, so this bounds the work for one op.
     constexpr size_t kMaxMembers = 48;
     const Node& node = graph_.nodes[index];
     const std::vector<TensorId> operands = operand_roots(index);
@@ -160,16 +161,14 @@ class Kernel {
  private:
   void include(int index) {
     const Node& node = graph_.nodes[index];
-    for (int slot = 0; slot < count(node.inputs); ++slot) {
-      if (!node.body().reads[slot]) continue;
-      const TensorId input = node.inputs[slot];
+    for_each_read(node, [&](TensorId input) {
       if (!places_.contains(input) && chains_.chain_of(input) == last_) {
         include(graph_.tensors[input].producer);
       } else if (places_.emplace(input, places_.size()).second) {
         operands_.push_back(input);
       }
       key_.push_back(places_.at(input));
-    }
+    });
     nodes_.push_back(index);
     key_.push_back(std::bit_cast<uintptr_t>(node.operation.get()));
     for (const TensorId output : node.outputs) places_.emplace(output, places_.size());

@@ -28,7 +28,7 @@ std::optional<MicrobatchBody> microbatch_body(const Body& body, const Split& spl
 
 /// Takes a whole tensor and a micro-batch's index, and gives that one's shard along `cut`.
 Body taking_body(const TensorType& whole, const SubDim& cut);
-/// The reverse: zeros, with the shard in its place.
+/// The reverse of taking_body(): a whole tensor of zeros, with the shard in its place.
 Body placing_body(const TensorType& whole, const SubDim& cut);
 
 }  // namespace dtplan

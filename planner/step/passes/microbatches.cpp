@@ -91,7 +91,8 @@ class Microbatcher {
     throw InputError("{} mixes the samples of the batch", graph_.describe(node));
   }
 
-  /// With `only` a result's index, it gives that one; else every activation and every shard.
+  /// The node's body for one micro-batch. It gives the result with index `only`, or for kNone every result
+  /// that is an activation or a shard.
   const Local& local(const Node& node, const std::vector<Demand>& demands, int only) {
     const std::vector<Sources> sources = value_sources_with_draws(node, sources_);
     std::vector<uint64_t> key = {std::bit_cast<uintptr_t>(node.operation.get()), static_cast<uint64_t>(only),

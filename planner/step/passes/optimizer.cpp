@@ -90,9 +90,9 @@ Body update_body(const TensorType& parameter, DType state_dtype,
   return trace.finish(results);
 }
 
-class Closing {
+class UpdatePass {
  public:
-  Closing(const MicrobatchModel& step, const Recipe& recipe, const std::vector<int>& applied)
+  UpdatePass(const MicrobatchModel& step, const Recipe& recipe, const std::vector<int>& applied)
       : model_(step.model),
         graph_(model_.graph),
         recipe_(recipe),
@@ -156,7 +156,8 @@ class Closing {
     return path.find('.') == std::string::npos ? "" : path.substr(0, path.rfind('.'));
   }
 
-  /// Even with one micro-batch, this is where a gradient settles while it waits for the update.
+  /// Adds the op that accumulates an output. A gradient gets one even with a single micro-batch, since that
+  /// op's result is the buffer in which it waits for the update.
   void add_sum(int index) {
     const GraphOutput& output = graph_.outputs[index];
     const TensorType& type = graph_.tensors[output.tensor].type;
@@ -252,7 +253,7 @@ Model with_sums_and_updates(MicrobatchModel step, const Recipe& recipe) {
         graph.label(graph.inputs[written.updates]));
   }
   if (recipe.is_mixed) widen_gradients(graph, applied);
-  return Closing(step, recipe, applied).run();
+  return UpdatePass(step, recipe, applied).run();
 }
 
 OptimizerState optimizer_state(const Graph& graph, int input) {

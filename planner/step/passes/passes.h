@@ -15,13 +15,15 @@ void derive_module_paths(Graph& graph);
 /// The same graph with every floating-point tensor in float64.
 Graph in_float64(const Graph& graph, const std::shared_ptr<const Registry>& registry);
 
-/// The backward pass makes again, just before it needs them, the activations that the recipe does not keep.
-/// A fused recipe keeps no result of a pointwise op that is cheap to make inside its reader's kernel.
-/// Pinned tensors are always kept.
+/// Activation checkpointing, also called rematerialization (Chen et al., 2016). The forward pass keeps each
+/// block's input and what the recipe's level names, and the backward pass recomputes the other activations
+/// just before it needs them. A fused recipe also drops the result of a pointwise op that is cheap to make
+/// inside its reader's kernel. Pinned tensors are always kept.
 Model with_recomputation(const Model& model, const Recipe& recipe);
 
-/// Merges each chain of pointwise ops and reductions into one op, as a compiler would, so that what stays
-/// inside a chain takes no memory and no traffic. A chain stops where a collective may be wanted.
+/// Greedy producer-consumer fusion, in program order: merges each chain of pointwise ops and reductions into
+/// one op, as a compiler would, so that what stays inside a chain takes no memory and no traffic. A chain
+/// stops where a collective may be wanted.
 Model with_fused_chains(const Model& model);
 
 }  // namespace dtplan

@@ -8,15 +8,17 @@
 
 namespace dtplan {
 
+/// A bound on input, far above real use.
 constexpr int kMaxMicrobatches = 4096;
 
 enum class Optimizer : uint8_t { none, sgd, adamw };
 
-/// How much of a block's forward pass runs again in the backward pass. Each level keeps less than the last.
+/// Activation checkpointing: how much of a block's forward pass runs again in the backward pass. Each level
+/// keeps less than the one before.
 enum class Recompute : uint8_t {
   none,
-  pointwise,  ///< Keeps the results of contractions and of attention.
-  selective,  ///< Keeps those of attention and of every second contraction.
+  pointwise,  ///< Keeps the results of matmuls and of attention.
+  selective,  ///< Keeps those of attention and of every second matmul.
   full,       ///< Keeps only the block's input.
 };
 
@@ -43,7 +45,7 @@ struct Recipe {
   bool operator==(const Recipe&) const = default;
 };
 
-/// The recipes that the planner may choose from. What is empty is its choice.
+/// The recipes that the planner may choose from. It searches over each field that is empty.
 struct RecipeOptions {
   Optimizer optimizer = Optimizer::none;
   bool is_mixed = true;

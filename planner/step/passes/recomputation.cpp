@@ -8,9 +8,9 @@ namespace dtplan {
 namespace {
 
 /// Decides, for each tensor that the forward pass makes, whether it stays for the backward pass.
-class Keeping {
+class CheckpointPolicy {
  public:
-  Keeping(const Model& model, const Recipe& recipe)
+  CheckpointPolicy(const Model& model, const Recipe& recipe)
       : graph_(model.graph),
         recipe_(recipe),
         blocks_(find_blocks(graph_)),
@@ -99,13 +99,12 @@ class Recomputation {
  private:
   /// Adds the forward nodes that `node` needs and that have not been run again.
   void list_missing(const Node& node, std::vector<int>& missing) {
-    for (int slot = 0; slot < count(node.inputs); ++slot) {
-      if (!node.body().reads[slot] || is_kept_(node.inputs[slot])) continue;
-      const int producer = graph_.tensors[node.inputs[slot]].producer;
-      if (is_remade_[producer]) continue;
+    for_each_read(node, [&](TensorId input) {
+      const int producer = graph_.tensors[input].producer;
+      if (is_kept_(input) || is_remade_[producer]) return;
       is_remade_[producer] = true;
       missing.push_back(producer);
-    }
+    });
   }
 
   void remake_operands(const Node& reader) {
@@ -131,7 +130,7 @@ class Recomputation {
   }
 
   const Graph& graph_;
-  Keeping is_kept_;
+  CheckpointPolicy is_kept_;
   Rewriter out_;
   std::vector<bool> is_remade_;
 };

@@ -23,7 +23,9 @@ std::vector<int> activations_in_flight(const Graph& graph, const std::vector<Sou
     for_each_read(graph.nodes[index], [&](TensorId input) { last_reader[roots[input]] = index; });
     heavy_before[index + 1] = heavy_before[index] + (is_heavy(graph.nodes[index].body()) ? 1 : 0);
   }
-  // What many layers read, such as an encoder's output, is kept in any case.
+  // What many layers read, such as an encoder's output, is kept in any case, and so does not count. A
+  // lifetime is long if it passes both an eighth of the heavy ops and 12, which is more than a decoder layer
+  // has.
   const int longest = std::max(12, heavy_before[end] / 8);
   std::vector<int> in_flight(end + 1);
   for (TensorId tensor = 0; tensor < count(graph.tensors); ++tensor) {
@@ -61,6 +63,8 @@ std::vector<Stretch> stretches_of(const Graph& graph, int end) {
 
 /// The length and the number of the repeats that cover the most stretches from `first` on.
 std::pair<int, int> repeats_at(const std::vector<Stretch>& stretches, int first, int end) {
+  // A transformer's layer is two stretches, attention and an MLP, so this covers patterns of up to four
+  // layers.
   constexpr int kLongestPeriod = 8;
   std::pair best(1, 1);
   for (int period = 1; period <= kLongestPeriod; ++period) {

@@ -35,11 +35,11 @@ struct Blocks {
   std::vector<int> of_node;  ///< kNone before the first block, and from the last contraction of a weight on.
   int count = 0;
 };
-/// A stretch ends where one activation carries all that the next needs. Stretches that recur together, as
-/// attention and an MLP do, are one block.
+/// Cuts the forward pass wherever at most one activation is live, and finds the periods in the sequence of
+/// the stretches' layer shapes. Stretches that recur together, as attention and an MLP do, are one block.
 Blocks find_blocks(const Graph& graph);
 
-/// By node: whether some output of the graph depends on its values. Plans leave the others out.
+/// Liveness, by node: whether some output of the graph depends on its values. Plans leave the others out.
 std::vector<bool> live_nodes(const Graph& graph);
 
 /// By tensor: whether a live node reads it, or the graph returns it.

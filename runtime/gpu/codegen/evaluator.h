@@ -7,6 +7,7 @@
 
 namespace dtplan::runtime::gpu {
 
+/// CUDA's limit on the threads of a block.
 constexpr int kMaxRowThreads = 1024;
 
 /// How a kernel's threads share the rows of a fold.
@@ -17,7 +18,8 @@ struct RowLayout {
   int threads = 1;
 };
 
-/// Writes the statements that compute an expression at a position, each of them once.
+/// Writes the statements that compute an expression at a position. Views become index arithmetic, and value
+/// numbering writes each common subexpression once.
 class Evaluator {
  public:
   using Variable = KernelText::Variable;

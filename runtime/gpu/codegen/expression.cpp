@@ -63,8 +63,8 @@ Lazy integer(int64_t value, DType dtype) {
 }
 
 Lazy identity_of(const Reduction& reduction, DType dtype) {
-  if (!is_floating(dtype)) return integer(cpu::Combiner<int64_t>(reduction, dtype).identity(), dtype);
-  const cpu::Combiner<double> combiner(reduction, dtype);
+  if (!is_floating(dtype)) return integer(Combiner<int64_t>(reduction, dtype).identity(), dtype);
+  const Combiner<double> combiner(reduction, dtype);
   return real(combiner.finish(combiner.identity(), 1), dtype);
 }
 

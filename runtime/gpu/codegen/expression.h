@@ -8,8 +8,8 @@
 #include "planner/ir/primitive.h"
 #include "runtime/gpu/codegen/lattice.h"
 
-/// Shards that have not been computed yet. An op's steps pile up as one expression, which becomes as few
-/// kernels as its reductions and library calls allow.
+/// Lazy evaluation, for kernel fusion. An op's equations build one expression DAG over shards that have not
+/// been computed yet, which becomes as few kernels as its reductions and library calls allow.
 namespace dtplan::runtime::gpu {
 
 struct Expression;

@@ -18,7 +18,7 @@ std::string map_text(prim::Function function, DType dtype, const std::vector<std
 /// Whether that text needs kernels/special.h.
 bool is_special(prim::Function function);
 
-/// Whether the step has no GPU kernel, so that its operands go to the host and its result comes back.
+/// Whether the equation has no GPU kernel, so that its operands go to the host and its result comes back.
 bool needs_host(const Equation& equation);
 
 }  // namespace dtplan::runtime::gpu

@@ -90,6 +90,8 @@ std::optional<Crossing> crossing_of(const Lazy& value, const Shape& shape, int l
 }
 
 RowLayout rows_of(const Lazy& fold, int64_t packs) {
+  // A row that fits a warp gets a thread for each pack. A longer one gives each thread a few packs, which
+  // stay in registers between passes.
   constexpr int kMaxPacksInRegisters = 4;
   const auto threads = std::bit_ceil<uint64_t>(ceil_div(packs, packs <= 32 ? 1 : kMaxPacksInRegisters));
   return {fold, packs, static_cast<int>(std::min<uint64_t>(kMaxRowThreads, threads))};
@@ -125,6 +127,7 @@ class Fusion {
 
  private:
   std::pair<int64_t, int> write_by_elements() {
+    // Eight warps: a conventional size, of which several blocks fit a multiprocessor.
     constexpr int kThreads = 256;
     text_.line(fmt::format("const Index pack = Index(block_index()) * {} + thread_index();", kThreads));
     const int lanes = text_.lanes();

@@ -6,7 +6,9 @@
 #include "runtime/gpu/codegen/expression.h"
 #include "runtime/gpu/device/work.h"
 
-/// From expressions to one kernel.
+/// Loop fusion: writes one kernel for several expressions. With no long reduction (a fold), each thread
+/// computes a pack of neighbouring elements. With one, a group of threads shares each row and reduces it by
+/// warp shuffles, so that a softmax or a norm is a single kernel.
 namespace dtplan::runtime::gpu {
 
 /// What a kernel is to write.

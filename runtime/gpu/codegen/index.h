@@ -10,8 +10,9 @@
 
 namespace dtplan::runtime::gpu {
 
-/// A non-negative integer in a kernel: a sum of digits of variables. Digits that a reshape took apart join
-/// again, so a kernel divides only where it must, and can see which accesses are contiguous.
+/// Symbolic index arithmetic. An Index is a non-negative integer in a kernel: a constant plus a sum of
+/// mixed-radix digits, factor * (variable / unit % range). Digits that a reshape took apart join again, so a
+/// kernel divides only where it must, and can see which accesses are contiguous.
 class Index {
  public:
   /// What a value changes with. Each kind includes those before it.

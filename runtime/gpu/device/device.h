@@ -11,8 +11,8 @@
 #include "runtime/gpu/device/work.h"
 #include "runtime/row_exchange.h"
 
-/// The line between the GPU backend's host logic and CUDA. The library in runtime/cuda is one side of it, and
-/// the tests' double another.
+/// The interface between the GPU backend's host logic and CUDA. runtime/cuda implements it, and so does the
+/// tests' double.
 namespace dtplan::runtime::gpu {
 
 /// Collectives that leave the node have a stream of their own, so that they hold up none inside it.
@@ -112,7 +112,7 @@ class Device {
   virtual std::unique_ptr<Routine> prepare(const Work& work) = 0;
   /// Compiles the kernels prepared so far, which cannot start before.
   virtual void compile() = 0;
-  /// The same product by the vendor's plainest call, for benchmarks to compare with.
+  /// The same matmul by the vendor's plainest call, for benchmarks to compare with.
   virtual std::unique_ptr<Routine> prepare_baseline(const Gemm& gemm) = 0;
 
   virtual Event new_event() = 0;

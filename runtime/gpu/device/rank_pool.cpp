@@ -51,7 +51,7 @@ void on_every_rank(Driver& driver, int ranks, const RankPoolOptions& options,
                    const std::function<void(const RankContext&)>& act) {
   const int gpus = std::min({driver.device_count(), options.gpus, ranks});
   std::atomic<bool> has_failed = false;
-  const auto sit = [&](Bootstrap& world, int index) {
+  const auto run_rank = [&](Bootstrap& world, int index) {
     try {
       const std::unique_ptr<Device> device = driver.open(index);
       const std::vector<std::string> identities =
@@ -69,8 +69,10 @@ void on_every_rank(Driver& driver, int ranks, const RankPoolOptions& options,
       throw;
     }
   };
-  if (options.world != nullptr) return sit(*options.world, options.local_rank % gpus);
-  ThreadGroup(ranks, options.timeout).run([&](Bootstrap& world) { sit(world, world.rank() * gpus / ranks); });
+  if (options.world != nullptr) return run_rank(*options.world, options.local_rank % gpus);
+  ThreadGroup(ranks, options.timeout).run([&](Bootstrap& world) {
+    run_rank(world, world.rank() * gpus / ranks);
+  });
 }
 
 }  // namespace dtplan::runtime::gpu

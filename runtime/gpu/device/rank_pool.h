@@ -5,7 +5,7 @@
 
 #include "runtime/gpu/device/device.h"
 
-/// Starting ranks on GPUs, and ending them all when one fails.
+/// The rank pool: starts ranks on GPUs, and ends them all when one fails.
 namespace dtplan::runtime::gpu {
 
 struct RankPoolOptions {
@@ -33,7 +33,7 @@ class Link {
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
-/// What one rank is given.
+/// A rank's device and peers, and what all ranks have agreed about the job.
 struct RankContext {
   Bootstrap& ranks;
   Device& device;

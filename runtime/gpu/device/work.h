@@ -57,7 +57,7 @@ struct RowScan {
   auto operator<=>(const RowScan&) const = default;
 };
 
-/// Sorts dense int64 [length, 3] in place, in dictionary order. It is given as written.
+/// Sorts dense int64 [length, 3] in place, in lexicographic order. Its one tensor is listed among the writes.
 struct TripleSort {
   int64_t length;
   auto operator<=>(const TripleSort&) const = default;

@@ -12,8 +12,8 @@
 
 namespace dtplan::runtime::gpu {
 
-/// A step with no GPU kernel. Its operands and its result are dense.
-struct HostStep {
+/// An equation with no GPU kernel, which runs on the host. Its operands and its result are dense.
+struct HostCall {
   std::vector<TensorType> operands;
   std::function<Array(std::vector<Array>)> run;
 };
@@ -25,18 +25,19 @@ struct CallSite {
   int collective = -1;  ///< Among the command's.
   int64_t bytes = 0;    ///< Of a collective: the larger of the shards before and after.
 
-  /// A collective takes its packing and unpacking along, so that compute waits only when it needs the result.
+  /// A collective is packed and unpacked on its own stream, so that compute waits only when it needs the
+  /// result.
   Stream stream = Stream::compute;
   bool is_once = false;  ///< It is left out of all micro-batches but the last.
 
   bool operator==(const CallSite&) const = default;
 };
 
-/// Collectives that start together. Each has the read and the write of its own index.
+/// Collectives that start together, as one bucket. The i-th reads Call::reads[i], and writes Call::writes[i].
 using CollectiveBatch = std::vector<Collective>;
 
 struct Call {
-  std::variant<Routine*, CollectiveBatch, RowExchange, HostStep> work;
+  std::variant<Routine*, CollectiveBatch, RowExchange, HostCall> work;
   std::vector<Place> reads, writes;
   Place workspace;
   CallSite site;
@@ -56,7 +57,9 @@ struct Call {
   }
 };
 
-/// One rank's last micro-batch, recorded once. The others are the same calls, less those that run once.
+/// One rank's calls, recorded once and replayed in every step, as a CUDA graph is. It holds the last
+/// micro-batch; the others are the same calls, less those that run once. Calls name buffers, which get
+/// addresses only when the arena is laid out.
 struct CommandBuffer {
   struct Buffer {
     int64_t bytes;

@@ -35,7 +35,7 @@ Lazy uniform(const Lazy& seed, const Lazy& stream, const Region& region) {
   return make({Uniform{}, type, {seed, stream, offsets}});
 }
 
-/// A Region that outlives the step that it was made for.
+/// A Region that outlives the launch that it was made for.
 struct OwnedRegion {
   Shape whole;
   Placement placement;
@@ -54,7 +54,7 @@ Array GpuBackend::as_input(const Lazy& stored) {
 }
 
 Lazy GpuBackend::parameter(int64_t number) {
-  return as_lazy(upload(cpu::array_of<int64_t>({{}, DType::int64}, {number})));
+  return as_lazy(upload(array_of<int64_t>({{}, DType::int64}, {number})));
 }
 
 Lazy GpuBackend::varying(std::vector<int64_t> by_microbatch) {
@@ -107,26 +107,25 @@ Array GpuBackend::download(const Array& device) {
 }
 
 Lazy GpuBackend::on_host(const Launch& launch, const std::vector<Lazy>& operands) {
-  HostStep step;
+  HostCall call;
   std::vector<OwnedRegion> regions;
-  for (const Lazy& operand : operands) step.operands.push_back(operand->type);
+  for (const Lazy& operand : operands) call.operands.push_back(operand->type);
   for (const Region& region : launch.regions) regions.push_back({region.whole, region.placement});
   regions.push_back({launch.result.whole, launch.result.placement});
-  step.run = [regions, step = launch.equation, &mesh = program_.mesh, rank = rank_, seed = launch.seed,
+  call.run = [regions, equation = launch.equation, &mesh = program_.mesh, rank = rank_, seed = launch.seed,
               node = launch.node](std::vector<Array> arrays) {
-    Launch again{step, std::move(arrays),
-                 {},   {regions.back().whole, regions.back().placement, mesh, rank},
-                 seed, node};
+    const Region result{regions.back().whole, regions.back().placement, mesh, rank};
+    Launch again{equation, std::move(arrays), {}, result, seed, node};
     for (size_t i = 0; i + 1 < regions.size(); ++i)
       again.regions.push_back({regions[i].whole, regions[i].placement, mesh, rank});
     return cpu::compute(again);
   };
   const TensorType type = cpu::result_type(launch);
-  return deferred(type, [this, step, operands, type] {
+  return deferred(type, [this, call, operands, type] {
     std::vector<Lazy> reads;
     for (const Lazy& operand : operands) reads.push_back(recorder_.dense(operand));
     Lazy result = recorder_.new_tensor(type);
-    recorder_.add(step, reads, {result});
+    recorder_.add(call, reads, {result});
     return result;
   });
 }
@@ -249,10 +248,10 @@ void GpuBackend::hand_over(const GraphOutput& output, const Lazy& tensor) {
 
 void GpuBackend::end_command(const std::vector<Array>& operands, std::vector<Array>& made) {
   std::vector<Lazy> results = as_lazy(made);
-  const int command = recorder_.site.command;
-  if (const auto* op = program_.commands[command].as<Instruction::Op>(); op != nullptr && !made.empty()) {
+  const Program::Command& command = program_.commands[recorder_.site.command];
+  if (const auto* op = command.as<Instruction::Op>(); op != nullptr && !made.empty()) {
     LocalOp local{*program_.graph().nodes[op->node].operation,
-                  *program_.commands[command].sharded,
+                  *command.sharded,
                   program_.mesh,
                   rank_,
                   as_lazy(operands),
@@ -264,11 +263,11 @@ void GpuBackend::end_command(const std::vector<Array>& operands, std::vector<Arr
   }
   recorder_.store(results);
   std::ranges::transform(results, made.begin(), as_array);
-  note_tensors(program_.commands[command].reads, as_lazy(operands));
-  note_tensors(program_.commands[command].writes, results);
-  if (const auto* output = program_.commands[command].as<Instruction::Output>())
+  note_tensors(command.reads, as_lazy(operands));
+  note_tensors(command.writes, results);
+  if (const auto* output = command.as<Instruction::Output>())
     hand_over(program_.graph().outputs[output->index], as_lazy(operands[0]));
-  if (program_.commands[command].as<Instruction::Redistribution>() != nullptr)
+  if (command.as<Instruction::Redistribution>() != nullptr)
     bucket_ = recorder_.recording().join_bucket(bucket_, first_call_);
 }
 

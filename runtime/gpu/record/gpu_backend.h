@@ -8,7 +8,7 @@
 namespace dtplan::runtime::gpu {
 
 /// Records what the executor asks of it. Its arrays stand for expressions, and what download() gives is
-/// filled in only when the command buffer has been played.
+/// filled in only when the command buffer has been replayed.
 class GpuBackend : public Backend {
  public:
   GpuBackend(const Program& program, int rank, CommandBuffer& recording, Device& device)

@@ -26,7 +26,8 @@ struct LocalOp {
   /// For a backward op, ATen's own or one that --train derived: the slot of its first result's gradient, or
   /// kNone.
   int upstream_slot() const;
-  /// Likewise: the result that is the gradient of `name`, which ATen's own op has at `position`. May be null.
+  /// For a backward op: the result that is the gradient of `name`, which ATen's own op has at `position`.
+  /// Null if that gradient is not asked for.
   Lazy* gradient_of(std::string_view name, int position);
   Region region(int value) const {
     return {operation.body.equations[value].type.shape, sharded.values[value].made, mesh, rank};
@@ -34,6 +35,8 @@ struct LocalOp {
   Region region(std::string_view name) const { return region(argument(name)->as<Slot>()->index); }
 };
 
+/// Replaces the results of an attention or a convolution by cuDNN's, if it takes the call and the op needs no
+/// other rank.
 void use_libraries(Recorder& recorder, LocalOp& op);
 
 }  // namespace dtplan::runtime::gpu

@@ -69,7 +69,7 @@ class Pieces {
     return view(packed, patch.counts, patch.packed_offset, patch.packed_strides);
   }
 
-  /// Even shards give each member the same patch at regular steps, which one kernel can copy.
+  /// Even shards give each member the same patch at regular strides, which one kernel can copy.
   void merge_patches() {
     if (patches_.size() < 2) return;
     Patch all = patches_[0];
@@ -97,7 +97,7 @@ class Pieces {
   std::vector<Patch> patches_;
 };
 
-/// NCCL's other reductions lose NaNs or round each step, and it lacks some dtypes.
+/// NCCL's other reductions lose NaNs or round each partial result, and it lacks some dtypes.
 bool is_plain_sum(const Reduction& reduction, DType dtype) {
   return reduction.kind == Reduction::sum && size_of(dtype) >= (is_floating(dtype) ? 2 : 4);
 }
@@ -138,7 +138,8 @@ class GroupMove {
     return reshape(combine_here(packed, leaving.stretches()), result_.shape);
   }
 
-  /// Otherwise each member reduces one stretch and sends it to the rest, so all end with the same bits.
+  /// A plain sum is the transport's all-reduce. For any other reduction, each member reduces one stretch and
+  /// sends it to the rest, so all end with the same bits.
   Lazy all_reduce(const Lazy& shard) const {
     const Lazy input = recorder_.dense(shard);
     const Stretches whole = to_all(result_.bytes());

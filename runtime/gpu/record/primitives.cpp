@@ -42,10 +42,10 @@ Lazy multiply(Recorder& recorder, Lazy a, Lazy b) {
     recorder.store({*operand});
     if (!as_operand(*operand)) *operand = recorder.copy(*operand);
   }
-  Lazy product = recorder.new_tensor({shape, dtype});
+  Lazy result = recorder.new_tensor({shape, dtype});
   recorder.run(Gemm{dtype, shape[0], shape[1], shape[2], k, *as_operand(a), *as_operand(b)}, {a, b},
-               {product});
-  return product;
+               {result});
+  return result;
 }
 
 using prim::Function;
@@ -112,12 +112,12 @@ bool cannot_collide(const std::vector<int>& addressing, const Shape& space) {
 
 /// Operands are copied only if strides cannot make matrices of them.
 Lazy contract(Recorder& recorder, const prim::Contract& labels, const Lazy& lhs, const Lazy& rhs) {
-  const BatchedMatmul product = as_batched_matmul(labels, lhs->shape(), rhs->shape());
-  const Lazy a = reshape(transpose(lhs, product.lhs_order), {product.batches, product.m, product.k});
-  const Lazy b = reshape(transpose(rhs, product.rhs_order), {product.batches, product.k, product.n});
-  const Lazy matrices = deferred({{product.batches, product.m, product.n}, lhs->type.dtype},
+  const BatchedMatmul matmul = as_batched_matmul(labels, lhs->shape(), rhs->shape());
+  const Lazy a = reshape(transpose(lhs, matmul.lhs_order), {matmul.batches, matmul.m, matmul.k});
+  const Lazy b = reshape(transpose(rhs, matmul.rhs_order), {matmul.batches, matmul.k, matmul.n});
+  const Lazy matrices = deferred({{matmul.batches, matmul.m, matmul.n}, lhs->type.dtype},
                                  [&recorder, a, b] { return multiply(recorder, a, b); });
-  return transpose(reshape(matrices, product.product_shape), product.result_order);
+  return transpose(reshape(matrices, matmul.output_shape), matmul.result_order);
 }
 
 /// Each part's kernel writes straight into its stretch of the result.

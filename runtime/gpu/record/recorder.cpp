@@ -24,7 +24,9 @@ std::vector<Place> places_of(const std::vector<Lazy>& tensors) {
   return places;
 }
 
-/// Into how many stretches each of a fold's rows should be cut, so that there is work for the whole GPU.
+/// A split reduction: into how many stretches each of a fold's rows is cut, so that there is work for the
+/// whole GPU. It aims at 1024 blocks where threads share a row, and otherwise at 2^20 threads, and leaves
+/// each enough elements to be worth a second kernel. A stretch is a multiple of 8 elements, for vector loads.
 int64_t parts_for(const Expression& fold) {
   const int64_t length = fold_length(fold);
   const bool is_cooperative = fold.as<Fold>()->is_cooperative;
@@ -134,6 +136,7 @@ void Recorder::launch(const FusedKernel& fused, const std::vector<Assignment>& a
 }
 
 void Recorder::compute(std::vector<Lazy> values) {
+  // All of a kernel's results are in registers at once, since every load comes before any store.
   constexpr int kMaxOutputs = 6;
   std::ranges::stable_sort(values, std::greater(), &Expression::elements);
   for (;;) {

@@ -5,6 +5,7 @@
 namespace dtplan::runtime::gpu {
 namespace {
 
+/// That of cudaMalloc, which cuBLASLt is told that it may count on.
 constexpr int64_t kAlignment = 256;
 
 /// A buffer's bytes, over the calls from `first` to `last`.

@@ -2,7 +2,9 @@
 
 #include "runtime/gpu/record/command_buffer.h"
 
-/// Where a command buffer's buffers lie.
+/// Static memory planning: where a command buffer's buffers lie in one arena. This is dynamic storage
+/// allocation, which is NP-hard, by the greedy-by-size heuristic: buffers go from largest to smallest, each
+/// to the lowest offset that is free for its whole lifetime.
 namespace dtplan::runtime::gpu {
 
 /// Each figure is a peak over the step, and includes the one before.

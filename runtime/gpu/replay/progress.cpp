@@ -9,6 +9,7 @@ namespace {
 
 /// Well under what a stream's queue holds, past which a launch would block.
 constexpr int kMaxCallsAhead = 160;
+/// Several marks fit in that window, so the host sees progress before the stream runs dry.
 constexpr int kCallsBetweenMarks = 32;
 
 }  // namespace
@@ -71,14 +72,14 @@ const Call& Progress::culprit() const {
 void Progress::wait_for(const Queue& queue, int64_t position, Transport& transport) {
   using Clock = std::chrono::steady_clock;
   // A transport that times out by itself can name the peer too, so it is given a moment longer.
-  const auto patience =
+  const auto limit =
       std::chrono::nanoseconds(watch_.timeout + std::min<Nanoseconds>(watch_.timeout, 1'000'000'000));
   while (queue.ended < position) {
     for (const Clock::time_point since = Clock::now(); !retire();) {
       transport.check(false);
       if (watch_.has_another_failed) throw Aborted();
       const auto waited = Clock::now() - since;
-      if (waited > patience) {
+      if (waited > limit) {
         throw Rejection(
             "{} did not finish on rank {} within {}; a rank has died or hangs, or --timeout is too short",
             watch_.describe(culprit().site), watch_.rank, format_time(watch_.timeout));

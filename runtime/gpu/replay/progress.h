@@ -8,7 +8,7 @@
 
 namespace dtplan::runtime::gpu {
 
-/// What keeps a wait from being a hang.
+/// A watchdog's settings: when a rank gives up waiting, and how it names the call that hangs.
 struct Watch {
   int rank;
   Nanoseconds timeout;

@@ -72,15 +72,15 @@ bool Replayer::begins_span(int index) const {
          recording_.calls[index].site != recording_.calls[index - 1].site;
 }
 
-void Replayer::run_on_host(const Call& call, const HostStep& step) {
+void Replayer::run_on_host(const Call& call, const HostCall& host) {
   std::vector<Array> operands;
-  for (size_t i = 0; i < step.operands.size(); ++i) {
-    const Array& operand = operands.emplace_back(Array::allocate(step.operands[i]));
+  for (size_t i = 0; i < host.operands.size(); ++i) {
+    const Array& operand = operands.emplace_back(Array::allocate(host.operands[i]));
     if (operand.elements() > 0)
       device_.download(operand.data(), memory_at(call.reads[i]), operand.type.bytes());
   }
   const Array result =
-      at_place([&] { return watch_.describe(call.site); }, [&] { return step.run(operands); });
+      at_place([&] { return watch_.describe(call.site); }, [&] { return host.run(operands); });
   device_.upload(memory_at(call.writes[0]), result.data(), result.type.bytes());
 }
 
@@ -125,9 +125,9 @@ void Replayer::start(int index, Transport& transport, Pass pass) {
     transport.start(messages, call.site.stream, labels_.at(index));
   } else if (const auto* exchange = std::get_if<RowExchange>(&call.work)) {
     start_rows(index, *exchange, transport);
-  } else if (const auto* step = std::get_if<HostStep>(&call.work)) {
+  } else if (const auto* host = std::get_if<HostCall>(&call.work)) {
     progress_.drain(transport);
-    if (pass != Pass::rehearsal) run_on_host(call, *step);
+    if (pass != Pass::rehearsal) run_on_host(call, *host);
   } else {
     std::vector<Memory> tensors;
     tensors.reserve(call.reads.size() + call.writes.size());
@@ -137,7 +137,7 @@ void Replayer::start(int index, Transport& transport, Pass pass) {
   }
 }
 
-void Replayer::play_microbatch(bool is_last, Transport& transport, Pass pass) {
+void Replayer::replay_microbatch(bool is_last, Transport& transport, Pass pass) {
   const bool is_profiled = is_last && pass == Pass::profiled;
   device_.record(microbatch_start_, Stream::compute);
   for (const Stream stream : {Stream::communication, Stream::network})
@@ -166,7 +166,7 @@ void Replayer::count_routed_bytes(bool is_last) {
   }
 }
 
-Nanoseconds Replayer::play(Transport& transport, Pass pass) {
+Nanoseconds Replayer::replay(Transport& transport, Pass pass) {
   const int last = recording_.microbatches - 1;
   const int first = pass == Pass::rehearsal ? last : 0;
   for (int microbatch = first; microbatch <= last; ++microbatch) {
@@ -174,7 +174,7 @@ Nanoseconds Replayer::play(Transport& transport, Pass pass) {
       device_.upload(memory_at(place), reinterpret_cast<const std::byte*>(&numbers[microbatch]),
                      sizeof(int64_t));
     if (microbatch == first) device_.record(step_start_, Stream::compute);
-    play_microbatch(microbatch == last, transport, pass);
+    replay_microbatch(microbatch == last, transport, pass);
     if (pass == Pass::checked) count_routed_bytes(microbatch == last);
   }
   return device_.time_between(step_start_, step_end_);
@@ -182,7 +182,7 @@ Nanoseconds Replayer::play(Transport& transport, Pass pass) {
 
 void Replayer::rehearse() {
   LoopbackTransport alone(device_);
-  play(alone, Pass::rehearsal);
+  replay(alone, Pass::rehearsal);
   set_inputs_up();  // An optimizer has written to them.
   if (recording_.fault_buffer < 0) return;
   const std::vector<std::byte> zeros(recording_.buffers[recording_.fault_buffer].bytes);
@@ -218,10 +218,10 @@ void Replayer::collect() {
       continue;
     }
     // An output that is a view costs the step nothing, and is put in order here.
-    const Indices offsets = cpu::flat_offsets(cpu::everything_in(host.shape()), stored.strides);
+    const Indices offsets = flat_offsets(everything_in(host.shape()), stored.strides);
     const Array stretch = Array::allocate({{offsets.back() + 1}, host.type.dtype});
     device_.download(stretch.data(), memory_at(stored.place), stretch.type.bytes());
-    std::memcpy(host.data(), cpu::take(stretch, {offsets}).data(), host.type.bytes());
+    std::memcpy(host.data(), take(stretch, {offsets}).data(), host.type.bytes());
   }
 }
 

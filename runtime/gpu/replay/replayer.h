@@ -6,7 +6,7 @@
 
 namespace dtplan::runtime::gpu {
 
-/// Plays a command buffer on its device, in one arena. Micro-batches do not overlap one another.
+/// Replays a command buffer on its device, in one arena. Micro-batches do not overlap one another.
 class Replayer {
  public:
   enum class Pass : uint8_t {
@@ -25,12 +25,13 @@ class Replayer {
   Replayer(CommandBuffer& recording, Device& device, Watch watch, int64_t reserved = 0);
 
   const ArenaSize& arena_size() const { return size_; }
-  /// Loads every kernel, which can stall the whole GPU, while no rank waits for another.
+  /// A warm-up over the loopback transport. It loads every kernel, which can stall the whole GPU, while no
+  /// rank waits for another.
   void rehearse();
   /// One step, to its end. Returns its time on the device.
-  Nanoseconds play(Transport& transport, Pass pass);
-  /// The runs of calls with one origin, in the last pass, which was profiled. Times count from the start of
-  /// its last micro-batch.
+  Nanoseconds replay(Transport& transport, Pass pass);
+  /// The time of each run of calls that share a CallSite, in the last pass, which must have been profiled.
+  /// Times count from the start of its last micro-batch.
   std::vector<Span> spans();
   /// Throws if an index was out of range, and otherwise fills the command buffer's downloads.
   void collect();
@@ -38,11 +39,11 @@ class Replayer {
  private:
   Memory memory_at(const Place& place) const;
   void set_inputs_up();
-  void play_microbatch(bool is_last, Transport& transport, Pass pass);
+  void replay_microbatch(bool is_last, Transport& transport, Pass pass);
   void start(int index, Transport& transport, Pass pass);
   std::vector<int64_t> download_table(const RowExchange& exchange, const Place& place);
   void start_rows(int index, const RowExchange& exchange, Transport& transport);
-  void run_on_host(const Call& call, const HostStep& step);
+  void run_on_host(const Call& call, const HostCall& host);
   void count_routed_bytes(bool is_last);
   bool begins_span(int index) const;
 

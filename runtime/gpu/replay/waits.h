@@ -5,7 +5,9 @@
 
 #include "runtime/gpu/record/command_buffer.h"
 
-/// What keeps a command buffer's streams from racing over its buffers.
+/// Hazard analysis between streams. A call waits for another stream's call if it reads what that wrote, or
+/// writes bytes of the arena that it used (read after write, write after read, write after write). Each
+/// stream keeps a vector clock of what it has waited for, so that no wait is repeated.
 namespace dtplan::runtime::gpu {
 
 /// By stream: the call that one must wait for, or -1.

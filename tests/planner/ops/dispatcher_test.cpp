@@ -32,11 +32,11 @@ std::map<std::string, Numbers> outputs_of(const PlannedProgram& planned, uint64_
   const TensorType& type = plan.graph().tensors[0].type;
   Numbers counting(element_count(type.shape));
   std::iota(counting.begin(), counting.end(), 0);
-  const RunReport report = runtime::prove(verify(plan), {runtime::cpu::array_of(type, counting)}, {}, seed);
+  const RunReport report = runtime::prove(verify(plan), {runtime::array_of(type, counting)}, {}, seed);
   CAPTURE(report.failures);
   CHECK(report.ok());
   std::map<std::string, Numbers> outputs;
-  for (const auto& [name, array] : report.outputs) outputs[name] = runtime::cpu::numbers_of<double>(array);
+  for (const auto& [name, array] : report.outputs) outputs[name] = runtime::numbers_of<double>(array);
   return outputs;
 }
 

@@ -38,7 +38,7 @@ TEST_CASE("the planner gives the example's experts to ranks, and routes the toke
   const RunReport report = run_on(planned, true);
   CAPTURE(report.failures);
   CHECK(report.ok());
-  const std::vector<int64_t> load = cpu::numbers_of<int64_t>(report.outputs.at("load"));
+  const std::vector<int64_t> load = numbers_of<int64_t>(report.outputs.at("load"));
   CHECK(load[0] > 3 * load[6]);
   CHECK(load[6] > 0);
   CHECK(load[7] == 0);
@@ -77,14 +77,14 @@ TEST_CASE("random plans of a layer are right, with uneven and empty shares of th
 TEST_CASE("splits that do not fit, and experts that do not exist, are errors that name the op") {
   const auto splits = GENERATE(
       values<std::vector<int64_t>>({{3, 1, 3, 0}, {2, 3, 0, 0}, {1, -1, 0, 0}, {1, INT64_MAX, 0, 0}}));
-  const NamedArrays given = {{"x", cpu::array_of({{2, 4, 3}, DType::float32}, std::vector<double>(24, 1))},
-                             {"splits", cpu::array_of({{2, 2}, DType::int64}, splits)}};
+  const NamedArrays given = {{"x", array_of({{2, 4, 3}, DType::float32}, std::vector<double>(24, 1))},
+                             {"splits", array_of({{2, 2}, DType::int64}, splits)}};
   CHECK_THROWS_WITH(
       run_on(plan_on(exchange_of("symmetric.all_to_all_vdev", "in_splits"), "x=2"), true, given),
       says("symmetric.all_to_all_vdev") && says("out of range"));
   CHECK_THROWS_WITH(exchange_of("symmetric.all_to_all_vdev_2d_offset", "in_splits_offsets"),
                     says("the splits must be int64[2, 2, 2]"));
-  const NamedArrays chosen = {{"chosen", cpu::array_of<int64_t>({{1, 2, 2}, DType::int64}, {0, 1, 2, 0})}};
+  const NamedArrays chosen = {{"chosen", array_of<int64_t>({{1, 2, 2}, DType::int64}, {0, 1, 2, 0})}};
   CHECK_THROWS_WITH(run_on(plan_on(expert_layer(1, 2, 2, 2, ""), "x=2"), false, chosen),
                     says("moe.dispatch") && says("index 2 is out of range for a dim of size 2"));
 }

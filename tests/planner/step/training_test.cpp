@@ -78,13 +78,13 @@ TEST_CASE("the updates are those of SGD and AdamW") {
   const PlannedProgram plain = plan_with(model, "a=1", {});
   const std::string gradient_name =
       std::ranges::find(model.graph.outputs, 1, &GraphOutput::gradient_of)->name;
-  const double gradient = runtime::cpu::numbers_of<double>(run(plain).outputs.at(gradient_name))[0];
+  const double gradient = runtime::numbers_of<double>(run(plain).outputs.at(gradient_name))[0];
   for (const Optimizer optimizer : {Optimizer::sgd, Optimizer::adamw}) {
     const PlannedProgram planned = plan_with(model, "a=2", {optimizer, true, false, 3}, "fsdp");
     const std::vector<Array> inputs = runtime::gather_inputs(planned.plan, {}, {}, 1);
     const auto input = [&](const std::string& name) {
       const Graph& graph = planned.plan.graph();
-      return runtime::cpu::numbers_of<double>(
+      return runtime::numbers_of<double>(
           inputs[std::ranges::find(graph.inputs, graph.find(name), &GraphInput::tensor) -
                  graph.inputs.begin()])[0];
     };
@@ -96,7 +96,7 @@ TEST_CASE("the updates are those of SGD and AdamW") {
           (0.999 * input("w0@exp_avg_sq") + 0.001 * gradient * gradient) / (1 - std::pow(0.999, step));
       wanted = input("w0") * (1 - 1e-5) - 1e-3 * first / (std::sqrt(second) + 1e-8);
     }
-    CHECK(runtime::cpu::numbers_of<double>(run(planned).outputs.at("w0@updated"))[0] ==
+    CHECK(runtime::numbers_of<double>(run(planned).outputs.at("w0@updated"))[0] ==
           Approx(wanted).epsilon(1e-12));
   }
 }

@@ -56,9 +56,9 @@ std::string layer_with(const std::string& middle) {
 }
 
 Array changed(const Array& array, double factor, double offset) {
-  std::vector<double> numbers = runtime::cpu::numbers_of<double>(array);
+  std::vector<double> numbers = runtime::numbers_of<double>(array);
   for (double& number : numbers) number = number * factor + offset;
-  return runtime::cpu::array_of(array.type, numbers);
+  return runtime::array_of(array.type, numbers);
 }
 
 /// The proof of a plan whose ranks all get one output wrong.

@@ -90,10 +90,10 @@ TEST_CASE("a run fails when the expected values differ") {
   const auto [plan, program] = row_parallel_layer();
   const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 0);
   const Array right = runtime::prove(program, inputs, {}, 0).outputs.at("y");
-  std::vector<double> numbers = runtime::cpu::numbers_of<double>(right);
+  std::vector<double> numbers = runtime::numbers_of<double>(right);
   numbers[7] += 0.1;
   const RunReport report =
-      runtime::prove(program, inputs, {{"y", runtime::cpu::array_of(right.type, numbers)}}, 0);
+      runtime::prove(program, inputs, {{"y", runtime::array_of(right.type, numbers)}}, 0);
   REQUIRE(report.failures.size() == 1);
   CHECK_THAT(report.failures[0], says("output 'y' differs from the expected values: element [1, 2]"));
   CHECK_THROWS_WITH(runtime::prove(program, inputs, {{"z", right}}, 0), says("not an output of the graph"));
@@ -106,16 +106,16 @@ TEST_CASE("one rank's error ends the others") {
     "outputs": [{"name": "y", "placement": ["R"]}]})j"),
                                        "x=2", "ddp");
   std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 0);
-  inputs[1] = runtime::cpu::array_of<int64_t>(inputs[1].type, {0, 4});
+  inputs[1] = runtime::array_of<int64_t>(inputs[1].type, {0, 4});
   CHECK_THROWS_WITH(runtime::cpu::run_on_threads(program, inputs, 0),
                     says("index 4 is out of range for a dim of size 4"));
 }
 
-TEST_CASE("a partial input is dealt in unequal parts of both signs") {
-  const Array whole = runtime::cpu::array_of<double>({{1}, DType::float32}, {3});
+TEST_CASE("a partial input is scattered in unequal parts of both signs") {
+  const Array whole = runtime::array_of<double>({{1}, DType::float32}, {3});
   std::vector<double> parts;
   for (int rank = 0; rank < 2; ++rank) {
-    parts.push_back(runtime::cpu::numbers_of<double>(
+    parts.push_back(runtime::numbers_of<double>(
         runtime::scatter_shard(whole, {AxisPlacement::pending({})}, Mesh::parse("x=2"), rank))[0]);
   }
   CHECK(parts[0] + parts[1] == 3);

@@ -75,7 +75,7 @@ bool try_to_finish(const Operation& operation, int id, int rank) {
     queue.pop_front();
     if (operation.summed) parts.back().type = {{bytes / size_of(*operation.summed)}, *operation.summed};
     if (bytes > 0)
-      std::memcpy(data, (operation.summed ? runtime::cpu::combine(parts, {}) : parts.back()).data(), bytes);
+      std::memcpy(data, (operation.summed ? runtime::combine(parts, {}) : parts.back()).data(), bytes);
   }
   return true;
 }

@@ -12,7 +12,6 @@ namespace dtplan::test {
 namespace {
 
 using namespace runtime::gpu;
-namespace cpu = runtime::cpu;
 
 Array array_at(const Memory& memory, int64_t length, DType dtype) {
   require_within(memory, length * size_of(dtype));
@@ -28,10 +27,10 @@ class Numbers {
     for (size_t dim = 0; dim < layout.sizes.size(); ++dim)
       last += (layout.sizes[dim] - 1) * layout.strides[dim];
     array_ = array_at(memory, last + 1, layout.dtype);
-    values_ = is_written ? std::vector<double>(last + 1) : cpu::numbers_of<double>(array_);
+    values_ = is_written ? std::vector<double>(last + 1) : runtime::numbers_of<double>(array_);
   }
   ~Numbers() {
-    if (is_written_) cpu::store<double>(array_, 0, values_);
+    if (is_written_) runtime::store<double>(array_, 0, values_);
   }
   Numbers(const Numbers&) = delete;
   Numbers& operator=(const Numbers&) = delete;
@@ -99,14 +98,14 @@ void run_on_host(const Total& total, const Tensors& tensors) {
 }
 
 void run_on_host(const RowScan& scan, const Tensors& tensors) {
-  cpu::with_number_type(scan.dtype, [&]<class Number>(Number) {
-    const cpu::Combiner<Number> combiner({scan.kind}, scan.dtype);
+  runtime::with_number_type(scan.dtype, [&]<class Number>(Number) {
+    const runtime::Combiner<Number> combiner({scan.kind}, scan.dtype);
     std::vector<Number> numbers =
-        cpu::numbers_of<Number>(array_at(tensors[0], scan.rows * scan.length, scan.dtype));
+        runtime::numbers_of<Number>(array_at(tensors[0], scan.rows * scan.length, scan.dtype));
     for (size_t i = 0; i < numbers.size(); ++i) {
       if (i % scan.length > 0) numbers[i] = combiner.add(numbers[i - 1], numbers[i]);
     }
-    cpu::store<Number>(array_at(tensors[1], count(numbers), scan.dtype), 0, numbers);
+    runtime::store<Number>(array_at(tensors[1], count(numbers), scan.dtype), 0, numbers);
   });
 }
 

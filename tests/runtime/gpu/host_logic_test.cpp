@@ -166,7 +166,7 @@ TEST_CASE("the arena is as small as the plan says, and no live buffers meet") {
       const bool is_intact = found != by_offset.end() && found->second == place.buffer;
       overwritten += is_intact || call.site.command == CallSite::kSetUp ? 0 : 1;
     }
-    host_steps += std::holds_alternative<HostStep>(call.work) ? 1 : 0;
+    host_steps += std::holds_alternative<HostCall>(call.work) ? 1 : 0;
   }
   CHECK(overwritten == 0);
   CHECK(host_steps == 0);

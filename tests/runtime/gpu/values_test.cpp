@@ -215,9 +215,8 @@ TEST_CASE("attention and convolution are right where a library runs them", "[lib
 
 TEST_CASE("an index out of range on one GPU rank ends the run, and is named", "[faults]") {
   Trial trial = trial_of("x=2", "embedding", {"weight:float32[4,2]@R", "indices:int64[2]@S(0)"});
-  trial.inputs = {
-      {"weight", runtime::cpu::array_of<double>({{4, 2}, DType::float32}, std::vector<double>(8, 1))},
-      {"indices", runtime::cpu::array_of<int64_t>({{2}, DType::int64}, {0, 4})}};
+  trial.inputs = {{"weight", runtime::array_of<double>({{4, 2}, DType::float32}, std::vector<double>(8, 1))},
+                  {"indices", runtime::array_of<int64_t>({{2}, DType::int64}, {0, 4})}};
   const auto& [plan, program] = trial.planned;
   const std::vector<Array> inputs = runtime::gather_inputs(plan, trial.inputs, {}, 0);
   CHECK_THROWS_WITH(run_on_gpus(driver_under_test(), program, &inputs, {{2}}),

@@ -25,8 +25,8 @@ constexpr Nanoseconds kSecond = 1'000'000'000, kTimeout = 5 * kSecond;
 class ProcessPair : public Bootstrap {
  public:
   ProcessPair(int rank, int socket) : rank_(rank), socket_(socket) {
-    const timeval patience{30, 0};
-    ::setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    const timeval limit{30, 0};
+    ::setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
   }
   int rank() const override { return rank_; }
   int size() const override { return 2; }

@@ -31,11 +31,11 @@ struct Parts {
         const int number = std::to_integer<int>(noise);
         numbers.push_back(is_usual ? (number - 100) / 16.0 : number % 7 - (dtype > DType::uint8 ? 2 : 0));
       }
-      const Array part = runtime::cpu::array_of(TensorType{{elements}, dtype}, numbers);
+      const Array part = runtime::array_of(TensorType{{elements}, dtype}, numbers);
       if (std::ranges::count(team, rank) > 0) parts.push_back(part);
       if (rank == rig.rank) mine = stretch(part, 0, elements);
     }
-    total = runtime::cpu::combine(parts, reduction);
+    total = runtime::combine(parts, reduction);
     size = size_of(dtype);
   }
 
