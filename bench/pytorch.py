@@ -98,10 +98,11 @@ def race(model: Any, plans: dict[str, dtplan.Plan], batches: list[torch.Tensor],
         ways.append(Way(name, dtplan.apply(copy.deepcopy(model), plan, mesh)))
     traffic = {way.name: Traffic() for way in ways}
     for way in ways:
-        way.step(batches[0])
+        for tokens in batches[:2]:  # dtplan captures its first two calls, and the ranks compare them.
+            way.step(tokens)
         with traffic[way.name]:
-            way.step(batches[1])
-    for tokens in batches[2:]:
+            way.step(batches[2])
+    for tokens in batches[3:]:
         for way in ways:
             way.times.append(slowest_rank(functools.partial(way.step, tokens)))
 
@@ -155,7 +156,7 @@ def main() -> None:
         use_cache=False,
     )
     model = hf.LlamaForCausalLM(config)
-    batches = [torch.randint(flags.vocab, (flags.batch, flags.seq)) for _ in range(2 + flags.steps)]
+    batches = [torch.randint(flags.vocab, (flags.batch, flags.seq)) for _ in range(3 + flags.steps)]
     print(
         f"# {model.num_parameters() / 1e6:.1f} M parameters, {flags.batch} x {flags.seq} tokens, AdamW",
         flush=True,
