@@ -32,6 +32,16 @@ if(DTPLAN_TESTS)
   dtplan_dependency(valijson valijson tristanpenman/valijson v1.0.3)
 endif()
 
+# Only for its Unicode streams, which are headers: ICU would add 30 MB to the wheel. Its package defines no target.
+find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h)
+if(NOT RAPIDJSON_INCLUDE_DIR)
+  message(STATUS "RapidJSON is not installed; fetching Tencent/rapidjson v1.1.0")
+  FetchContent_Declare(rapidjson GIT_REPOSITORY https://github.com/Tencent/rapidjson.git GIT_TAG v1.1.0 GIT_SHALLOW ON)
+  FetchContent_Populate(rapidjson)
+  set(RAPIDJSON_INCLUDE_DIR ${rapidjson_SOURCE_DIR}/include)
+endif()
+include_directories(SYSTEM ${RAPIDJSON_INCLUDE_DIR})
+
 # minizip is part of zlib's source tree, and has no CMake package.
 find_package(ZLIB REQUIRED)
 find_library(MINIZIP_LIBRARY minizip)

@@ -45,7 +45,7 @@ has_nvcc() { command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/b
 
 install_libraries() {
   install_packages g++ cmake ninja-build libcli11-dev nlohmann-json3-dev libspdlog-dev libfmt-dev libsimdjson-dev \
-    zlib1g-dev libminizip-dev libmimalloc-dev libopenblas-dev catch2 libvalijson-dev
+    rapidjson-dev zlib1g-dev libminizip-dev libmimalloc-dev libopenblas-dev catch2 libvalijson-dev
 }
 
 # build PRESET TARGET. It writes only to stderr, and says nothing if there is nothing to do.

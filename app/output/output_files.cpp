@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "planner/io/graphs/safetensors.h"
 #include "planner/io/text/json.h"
 
 namespace dtplan::io {
@@ -41,10 +42,6 @@ bool is_problem(const Path& path) {
   return starts_with(path, "NAME dtplan") || starts_with(path, R"({"problem":{"name":"dtplan")");
 }
 
-bool is_saved_run(const Path& path) {
-  return read_file(path, kHeadBytes).find(R"({"__metadata__":{"writer":"dtplan"})") != std::string::npos;
-}
-
 bool is_comparison(const Path& path) {
   return has_keys(path, {"ok", "tolerance_percent", "baselines"}) ||
          has_keys(path, {"before", "after", "moved", "changes"});
@@ -69,7 +66,8 @@ constexpr std::array<Recognizer, 13> kRecognizers = {{
      [](const Path& path) {
        return has_keys(path, {"solution", "cost"});
      }},
-    {"safetensors file that dtplan wrote", is_saved_run},
+    {"safetensors file that dtplan wrote",
+     [](const Path& path) { return has_near_start(path, kSavedRunMark); }},
     {"timeline", [](const Path& path) { return starts_with(path, "{\"traceEvents\": [\n"); }},
     {"report",
      [](const Path& path) { return has_near_start(path, R"(<meta name="generator" content="dtplan">)"); }},

@@ -23,6 +23,16 @@ constexpr int64_t kSmallWeight = int64_t{1} << 26;
   throw InputError("the archive is cut short or damaged; copy or export it again");
 }
 
+unzFile open_zip(std::string_view bytes) {
+  zlib_filefunc64_def functions;
+  fill_fopen64_filefunc(&functions);
+  functions.zopen64_file = [](void* /*opaque*/, const void* name, int /*mode*/) -> void* {
+    const std::string_view view = *static_cast<const std::string_view*>(name);
+    return ::fmemopen(const_cast<char*>(view.data()), view.size(), "rb");
+  };
+  return unzOpen2_64(&bytes, &functions);
+}
+
 Shape sizes_from(const Field& list) {
   Shape sizes;
   for (const Field& size : list.items()) sizes.push_back(size["as_int"].integer());
@@ -68,12 +78,12 @@ Array unpack(const Field& meta, const std::string& storage) {
 
 bool Pt2Archive::is_archive(const Path& path) {
   std::error_code ignored;
-  return std::filesystem::is_regular_file(rereadable(path, 4), ignored) && read_file(path, 4) == "PK\x03\x04";
+  return (is_stream(path) || std::filesystem::is_regular_file(path, ignored)) &&
+         FileBytes(path, 4).view().starts_with("PK\x03\x04");
 }
 
-Pt2Archive::Pt2Archive(const Path& path) : zip_(unzOpen64(rereadable(path).c_str()), unzClose) {
+Pt2Archive::Pt2Archive(const Path& path) : file_(path), zip_(open_zip(file_.view()), unzClose) {
   if (!zip_) fail_as_damaged();
-  file_size_ = std::filesystem::file_size(rereadable(path));
   for (int status = unzGoToFirstFile(zip_.get()); status != UNZ_END_OF_LIST_OF_FILE;
        status = unzGoToNextFile(zip_.get())) {
     unz_file_info64 info{};
@@ -106,7 +116,7 @@ std::string Pt2Archive::read(const std::string& name, uint64_t max_bytes) const 
   if (unzGoToFilePos64(zip_.get(), &position) != UNZ_OK || unzOpenCurrentFile(zip_.get()) != UNZ_OK)
     fail_as_damaged();
   std::string contents;
-  PackedJsonMeter meter(std::min(entry.packed_size, file_size_));
+  PackedJsonMeter meter(std::min(entry.packed_size, file_.view().size()));
   while (contents.size() < entry.size) {  // In steps, since the directory may claim more than there is.
     const auto wanted = static_cast<int>(std::min<uint64_t>(entry.size - contents.size(), 1 << 24));
     contents.resize(contents.size() + wanted);
@@ -131,10 +141,11 @@ void Pt2Archive::read_weights(const std::string& folder, NamedArrays& weights) c
              for (const auto& [name, entry] : Field(config)["config"].members()) {
                if (entry.find("use_pickle") && entry["use_pickle"].flag()) continue;
                const std::string file = fmt::format("data/{}/{}", folder, entry["path_name"].text());
-               constexpr uint64_t kBestPacking = 100;
+               constexpr uint64_t kBestPacking = 100;  // Trained weights hardly compress; a zip bomb does.
                const uint64_t packed = entries_.contains(file) ? entries_.at(file).packed_size : 0;
-               const std::string storage =
-                   read(file, std::max<uint64_t>(kSmallWeight, kBestPacking * std::min(packed, file_size_)));
+               const std::string storage = read(
+                   file,
+                   std::max<uint64_t>(kSmallWeight, kBestPacking * std::min(packed, file_.view().size())));
                // A model exported on the meta device has empty files.
                if (!storage.empty()) weights.emplace(name, unpack(entry["tensor_meta"], storage));
              }

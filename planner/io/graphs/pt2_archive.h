@@ -27,10 +27,10 @@ class Pt2Archive {
   bool has_only_pickled_weights() const;
   void read_weights(const std::string& folder, NamedArrays& weights) const;
 
+  FileBytes file_;
   std::unique_ptr<void, int (*)(void*)> zip_;
   std::map<std::string, Entry> entries_;  ///< By path below the root folder.
   std::string model_;                     ///< "model", in models/model.json; empty in the older layout.
-  uint64_t file_size_ = 0;
 };
 
 }  // namespace dtplan::io

@@ -104,22 +104,20 @@ NamedDTypes output_dtypes(const Graph& graph) {
 NamedArrays read_safetensors_for(const Path& path, const NamedDTypes& wanted) {
   return in_file(path, [&] {
     uint64_t header_size = 0;
-    const std::string start = read_file(path, sizeof header_size);
-    if (start.size() == sizeof header_size) std::memcpy(&header_size, start.data(), sizeof header_size);
+    FileBytes(path, sizeof header_size)
+        .view()
+        .copy(reinterpret_cast<char*>(&header_size), sizeof header_size);
     constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
     const uint64_t data_start = sizeof header_size + header_size;
-    std::error_code failed;
     const bool is_sound = header_size > 0 && header_size <= kLongestHeader;
-    const uint64_t size = is_sound ? std::filesystem::file_size(rereadable(path), failed) : 0;
-    if (!is_sound || failed || data_start > size) {
+    const FileBytes file(path, is_sound ? std::string::npos : 0);
+    const std::string_view bytes = file.view();
+    if (!is_sound || data_start > bytes.size()) {
       throw InputError(
           "it is not a safetensors file, or it is cut short; write it with safetensors.torch.save_file");
     }
-    const std::vector<Entry> entries =
-        entries_of(parse_json(read_file(path, data_start).substr(sizeof header_size)),
-                   static_cast<int64_t>(size - data_start), wanted);
-    const std::string bytes = read_file(path, size);
-    if (bytes.size() != size) throw InputError("it changed while it was being read; try again");
+    const Json header = parse_json(std::string(bytes.substr(sizeof header_size, header_size)));
+    const std::vector<Entry> entries = entries_of(header, std::ssize(bytes.substr(data_start)), wanted);
     NamedArrays tensors;
     for (const Entry& entry : entries) {
       Array& array = tensors.emplace(entry.name, Array::allocate(entry.type)).first->second;
@@ -143,9 +141,8 @@ void write_safetensors(const Path& path, const NamedArrays& tensors) {
                     {"data_offsets", {offset, offset + array.type.bytes()}}};
     offset += array.type.bytes();
   }
-  // The mark by which a later run knows that it may replace the file.
-  std::string text = R"({"__metadata__":{"writer":"dtplan"})" + std::string(header.empty() ? "" : ",") +
-                     compact(header).substr(1);
+  std::string text =
+      fmt::format("{}{}{}", kSavedRunMark, header.empty() ? "" : ",", compact(header).substr(1));
   text.append(-text.size() % 8, ' ');
   const auto size = std::bit_cast<std::array<char, 8>>(static_cast<uint64_t>(text.size()));
   text.insert(0, size.data(), size.size());

@@ -15,6 +15,9 @@ NamedDTypes output_dtypes(const Graph& graph);
 /// converted, if its values fit. Any other tensor in a dtype that graphs lack is passed over.
 NamedArrays read_safetensors_for(const Path& path, const NamedDTypes& wanted);
 inline NamedArrays read_safetensors(const Path& path) { return read_safetensors_for(path, {}); }
+
+/// How the header starts in a file that dtplan wrote. A later `run --save` replaces only such a file.
+constexpr std::string_view kSavedRunMark = R"({"__metadata__":{"writer":"dtplan"})";
 void write_safetensors(const Path& path, const NamedArrays& tensors);
 
 }  // namespace dtplan::io

@@ -1,10 +1,12 @@
 #include "planner/io/text/files.h"
 
 #include <fcntl.h>
-#include <iconv.h>
+#include <rapidjson/encodedstream.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/stringbuffer.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <zlib.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -17,6 +19,7 @@
 #include "planner/base/text.h"
 #include "planner/base/units.h"
 #include "planner/io/text/gzip.h"
+#include "planner/io/text/json_text.h"
 
 namespace dtplan::io {
 namespace {
@@ -49,15 +52,8 @@ class Descriptor {
   int number_;
 };
 
-void read_into(std::string& contents, int file, size_t max_bytes) {
-  while (contents.size() < max_bytes) {
-    const size_t used = contents.size();
-    contents.resize(used + std::min(kChunk, max_bytes - used));
-    const ssize_t got = ::read(file, contents.data() + used, contents.size() - used);
-    if (got < 0 && errno != EINTR) throw InputError("cannot read it: {}; name a file", std::strerror(errno));
-    contents.resize(used + std::max<ssize_t>(got, 0));
-    if (got == 0) break;
-  }
+[[noreturn]] void fail_to_read(int cause) {
+  throw InputError("cannot read it: {}; name a file", std::strerror(cause));
 }
 
 int open_to_read(const Path& path) {
@@ -66,64 +62,64 @@ int open_to_read(const Path& path) {
   return file;
 }
 
-/// A nameless file that holds as much of a stream as has been asked for.
-class Spool {
- public:
-  explicit Spool(const Path& stream) : source_(open_to_read(stream)), copy_(std::tmpfile(), std::fclose) {
-    if (!copy_) fail();
+/// A stream can be read only once, but a command may come back to it, as `run` does for a .pt2's weights.
+std::string_view stream_bytes(const Path& path, size_t wanted_bytes) {
+  struct Stream {
+    explicit Stream(const Path& source) : file(open_to_read(source)) {}
+    Descriptor file;
+    std::string bytes;
+    bool has_ended = false;
+  };
+  static std::map<Path, Stream> streams;
+  auto& [file, bytes, has_ended] = streams.try_emplace(path, path).first->second;
+  for (std::string chunk(kChunk, '\0'); !has_ended && bytes.size() < wanted_bytes;) {
+    const ssize_t got = ::read(file.number(), chunk.data(), kChunk);
+    if (got < 0 && errno != EINTR) fail_to_read(errno);
+    bytes.append(chunk, 0, std::max<ssize_t>(got, 0));
+    has_ended = got == 0;
   }
-
-  Path filled_to(size_t bytes) {
-    for (std::string chunk; !has_ended_ && size_ < bytes; size_ += chunk.size()) {
-      chunk.clear();
-      read_into(chunk, source_.number(), kChunk);
-      has_ended_ = chunk.size() < kChunk;
-      if (std::fwrite(chunk.data(), 1, chunk.size(), copy_.get()) != chunk.size()) fail();
-    }
-    if (std::fflush(copy_.get()) != 0) fail();
-    return fmt::format("/dev/fd/{}", ::fileno(copy_.get()));
-  }
-
- private:
-  [[noreturn]] static void fail() {
-    throw MachineError("cannot keep a copy of a stream in /tmp: {}; name a file instead",
-                       std::strerror(errno));
-  }
-
-  Descriptor source_;
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> copy_;
-  size_t size_ = 0;
-  bool has_ended_ = false;
-};
-
-/// Without a byte-order mark, JSON's first characters show the encoding, since they are ASCII.
-const char* wide_encoding(std::string_view text) {
-  using namespace std::string_view_literals;
-  if (text.starts_with("\xff\xfe\0\0"sv) || text.starts_with("\0\0\xfe\xff"sv)) return "UTF-32";
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) return "UTF-16";
-  if (text.starts_with("{\0"sv) && text.size() > 2 && text[2] != '\0') return "UTF-16LE";
-  return text.starts_with("\0{"sv) ? "UTF-16BE" : nullptr;
+  return bytes;
 }
 
-std::string to_utf8(std::string wide, const char* encoding) {
-  iconv_t opened = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(opened) == -1)
-    throw InputError("it is in {}, which this machine cannot convert; save it as UTF-8", encoding);
-  const std::unique_ptr<void, int (*)(iconv_t)> converter(opened, iconv_close);
-  std::string text(wide.size() * 2, '\0');
-  char* in = wide.data();
-  char* out = text.data();
-  size_t in_left = wide.size();
-  size_t out_left = text.size();
-  if (iconv(converter.get(), &in, &in_left, &out, &out_left) == static_cast<size_t>(-1))
-    throw InputError("it starts as {} but is not; save it as UTF-8", encoding);
-  text.resize(text.size() - out_left);
-  return text;
+/// Finds the encoding by the byte-order mark, or else by the zero bytes among the first four (RFC 4627).
+using Decoder = rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream>;
+
+std::string to_utf8(std::string bytes) {
+  if (const std::optional<size_t> start = utf8_start(bytes)) return std::move(bytes.erase(0, *start));
+  rapidjson::MemoryStream source(bytes.data(), bytes.size());
+  Decoder decoder(source);
+  rapidjson::StringBuffer text;
+  while (decoder.Peek() != 0 || source.Tell() < bytes.size()) {
+    if (!rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>::Transcode(decoder, text))
+      throw InputError("it is binary, or damaged UTF-16 or UTF-32; check the file, or save it as UTF-8");
+  }
+  return {text.GetString(), text.GetSize()};
 }
 
 [[noreturn]] void fail_as_too_long() {
   throw InputError("it holds more than {} of text, the limit; check that it is the right file",
                    format_bytes(limits::kJsonBytes));
+}
+
+/// A long text is unpacked twice, first only to measure it, so that refusing a gzip bomb takes little memory.
+std::string gunzip(std::string_view packed) {
+  constexpr size_t kKeptOnTrust = size_t{1} << 25;  // The largest known export is 20 MB.
+  GzipReader reader(packed);
+  PackedJsonMeter meter(packed.size());
+  std::string text;
+  std::string chunk(kChunk, '\0');
+  size_t size = 0;
+  while (const size_t got = reader.read(chunk)) {
+    size += got;
+    meter.add({chunk.data(), got});
+    if (size > kTextLimit) fail_as_too_long();
+    if (size <= kKeptOnTrust) text.append(chunk, 0, got);
+  }
+  if (size > text.size()) {
+    text.resize(size);
+    GzipReader(packed).read(text);
+  }
+  return text;
 }
 
 [[noreturn]] void fail_to_write(const Path& path, int cause) {
@@ -179,11 +175,6 @@ Path folder_of_output(const Path& path) {
   return output_descriptor(path) || is_stream(path) ? Path() : path.parent_path();
 }
 
-Path rereadable(const Path& path, size_t wanted_bytes) {
-  static std::map<Path, Spool> spools;
-  return is_stream(path) ? spools.try_emplace(path, path).first->second.filled_to(wanted_bytes) : path;
-}
-
 std::string relative_to(const Path& folder, const Path& path) {
   if (is_stream(path)) return std::string(kStandardInput);
   const Path base = fs::absolute(folder.empty() ? "." : folder);
@@ -194,33 +185,39 @@ std::string relative_to(const Path& folder, const Path& path) {
   return (leads_there ? as_typed : fs::proximate(fs::absolute(path), base)).generic_string();
 }
 
-std::string read_file(const Path& path, size_t max_bytes) {
-  const Descriptor file(open_to_read(rereadable(path, max_bytes)));
-  std::string contents;
-  if (struct stat status{}; ::fstat(file.number(), &status) == 0 && S_ISREG(status.st_mode))
-    contents.reserve(std::min<size_t>(status.st_size, max_bytes) + kChunk);
-  read_into(contents, file.number(), max_bytes);
-  return contents;
+FileBytes::FileBytes(const Path& path, size_t wanted_bytes) {
+  if (is_stream(path)) {
+    view_ = stream_bytes(path, wanted_bytes);
+    return;
+  }
+  const Descriptor file(open_to_read(path));
+  struct stat status {};
+  if (::fstat(file.number(), &status) != 0) fail_to_read(errno);
+  if (S_ISDIR(status.st_mode)) fail_to_read(EISDIR);
+  const auto size = static_cast<size_t>(status.st_size);
+  if (size == 0) return;
+  void* const start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number(), 0);
+  if (start == MAP_FAILED) fail_to_read(errno);
+  mapping_.reset(start, [size](void* mapped) { ::munmap(mapped, size); });
+  view_ = {static_cast<const char*>(start), size};
+}
+
+std::optional<size_t> utf8_start(std::string_view bytes) {
+  rapidjson::MemoryStream source(bytes.data(), bytes.size());
+  const Decoder decoder(source);
+  if (decoder.GetType() != rapidjson::kUTF8) return std::nullopt;
+  return decoder.HasBOM() ? 3 : 0;
 }
 
 std::string read_text(const Path& path) {
-  std::error_code failed;
-  if (fs::file_size(rereadable(path, kTextLimit + 1), failed) > kTextLimit && !failed) fail_as_too_long();
-  std::string bytes = read_file(path, kTextLimit);
-  if (is_gzip(bytes)) {
-    std::optional<std::string> unpacked = gunzip(bytes, kTextLimit);
-    if (!unpacked) fail_as_too_long();
-    bytes = std::move(*unpacked);
-  }
-  if (const char* encoding = wide_encoding(bytes)) bytes = to_utf8(std::move(bytes), encoding);
-  if (bytes.starts_with("\xef\xbb\xbf")) bytes.erase(0, 3);
-  return bytes;
+  const FileBytes file(path, kTextLimit + 1);
+  if (file.view().size() > kTextLimit) fail_as_too_long();
+  return to_utf8(is_gzip(file.view()) ? gunzip(file.view()) : std::string(file.view()));
 }
 
-std::string read_start(const Path& path, int max_bytes) {
-  const std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file(gzopen(path.c_str(), "rbe"), gzclose);
+std::string read_start(const Path& path, size_t max_bytes) {
   std::string start(max_bytes, '\0');
-  start.resize(file ? std::max(0, gzread(file.get(), start.data(), max_bytes)) : 0);
+  start.resize(GzipReader(FileBytes(path).view()).read(start));
   return start;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -25,20 +26,29 @@ Path link_target(const Path& path);
 std::optional<int> output_descriptor(const Path& path);
 /// What the paths inside an output are relative to. For a stream it is empty: the working folder.
 Path folder_of_output(const Path& path);
-/// `path`, or for a stream a copy of at least its first `wanted_bytes`, which can be opened again and sought
-/// in.
-Path rereadable(const Path& path, size_t wanted_bytes = std::string::npos);
 /// How a file in `folder` refers to `path`; kStandardInput for a stream.
 std::string relative_to(const Path& folder, const Path& path);
 
-/// At most `max_bytes` from the start of a file.
-std::string read_file(const Path& path, size_t max_bytes = std::string::npos);
+/// A file's bytes. A regular file is mapped, so only the pages that are looked at are read.
+class FileBytes {
+ public:
+  /// A stream may be endless, so it is read only until it has given `wanted_bytes`. Asking the same stream
+  /// for more invalidates earlier views of it.
+  explicit FileBytes(const Path& path, size_t wanted_bytes = std::string::npos);
+  std::string_view view() const { return view_; }
 
-/// The same, after unpacking it if it is gzipped. It is empty if the file cannot be read.
-std::string read_start(const Path& path, int max_bytes);
+ private:
+  std::shared_ptr<void> mapping_;
+  std::string_view view_;
+};
 
-/// A JSON file's text as UTF-8, whether it is gzipped, UTF-16 or led by a byte-order mark.
+inline std::string read_file(const Path& path) { return std::string(FileBytes(path).view()); }
+/// At most `max_bytes` from the start of a file, after unpacking it if it is gzipped.
+std::string read_start(const Path& path, size_t max_bytes);
+/// A file's text as UTF-8, whether it is gzipped, UTF-16, UTF-32 or led by a byte-order mark.
 std::string read_text(const Path& path);
+/// The offset of the text after any byte-order mark; nothing if `bytes` start as UTF-16 or UTF-32.
+std::optional<size_t> utf8_start(std::string_view bytes);
 
 /// write_atomically(), gzipped if the name ends in .gz.
 void write_text(const Path& path, std::string_view text);

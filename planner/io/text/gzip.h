@@ -1,6 +1,8 @@
 #pragma once
 
-#include <optional>
+#include <zlib.h>
+
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -10,8 +12,21 @@ inline bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b
 
 std::string gzip(std::string_view text);
 
-/// Nothing if it unpacks to more than `max_bytes`. Finding that out takes little memory. Throws if it
-/// holds more JSON values than a file of its size may.
-std::optional<std::string> gunzip(std::string_view packed, size_t max_bytes);
+/// Unpacks gzipped bytes piece by piece, and passes any others through. It is gzread() over memory.
+class GzipReader {
+ public:
+  explicit GzipReader(std::string_view bytes);
+  ~GzipReader() { inflateEnd(&stream_); }
+  GzipReader(const GzipReader&) = delete;
+  GzipReader& operator=(const GzipReader&) = delete;
+
+  /// Fills `out`, which is under 4 GiB, unless the text ends first. Returns how many bytes it wrote.
+  size_t read(std::span<char> out);
+
+ private:
+  std::string_view rest_;
+  bool is_packed_;
+  z_stream stream_{};
+};
 
 }  // namespace dtplan::io

@@ -1,9 +1,6 @@
 #include "planner/io/text/json_stream.h"
 
-#include <zlib.h>
-
 #include <bit>
-#include <cerrno>
 #include <cstring>
 #include <set>
 #include <utility>
@@ -17,7 +14,7 @@ using solver::Wide;
 
 constexpr ptrdiff_t kWindow = 1 << 18;
 constexpr ptrdiff_t kLongestNumber = 64;
-constexpr int kMaxDigits = 30;
+constexpr int kMaxDigits = 30;  // Leaves room to sum many of them in 128 bits.
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
@@ -38,36 +35,30 @@ bool read_eight_digits(const char* text, uint64_t& value) {
 }  // namespace
 
 JsonStream::JsonStream(const Path& path)
-    : file_(gzopen(rereadable(path).c_str(), "rbe"), gzclose), window_(kWindow + 2 * kLongestNumber, '\0') {
-  if (!file_) throw InputError("cannot open it: {}; check the path", std::strerror(errno));
-  gzbuffer(file_.get(), kWindow / 4);
+    : file_(path), reader_(file_.view()), window_(kWindow + 2 * kLongestNumber, '\0') {
   next_ = end_ = safe_end_ = window_.data();
   refill();
-  const std::string_view start(next_, end_);
-  if (start.starts_with("\xef\xbb\xbf")) next_ += 3;
-  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) {
-    file_.reset();
-    window_ = read_text(path) + std::string(kLongestNumber, '\0');
-    next_ = window_.data();
-    end_ = safe_end_ = next_ + window_.size() - kLongestNumber;
+  if (const std::optional<size_t> start = utf8_start({next_, end_})) {
+    next_ += *start;
+    return;
   }
+  has_ended_ = true;
+  window_ = read_text(path) + std::string(kLongestNumber, '\0');
+  next_ = window_.data();
+  end_ = safe_end_ = next_ + window_.size() - kLongestNumber;
 }
 
 void JsonStream::refill() {
-  if (!file_) return;
+  if (has_ended_) return;
   const ptrdiff_t kept = end_ - next_;
   window_offset_ += next_ - window_.data();
   std::memmove(window_.data(), next_, kept);
-  const int got = gzread(file_.get(), window_.data() + kept, kWindow);
-  int status = Z_OK;
-  gzerror(file_.get(), &status);
-  if (status == Z_ERRNO) throw InputError("cannot read it: {}; name a file", std::strerror(errno));
-  if (status != Z_OK) throw InputError("the gzip data is cut short or damaged; copy the file again");
+  const size_t got = reader_.read({window_.data() + kept, kWindow});
   next_ = window_.data();
   end_ = next_ + kept + got;
   window_[kept + got] = '\0';
-  if (got < kWindow) file_.reset();
-  safe_end_ = file_ ? end_ - kLongestNumber : end_;
+  has_ended_ = got < kWindow;
+  safe_end_ = has_ended_ ? end_ : end_ - kLongestNumber;
 }
 
 char JsonStream::look() {
@@ -115,7 +106,7 @@ void JsonStream::unexpected(std::string_view wanted) {
 }
 
 std::string JsonStream::text() {
-  constexpr size_t kMaxKept = 256;
+  constexpr size_t kMaxKept = 256;  // Only keys are used, and the known ones are far shorter.
   expect('"', "a name in quotes");
   std::string result;
   for (bool is_escaped = false;; ++next_) {

@@ -1,14 +1,12 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <string>
 #include <string_view>
 
 #include "planner/io/text/files.h"
+#include "planner/io/text/gzip.h"
 #include "planner/solver/iopddl/integer_lists.h"
-
-struct gzFile_s;
 
 namespace dtplan::io {
 
@@ -59,7 +57,9 @@ class JsonStream {
   std::string text();
   solver::Wide unusual_integer();
 
-  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;  ///< Null once all has been read.
+  FileBytes file_;
+  GzipReader reader_;
+  bool has_ended_ = false;
   std::string window_;
   const char* next_;
   const char* end_;
