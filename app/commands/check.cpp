@@ -173,8 +173,7 @@ void check_baselines(const CheckFlags& flags, const CLI::App& command) {
                 baselines);
 
   const io::CheckResults results = Checker(flags, command).check_all(baselines);
-  if (std::ranges::count(reports, "-", &std::pair<std::string, Form>::first) == 0 && !flags.json)
-    print(io::check_text(results, stdout_has_colour()));
+  if (printed == 0) print(io::check_text(results, stdout_has_colour()));
   for (const auto& [path, form] : reports) {
     if (!path.empty()) io::write_text(path, form(results));
   }

@@ -2,12 +2,41 @@
 
 #include <algorithm>
 
+#include "app/flags/recorded_flags.h"
 #include "planner/base/log.h"
 #include "planner/base/text.h"
-#include "planner/io/documents.h"
 #include "planner/plan/verify.h"
 
 namespace dtplan::app {
+namespace {
+
+/// The flags that plan the plan's own graph again. They come from its fields, since its origin is optional
+/// and may name files that are gone; the origin only says which choices were the user's.
+io::Origin flags_of(const Plan& plan, const io::Origin& recorded) {
+  io::Origin flags{{}, {{"--strategy", plan.strategy}, {"--seed", std::to_string(plan.seed)}}};
+  const auto add_if = [&](bool holds, const char* flag, std::optional<std::string_view> value = {}) {
+    if (holds) flags.options.push_back({flag, std::optional<std::string>(value)});
+  };
+  const auto given = [&](std::string_view flag) -> std::string {
+    const auto option = std::ranges::find(recorded.options, flag, &io::Origin::Option::flag);
+    return option == recorded.options.end() ? "auto" : lowercase(option->value.value_or(""));
+  };
+  const Recipe& recipe = plan.recipe();
+  const bool is_for_pytorch = given("--target") == "torch";
+  add_if(is_for_pytorch, "--target", "torch");
+  add_if(!plan.fits_gpu, "--memory", plan.memory_limit ? fmt::format("{}B", *plan.memory_limit) : "none");
+  add_if(plan.is_explicit, "--explicit");
+  add_if(recipe.is_fused, "--fused");
+  add_if(!plan.outside_state, "--optimizer", kOptimizerNames.at(static_cast<size_t>(recipe.optimizer)));
+  add_if(!(plan.outside_state ? plan.outside_state->is_mixed : recipe.is_mixed), "--precision", "pure");
+  add_if(is_for_pytorch || given("--microbatches") != "auto", "--microbatches",
+         std::to_string(recipe.microbatches));
+  add_if(is_for_pytorch || given("--recompute") != "auto", "--recompute",
+         kRecomputeNames.at(static_cast<size_t>(recipe.max_recompute())));
+  return flags;
+}
+
+}  // namespace
 
 PricedPlan open_priced(const std::string& path, int threads, ProgressLine& progress) {
   io::Document document = io::open_plan(path);
@@ -18,28 +47,11 @@ PricedPlan open_priced(const std::string& path, int threads, ProgressLine& progr
   if (recorded != plan.summary)
     logging::warn("{} records other costs than this dtplan gives it; these are this dtplan's", path);
 
-  PlanOptions options{plan.cluster, plan.memory_limit, plan.strategy, plan.seed, threads};
-  options.is_explicit = plan.is_explicit;
-  options.fits_gpu = plan.fits_gpu;
-  options.on_progress = [&progress](const std::string& doing) { progress.show(doing); };
-  const auto given = [&](std::string_view flag) -> std::string {
-    const auto option = std::ranges::find(document.origin.options, flag, &io::Origin::Option::flag);
-    return option == document.origin.options.end() ? "auto" : lowercase(option->value.value_or(""));
-  };
-  options.is_for_pytorch = given("--target") == "torch";
-  // What the user left to the planner is the planner's again.
-  const auto was_fixed = [&](std::string_view flag) {
-    return options.is_for_pytorch || given(flag) != "auto";
-  };
-  const Recipe& recipe = plan.recipe();
-  options.recipes = {recipe.optimizer, recipe.is_mixed, recipe.is_fused, {}, {}};
-  if (plan.outside_state) {
-    options.is_optimizer_outside = true;
-    options.recipes.optimizer = Optimizer::adamw;
-    options.recipes.is_mixed = plan.outside_state->is_mixed;
-  }
-  if (was_fixed("--microbatches")) options.recipes.microbatches = recipe.microbatches;
-  if (was_fixed("--recompute")) options.recipes.recompute = recipe.max_recompute();
+  PlanOptions options = io::in_file(path, [&] {
+    return RecordedFlags(flags_of(plan, document.origin), {}, threads)
+        .planning()
+        .options(progress, plan.cluster);
+  });
   return {{std::move(plan), std::move(program)}, std::move(options)};
 }
 

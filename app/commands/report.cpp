@@ -1,5 +1,3 @@
-#include <spdlog/spdlog.h>
-
 #include "app/commands/commands.h"
 #include "app/commands/priced_plan.h"
 #include "app/flags/number_flags.h"
@@ -26,8 +24,8 @@ void write_report(const ReportFlags& flags, const CLI::App& command) {
   {
     ProgressLine progress("reading the plan");
     const auto [planned, options] = open_priced(flags.plan, flags.threads, progress);
-    // What planning would warn of, it did when the plan was made.
-    if (spdlog::get_level() > spdlog::level::debug) spdlog::set_level(spdlog::level::err);
+    // Any warning was shown when the plan was made.
+    mute_warnings();
     const std::vector<Rival> rivals =
         flags.skips_comparison ? std::vector<Rival>() : plan_rivals(planned.plan, options);
     progress.show("pricing the runners-up");

@@ -119,7 +119,10 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
   }
   PlanOptions chosen = repriced != nullptr ? options(progress, repriced->cluster) : options(progress);
   chosen.on_problem = std::move(on_problem);
-  return io::in_file(path, [&] { return make_plan(std::move(model), mesh, chosen, guide); });
+  return io::in_file(path, [&] {
+    return guide.old == nullptr ? make_plan(std::move(model), mesh, chosen)
+                                : make_plan(std::move(model), mesh, chosen, guide);
+  });
 }
 
 void PlanningFlags::trace(const PlannedProgram& planned, bool is_json) const {

@@ -63,6 +63,12 @@ void log_to_stderr() {
   spdlog::set_default_logger(std::make_shared<spdlog::logger>("dtplan", std::make_shared<StderrSink>()));
 }
 
+void log_verbosely() { spdlog::set_level(spdlog::level::debug); }
+
+void mute_warnings() {
+  if (spdlog::get_level() > spdlog::level::debug) spdlog::set_level(spdlog::level::err);
+}
+
 bool stdout_has_colour() { return has_colour(::fileno(results_stream())); }
 
 void print(std::string_view text) { std::fwrite(text.data(), 1, text.size(), results_stream()); }

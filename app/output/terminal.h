@@ -11,6 +11,9 @@ namespace dtplan::app {
 
 /// Sends the log to stderr, as "dtplan: warning: ...". Standard output holds only results.
 void log_to_stderr();
+void log_verbosely();
+/// Does nothing under --verbose.
+void mute_warnings();
 
 /// Only on a terminal, and only if NO_COLOR is unset or empty. The same goes for stderr.
 bool stdout_has_colour();
