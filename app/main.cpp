@@ -50,7 +50,7 @@ int dispatch(int argc, char** argv) {
   CLI::App app("Finds the fastest way to shard a model over a device mesh, and proves it by running it.",
                "dtplan");
   app.set_version_flag("--version", "dtplan " DTPLAN_VERSION);
-  app.add_flag_callback("-v,--verbose", log_verbosely, "Log the search's rounds on stderr");
+  app.add_flag_callback("-v,--verbose", dtplan::app::log_verbosely, "Log the search's rounds on stderr");
   app.require_subcommand(1);
   app.fallthrough();
   dtplan::app::add_plan_command(app);

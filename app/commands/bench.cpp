@@ -46,14 +46,13 @@ runtime::gpu::BenchOptions options_of(const BenchFlags& flags) {
   options.products = flags.wants("gemm");
   options.copies = flags.wants("copy");
   for (const MoveKind kind : kCollectives) {
-    if (flags.wants("collectives") || flags.wants(io::nccl_test_name(kind)))
-      options.collectives.push_back(kind);
+    if (flags.wants("collectives") || flags.wants(nccl_test_name(kind))) options.collectives.push_back(kind);
   }
   return options;
 }
 
 io::Path sweep_file(const io::Path& folder, std::string_view transport, MoveKind kind) {
-  return folder / fmt::format("{}_{}.txt", transport, io::nccl_test_name(kind));
+  return folder / fmt::format("{}_{}.txt", transport, nccl_test_name(kind));
 }
 
 /// A folder that is not there yet is made at the end, and holds nothing to lose.
@@ -62,7 +61,7 @@ void claim_folder(const io::Path& folder, const std::vector<MoveKind>& collectiv
   std::error_code ignored;
   if (!std::filesystem::is_directory(folder, ignored))
     throw InputError("{} is not a folder; name one with -o", folder.string());
-  std::vector<io::Output> outputs = {{folder / "bench.json", OutputKind::bench}};
+  std::vector<Output> outputs = {{folder / "bench.json", OutputKind::bench}};
   for (const MoveKind kind : collectives) {
     for (const char* transport : {"nccl", "symmetric"})
       outputs.push_back({sweep_file(folder, transport, kind), OutputKind::sweep});
@@ -87,15 +86,14 @@ void run_bench(BenchFlags flags, const CLI::App& command) {
     return bench(driver, options);
   }();
   if (world && world->rank() > 0) return;
-  print(flags.json ? io::bench_json(report) : io::bench_text(report));
+  print(flags.json ? bench_json(report) : bench_text(report));
   if (!flags.folder.empty()) {
     std::error_code ignored;  // Writing the first file says what is wrong.
     std::filesystem::create_directories(flags.folder, ignored);
     for (const CollectiveSweep& sweep : report.sweeps) {
-      io::write_atomically(sweep_file(flags.folder, sweep.transport, sweep.kind),
-                           io::sweep_text(report, sweep));
+      io::write_atomically(sweep_file(flags.folder, sweep.transport, sweep.kind), sweep_text(report, sweep));
     }
-    io::write_atomically(io::Path(flags.folder) / "bench.json", io::bench_json(report));
+    io::write_atomically(io::Path(flags.folder) / "bench.json", bench_json(report));
   }
   if (report.wrong() > 0) throw Rejection("the collectives gave {} wrong elements", report.wrong());
   if (report.failure) std::rethrow_exception(report.failure);
@@ -108,7 +106,7 @@ void add_bench_command(CLI::App& app) {
   CLI::App& command =
       *app.add_subcommand("bench", "Times collectives, matrix products and copies on this machine's GPUs");
   std::vector<std::string> parts = {"collectives", "gemm", "copy"};
-  for (const MoveKind kind : kCollectives) parts.push_back(io::nccl_test_name(kind));
+  for (const MoveKind kind : kCollectives) parts.push_back(nccl_test_name(kind));
   command.add_option("WHAT", flags->what, "By default, everything")->check(CLI::IsMember(parts));
   flags->ranks.add_to(command, "How many ranks; by default, one for each GPU");
   command.add_option("--min-bytes", flags->least, "The smallest collective; by default 1KiB")

@@ -9,8 +9,7 @@
 #include "planner/cost/calibration.h"
 #include "planner/io/documents.h"
 #include "planner/io/hardware/measurement_files.h"
-#include "planner/io/hardware/starting_cluster.h"
-#include "planner/io/text/text_table.h"
+#include "planner/io/text/escapes.h"
 
 namespace dtplan::app {
 namespace {
@@ -34,7 +33,7 @@ std::string run_calibration(CalibrateFlags flags, const CLI::App& command) {
                             ? io::starting_cluster(measurements, !flags.no_fit || !flags.output.empty())
                             : io::open_cluster(flags.cluster);
   io::check_assumed_nodes(measurements, start);
-  io::Calibration calibration{std::move(measurements), start, std::nullopt};
+  Calibration calibration{std::move(measurements), start, std::nullopt};
   Cluster result = start;
   if (!flags.no_fit) {
     if (hides_network_rate(calibration.measurements, start))
@@ -45,9 +44,9 @@ std::string run_calibration(CalibrateFlags flags, const CLI::App& command) {
     if (!result.name.ends_with(", calibrated")) result.name += ", calibrated";
     calibration.fitted = result;
   }
-  if (!flags.output.empty()) io::write_text(flags.output, io::cluster_text(result));
-  if (flags.json) return io::calibration_json(calibration);
-  return io::calibration_text(calibration) +
+  if (!flags.output.empty()) io::write_text(flags.output, cluster_text(result));
+  if (flags.json) return calibration_json(calibration);
+  return calibration_text(calibration) +
          (flags.output.empty()
               ? ""
               : fmt::format("\nwrote {}; plan with it by --cluster\n", io::printable(flags.output)));

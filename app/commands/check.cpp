@@ -100,7 +100,7 @@ class Checker {
       at_place([] { return "--tolerance"; }, [&] { results_.tolerances.set(text); });
   }
 
-  io::CheckResults check_all(const std::vector<io::Path>& baselines) {
+  CheckResults check_all(const std::vector<io::Path>& baselines) {
     ProgressLine progress("checking");
     for (const io::Path& path : baselines) {
       try {
@@ -142,24 +142,24 @@ class Checker {
         io::plan_text(planned.plan, document.weights, path.parent_path(), flags_.planning.threads(), origin);
     verdict.status = text == io::read_text(path) ? Status::passed : Status::updated;
     if (verdict.status == Status::passed) return verdict;
-    io::guard_outputs({{path, OutputKind::plan, "--update"}}, {origin.graph});
+    guard_outputs({{path, OutputKind::plan, "--update"}}, {origin.graph});
     io::write_text(path, text);
     return verdict;
   }
 
   const CheckFlags& flags_;
   io::Origin given_;
-  io::CheckResults results_;
+  CheckResults results_;
 };
 
 void check_baselines(const CheckFlags& flags, const CLI::App& command) {
-  using Form = std::string (*)(const io::CheckResults&);
+  using Form = std::string (*)(const CheckResults&);
   std::vector<std::pair<std::string, Form>> reports = {
-      {flags.output, io::check_json}, {flags.junit, io::check_junit}, {flags.markdown, io::check_markdown}};
+      {flags.output, check_json}, {flags.junit, check_junit}, {flags.markdown, check_markdown}};
   const auto is_printed = [](const auto& report) {
     return io::output_descriptor(report.first) == STDOUT_FILENO;
   };
-  if (flags.json && !is_printed(reports[0])) reports.emplace_back("-", io::check_json);
+  if (flags.json && !is_printed(reports[0])) reports.emplace_back("-", check_json);
   const auto printed = std::ranges::count_if(reports, is_printed);
   if (printed > 1) throw InputError("only one form can go to standard output; name a file for the others");
   if (flags.update && std::ranges::any_of(flags.baselines, io::is_stream))
@@ -172,8 +172,8 @@ void check_baselines(const CheckFlags& flags, const CLI::App& command) {
                  {flags.json ? "-" : "", OutputKind::comparison, "--json"}},
                 baselines);
 
-  const io::CheckResults results = Checker(flags, command).check_all(baselines);
-  if (printed == 0) print(io::check_text(results, stdout_has_colour()));
+  const CheckResults results = Checker(flags, command).check_all(baselines);
+  if (printed == 0) print(check_text(results, stdout_has_colour()));
   for (const auto& [path, form] : reports) {
     if (!path.empty()) io::write_text(path, form(results));
   }

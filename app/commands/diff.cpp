@@ -1,7 +1,6 @@
 #include "app/commands/commands.h"
 #include "app/flags/output_flags.h"
-#include "app/output/diff_json.h"
-#include "app/output/diff_text.h"
+#include "app/output/diff_results.h"
 #include "app/output/terminal.h"
 #include "planner/io/documents.h"
 
@@ -25,8 +24,8 @@ void diff_files(const DiffFlags& flags, const CLI::App& command) {
   claim_outputs(command, {{flags.output, OutputKind::comparison}});
   const PlannedProgram before = lowered(flags.before);
   const PlanDiff diff = diff_plans(before, lowered(flags.after));
-  if (!flags.output.empty()) io::write_text(flags.output, io::diff_json(diff));
-  print(flags.json ? io::diff_json(diff) : flags.all ? io::diff_text(diff, INT32_MAX) : io::diff_text(diff));
+  if (!flags.output.empty()) io::write_text(flags.output, diff_json(diff));
+  print(flags.json ? diff_json(diff) : flags.all ? diff_text(diff, INT32_MAX) : diff_text(diff));
   if (flags.exit_code && (diff.graph.any || !diff.changes.empty())) throw Rejection("the plans differ");
 }
 

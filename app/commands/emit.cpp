@@ -14,7 +14,7 @@ std::string emitted_code(const EmitFlags& flags) {
   ProgressLine progress("reading the plan");
   const PricedPlan open = open_priced(flags.plan, 1, progress);
   const PlanIndex index(open.planned);
-  return (flags.target == "jax" ? io::jax_code : io::torch_tp_code)(AxisRoles(index));
+  return (flags.target == "jax" ? jax_code : torch_tp_code)(AxisRoles(index));
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
 #include "app/commands/commands.h"
 #include "app/commands/priced_plan.h"
 #include "app/flags/number_flags.h"
-#include "app/output/diff_text.h"
-#include "app/output/explain_json.h"
-#include "app/output/explain_text.h"
+#include "app/output/diff_results.h"
+#include "app/output/explain_results.h"
 #include "planner/base/parallel.h"
 #include "planner/explain/replanning.h"
 #include "planner/explain/subjects.h"
@@ -21,10 +20,10 @@ struct ExplainFlags {
 
 std::string matches_text(const PlanIndex& index, const std::vector<Explanation>& explanations,
                          bool is_listed) {
-  if (is_listed) return io::subjects_text(index, explanations) + "\nName one to see why it is placed so.\n";
+  if (is_listed) return subjects_text(index, explanations) + "\nName one to see why it is placed so.\n";
   std::string text;
   for (const Explanation& one : explanations)
-    text += (text.empty() ? "" : "\n\n") + io::explanation_text(index, one);
+    text += (text.empty() ? "" : "\n\n") + explanation_text(index, one);
   return text;
 }
 
@@ -33,12 +32,9 @@ std::string explained(const PlannedProgram& planned, const PlanDiff* what_if, co
   const PlanIndex index(planned);
   const AxisRoles roles(index);
   const std::string difference =
-      what_if == nullptr
-          ? ""
-          : io::diff_text(*what_if) + io::layout_text("layout with the pin", layout_words(roles));
-  if (flags.name.empty() && flags.json) return io::explain_json(roles, nullptr, what_if);
-  if (flags.name.empty())
-    return what_if != nullptr ? difference : io::overview_text(index, overview_of(roles));
+      what_if == nullptr ? "" : diff_text(*what_if) + layout_text("layout with the pin", layout_words(roles));
+  if (flags.name.empty() && flags.json) return explain_json(roles, nullptr, what_if);
+  if (flags.name.empty()) return what_if != nullptr ? difference : overview_text(index, overview_of(roles));
 
   constexpr int kMaxInFull = 4;
   const std::vector<std::vector<TensorId>> groups = group_alike(index, tensors_matching(index, flags.name));
@@ -46,7 +42,7 @@ std::string explained(const PlannedProgram& planned, const PlanDiff* what_if, co
   ExplainOptions options = flags.options;
   options.max_searched = is_listed ? 0 : count(groups);
   const std::vector<Explanation> explanations = explain(roles, groups, options);
-  if (flags.json) return io::explain_json(roles, &explanations, what_if);
+  if (flags.json) return explain_json(roles, &explanations, what_if);
   return difference + (difference.empty() ? "" : "\n") + matches_text(index, explanations, is_listed);
 }
 

@@ -5,7 +5,7 @@
 #include "planner/base/parallel.h"
 #include "planner/base/units.h"
 #include "planner/io/documents.h"
-#include "planner/io/text/text_table.h"
+#include "planner/io/text/escapes.h"
 
 namespace dtplan::app {
 namespace {

@@ -7,7 +7,7 @@
 #include "app/output/terminal.h"
 #include "planner/base/text.h"
 #include "planner/io/documents.h"
-#include "planner/io/text/text_table.h"
+#include "planner/io/text/escapes.h"
 #include "planner/ops/example_call.h"
 #include "planner/ops/registry/operator_names.h"
 #include "planner/ops/registry/registry.h"
@@ -41,11 +41,11 @@ bool stays_on_gpu(const CustomRules& rules, const Definition& definition) {
   return !call || std::ranges::none_of(call->nodes.back().body().equations, runtime::gpu::needs_host);
 }
 
-std::vector<io::OperatorEntry> entries(const CustomRules& rules, const std::string& only) {
+std::vector<OperatorEntry> entries(const CustomRules& rules, const std::string& only) {
   const Registry& registry = *rules.registry;
   std::map<DefinitionPtr, bool> on_gpu;
   const OperatorName wanted = registry.parse_name(only);
-  std::vector<io::OperatorEntry> result;
+  std::vector<OperatorEntry> result;
   for (const std::string& name : registry.names()) {
     const OperatorName own = registry.parse_name(name);
     if (!only.empty() &&
@@ -105,10 +105,10 @@ void prove_calls(const OpsFlags& flags, const std::vector<Graph>& calls) {
     total.strategies += proof.strategies;
     if (proof.counterexample.empty()) continue;
     const Rejection rejection("{}: {}", flags.name, proof.counterexample);
-    if (flags.json) print(io::rejection_json(rejection));
+    if (flags.json) print(rejection_json(rejection));
     throw Rejection(rejection);
   }
-  print(flags.json ? io::proved_json(total.strategies)
+  print(flags.json ? proved_json(total.strategies)
                    : fmt::format("ok: all {} strategies on 2, 3 and 2 x 3 ranks give the unsharded values\n",
                                  total.strategies));
 }
@@ -122,8 +122,8 @@ void list_ops(const OpsFlags& flags) {
     throw InputError("there is no operator {}{}", flags.name, operator_hint(registry, flags.name));
   }
   if (flags.prove) return prove_calls(flags, calls_of(flags, rules));
-  if (flags.json) return print(io::operators_json(entries(rules, flags.name)));
-  if (flags.name.empty()) return print(io::operators_text(entries(rules, "")));
+  if (flags.json) return print(operators_json(entries(rules, flags.name)));
+  if (flags.name.empty()) return print(operators_text(entries(rules, "")));
   for (const DefinitionPtr& definition : definitions_named(registry, flags.name)) {
     const Signature& signature = definition->signature;
     print(io::printable(fmt::format("{}.{}({})", signature.name, join(signature.overloads, "|"),

@@ -1,10 +1,10 @@
 #include "app/commands/commands.h"
 #include "app/flags/output_flags.h"
 #include "app/flags/recorded_flags.h"
-#include "app/output/diff_text.h"
-#include "app/output/summary_text.h"
+#include "app/output/diff_results.h"
+#include "app/output/plan_results.h"
+#include "app/output/text_table.h"
 #include "planner/io/problems/problem_export.h"
-#include "planner/io/text/text_table.h"
 
 namespace dtplan::app {
 namespace {
@@ -60,7 +60,7 @@ Outcome plan_from_old(const PlanFlags& flags, const io::Origin& given, ProgressL
                                                     std::move(on_problem), {&old, Guide::Where::possible});
     constexpr int kMaxRows = 10;
     std::string comparison = fmt::format("\nagainst {}\n{}", io::printable(flags.from),
-                                         io::diff_text(diff_plans(old, planned), kMaxRows));
+                                         diff_text(diff_plans(old, planned), kMaxRows));
     return {std::move(planned), document.weights, origin, std::move(comparison)};
   } catch (const Rejection& rejection) {
     throw Rejection("with the choices of {}: {}; or leave --from out, to search afresh", flags.from,
@@ -94,7 +94,7 @@ std::string plan_graph(const PlanFlags& flags, const CLI::App& command) {
                                    flags.planning.threads(), outcome.origin);
   if (!output.empty()) io::write_text(output, text);
   if (prints_plan) return text;
-  return fmt::format("{}{}\nwrote {}\n", io::summary_text(plan, program), outcome.comparison,
+  return fmt::format("{}{}\nwrote {}\n", summary_text(plan, program), outcome.comparison,
                      io::printable(output.string()));
 }
 

@@ -4,7 +4,7 @@
 #include "app/flags/output_flags.h"
 #include "app/output/report/page.h"
 #include "planner/base/parallel.h"
-#include "planner/io/text/text_table.h"
+#include "planner/io/text/escapes.h"
 
 namespace dtplan::app {
 namespace {
@@ -30,8 +30,8 @@ void write_report(const ReportFlags& flags, const CLI::App& command) {
         flags.skips_comparison ? std::vector<Rival>() : plan_rivals(planned.plan, options);
     progress.show("pricing the runners-up");
     const std::string title = flags.title.empty() ? io::Path(flags.plan).filename().string() : flags.title;
-    page = io::report_page(planned, title, rivals,
-                           {.threads = flags.threads, .is_for_pytorch = options.is_for_pytorch});
+    page = report_page(planned, title, rivals,
+                       {.threads = flags.threads, .is_for_pytorch = options.is_for_pytorch});
   }
   io::write_text(flags.output, page);
   if (flags.output != "-") print(fmt::format("wrote {}\n", io::printable(flags.output)));

@@ -116,10 +116,10 @@ class Run {
     std::vector<std::string> failures;
     try {
       const auto [planned, report] = run();
-      if (leads()) print((flags_.json ? io::run_json : io::run_text)(planned.plan, planned.program, report));
+      if (leads()) print((flags_.json ? run_json : run_text)(planned.plan, planned.program, report));
       failures = report.failures;
     } catch (const Rejection& rejection) {
-      if (flags_.json && leads()) print(io::rejection_json(rejection));
+      if (flags_.json && leads()) print(rejection_json(rejection));
       throw;
     }
     if (!failures.empty() && leads()) throw Rejection("{}", join(failures, "; "));
@@ -147,7 +147,7 @@ class Run {
     RunReport report = flags_.checks() ? prove(planned, document.weights) : only_time(planned);
     if (!flags_.save.empty() && leads()) io::write_safetensors(flags_.save, report.outputs);
     if (!flags_.timeline.empty() && leads())
-      io::write_text(flags_.timeline, io::timeline_text(planned.program, *report.gpu));
+      io::write_text(flags_.timeline, timeline_text(planned.program, *report.gpu));
     return {std::move(planned), std::move(report)};
   }
 

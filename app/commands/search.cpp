@@ -4,7 +4,7 @@
 #include "app/flags/recorded_flags.h"
 #include "app/output/search_results.h"
 #include "planner/base/limits.h"
-#include "planner/io/text/text_table.h"
+#include "planner/io/text/escapes.h"
 
 namespace dtplan::app {
 namespace {
@@ -32,8 +32,8 @@ std::string rank_meshes(const SearchFlags& flags, const CLI::App& command) {
     io::write_text(flags.output, io::plan_text(ranking.best.plan, document.weights,
                                                io::folder_of_output(flags.output), options.threads, origin));
   }
-  if (flags.json) return io::ranking_json(ranking);
-  return io::ranking_text(ranking) +
+  if (flags.json) return ranking_json(ranking);
+  return ranking_text(ranking) +
          (flags.output.empty() ? "" : fmt::format("\nwrote {}\n", io::printable(flags.output)));
 }
 

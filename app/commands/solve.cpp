@@ -1,16 +1,58 @@
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+#include <optional>
+#include <string>
+
 #include "app/commands/commands.h"
 #include "app/flags/number_flags.h"
 #include "app/flags/output_flags.h"
-#include "app/output/solve_results.h"
 #include "app/output/terminal.h"
+#include "app/output/text_table.h"
 #include "planner/base/log.h"
 #include "planner/base/parallel.h"
 #include "planner/io/problems/iopddl_reader.h"
-#include "planner/io/text/text_table.h"
+#include "planner/io/text/escapes.h"
+#include "planner/solver/iopddl/integer_problem.h"
 
 namespace dtplan::app {
 namespace {
+
+using solver::Wide;
+
+std::string gap_text(Wide cost, Wide bound) {
+  if (cost == bound) return "0";
+  const auto size = std::max(std::abs(static_cast<double>(cost)), std::abs(static_cast<double>(bound)));
+  return fmt::format("{:.3g}%", 100 * static_cast<double>(cost - bound) / size);
+}
+
+std::string solution_json(const solver::IntegerSolution& solution) {
+  return fmt::format(R"({{"cost": "{}", "lower_bound": "{}", "peak_usage": "{}", "solution": [{}]}})"
+                     "\n",
+                     solution.cost, solution.lower_bound, solution.peak, fmt::join(solution.choice, ","));
+}
+
+std::string solution_text(const solver::IntegerProblem& problem, const solver::IntegerSolution& solution) {
+  const bool is_optimal = solution.cost == solution.lower_bound;
+  const Rows rows = {
+      {"cost", fmt::format("{}", solution.cost),
+       solution.cost >= solver::IntegerProblem::kForbidden ? "this includes a forbidden choice" : ""},
+      {"lower bound", fmt::format("{}", solution.lower_bound),
+       is_optimal ? "the solution is optimal" : "gap " + gap_text(solution.cost, solution.lower_bound)},
+      {"peak usage", fmt::format("{}", solution.peak),
+       problem.usage_limit ? fmt::format("of {}", *problem.usage_limit) : "with no limit"}};
+  return fmt::format("{} nodes, {} edges\n\n{}", problem.nodes.size(), problem.edges.size(),
+                     format_table("<><", rows));
+}
+
+/// On one line, with no newline.
+std::string solve_progress(std::optional<Wide> cost, Wide bound) {
+  if (!cost) return fmt::format("nothing fits yet, bound {}", bound);
+  return fmt::format("cost {}, bound {}, gap {}", *cost, std::min(*cost, bound),
+                     gap_text(*cost, std::min(*cost, bound)));
+}
 
 struct SolveFlags {
   std::string problem, output;
@@ -35,16 +77,16 @@ std::string solve_problem(const SolveFlags& flags, const CLI::App& command) {
   effort.stop = &stop_on_interrupt();
   const solver::IntegerSolution solution = io::in_file(flags.problem, [&] {
     return solver::solve(problem, effort, flags.gap_percent / 100,
-                         [&](auto cost, auto bound) { progress.show(io::solve_progress(cost, bound)); });
+                         [&](auto cost, auto bound) { progress.show(solve_progress(cost, bound)); });
   });
   if (!solution.fits) {
     throw Rejection("{}: no choice was found within the usage limit of {}; the least peak found is {}",
                     flags.problem, *problem.usage_limit, solution.peak);
   }
-  std::string json = io::solution_json(solution);
+  std::string json = solution_json(solution);
   if (!output.empty()) io::write_text(output, json);
   if (flags.json) return json;
-  return fmt::format("{}\nwrote {}\n", io::solution_text(problem, solution), io::printable(output.string()));
+  return fmt::format("{}\nwrote {}\n", solution_text(problem, solution), io::printable(output.string()));
 }
 
 }  // namespace

@@ -17,9 +17,9 @@ void verify_file(const VerifyFlags& flags) {
   try {
     Plan plan = std::get<Plan>(io::open_plan(flags.plan, {.judges_summary = true}).contents);
     plan.summary.overheads = io::in_file(flags.plan, [&] { return verify(plan); }).summary.overheads;
-    print(flags.json ? io::verified_json(plan) : io::verified_text(plan));
+    print(flags.json ? verified_json(plan) : verified_text(plan));
   } catch (const Rejection& rejection) {
-    if (flags.json) print(io::rejection_json(rejection));
+    if (flags.json) print(rejection_json(rejection));
     throw;
   }
 }

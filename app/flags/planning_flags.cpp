@@ -2,7 +2,7 @@
 
 #include "app/flags/model_flags.h"
 #include "app/flags/number_flags.h"
-#include "app/output/trace_text.h"
+#include "app/output/plan_results.h"
 #include "planner/base/parallel.h"
 #include "planner/base/quantities.h"
 #include "planner/base/text.h"
@@ -127,7 +127,7 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
 
 void PlanningFlags::trace(const PlannedProgram& planned, bool is_json) const {
   if (!trace_) return;
-  const std::string text = io::trace_text(planned.program) + "\n";
+  const std::string text = trace_text(planned.program) + "\n";
   if (is_json) {
     std::fputs(text.c_str(), stderr);
   } else {

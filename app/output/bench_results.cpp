@@ -4,9 +4,9 @@
 #include <sstream>
 
 #include "app/output/gpu_results.h"
-#include "planner/io/text/text_table.h"
+#include "app/output/text_table.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 /// Bytes a nanosecond are GB a second.
@@ -72,8 +72,8 @@ std::string sweep_text(const BenchReport& report, const CollectiveSweep& sweep) 
     const auto on_host =
         std::count_if(report.ranks.begin(), report.ranks.begin() + rank,
                       [&](const BenchReport::Rank& other) { return other.host == report.ranks[rank].host; });
-    text += printable(fmt::format("#  Rank {:2} Group  0 Pid      0 on {:>10} device {:2} [0x00] {}", rank,
-                                  host, on_host, device)) +
+    text += io::printable(fmt::format("#  Rank {:2} Group  0 Pid      0 on {:>10} device {:2} [0x00] {}",
+                                      rank, host, on_host, device)) +
             "\n";
   }
   const auto line = [](const auto&... cells) {
@@ -106,15 +106,16 @@ std::string sweep_text(const BenchReport& report, const CollectiveSweep& sweep) 
 std::string bench_text(const BenchReport& report) {
   std::string text;
   for (const CollectiveSweep& sweep : report.sweeps) text += sweep_text(report, sweep) + "\n";
-  for (const std::string& note : report.left_out) text += commented(printable(note));
-  return text + commented(printable(fmt::format("GPU: {} bytes, {} multiprocessors, {}", report.memory_bytes,
-                                                report.multiprocessors, report.ranks[0].device)) +
-                          "\n" + printable(report.versions) + "\n" + all_to_all_verdict(report) +
-                          kernel_table(report, true) + kernel_table(report, false));
+  for (const std::string& note : report.left_out) text += commented(io::printable(note));
+  return text +
+         commented(io::printable(fmt::format("GPU: {} bytes, {} multiprocessors, {}", report.memory_bytes,
+                                             report.multiprocessors, report.ranks[0].device)) +
+                   "\n" + io::printable(report.versions) + "\n" + all_to_all_verdict(report) +
+                   kernel_table(report, true) + kernel_table(report, false));
 }
 
 std::string bench_json(const BenchReport& report) {
-  Json collectives = Json::array();
+  io::Json collectives = io::Json::array();
   for (const CollectiveSweep& sweep : report.sweeps) {
     for (const CollectiveSweep::Row& row : sweep.rows) {
       collectives.push_back({{"collective", to_string(sweep.kind)},
@@ -127,7 +128,7 @@ std::string bench_json(const BenchReport& report) {
                              {"wrong", row.wrong}});
     }
   }
-  Json kernels = Json::array();
+  io::Json kernels = io::Json::array();
   for (const KernelTiming& kernel : report.kernels) {
     kernels.push_back({{"name", kernel.name},
                        {kernel.is_product ? "flops" : "bytes", kernel.work},
@@ -135,20 +136,20 @@ std::string bench_json(const BenchReport& report) {
                        {"baseline_us", to_microseconds(kernel.baseline)},
                        {"meets_target", kernel.share_of_baseline() >= kernel.target()}});
   }
-  Json hosts = Json::array();
+  io::Json hosts = io::Json::array();
   for (const BenchReport::Rank& rank : report.ranks) hosts.push_back(rank.host);
-  return compact({{"ok", report.wrong() == 0 && !report.failure},
-                  {"device", report.ranks[0].device},
-                  {"memory_bytes", report.memory_bytes},
-                  {"multiprocessors", report.multiprocessors},
-                  {"versions", report.versions},
-                  {"gpus", report.gpus},
-                  {"shared", report.gpus < count(report.ranks)},
-                  {"hosts", hosts},
-                  {"left_out", report.left_out},
-                  {"collectives", collectives},
-                  {"kernels", kernels}}) +
+  return io::compact({{"ok", report.wrong() == 0 && !report.failure},
+                      {"device", report.ranks[0].device},
+                      {"memory_bytes", report.memory_bytes},
+                      {"multiprocessors", report.multiprocessors},
+                      {"versions", report.versions},
+                      {"gpus", report.gpus},
+                      {"shared", report.gpus < count(report.ranks)},
+                      {"hosts", hosts},
+                      {"left_out", report.left_out},
+                      {"collectives", collectives},
+                      {"kernels", kernels}}) +
          "\n";
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

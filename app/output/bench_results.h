@@ -5,7 +5,7 @@
 #include "runtime/bench_report.h"
 
 /// What `bench` prints.
-namespace dtplan::io {
+namespace dtplan::app {
 
 /// What nccl-tests calls the collective: "alltoall", "sendrecv" and so on.
 std::string nccl_test_name(MoveKind kind);
@@ -16,4 +16,4 @@ std::string sweep_text(const BenchReport& report, const CollectiveSweep& sweep);
 std::string bench_text(const BenchReport& report);
 std::string bench_json(const BenchReport& report);
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

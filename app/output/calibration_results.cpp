@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "app/output/text_table.h"
 #include "planner/cost/calibration.h"
 #include "planner/io/hardware/hardware_json.h"
 #include "planner/io/text/escapes.h"
 #include "planner/io/text/files.h"
-#include "planner/io/text/text_table.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 /// Each is a prediction's distance from its measurement, as a share of the measurement.
@@ -67,7 +67,8 @@ std::string error_table(const Calibration& calibration) {
   bool assumes_nodes = false;
   for (const MeasuredSweep& sweep : measurements.sweeps) {
     assumes_nodes = assumes_nodes || sweep.nodes == 0;
-    add({printable(Path(sweep.source).filename().string()), sweep.collective, std::to_string(sweep.ranks),
+    add({io::printable(io::Path(sweep.source).filename().string()), sweep.collective,
+         std::to_string(sweep.ranks),
          fmt::format("{}{}", nodes_of(sweep, last), sweep.nodes == 0 ? "?" : "")},
         sweep);
   }
@@ -91,7 +92,7 @@ std::string change_table(const Cluster& before, const Cluster& after) {
   add("float32 products, TFLOP/s", before.gpu.float32_tflops, after.gpu.float32_tflops);
   add("launch of a collective, us", before.collective_launch_us, after.collective_launch_us);
   for (int level = 0; level < count(after.levels); ++level) {
-    const std::string name = printable(after.levels[level].name);
+    const std::string name = io::printable(after.levels[level].name);
     add(name + ", GB/s a GPU", before.levels[level].gb_per_s, after.levels[level].gb_per_s);
     add(name + ", us a hop", before.levels[level].hop_us, after.levels[level].hop_us);
   }
@@ -103,7 +104,7 @@ std::string change_table(const Cluster& before, const Cluster& after) {
 std::string calibration_text(const Calibration& calibration) {
   const Cluster& start = calibration.start;
   return fmt::format("{} {}: {} GPUs a node, with {:.4g} GB each\n\n",
-                     calibration.fitted ? "starting from" : "predicting with", printable(start.name),
+                     calibration.fitted ? "starting from" : "predicting with", io::printable(start.name),
                      start.host.gpus, static_cast<double>(start.gpu.memory_bytes) / 1e9) +
          error_table(calibration) + (calibration.fitted ? change_table(start, *calibration.fitted) : "");
 }
@@ -111,7 +112,7 @@ std::string calibration_text(const Calibration& calibration) {
 std::string calibration_json(const Calibration& calibration) {
   const Cluster& last = calibration.fitted ? *calibration.fitted : calibration.start;
   const Measurements& measurements = calibration.measurements;
-  Json rows = Json::array();
+  io::Json rows = io::Json::array();
   for (const MeasuredSweep& sweep : measurements.sweeps) {
     const std::vector<CollectiveModel::Estimate> before = predict(sweep, calibration.start);
     const std::vector<CollectiveModel::Estimate> after = predict(sweep, last);
@@ -128,23 +129,24 @@ std::string calibration_json(const Calibration& calibration) {
                       {"protocol", after[row].protocol}});
     }
   }
-  Json kernels = Json::array();
+  io::Json kernels = io::Json::array();
   for (const MeasuredKernel& kernel : measurements.kernels) {
     kernels.push_back({{"name", kernel.name},
                        {"measured_us", kernel.microseconds},
                        {"predicted_us", predict(kernel, last.gpu)},
                        {"before_us", predict(kernel, calibration.start.gpu)}});
   }
-  return compact({{"median_error_before", errors_of(measurements, calibration.start).median()},
-                  {"median_error", errors_of(measurements, last).median()},
-                  {"cluster", to_json(last)},
-                  {"rows", rows},
-                  {"kernels", kernels}}) +
+  return io::compact({{"median_error_before", errors_of(measurements, calibration.start).median()},
+                      {"median_error", errors_of(measurements, last).median()},
+                      {"cluster", io::to_json(last)},
+                      {"rows", rows},
+                      {"kernels", kernels}}) +
          "\n";
 }
 
 std::string cluster_text(const Cluster& cluster) {
-  return escape_invisible(to_json(cluster).dump(2, ' ', false, Json::error_handler_t::replace)) + "\n";
+  return io::escape_invisible(io::to_json(cluster).dump(2, ' ', false, io::Json::error_handler_t::replace)) +
+         "\n";
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

@@ -6,7 +6,7 @@
 #include "planner/cost/measurements.h"
 
 /// What `calibrate` prints and writes.
-namespace dtplan::io {
+namespace dtplan::app {
 
 struct Calibration {
   Measurements measurements;
@@ -18,4 +18,4 @@ std::string calibration_text(const Calibration& calibration);
 std::string calibration_json(const Calibration& calibration);
 std::string cluster_text(const Cluster& cluster);
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

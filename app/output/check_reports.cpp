@@ -1,16 +1,58 @@
 #include "app/output/check_reports.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <string>
+#include <string_view>
 
-#include "app/output/diff_json.h"
-#include "app/output/diff_text.h"
-#include "app/output/markup.h"
+#include "app/output/diff_results.h"
+#include "app/output/text_table.h"
 #include "planner/base/text.h"
+#include "planner/io/text/escapes.h"
 #include "planner/io/text/json.h"
-#include "planner/io/text/text_table.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
+
+std::string with_entities(std::string_view text, std::string_view special) {
+  std::string result;
+  for (const char letter : text) {
+    if (letter == '<' || letter == '>' || letter == '&') {
+      result += letter == '<' ? "&lt;" : letter == '>' ? "&gt;" : "&amp;";
+    } else if (special.find(letter) != std::string_view::npos) {
+      result += fmt::format("&#{};", static_cast<int>(letter));
+    } else {
+      result += letter;
+    }
+  }
+  return result;
+}
+
+/// For an element's text or a quoted attribute. Each line goes through printable().
+std::string xml_text(std::string_view text) {
+  std::string lines;
+  for (size_t start = 0; start <= text.size();) {
+    const size_t end = std::min(text.size(), text.find('\n', start));
+    lines += (start == 0 ? "" : "\n") + io::printable(text.substr(start, end - start));
+    start = end + 1;
+  }
+  return with_entities(lines, "\"'");
+}
+
+/// On one line, in a paragraph or a table's cell.
+std::string markdown_text(std::string_view text) {
+  return with_entities(io::printable(text), "\\`*_[]|~$@#");
+}
+
+/// Likewise, in a fixed font.
+std::string markdown_code(std::string_view text) {
+  if (text.empty()) return "";
+  // Renderers disagree on how a code span holds these, but all of them read entities in a <code>.
+  if (text.find_first_of("`|\\<&") != std::string_view::npos)
+    return "<code>" + markdown_text(text) + "</code>";
+  return "`" + io::printable(text) + "`";
+}
 
 using Status = Verdict::Status;
 
@@ -119,28 +161,28 @@ std::string check_text(const CheckResults& results, bool has_colour) {
   for (const Verdict& verdict : results.verdicts) {
     std::string label = fmt::format("{:7}", kLabels[static_cast<int>(verdict.status)]);
     if (has_colour) label = fmt::format("\033[1;{}m{}\033[0m", is_bad(verdict) ? 31 : 32, label);
-    text += label + " " + printable(verdict.baseline);
+    text += label + " " + io::printable(verdict.baseline);
     if (verdict.diff && !deserves_details(verdict)) {
       text += fmt::format(": step {}, communicated {}, peak {}", figure(verdict, Metric::time),
                           figure(verdict, Metric::comm_bytes), figure(verdict, Metric::memory));
     }
     text += "\n";
-    for (const std::string& line : remarks(results, verdict)) text += "  " + printable(line) + "\n";
+    for (const std::string& line : remarks(results, verdict)) text += "  " + io::printable(line) + "\n";
     if (deserves_details(verdict)) text += "\n" + diff_text(*verdict.diff) + "\n";
   }
   return text + results.tally() + "\n";
 }
 
 std::string check_json(const CheckResults& results) {
-  LineWriter out;
+  io::LineWriter out;
   out.add("ok", results.number_of(Verdict::Status::failed) + results.number_of(Verdict::Status::broken) == 0);
-  Json tolerances = Json::object();
+  io::Json tolerances = io::Json::object();
   for (const Metric metric : kMetrics)
     tolerances[std::string(kMetricNames[static_cast<int>(metric)])] = results.tolerances.percent(metric);
   out.add("tolerance_percent", tolerances);
   std::string list;
   for (const Verdict& verdict : results.verdicts) {
-    LineWriter entry(2);
+    io::LineWriter entry(2);
     entry.add("baseline", verdict.baseline);
     entry.add("status", to_string(verdict.status));
     entry.add("failures", results.failures(verdict));
@@ -193,4 +235,4 @@ std::string check_markdown(const CheckResults& results) {
   return text;
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

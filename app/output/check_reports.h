@@ -6,7 +6,7 @@
 #include "planner/compare/verdict.h"
 
 /// What `check` prints, in each of its forms.
-namespace dtplan::io {
+namespace dtplan::app {
 
 struct CheckResults {
   Tolerances tolerances;
@@ -28,4 +28,4 @@ std::string check_junit(const CheckResults& results);
 /// For a pull request's comment or a job's summary.
 std::string check_markdown(const CheckResults& results);
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

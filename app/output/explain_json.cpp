@@ -1,21 +1,20 @@
-#include "app/output/explain_json.h"
 
-#include "app/output/diff_json.h"
-#include "app/output/explain_text.h"
+#include "app/output/diff_results.h"
+#include "app/output/explain_results.h"
 #include "planner/explain/rank_grid.h"
 #include "planner/io/plans/plan_json.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 template <class Items, class Convert>
-Json list_of(const Items& items, Convert&& convert) {
-  Json list = Json::array();
+io::Json list_of(const Items& items, Convert&& convert) {
+  io::Json list = io::Json::array();
   for (const auto& item : items) list.push_back(convert(item));
   return list;
 }
 
-Json move_json(const PlanIndex& index, int command) {
+io::Json move_json(const PlanIndex& index, int command) {
   const Plan& plan = index.plan();
   const auto& [tensor, from, to, move] = *index.program().commands[command].as<Instruction::Redistribution>();
   const Program::Command& own = index.program().commands[command];
@@ -29,10 +28,10 @@ Json move_json(const PlanIndex& index, int command) {
           {"comm_bytes", own.comm_bytes(plan.mesh)}};
 }
 
-Json runner_up_json(const PlanIndex& index, TensorId subject, const RunnerUp& other) {
+io::Json runner_up_json(const PlanIndex& index, TensorId subject, const RunnerUp& other) {
   const int producer = index.graph().tensors[subject].producer;
-  Json inputs = Json::array();
-  Json outputs = Json::array();
+  io::Json inputs = io::Json::array();
+  io::Json outputs = io::Json::array();
   if (producer == kNone) {
     outputs.push_back(index.plan().text(subject, other.strategy.outputs[0]));
   } else {
@@ -54,12 +53,12 @@ Json runner_up_json(const PlanIndex& index, TensorId subject, const RunnerUp& ot
           {"others_changed", other.others_changed}};
 }
 
-Json grid_json(const PlanIndex& index, const Explanation& explanation) {
+io::Json grid_json(const PlanIndex& index, const Explanation& explanation) {
   constexpr int kMaxLines = 8;
   const RankGrid grid = rank_grid(index.graph().tensors[explanation.subject()].type.shape,
                                   explanation.placement(), index.plan().mesh, kMaxLines);
   const auto line = [](const RankGrid::Line& own) {
-    return Json{{"rank", own.rank}, {"label", own.label}, {"follows_gap", own.follows_gap}};
+    return io::Json{{"rank", own.rank}, {"label", own.label}, {"follows_gap", own.follows_gap}};
   };
   return {{"rows", list_of(grid.rows, line)},
           {"columns", list_of(grid.columns, line)},
@@ -67,58 +66,60 @@ Json grid_json(const PlanIndex& index, const Explanation& explanation) {
           {"cells", grid.cells}};
 }
 
-Json layout_json(const std::vector<LayoutPhrase>& layout) {
+io::Json layout_json(const std::vector<LayoutPhrase>& layout) {
   return list_of(layout, [](const LayoutPhrase& phrase) {
-    return Json{{"text", phrase.text}, {"role", phrase.role ? Json(to_string(*phrase.role)) : Json()}};
+    return io::Json{{"text", phrase.text},
+                    {"role", phrase.role ? io::Json(to_string(*phrase.role)) : io::Json()}};
   });
 }
 
 }  // namespace
 
-Json overview_json(const PlanIndex& index, const Overview& overview) {
+io::Json overview_json(const PlanIndex& index, const Overview& overview) {
   const auto collective = [&](const CollectiveTotal& total) {
-    return Json{{"collective", to_string(total.move.kind)},
-                {"axes", index.plan().mesh.names(total.move.axes)},
-                {"of", total.of},
-                {"example", index.label(total.example)},
-                {"calls", total.calls},
-                {"comm_bytes", total.bytes},
-                {"time_us", to_microseconds(total.time)},
-                {"exposed_us", to_microseconds(total.exposed)}};
+    return io::Json{{"collective", to_string(total.move.kind)},
+                    {"axes", index.plan().mesh.names(total.move.axes)},
+                    {"of", total.of},
+                    {"example", index.label(total.example)},
+                    {"calls", total.calls},
+                    {"comm_bytes", total.bytes},
+                    {"time_us", to_microseconds(total.time)},
+                    {"exposed_us", to_microseconds(total.exposed)}};
   };
   const auto holder = [&](const MemoryHolder& own) {
-    return Json{{"kind", kMemoryKindNames[static_cast<size_t>(own.kind)]},
-                {"of", own.of},
-                {"example", index.label(own.example)},
-                {"tensors", own.tensors},
-                {"bytes", own.bytes}};
+    return io::Json{{"kind", kMemoryKindNames[static_cast<size_t>(own.kind)]},
+                    {"of", own.of},
+                    {"example", index.label(own.example)},
+                    {"tensors", own.tensors},
+                    {"bytes", own.bytes}};
   };
-  return {{"layout", layout_json(overview.layout)},
-          {"summary", to_json(index.plan().summary)},
-          {"collectives", list_of(overview.collectives, collective)},
-          {"peak_at", overview.peak_tensor == kNone ? Json() : Json(index.label(overview.peak_tensor))},
-          {"memory_at_peak", list_of(overview.at_peak, holder)}};
+  return {
+      {"layout", layout_json(overview.layout)},
+      {"summary", io::to_json(index.plan().summary)},
+      {"collectives", list_of(overview.collectives, collective)},
+      {"peak_at", overview.peak_tensor == kNone ? io::Json() : io::Json(index.label(overview.peak_tensor))},
+      {"memory_at_peak", list_of(overview.at_peak, holder)}};
 }
 
-Json explanation_json(const PlanIndex& index, const Explanation& explanation) {
+io::Json explanation_json(const PlanIndex& index, const Explanation& explanation) {
   constexpr std::array<std::string_view, 4> kKinds = {"input", "op", "view", "unused"};
   const Plan& plan = index.plan();
   const TensorId subject = explanation.subject();
   const auto label = [&](TensorId tensor) { return index.label(tensor); };
-  Json json = {{"name", label(subject)},
-               {"kind", kKinds[static_cast<size_t>(explanation.kind)]},
-               {"what", subject_title(index, subject)},
-               {"module", index.module(subject)},
-               {"alike", list_of(explanation.alike, label)}};
+  io::Json json = {{"name", label(subject)},
+                   {"kind", kKinds[static_cast<size_t>(explanation.kind)]},
+                   {"what", subject_title(index, subject)},
+                   {"module", index.module(subject)},
+                   {"alike", list_of(explanation.alike, label)}};
   if (explanation.kind == Explanation::Kind::unused) return json;
   if (const int command = index.command_of(subject); command != kNone) {
     const Program::Command& own = index.program().commands[command];
     json["phase"] = phase_name(index.phase(index.graph().tensors[subject].producer));
     json["compute_us"] = to_microseconds(own.compute);
     json["collectives_inside"] = list_of(own.collectives, [&](const Program::Collective& inside) {
-      return Json{{"move", to_string(inside.move.kind)},
-                  {"axes", plan.mesh.names(inside.move.axes)},
-                  {"time_us", to_microseconds(inside.time)}};
+      return io::Json{{"move", to_string(inside.move.kind)},
+                      {"axes", plan.mesh.names(inside.move.axes)},
+                      {"time_us", to_microseconds(inside.time)}};
     });
   }
   if (explanation.kind == Explanation::Kind::view) json["view_of"] = label(index.root(subject));
@@ -126,13 +127,13 @@ Json explanation_json(const PlanIndex& index, const Explanation& explanation) {
   json["roles"] = list_of(explanation.roles, [](AxisRole role) { return to_string(role); });
   json["operands"] = list_of(explanation.operands, [&](const Explanation::Operand& operand) {
     const TensorType& type = index.graph().tensors[operand.tensor].type;
-    return Json{{"argument", operand.name},
-                {"tensor", label(operand.tensor)},
-                {"is_result", operand.is_result},
-                {"shape", type.shape},
-                {"dtype", to_string(type.dtype)},
-                {"placement", plan.text(operand.tensor, operand.placement)},
-                {"local_shape", local_shape(type.shape, operand.placement, plan.mesh)}};
+    return io::Json{{"argument", operand.name},
+                    {"tensor", label(operand.tensor)},
+                    {"is_result", operand.is_result},
+                    {"shape", type.shape},
+                    {"dtype", to_string(type.dtype)},
+                    {"placement", plan.text(operand.tensor, operand.placement)},
+                    {"local_shape", local_shape(type.shape, operand.placement, plan.mesh)}};
   });
   const auto move = [&](int command) { return move_json(index, command); };
   json["moves_before"] = list_of(explanation.moves_before, move);
@@ -147,7 +148,7 @@ Json explanation_json(const PlanIndex& index, const Explanation& explanation) {
   }
   json["legal"] = explanation.legality.legal;
   json["illegal"] = list_of(explanation.legality.illegal, [](const Legality::Ban& ban) {
-    return Json{{"what", ban.what}, {"why", ban.why}};
+    return io::Json{{"what", ban.what}, {"why", ban.why}};
   });
   json["grid"] = grid_json(index, explanation);
   return json;
@@ -155,12 +156,12 @@ Json explanation_json(const PlanIndex& index, const Explanation& explanation) {
 
 std::string explain_json(const AxisRoles& roles, const std::vector<Explanation>* explanations,
                          const PlanDiff* what_if) {
-  Json json = overview_json(roles.index(), overview_of(roles));
+  io::Json json = overview_json(roles.index(), overview_of(roles));
   if (explanations != nullptr)
     json["subjects"] =
         list_of(*explanations, [&](const auto& one) { return explanation_json(roles.index(), one); });
-  if (what_if != nullptr) json["what_if"] = parse_json(diff_json(*what_if));
-  return compact(json) + "\n";
+  if (what_if != nullptr) json["what_if"] = io::parse_json(diff_json(*what_if));
+  return io::compact(json) + "\n";
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

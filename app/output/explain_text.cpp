@@ -1,19 +1,18 @@
-#include "app/output/explain_text.h"
-
 #include <algorithm>
 
+#include "app/output/explain_results.h"
+#include "app/output/text_table.h"
 #include "planner/base/text.h"
 #include "planner/compare/plan_words.h"
 #include "planner/explain/rank_grid.h"
-#include "planner/io/text/text_table.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 constexpr int kMaxRows = 8;
 
 std::string section(const std::string& heading, const std::string& lines) {
-  std::string text = "\n" + printable(heading) + "\n";
+  std::string text = "\n" + io::printable(heading) + "\n";
   for (size_t start = 0, end = 0; start < lines.size(); start = end) {
     end = lines.find('\n', start) + 1;
     text += "  " + lines.substr(start, end - start);
@@ -71,10 +70,10 @@ std::string heading_text(const PlanIndex& index, const Explanation& explanation)
     if (!index.module(tensor).empty()) text += " in " + index.module(tensor);
     if (index.phase(node) != Phase::forward) text += fmt::format(" ({})", phase_name(index.phase(node)));
   }
-  text = printable(text) + "\n";
+  text = io::printable(text) + "\n";
   if (const int others = count(explanation.alike) - 1; others > 0) {
     text += fmt::format("{} more like it {} planned the same way, up to '{}'\n", others,
-                        others == 1 ? "is" : "are", printable(index.label(explanation.alike.back())));
+                        others == 1 ? "is" : "are", io::printable(index.label(explanation.alike.back())));
   }
   return text;
 }
@@ -153,7 +152,7 @@ std::string strategy_text(const PlanIndex& index, TensorId subject, const Strate
 std::string runners_up_text(const PlanIndex& index, const Explanation& explanation) {
   if (explanation.kind == Explanation::Kind::view) {
     return fmt::format("\nA view has no choice of its own: it shows '{}' as its readers need it.\n",
-                       printable(index.label(index.root(explanation.subject()))));
+                       io::printable(index.label(index.root(explanation.subject()))));
   }
   if (!explanation.runners_up)
     return "\nno runners-up: the plan is not one that this dtplan's search offers\n";
@@ -178,7 +177,7 @@ std::string legality_text(const Legality& legality) {
   for (const std::string& line : legality.legal) legal += line + "\n";
   std::string illegal;
   for (const auto& [what, why] : legality.illegal)
-    illegal += fmt::format("{}: {}\n", printable(what), printable(why));
+    illegal += fmt::format("{}: {}\n", io::printable(what), io::printable(why));
   return (legal.empty() ? "" : section("legal along each axis", legal)) +
          (illegal.empty() ? "" : section("illegal", illegal));
 }
@@ -209,7 +208,7 @@ std::string layout_text(std::string_view heading, const std::vector<LayoutPhrase
   for (const LayoutPhrase& phrase : layout) {
     if (!lines.empty()) lines.back() += ";";
     if (lines.empty() || lines.back().size() + phrase.text.size() > kWidth) lines.emplace_back();
-    lines.back() += (lines.back().empty() ? "" : " ") + printable(phrase.text);
+    lines.back() += (lines.back().empty() ? "" : " ") + io::printable(phrase.text);
   }
   return section(std::string(heading), join(lines, "\n") + "\n");
 }
@@ -221,7 +220,7 @@ std::string overview_text(const PlanIndex& index, const Overview& overview) {
                   plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy,
                   format_time(plan.summary.step_time), format_bytes(plan.summary.peak_memory_bytes),
                   plan.memory_limit ? " of " + format_bytes(*plan.memory_limit) : "");
-  return printable(title) + "\n" + layout_text("layout", overview.layout) +
+  return io::printable(title) + "\n" + layout_text("layout", overview.layout) +
          collectives_text(index, overview) + peak_text(index, overview);
 }
 
@@ -263,4 +262,4 @@ std::string subject_title(const PlanIndex& index, TensorId tensor) {
                         : std::string(kKinds[static_cast<size_t>(graph.inputs[input].kind)]);
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <map>
 
+#include "app/output/text_table.h"
 #include "planner/base/text.h"
-#include "planner/io/text/text_table.h"
 #include "planner/plan/timeline.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 constexpr std::string_view kTimelineStart = "{\"traceEvents\": [\n";
@@ -118,8 +118,8 @@ std::string table_by_name(const std::vector<Part>& parts, bool of_collectives) {
                                  : "");
 }
 
-Json trace_event(const std::string& name, const std::string& step, int process, Lane lane, Nanoseconds start,
-                 Nanoseconds duration) {
+io::Json trace_event(const std::string& name, const std::string& step, int process, Lane lane,
+                     Nanoseconds start, Nanoseconds duration) {
   return {{"name", name},
           {"ph", "X"},
           {"pid", process},
@@ -154,8 +154,8 @@ std::string gpu_times_text(const Program& program, const GpuMeasurement& measure
   add_memory("  with scratch", "", measured.live_bytes);
   add_memory("  as allocated", "", measured.arena_bytes);
   std::string text = format_table("<>>>", rows) + "\n";
-  text += printable(fmt::format("Predicted for {} x {}. A step is {} launches a rank",
-                                program.mesh.rank_count(), program.cluster.gpu.name, measured.launches));
+  text += io::printable(fmt::format("Predicted for {} x {}. A step is {} launches a rank",
+                                    program.mesh.rank_count(), program.cluster.gpu.name, measured.launches));
   text += measured.timed_steps > 0
               ? fmt::format("; times are medians of {} steps, after a warm-up.\n", measured.timed_steps)
               : ".\n";
@@ -174,20 +174,20 @@ std::string gpu_times_text(const Program& program, const GpuMeasurement& measure
   return measured.timed_steps == 0 ? text : text + table_by_name(parts, false) + table_by_name(parts, true);
 }
 
-Json gpu_times_json(const Program& program, const GpuMeasurement& measured) {
-  Json json = {{"device", measured.device},
-               {"gpus", measured.gpus},
-               {"ranks", measured.ranks},
-               {"nodes", measured.nodes},
-               {"planned_nodes", measured.planned_nodes},
-               {"shared", measured.shares_gpus()},
-               {"transport", measured.transport},
-               {"peak_memory_bytes", measured.tensor_bytes},
-               {"peak_with_scratch_bytes", measured.live_bytes},
-               {"arena_bytes", measured.arena_bytes},
-               {"launches", measured.launches},
-               {"host_steps", measured.host_steps},
-               {"timed_steps", measured.timed_steps}};
+io::Json gpu_times_json(const Program& program, const GpuMeasurement& measured) {
+  io::Json json = {{"device", measured.device},
+                   {"gpus", measured.gpus},
+                   {"ranks", measured.ranks},
+                   {"nodes", measured.nodes},
+                   {"planned_nodes", measured.planned_nodes},
+                   {"shared", measured.shares_gpus()},
+                   {"transport", measured.transport},
+                   {"peak_memory_bytes", measured.tensor_bytes},
+                   {"peak_with_scratch_bytes", measured.live_bytes},
+                   {"arena_bytes", measured.arena_bytes},
+                   {"launches", measured.launches},
+                   {"host_steps", measured.host_steps},
+                   {"timed_steps", measured.timed_steps}};
   if (measured.replayed_rank) json["replayed_rank"] = *measured.replayed_rank;
   if (measured.timed_steps == 0) return json;
   const std::vector<Part> parts = parts_of(program, measured);
@@ -196,14 +196,14 @@ Json gpu_times_json(const Program& program, const GpuMeasurement& measured) {
     json["step_time_us"] = to_microseconds(measured.step_time);
     json["comm_us"] = to_microseconds(measured_total(parts, true));
   }
-  Json ops = Json::array();
-  Json collectives = Json::array();
+  io::Json ops = io::Json::array();
+  io::Json collectives = io::Json::array();
   for (const Part& part : parts) {
-    Json row = {{"step", part.command},
-                {"name", part.name},
-                {"runs", part.runs},
-                {"predicted_us", to_microseconds(part.predicted)},
-                {"measured_us", to_microseconds(part.measured)}};
+    io::Json row = {{"step", part.command},
+                    {"name", part.name},
+                    {"runs", part.runs},
+                    {"predicted_us", to_microseconds(part.predicted)},
+                    {"measured_us", to_microseconds(part.measured)}};
     if (part.collective >= 0) row.update({{"bytes", part.bytes}, {"bus_gb_per_s", bus_bandwidth(part)}});
     (part.collective >= 0 ? collectives : ops).push_back(std::move(row));
   }
@@ -216,18 +216,18 @@ std::string timeline_text(const Program& program, const GpuMeasurement& measured
   std::vector<std::string> events;
   const auto name_process = [&](int process, const std::string& name) {
     events.push_back(
-        compact({{"name", "process_name"}, {"ph", "M"}, {"pid", process}, {"args", {{"name", name}}}}));
+        io::compact({{"name", "process_name"}, {"ph", "M"}, {"pid", process}, {"args", {{"name", name}}}}));
     for (const auto& [thread, stream] : {std::pair(1, "compute"), {2, "communication"}, {3, "network"}})
-      events.push_back(compact({{"name", "thread_name"},
-                                {"ph", "M"},
-                                {"pid", process},
-                                {"tid", thread},
-                                {"args", {{"name", stream}}}}));
+      events.push_back(io::compact({{"name", "thread_name"},
+                                    {"ph", "M"},
+                                    {"pid", process},
+                                    {"tid", thread},
+                                    {"args", {{"name", stream}}}}));
   };
   const auto add = [&](int process, int command, int collective, Lane lane, Nanoseconds start,
                        Nanoseconds duration) {
     const bool is_loopback = process > 0 && collective >= 0 && measured.replayed_rank;
-    events.push_back(compact(
+    events.push_back(io::compact(
         trace_event((is_loopback ? "copies in place of " : "") + name_of(program, command, collective),
                     describe_command(program, command), process, lane, start, duration)));
   };
@@ -245,4 +245,4 @@ std::string timeline_text(const Program& program, const GpuMeasurement& measured
   return std::string(kTimelineStart) + join(events, ",\n") + "\n]}\n";
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

@@ -4,7 +4,7 @@
 #include <vector>
 
 /// What `ops` prints. Each ends in a newline.
-namespace dtplan::io {
+namespace dtplan::app {
 
 struct OperatorEntry {
   std::string name;
@@ -15,4 +15,4 @@ std::string operators_text(const std::vector<OperatorEntry>& operators);
 std::string operators_json(const std::vector<OperatorEntry>& operators);
 std::string proved_json(int strategies);
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

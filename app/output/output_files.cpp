@@ -9,7 +9,7 @@
 #include "planner/io/graphs/safetensors.h"
 #include "planner/io/text/json.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 namespace fs = std::filesystem;
@@ -17,66 +17,69 @@ namespace fs = std::filesystem;
 /// Every mark that is looked for lies within this many bytes of the start.
 constexpr int kHeadBytes = 512;
 
-bool starts_with(const Path& path, std::string_view start) {
-  return read_start(path, kHeadBytes).starts_with(start);
+bool starts_with(const io::Path& path, std::string_view start) {
+  return io::read_start(path, kHeadBytes).starts_with(start);
 }
 
-bool has_near_start(const Path& path, std::string_view mark) {
-  return read_start(path, kHeadBytes).find(mark) != std::string::npos;
+bool has_near_start(const io::Path& path, std::string_view mark) {
+  return io::read_start(path, kHeadBytes).find(mark) != std::string::npos;
 }
 
-bool has_keys(const Path& path, std::initializer_list<const char*> keys) {
-  const Json json = parse_json(read_text(path));
+bool has_keys(const io::Path& path, std::initializer_list<const char*> keys) {
+  const io::Json json = io::parse_json(io::read_text(path));
   return std::ranges::all_of(keys, [&](const char* key) { return json.contains(key); });
 }
 
-bool has_format(const Path& path, std::string_view name) {
+bool has_format(const io::Path& path, std::string_view name) {
   const std::string format = fmt::format("\"dtplan.{}/", name);
   // A file that dtplan wrote says what it is at once, which saves parsing it.
   if (starts_with(path, "{\n  \"format\": " + format)) return true;
-  const Json json = parse_json(read_text(path));
-  return json.contains("format") && compact(json["format"]).starts_with(format);
+  const io::Json json = io::parse_json(io::read_text(path));
+  return json.contains("format") && io::compact(json["format"]).starts_with(format);
 }
 
-bool is_problem(const Path& path) {
+bool is_problem(const io::Path& path) {
   return starts_with(path, "NAME dtplan") || starts_with(path, R"({"problem":{"name":"dtplan")");
 }
 
-bool is_comparison(const Path& path) {
+bool is_comparison(const io::Path& path) {
   return has_keys(path, {"ok", "tolerance_percent", "baselines"}) ||
          has_keys(path, {"before", "after", "moved", "changes"});
 }
 
-bool is_junit(const Path& path) {
+bool is_junit(const io::Path& path) {
   return starts_with(path, "<?xml") && has_near_start(path, R"(<testsuites name="dtplan check")");
 }
 
 struct Recognizer {
   const char* noun;
-  bool (*recognizes)(const Path&);
+  bool (*recognizes)(const io::Path&);
 };
 
 /// By Output::Kind.
 constexpr std::array<Recognizer, 13> kRecognizers = {{
-    {"plan", [](const Path& path) { return has_format(path, "plan"); }},
-    {"graph", [](const Path& path) { return has_format(path, "graph"); }},
-    {"cluster", [](const Path& path) { return has_format(path, "cluster"); }},
+    {"plan", [](const io::Path& path) { return has_format(path, "plan"); }},
+    {"graph", [](const io::Path& path) { return has_format(path, "graph"); }},
+    {"cluster", [](const io::Path& path) { return has_format(path, "cluster"); }},
     {"problem that dtplan wrote", is_problem},
     {"solution",
-     [](const Path& path) {
+     [](const io::Path& path) {
        return has_keys(path, {"solution", "cost"});
      }},
     {"safetensors file that dtplan wrote",
-     [](const Path& path) { return has_near_start(path, kSavedRunMark); }},
-    {"timeline", [](const Path& path) { return starts_with(path, "{\"traceEvents\": [\n"); }},
+     [](const io::Path& path) { return has_near_start(path, io::kSavedRunMark); }},
+    {"timeline", [](const io::Path& path) { return starts_with(path, "{\"traceEvents\": [\n"); }},
     {"report",
-     [](const Path& path) { return has_near_start(path, R"(<meta name="generator" content="dtplan">)"); }},
+     [](const io::Path& path) {
+       return has_near_start(path, R"(<meta name="generator" content="dtplan">)");
+     }},
     {"report of check or diff", is_comparison},
     {"JUnit report of check", is_junit},
-    {"Markdown report of check", [](const Path& path) { return starts_with(path, "### dtplan check, "); }},
-    {"table of bench", [](const Path& path) { return starts_with(path, "# dtplan bench"); }},
+    {"Markdown report of check",
+     [](const io::Path& path) { return starts_with(path, "### dtplan check, "); }},
+    {"table of bench", [](const io::Path& path) { return starts_with(path, "# dtplan bench"); }},
     {"report of bench",
-     [](const Path& path) {
+     [](const io::Path& path) {
        return has_keys(path, {"collectives", "kernels"});
      }},
 }};
@@ -95,8 +98,8 @@ void check_can_replace(const Output& output) {
   const auto refuse = [&](std::string_view cause) {
     throw InputError("{} {}; name another file with {}", output.path.string(), cause, output.flag);
   };
-  const Path target = link_target(output.path);
-  const Path folder = target.has_parent_path() ? target.parent_path() : ".";
+  const io::Path target = io::link_target(output.path);
+  const io::Path folder = target.has_parent_path() ? target.parent_path() : ".";
   std::error_code ignored;
   if (fs::is_directory(target, ignored)) refuse("is a folder");
   if (!fs::is_directory(folder, ignored))
@@ -107,31 +110,33 @@ void check_can_replace(const Output& output) {
   if (!fs::exists(target, ignored)) return;
   if (::access(target.c_str(), W_OK) != 0) refuse("is read-only, so it was left alone");
   if (fs::file_size(target, ignored) == 0) return;
-  if (is_same_file(target, "/dev/stdout") || is_same_file(target, "/dev/stderr"))
+  if (io::is_same_file(target, "/dev/stdout") || io::is_same_file(target, "/dev/stderr"))
     refuse("is the log that this command appends to, so it was left alone");
   check_is_own_kind(output);
 }
 
 /// The shell's redirection stands for a stream.
-Path behind(const Path& path, const char* stream) { return path == kStandardInput ? Path(stream) : path; }
+io::Path behind(const io::Path& path, const char* stream) {
+  return path == io::kStandardInput ? io::Path(stream) : path;
+}
 
-bool collide(const Path& one, const Path& other) {
-  if (output_descriptor(one) && output_descriptor(other)) return false;
-  if (is_same_file(behind(one, "/dev/stdout"), behind(other, "/dev/stdout"))) return true;
-  if (is_there(one) || is_there(other)) return false;
+bool collide(const io::Path& one, const io::Path& other) {
+  if (io::output_descriptor(one) && io::output_descriptor(other)) return false;
+  if (io::is_same_file(behind(one, "/dev/stdout"), behind(other, "/dev/stdout"))) return true;
+  if (io::is_there(one) || io::is_there(other)) return false;
   std::error_code ignored;
-  const auto resolved = [&](const Path& path) {
-    return fs::weakly_canonical(fs::absolute(link_target(path)), ignored);
+  const auto resolved = [&](const io::Path& path) {
+    return fs::weakly_canonical(fs::absolute(io::link_target(path)), ignored);
   };
   return resolved(one) == resolved(other);
 }
 
 }  // namespace
 
-void guard_outputs(const std::vector<Output>& outputs, const std::vector<Path>& inputs) {
+void guard_outputs(const std::vector<Output>& outputs, const std::vector<io::Path>& inputs) {
   for (auto output = outputs.begin(); output != outputs.end(); ++output) {
     if (output->path.empty()) continue;
-    if (const std::optional<int> descriptor = output_descriptor(output->path)) {
+    if (const std::optional<int> descriptor = io::output_descriptor(output->path)) {
       const int mode = ::fcntl(*descriptor, F_GETFL);
       if (mode < 0 || (mode & O_ACCMODE) == O_RDONLY)
         throw InputError("{} is not open for writing; name a file with {}", output->path.string(),
@@ -139,8 +144,8 @@ void guard_outputs(const std::vector<Output>& outputs, const std::vector<Path>& 
     } else {
       check_can_replace(*output);
     }
-    for (const Path& input : inputs) {
-      if (!is_same_file(behind(output->path, "/dev/stdout"), behind(input, "/dev/stdin"))) continue;
+    for (const io::Path& input : inputs) {
+      if (!io::is_same_file(behind(output->path, "/dev/stdout"), behind(input, "/dev/stdin"))) continue;
       throw InputError("{} is also read by this command{}, so it was left alone; name another file with {}",
                        output->path.string(), input == output->path ? "" : ", as " + input.string(),
                        output->flag);
@@ -153,4 +158,4 @@ void guard_outputs(const std::vector<Output>& outputs, const std::vector<Path>& 
   }
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

@@ -6,7 +6,7 @@
 
 #include "planner/io/text/files.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 
 /// A file that a command is about to write.
 struct Output {
@@ -26,7 +26,7 @@ struct Output {
     bench,
   };
 
-  Path path;  ///< Empty if it was not asked for.
+  io::Path path;  ///< Empty if it was not asked for.
   Kind kind;
   std::string flag = "-o";
 };
@@ -34,6 +34,6 @@ struct Output {
 /// Every command calls this before it starts work. Throws unless each output can be written, is none of the
 /// `inputs` and no other output under any name, and replaces nothing but an earlier file of its own kind.
 /// Streams and devices lose nothing by being written to, so they may take several outputs.
-void guard_outputs(const std::vector<Output>& outputs, const std::vector<Path>& inputs);
+void guard_outputs(const std::vector<Output>& outputs, const std::vector<io::Path>& inputs);
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

@@ -1,10 +1,10 @@
 #include "app/output/run_results.h"
 
 #include "app/output/gpu_results.h"
+#include "app/output/text_table.h"
 #include "planner/io/plans/plan_json.h"
-#include "planner/io/text/text_table.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 std::string run_title(const Plan& plan, const RunReport& report) {
@@ -17,7 +17,7 @@ std::string run_title(const Plan& plan, const RunReport& report) {
     place = fmt::format("{} ranks ({}), {} x {}, transport {}", gpu->ranks, to_string(plan.mesh), gpu->gpus,
                         gpu->device, gpu->transport);
   }
-  return printable(fmt::format("{}: strategy {} on {}", verdict, plan.strategy, place)) + "\n\n";
+  return io::printable(fmt::format("{}: strategy {} on {}", verdict, plan.strategy, place)) + "\n\n";
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ std::string run_text(const Plan& plan, const Program& program, const RunReport& 
 }
 
 std::string run_json(const Plan& plan, const Program& program, const RunReport& report) {
-  Json json = {{"ok", report.ok()}, {"checked", report.is_checked}};
+  io::Json json = {{"ok", report.ok()}, {"checked", report.is_checked}};
   if (report.is_checked) {
     json.update({{"max_abs_error", report.max_abs_error},
                  {"max_rel_error", report.max_rel_error},
@@ -57,9 +57,9 @@ std::string run_json(const Plan& plan, const Program& program, const RunReport& 
                  {"sharded_time_us", to_microseconds(report.sharded_time)},
                  {"unsharded_time_us", to_microseconds(report.unsharded_time)}});
   }
-  json.update({{"failures", report.failures}, {"summary", summary_json(plan)}});
+  json.update({{"failures", report.failures}, {"summary", io::summary_json(plan)}});
   if (report.gpu) json["gpu"] = gpu_times_json(program, *report.gpu);
-  return compact(json) + "\n";
+  return io::compact(json) + "\n";
 }
 
 std::string verified_text(const Plan& plan) {
@@ -68,11 +68,12 @@ std::string verified_text(const Plan& plan) {
 }
 
 std::string verified_json(const Plan& plan) {
-  return compact({{"ok", true}, {"failures", Json::array()}, {"summary", summary_json(plan)}}) + "\n";
+  return io::compact({{"ok", true}, {"failures", io::Json::array()}, {"summary", io::summary_json(plan)}}) +
+         "\n";
 }
 
 std::string rejection_json(const Rejection& rejection) {
-  return compact({{"ok", false}, {"failures", Json::array({rejection.what()})}}) + "\n";
+  return io::compact({{"ok", false}, {"failures", io::Json::array({rejection.what()})}}) + "\n";
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

@@ -6,7 +6,7 @@
 #include "runtime/run_report.h"
 
 /// What `run` and `verify` print. Each ends in a newline.
-namespace dtplan::io {
+namespace dtplan::app {
 
 std::string run_text(const Plan& plan, const Program& program, const RunReport& report);
 std::string run_json(const Plan& plan, const Program& program, const RunReport& report);
@@ -17,4 +17,4 @@ std::string verified_json(const Plan& plan);
 /// {"ok": false, "failures": [...]}
 std::string rejection_json(const Rejection& rejection);
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

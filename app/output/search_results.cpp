@@ -1,12 +1,11 @@
 #include "app/output/search_results.h"
 
+#include "app/output/text_table.h"
 #include "planner/io/hardware/hardware_json.h"
 #include "planner/io/plans/plan_json.h"
-#include "planner/io/plans/recipe_json.h"
-#include "planner/io/text/text_table.h"
 #include "planner/step/passes/recipe.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 std::string table(const char* heading, const std::vector<RankedMesh>& plans, const RankedMesh& best,
@@ -28,11 +27,11 @@ std::string table(const char* heading, const std::vector<RankedMesh>& plans, con
   return format_table("<>>>>>>><", rows);
 }
 
-Json to_json(const RankedMesh& plan) {
+io::Json to_json(const RankedMesh& plan) {
   return {{"mesh", io::to_json(plan.mesh)},
-          {"summary", summary_json(plan.summary, plan.rates)},
+          {"summary", io::summary_json(plan.summary, plan.rates)},
           {"recipe", io::to_json(plan.recipe)},
-          {"memory_limit_bytes", plan.memory_limit ? Json(*plan.memory_limit) : Json()}};
+          {"memory_limit_bytes", plan.memory_limit ? io::Json(*plan.memory_limit) : io::Json()}};
 }
 
 }  // namespace
@@ -40,8 +39,8 @@ Json to_json(const RankedMesh& plan) {
 std::string ranking_text(const MeshRanking& ranking) {
   const Plan& plan = ranking.best.plan;
   std::string text =
-      printable(fmt::format("{} ops on {} x {}, strategy {}", plan.source_model().graph.nodes.size(),
-                            plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy)) +
+      io::printable(fmt::format("{} ops on {} x {}, strategy {}", plan.source_model().graph.nodes.size(),
+                                plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy)) +
       "\n\n" + table("mesh", ranking.meshes, ranking.meshes[0], false);
   for (const MeshRanking::Dismissed& other : ranking.dismissed)
     text += fmt::format("{} {}\n", to_string(other.mesh), other.reason);
@@ -53,14 +52,14 @@ std::string ranking_text(const MeshRanking& ranking) {
 }
 
 std::string ranking_json(const MeshRanking& ranking) {
-  LineWriter out;
+  io::LineWriter out;
   out.add_list("meshes", count(ranking.meshes), 1, [&](int index) { return to_json(ranking.meshes[index]); });
   out.add_list("leaner", count(ranking.leaner), 1, [&](int index) { return to_json(ranking.leaner[index]); });
   out.add_list("dismissed", count(ranking.dismissed), 1, [&](int index) {
-    return Json{{"mesh", io::to_json(ranking.dismissed[index].mesh)},
-                {"reason", ranking.dismissed[index].reason}};
+    return io::Json{{"mesh", io::to_json(ranking.dismissed[index].mesh)},
+                    {"reason", ranking.dismissed[index].reason}};
   });
   return out.finish() + "\n";
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

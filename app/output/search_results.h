@@ -5,9 +5,9 @@
 #include "planner/search/mesh_search.h"
 
 /// What `search` prints.
-namespace dtplan::io {
+namespace dtplan::app {
 
 std::string ranking_text(const MeshRanking& ranking);
 std::string ranking_json(const MeshRanking& ranking);
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

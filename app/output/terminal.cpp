@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "planner/io/text/text_table.h"
+#include "planner/io/text/escapes.h"
 
 namespace dtplan::app {
 namespace {

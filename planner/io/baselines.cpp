@@ -4,7 +4,7 @@
 #include <set>
 
 #include "planner/base/text.h"
-#include "planner/io/plans/origin_json.h"
+#include "planner/io/plans/plan_json.h"
 #include "planner/io/text/json_text.h"
 
 namespace dtplan::io {

@@ -4,10 +4,8 @@
 #include "planner/io/graphs/graph_json.h"
 #include "planner/io/graphs/model_config.h"
 #include "planner/io/graphs/pt2_archive.h"
-#include "planner/io/graphs/rules_json.h"
 #include "planner/io/graphs/torch_export.h"
 #include "planner/io/hardware/hardware_json.h"
-#include "planner/io/plans/origin_json.h"
 #include "planner/io/plans/plan_json.h"
 #include "planner/models/decoder/decoder.h"
 

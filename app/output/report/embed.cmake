@@ -17,7 +17,7 @@ dtplan_read_page_files(scripts
 string(REPLACE "{{styles}}" "${styles}" page "${page}")
 string(REPLACE "{{scripts}}" "${scripts}" page "${page}")
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/report_page.cpp @ONLY CONTENT
-  "#include <string_view>\nnamespace dtplan::io {\nstd::string_view page_template() { return R\"page(@page@)page\"; }\n}\n")
+  "#include <string_view>\nnamespace dtplan::app {\nstd::string_view page_template() { return R\"page(@page@)page\"; }\n}\n")
 target_sources(dtplan_output PRIVATE ${PROJECT_BINARY_DIR}/generated/report_page.cpp)
 set_source_files_properties(${PROJECT_BINARY_DIR}/generated/report_page.cpp PROPERTIES
   COMPILE_OPTIONS -Wno-overlength-strings)

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "app/output/explain_json.h"
+#include "app/output/explain_results.h"
 #include "planner/explain/layer_names.h"
 #include "planner/explain/subjects.h"
 #include "planner/io/hardware/hardware_json.h"
@@ -10,7 +10,7 @@
 #include "planner/plan/throughput.h"
 #include "planner/step/passes/recipe.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 /// The tensors that the page lists, in groups of like ones and numbered in that order.
@@ -40,30 +40,31 @@ Listing listing_of(const PlanIndex& index) {
 /// Holds each distinct value once.
 class Pool {
  public:
-  int add(const Json& value) {
-    return memoized(places_, compact(value), [&] {
+  int add(const io::Json& value) {
+    return memoized(places_, io::compact(value), [&] {
       values_.push_back(value);
       return static_cast<int>(values_.size()) - 1;
     });
   }
-  const Json& values() const { return values_; }
+  const io::Json& values() const { return values_; }
 
  private:
   HashMap<std::string, int> places_;
-  Json values_ = Json::array();
+  io::Json values_ = io::Json::array();
 };
 
-void add_subjects(const AxisRoles& roles, const Listing& listing, const ExplainOptions& options, Json& data) {
+void add_subjects(const AxisRoles& roles, const Listing& listing, const ExplainOptions& options,
+                  io::Json& data) {
   const PlanIndex& index = roles.index();
   Pool pool;
-  Json subjects = Json::array();
+  io::Json subjects = io::Json::array();
   for (const Explanation& explanation : explain(roles, listing.groups, options)) {
-    Json subject = explanation_json(index, explanation);
+    io::Json subject = explanation_json(index, explanation);
     for (const char* key : {"grid", "legal", "illegal"}) {
       if (subject.contains(key)) subject[key] = pool.add(subject[key]);
     }
     SubjectTime sum;
-    Json modules = Json::array();
+    io::Json modules = io::Json::array();
     for (const TensorId tensor : explanation.alike) {
       const SubjectTime time = time_of(index, tensor);
       sum = {sum.compute + time.compute, sum.comm + time.comm, sum.exposed + time.exposed};
@@ -87,8 +88,8 @@ void add_subjects(const AxisRoles& roles, const Listing& listing, const ExplainO
 }
 
 /// The names that are not a listed tensor's label: an op's later results, and inputs that go by their paths.
-Json aliases_json(const PlanIndex& index, const Listing& listing) {
-  Json aliases = Json::array();
+io::Json aliases_json(const PlanIndex& index, const Listing& listing) {
+  io::Json aliases = io::Json::array();
   for (TensorId id = 0; id < count(listing.numbers); ++id) {
     const Tensor& tensor = index.graph().tensors[id];
     const bool is_listed = tensor.producer == kNone ? tensor.name == index.label(id)
@@ -100,18 +101,18 @@ Json aliases_json(const PlanIndex& index, const Listing& listing) {
 
 /// For each lane, flat rows of {the gap before it, its length, its tensor's number, its kind}, in
 /// nanoseconds.
-Json timeline_json(const PlanIndex& index, const Listing& listing) {
+io::Json timeline_json(const PlanIndex& index, const Listing& listing) {
   std::array<std::vector<int64_t>, kLanes> lanes;
   std::array<Nanoseconds, kLanes> ends{};
   Pool kinds;
   HashMap<int, int> collectives_seen;
   for (const Timeline::Span& span : index.timeline().spans) {
     const TensorId tensor = index.root(index.tensor_of(span.command));
-    Json kind = {"local", Json::array()};
+    io::Json kind = {"local", io::Json::array()};
     if (span.lane != Lane::compute) {
       const Move& move =
           index.program().commands[span.command].collectives[collectives_seen[span.command]++].move;
-      kind = Json::array({to_string(move.kind), index.plan().mesh.names(move.axes)});
+      kind = io::Json::array({to_string(move.kind), index.plan().mesh.names(move.axes)});
     } else if (index.computing_node(span.command) != nullptr) {
       kind[0] = phase_name(index.phase(index.graph().tensors[tensor].producer));
     }
@@ -127,7 +128,7 @@ Json timeline_json(const PlanIndex& index, const Listing& listing) {
 }
 
 /// For each span of the compute lane, the fullest moment from it up to the next: each kind's change in bytes.
-Json memory_json(const PlanIndex& index) {
+io::Json memory_json(const PlanIndex& index) {
   const std::vector<MemoryParts>& in_use = index.memory().in_use;
   std::vector<int> starts;
   for (const Timeline::Span& span : index.timeline().spans) {
@@ -146,9 +147,9 @@ Json memory_json(const PlanIndex& index) {
   return {{"kinds", kMemoryKindNames}, {"changes", changes}};
 }
 
-Json setting_json(const Plan& plan) {
+io::Json setting_json(const Plan& plan) {
   const Throughput rates = throughput(plan);
-  return {{"axes", to_json(plan.mesh).at("axes")},
+  return {{"axes", io::to_json(plan.mesh).at("axes")},
           {"ranks", plan.mesh.rank_count()},
           {"gpu", plan.cluster.gpu.name},
           {"strategy", plan.strategy},
@@ -157,7 +158,7 @@ Json setting_json(const Plan& plan) {
           {"mfu", rates.mfu},
           {"per_second_per_gpu", rates.per_second_per_gpu},
           {"counts", rates.counts_tokens ? "tokens" : "samples"},
-          {"memory_limit_bytes", plan.memory_limit ? Json(*plan.memory_limit) : Json()}};
+          {"memory_limit_bytes", plan.memory_limit ? io::Json(*plan.memory_limit) : io::Json()}};
 }
 
 /// With no '<' in it, nothing in the data can end its script element or open a comment.
@@ -176,13 +177,13 @@ std::string report_page(const PlannedProgram& planned, const std::string& title,
   const PlanIndex index(planned);
   const AxisRoles roles(index);
   const Listing listing = listing_of(index);
-  Json data = overview_json(index, overview_of(roles));
+  io::Json data = overview_json(index, overview_of(roles));
   data["title"] = title;
   data["setting"] = setting_json(planned.plan);
-  data["rivals"] = Json::array();
+  data["rivals"] = io::Json::array();
   for (const Rival& rival : rivals) {
     data["rivals"].push_back({{"strategies", rival.strategies},
-                              {"summary", rival.summary ? to_json(*rival.summary) : Json()},
+                              {"summary", rival.summary ? io::to_json(*rival.summary) : io::Json()},
                               {"recipe", rival.recipe.is_plain() ? "" : describe(rival.recipe)},
                               {"refusal", rival.refusal}});
   }
@@ -193,7 +194,7 @@ std::string report_page(const PlannedProgram& planned, const std::string& title,
 
   constexpr std::string_view kMark = "{{data}}";
   std::string page(page_template());
-  return page.replace(page.find(kMark), kMark.size(), script_safe(compact(data)));
+  return page.replace(page.find(kMark), kMark.size(), script_safe(io::compact(data)));
 }
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

@@ -7,7 +7,7 @@
 #include "planner/explain/runners_up.h"
 #include "planner/io/text/files.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 
 /// One offline HTML file. `rivals` may be empty.
 std::string report_page(const PlannedProgram& planned, const std::string& title,
@@ -16,4 +16,4 @@ std::string report_page(const PlannedProgram& planned, const std::string& title,
 /// page.html with its styles and scripts in place. The build makes it; see embed.cmake.
 std::string_view page_template();
 
-}  // namespace dtplan::io
+}  // namespace dtplan::app

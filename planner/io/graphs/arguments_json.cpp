@@ -1,8 +1,7 @@
-#include "planner/io/graphs/arguments_json.h"
-
 #include <algorithm>
 
 #include "planner/base/text.h"
+#include "planner/io/graphs/graph_json.h"
 
 namespace dtplan::io {
 namespace {

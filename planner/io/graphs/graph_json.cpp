@@ -5,9 +5,7 @@
 
 #include "planner/base/overloaded.h"
 #include "planner/base/text.h"
-#include "planner/io/graphs/arguments_json.h"
 #include "planner/io/graphs/op_order.h"
-#include "planner/io/graphs/rules_json.h"
 #include "planner/io/hardware/hardware_json.h"
 #include "planner/ops/graph_builder.h"
 #include "planner/step/passes/effects.h"

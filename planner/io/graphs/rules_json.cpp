@@ -1,7 +1,5 @@
-#include "planner/io/graphs/rules_json.h"
-
 #include "planner/base/limits.h"
-#include "planner/io/graphs/arguments_json.h"
+#include "planner/io/graphs/graph_json.h"
 #include "planner/ops/custom.h"
 
 namespace dtplan::io {

@@ -6,10 +6,10 @@
 #include "planner/base/limits.h"
 #include "planner/base/log.h"
 #include "planner/base/text.h"
-#include "planner/io/hardware/nccl_json.h"
+#include "planner/io/hardware/nccl_log.h"
+#include "planner/io/text/escapes.h"
 #include "planner/io/text/files.h"
 #include "planner/io/text/json.h"
-#include "planner/io/text/text_table.h"
 
 namespace dtplan::io {
 namespace {

@@ -1,9 +1,8 @@
-#include "planner/io/hardware/nccl_json.h"
-
 #include <algorithm>
 
 #include "planner/base/limits.h"
 #include "planner/base/text.h"
+#include "planner/io/hardware/nccl_log.h"
 
 namespace dtplan::io {
 namespace {

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "planner/io/text/json.h"
+
 namespace dtplan::io {
 
 /// One table of an nccl-tests log, and whatever the lines above it say.
@@ -48,5 +50,8 @@ std::string nccl_test_in(std::string_view path);
 /// The line's words, without terminal colours. A '#' counts as a blank.
 std::vector<std::string> words_of(std::string_view line);
 std::vector<std::string_view> lines_of(std::string_view text);
+
+/// The file that a test of nccl-tests writes with -J, as the table that it printed.
+NcclTable nccl_table_from_json(const Field& report);
 
 }  // namespace dtplan::io

@@ -1,12 +1,11 @@
-#include "planner/io/hardware/starting_cluster.h"
-
 #include <algorithm>
 
 #include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/cost/calibration.h"
 #include "planner/cost/gpu_models.h"
-#include "planner/io/text/text_table.h"
+#include "planner/io/hardware/measurement_files.h"
+#include "planner/io/text/escapes.h"
 
 namespace dtplan::io {
 namespace {

@@ -1,4 +1,4 @@
-#include "planner/io/plans/origin_json.h"
+#include "planner/io/plans/plan_json.h"
 
 namespace dtplan::io {
 namespace {

@@ -6,7 +6,6 @@
 #include "planner/base/text.h"
 #include "planner/io/graphs/graph_json.h"
 #include "planner/io/hardware/hardware_json.h"
-#include "planner/io/plans/recipe_json.h"
 
 namespace dtplan::io {
 namespace {

@@ -2,9 +2,11 @@
 
 #include <array>
 
+#include "planner/io/plans/origin.h"
 #include "planner/io/text/json.h"
 #include "planner/plan/plan.h"
 #include "planner/plan/throughput.h"
+#include "planner/step/passes/recipe.h"
 
 /// The format dtplan.plan/1.
 namespace dtplan::io {
@@ -24,5 +26,12 @@ Json to_json(const Summary& summary);
 /// With the throughput too.
 Json summary_json(const Plan& plan);
 Json summary_json(const Summary& summary, const Throughput& rates);
+
+/// A plan's "origin". `folder` is the plan file's.
+Origin origin_from_json(const Field& field, const Path& folder);
+Json to_json(const Origin& origin, const Path& folder);
+
+Json to_json(const Recipe& recipe);
+Recipe recipe_from_json(const Field& field);
 
 }  // namespace dtplan::io

@@ -1,8 +1,7 @@
-#include "planner/io/plans/recipe_json.h"
-
 #include <algorithm>
 
 #include "planner/base/text.h"
+#include "planner/io/plans/plan_json.h"
 #include "planner/step/passes/recipe.h"
 
 namespace dtplan::io {

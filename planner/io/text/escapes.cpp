@@ -1,9 +1,11 @@
 #include "planner/io/text/escapes.h"
 
 #include <fmt/core.h>
+#include <simdjson.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <string_view>
 
 namespace dtplan::io {
@@ -58,6 +60,18 @@ std::string escape_invisible(std::string text) {
     rest.remove_prefix(std::max<size_t>(length, 1));
   }
   return escaped;
+}
+
+std::string printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const auto first = static_cast<unsigned char>(text[0]);
+    const std::string_view letter = text.substr(0, std::max(1, std::countl_one(first)));
+    const bool is_character = first < 0x80 ? first >= ' ' && first != 0x7F : simdjson::validate_utf8(letter);
+    result += is_character ? letter : "?";
+    text.remove_prefix(is_character ? letter.size() : 1);
+  }
+  return escape_invisible(std::move(result));
 }
 
 }  // namespace dtplan::io

@@ -1,7 +1,6 @@
 #include "planner/io/documents.h"
 #include "planner/io/graphs/graph_json.h"
 #include "planner/io/graphs/pt2_archive.h"
-#include "planner/io/graphs/rules_json.h"
 #include "planner/io/graphs/safetensors.h"
 #include "planner/io/plans/plan_json.h"
 #include "planner/ops/example_call.h"

@@ -287,23 +287,24 @@ TEST_CASE("a report sets measured times beside predicted ones") {
   const Trial trial = move_of("x=4", "self:float32[256]@P(sum)", split_placement("R"));
   const auto& [plan, program] = trial.planned;
   const RunReport report = run_trial(driver, trial, {{64}, TransportKind::automatic, 3});
-  CHECK_THAT(io::run_text(plan, program, report),
+  CHECK_THAT(app::run_text(plan, program, report),
              says("ok: strategy eager on 4 ranks (x=4), 1 x Double, transport symmetric") &&
                  says("4 ranks share 1 GPU, so these times are not a cluster's") &&
                  says("all_reduce over x") && says("aten.clone.default"));
-  const io::Json collective = io::parse_json(io::run_json(plan, program, report))["gpu"]["collectives"].at(0);
+  const io::Json collective =
+      io::parse_json(app::run_json(plan, program, report))["gpu"]["collectives"].at(0);
   CHECK(collective["predicted_us"] == to_microseconds(plan.summary.comm));
   CHECK(collective["bus_gb_per_s"].get<double>() ==
         Approx(1024 * 1.5 / 1e3 / collective["measured_us"].get<double>()));
   std::set<std::pair<int, int>> tracks;
-  const io::Json timeline = io::parse_json(io::timeline_text(program, *report.gpu));
+  const io::Json timeline = io::parse_json(app::timeline_text(program, *report.gpu));
   for (const io::Json& event : timeline["traceEvents"]) {
     if (event["ph"] == "X") tracks.emplace(event["pid"], event["tid"]);
   }
   CHECK(tracks.size() == 2 * (4 + 1));
 
   const GpuMeasurement alone = replay_rank(driver, program, 3, {{}, {}, 1});
-  const io::Json replayed = io::gpu_times_json(program, alone);
+  const io::Json replayed = app::gpu_times_json(program, alone);
   CHECK(replayed["replayed_rank"] == 3);
   CHECK(replayed["collectives"].empty());
   CHECK(replayed["compute_us"] > 0);
@@ -317,7 +318,7 @@ TEST_CASE("bench checks and times every collective, in the layout of nccl-tests"
       bench(driver, {{8}, 3, TransportKind::automatic, kinds, 96, 384, 4, false, false});
   REQUIRE(report.sweeps.size() == (driver.has_nccl() ? 12 : 6));
   CHECK(report.wrong() == 0);
-  std::istringstream lines(io::sweep_text(report, report.sweeps[0]));
+  std::istringstream lines(app::sweep_text(report, report.sweeps[0]));
   std::vector<std::vector<std::string>> rows;
   for (std::string line; std::getline(lines, line);) {
     std::istringstream cells(line);

@@ -80,7 +80,7 @@ TEST_CASE("bench keeps NCCL's results on a node with no peer access") {
   REQUIRE(report.sweeps.size() == 1);
   CHECK(report.sweeps[0].transport == "nccl");
   CHECK_FALSE(report.failure);
-  CHECK_THAT(io::bench_text(report), says("# symmetric memory was not timed: peer access is not supported"));
+  CHECK_THAT(app::bench_text(report), says("# symmetric memory was not timed: peer access is not supported"));
 
   BenchOptions only_symmetric = small_sweep({8});
   only_symmetric.transport = TransportKind::symmetric;
@@ -109,7 +109,7 @@ TEST_CASE("calibrate finds the nodes that bench ran on, though they have one hos
     if (pool.world->rank() == 0) report = std::move(mine);
   });
   const ScratchFolder folder;
-  for (const std::string& text : {io::bench_json(report), io::bench_text(report)}) {
+  for (const std::string& text : {app::bench_json(report), app::bench_text(report)}) {
     const Measurements read = io::open_measurements({folder.write("bench", text).string()}, {});
     REQUIRE(read.sweeps.size() == 1);
     CHECK(read.sweeps[0].nodes == 4 / per_node);
@@ -124,7 +124,7 @@ TEST_CASE("ranks must lie on the nodes as the plan has them") {
     as_processes(per_node, [&](const RankPoolOptions& pool) {
       NodeDriver driver(pool);
       const GpuRun done = run_on_gpus(driver, planned.program, nullptr, {pool});
-      if (pool.world->rank() == 0) text = io::gpu_times_text(planned.program, done.measurement);
+      if (pool.world->rank() == 0) text = app::gpu_times_text(planned.program, done.measurement);
     });
     return text;
   };

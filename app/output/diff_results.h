@@ -3,10 +3,11 @@
 #include <string>
 #include <vector>
 
+#include "app/output/text_table.h"
 #include "planner/compare/plan_diff.h"
-#include "planner/io/text/text_table.h"
+#include "planner/io/text/json.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 
 /// The totals, what moved, and the largest changes with like layers folded into one line.
 std::string diff_text(const PlanDiff& diff, int max_rows = 25);
@@ -33,4 +34,9 @@ std::string format_amount(Metric metric, int64_t amount);
 /// "+12.5%"
 std::string format_growth(int64_t before, int64_t after);
 
-}  // namespace dtplan::io
+/// What `diff --json` prints, with every change and none folded.
+std::string diff_json(const PlanDiff& diff);
+/// The same members, for an object that has others too.
+void add_diff(io::LineWriter& out, const PlanDiff& diff);
+
+}  // namespace dtplan::app

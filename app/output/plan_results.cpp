@@ -1,18 +1,19 @@
-#include "app/output/summary_text.h"
+#include "app/output/plan_results.h"
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <span>
 
+#include "app/output/text_table.h"
 #include "planner/base/text.h"
 #include "planner/compare/plan_words.h"
 #include "planner/explain/layer_names.h"
-#include "planner/io/text/text_table.h"
+#include "planner/io/text/escapes.h"
 #include "planner/plan/throughput.h"
 #include "planner/step/passes/recipe.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 std::string memory_parts(const Summary& summary) {
@@ -88,7 +89,7 @@ std::string headline_table(const Plan& plan) {
   return format_table("<><", rows);
 }
 
-std::string collective_table(const Plan& plan, const Program& program) {
+std::string collective_table(const Program& program) {
   struct Total {
     Move move;
     int64_t calls = 0;
@@ -100,7 +101,7 @@ std::string collective_table(const Plan& plan, const Program& program) {
     for (const Program::Collective& collective : command.collectives) {
       const auto found = std::ranges::find(totals, collective.move, &Total::move);
       Total& total = found != totals.end() ? *found : totals.emplace_back(Total{collective.move});
-      const int runs = command.runs(plan.graph());
+      const int runs = command.runs(program.graph());
       total.calls += runs;
       total.bytes += runs * collective.total_bytes;
       total.time += runs * collective.time;
@@ -111,9 +112,9 @@ std::string collective_table(const Plan& plan, const Program& program) {
   constexpr int kMaxRows = 10;
   Rows rows = {{"collective", "axes", "calls", "bytes a rank", "time"}};
   for (const Total& total : std::span(totals).first(std::min(kMaxRows, count(totals)))) {
-    rows.push_back({std::string(to_string(total.move.kind)), join(plan.mesh.names(total.move.axes), ","),
+    rows.push_back({std::string(to_string(total.move.kind)), join(program.mesh.names(total.move.axes), ","),
                     std::to_string(total.calls),
-                    format_bytes(std::llround(total.bytes / plan.mesh.rank_count())),
+                    format_bytes(std::llround(total.bytes / program.mesh.rank_count())),
                     format_time(total.time)});
   }
   const int hidden = count(totals) - kMaxRows;
@@ -129,7 +130,7 @@ struct WeightGroup {
 };
 
 std::vector<WeightGroup> weight_groups(const Plan& plan, const Program& program, bool parameters_only) {
-  const Graph& graph = plan.graph();
+  const Graph& graph = program.graph();
   std::vector<const Placement*> first_use(graph.tensors.size());
   for (size_t index = 0; index < program.commands.size(); ++index) {
     const auto* op = program.commands[index].as<Instruction::Op>();
@@ -152,7 +153,7 @@ std::vector<WeightGroup> weight_groups(const Plan& plan, const Program& program,
                              ? *found
                              : groups.emplace_back(WeightGroup{name, graph.label(input), type, 0, {}, {}});
     ++group.members;
-    ++group.stored[join(plan.input_text(index), ",")];
+    ++group.stored[join(program.input_text(index), ",")];
     ++group.used[placement_words(plan, input.tensor, *first_use[input.tensor])];
   }
   return groups;
@@ -177,7 +178,7 @@ size_t shared_prefix(const std::vector<WeightGroup>& groups) {
 
 std::string weight_table(const Plan& plan, const Program& program) {
   const bool has_parameters =
-      std::ranges::count(plan.graph().inputs, InputKind::parameter, &GraphInput::kind) > 0;
+      std::ranges::count(program.graph().inputs, InputKind::parameter, &GraphInput::kind) > 0;
   std::vector<WeightGroup> groups = weight_groups(plan, program, has_parameters);
   if (groups.empty()) return "";
   constexpr int kMaxRows = 18;
@@ -205,8 +206,38 @@ std::string summary_text(const Plan& plan, const Program& program) {
   const std::string title =
       fmt::format("{} ops on {} ({} x {}), strategy {}", plan.source_model().graph.nodes.size(),
                   to_string(plan.mesh), plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy);
-  return printable(title) + "\n\n" + headline_table(plan) + "\n" + collective_table(plan, program) +
+  return io::printable(title) + "\n\n" + headline_table(plan) + "\n" + collective_table(program) +
          weight_table(plan, program);
 }
 
-}  // namespace dtplan::io
+std::string trace_text(const Program& program) {
+  const auto shown = [&](const std::vector<int>& values) {
+    std::vector<std::string> parts;
+    for (const int value : values) {
+      if (value == kNone) continue;
+      const auto& [id, placement] = program.values[value];
+      const Tensor& tensor = program.graph().tensors[id];
+      parts.push_back(fmt::format("{} {} {}", tensor.name, to_string(program.text(id, placement)),
+                                  to_string(local_shape(tensor.type.shape, placement, program.mesh))));
+    }
+    return join(parts, ", ");
+  };
+  std::string text;
+  for (size_t index = 0; index < program.commands.size(); ++index) {
+    const Program::Command& command = program.commands[index];
+    std::string line = "output " + shown(command.reads);
+    if (const auto* step = program.commands[index].as<Instruction::Redistribution>()) {
+      line = fmt::format("    {}: {} -> {}", to_string(step->move, program.mesh), shown(command.reads),
+                         shown(command.writes));
+    } else if (const auto* op = program.commands[index].as<Instruction::Op>()) {
+      line = fmt::format("{}({}) -> {}", program.graph().nodes[op->node].operation->name,
+                         shown(command.reads), shown(command.writes));
+      for (const Program::Collective& inside : command.collectives)
+        line += ", with " + to_string(inside.move, program.mesh);
+    }
+    text += io::printable(line) + (command.time() > 0 ? "  " + format_time(command.time()) : "") + "\n";
+  }
+  return text;
+}
+
+}  // namespace dtplan::app

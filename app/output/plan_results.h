@@ -4,9 +4,12 @@
 
 #include "planner/plan/program.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 
 /// One screen: the step's time and memory, the gap to the bound, the collectives, and the weights' layout.
 std::string summary_text(const Plan& plan, const Program& program);
 
-}  // namespace dtplan::io
+/// Each op with its operands' placements and rank 0's shapes, under the moves that come before it.
+std::string trace_text(const Program& program);
+
+}  // namespace dtplan::app

@@ -1,13 +1,14 @@
-#include "app/output/diff_text.h"
+#include "app/output/diff_results.h"
 
 #include <map>
 
 #include "planner/base/text.h"
 #include "planner/explain/layer_names.h"
 #include "planner/io/hardware/hardware_json.h"
+#include "planner/io/plans/plan_json.h"
 #include "planner/step/passes/recipe.h"
 
-namespace dtplan::io {
+namespace dtplan::app {
 namespace {
 
 std::string signed_amount(Metric metric, int64_t amount) {
@@ -30,13 +31,13 @@ std::string cluster_edits(const Cluster& before, const Cluster& after) {
   if (before == after) return "";
   if (before.name != after.name) return before.name + " -> " + after.name;
   constexpr size_t kMaxFigures = 4;
-  const Json olds = to_json(before).flatten();
-  const Json news = to_json(after).flatten();
+  const io::Json olds = io::to_json(before).flatten();
+  const io::Json news = io::to_json(after).flatten();
   std::vector<std::string> parts;
   for (const auto& [pointer, value] : news.items()) {
-    const Json was = olds.value(pointer, Json());
+    const io::Json was = olds.value(pointer, io::Json());
     if (was != value)
-      parts.push_back(fmt::format("{} {} -> {}", pointer.substr(1), compact(was), compact(value)));
+      parts.push_back(fmt::format("{} {} -> {}", pointer.substr(1), io::compact(was), io::compact(value)));
   }
   if (parts.empty() || parts.size() > kMaxFigures) return fmt::format("the figures of {}", after.name);
   return join(parts, ", ");
@@ -213,4 +214,42 @@ std::string diff_text(const PlanDiff& diff, int max_rows) {
   return changes.hidden == 0 ? text : fmt::format("{}and {} more\n", text, changes.hidden);
 }
 
-}  // namespace dtplan::io
+namespace {
+
+io::Json change_to_json(const Change& change) {
+  constexpr std::array<const char*, 4> kSubjects = {"input", "op", "move", "output"};
+  return {{"change", to_string(change.kind)},
+          {"subject", kSubjects[static_cast<int>(change.subject)]},
+          {"what", change.what},
+          {"name", change.name},
+          {"module", change.module},
+          {"before", change.before},
+          {"after", change.after},
+          {"time_us", to_microseconds(change.time)},
+          {"comm_bytes", change.comm_bytes},
+          {"memory_bytes", change.memory_bytes},
+          {"new_fallback", change.is_new_fallback}};
+}
+
+}  // namespace
+
+void add_diff(io::LineWriter& out, const PlanDiff& diff) {
+  out.add("before", io::to_json(diff.before.summary));
+  out.add("after", io::to_json(diff.after.summary));
+  io::Json moved = io::Json::object();
+  for (Cause& cause : causes_of(diff)) {
+    std::ranges::replace(cause.what, ' ', '_');
+    if (!cause.how.empty()) moved[cause.what] = cause.how;
+  }
+  out.add("moved", moved);
+  out.add_list("changes", count(diff.changes), 1,
+               [&](int index) { return change_to_json(diff.changes[index]); });
+}
+
+std::string diff_json(const PlanDiff& diff) {
+  io::LineWriter out;
+  add_diff(out, diff);
+  return out.finish() + "\n";
+}
+
+}  // namespace dtplan::app
