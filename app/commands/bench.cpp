@@ -104,7 +104,7 @@ void run_bench(BenchFlags flags, const CLI::App& command) {
 void add_bench_command(CLI::App& app) {
   const auto flags = std::make_shared<BenchFlags>();
   CLI::App& command =
-      *app.add_subcommand("bench", "Times collectives, matrix products and copies on this machine's GPUs");
+      *app.add_subcommand("bench", "Times collectives, matmuls and copies on this machine's GPUs");
   std::vector<std::string> parts = {"collectives", "gemm", "copy"};
   for (const MoveKind kind : kCollectives) parts.push_back(nccl_test_name(kind));
   command.add_option("WHAT", flags->what, "By default, everything")->check(CLI::IsMember(parts));

@@ -72,7 +72,7 @@ std::string solve_problem(const SolveFlags& flags, const CLI::App& command) {
   const solver::IntegerProblem problem = io::read_iopddl(flags.problem);
   logging::debug("read {} nodes and {} edges", problem.nodes.size(), problem.edges.size());
 
-  // Winding down, like reading, takes a time that grows with the problem.
+  // Shutting the solver down takes time in proportion to the problem, as reading it did.
   if (flags.time_limit > 0) effort.deadline = deadline - (std::chrono::steady_clock::now() - start) / 2;
   effort.stop = &stop_on_interrupt();
   const solver::IntegerSolution solution = io::in_file(flags.problem, [&] {

@@ -21,12 +21,12 @@ std::string commented(const std::string& text) {
   return result;
 }
 
-std::string kernel_table(const BenchReport& report, bool of_products) {
-  Rows rows = {{of_products ? "product" : "copy-bound op", "time", of_products ? "TFLOP/s" : "GB/s",
-                of_products ? "cuBLAS" : "copy", "share", "target"}};
-  const double unit = of_products ? 1e3 : 1;
+std::string kernel_table(const BenchReport& report, bool of_matmuls) {
+  Rows rows = {{of_matmuls ? "matmul" : "copy-bound op", "time", of_matmuls ? "TFLOP/s" : "GB/s",
+                of_matmuls ? "cuBLAS" : "copy", "share", "target"}};
+  const double unit = of_matmuls ? 1e3 : 1;
   for (const KernelTiming& kernel : report.kernels) {
-    if (kernel.is_product != of_products) continue;
+    if (kernel.is_product != of_matmuls) continue;
     rows.push_back({kernel.name, format_time(kernel.time),
                     fmt::format("{:.0f}", rate(kernel.work, kernel.time) / unit),
                     fmt::format("{:.0f}", rate(kernel.work, kernel.baseline) / unit),

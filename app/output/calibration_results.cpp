@@ -88,8 +88,8 @@ std::string change_table(const Cluster& before, const Cluster& after) {
       rows.push_back({name, fmt::format("{:.4g}", from), fmt::format("{:.4g}", to)});
   };
   add("memory, GB/s", before.gpu.memory_gb_per_s, after.gpu.memory_gb_per_s);
-  add("16-bit products, TFLOP/s", before.gpu.half_tflops, after.gpu.half_tflops);
-  add("float32 products, TFLOP/s", before.gpu.float32_tflops, after.gpu.float32_tflops);
+  add("16-bit matmuls, TFLOP/s", before.gpu.half_tflops, after.gpu.half_tflops);
+  add("float32 matmuls, TFLOP/s", before.gpu.float32_tflops, after.gpu.float32_tflops);
   add("launch of a collective, us", before.collective_launch_us, after.collective_launch_us);
   for (int level = 0; level < count(after.levels); ++level) {
     const std::string name = io::printable(after.levels[level].name);

@@ -188,7 +188,7 @@ DiffTable changes_table(const PlanDiff& diff, int max_rows) {
   DiffTable table{">>><<<<", {{"time", "bytes", "memory", "", "what", "where", "placements"}}};
   int repriced = 0;
   for (const Fold& fold : folds) {
-    // New prices are seldom the news, and there is one for every operator.
+    // A new cluster reprices every operator, so such rows get only a quarter of the table.
     constexpr int kShareOfRepriced = 4;
     const bool is_repriced = fold.sum.kind == Change::Kind::repriced;
     const bool has_room =

@@ -43,7 +43,7 @@ std::string collectives_text(const PlanIndex& index, const Overview& overview) {
                     format_bytes(total.bytes), std::string(to_string(total.move.kind)),
                     join(index.plan().mesh.names(total.move.axes), ","), total.of, is_named ? "" : example});
   }
-  return section("dearest collectives", short_table(">>>><<<<", rows, "cheaper kinds"));
+  return section("costliest collectives", short_table(">>>><<<<", rows, "cheaper kinds"));
 }
 
 std::string peak_text(const PlanIndex& index, const Overview& overview) {

@@ -127,7 +127,7 @@ std::string comments(std::string_view heading, const Entries& entries, bool warn
 
 std::string opening(const AxisRoles& roles, std::string_view imports) {
   const Mesh& mesh = roles.index().plan().mesh;
-  // Python takes "coding: x" in the first two lines as an order, so no name is in those.
+  // Python takes "coding: x" in the first two lines as an encoding declaration, so no name is in those.
   std::string text = "# The weights' layout in a plan by dtplan.\n#\n";
   for (const LayoutPhrase& phrase : layout_words(roles)) text += "# - " + io::printable(phrase.text) + "\n";
   std::vector<std::string> sizes;

@@ -22,8 +22,8 @@ function followAddress() {
   if (named()) return select(named(), "link");
   // An op of few operands makes the clearest first example.
   const appeal = (subject) => (subject.operands?.length <= 3 ? timeOf(subject) : 0);
-  const dearest = plan.subjects.reduce((a, b) => (a && appeal(a) >= appeal(b) ? a : b), null);
-  if (dearest) select(dearest.members[0], "start");
+  const costliest = plan.subjects.reduce((a, b) => (a && appeal(a) >= appeal(b) ? a : b), null);
+  if (costliest) select(costliest.members[0], "start");
 }
 
 showTheme();

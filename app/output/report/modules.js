@@ -67,7 +67,7 @@ function moduleTree() {
   return root;
 }
 
-// Opens the dearest modules that have submodules, while the tree stays short.
+// Opens the costliest modules that have submodules, while the tree stays short.
 function openDearest(root) {
   let room = 28 - root.children.length;
   for (let closed = [...root.children]; closed.length > 0;) {

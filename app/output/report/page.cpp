@@ -127,7 +127,7 @@ io::Json timeline_json(const PlanIndex& index, const Listing& listing) {
           {"earlier_microbatch_us", to_microseconds(index.timeline().earlier_microbatch)}};
 }
 
-/// For each span of the compute lane, the fullest moment from it up to the next: each kind's change in bytes.
+/// For each span of the compute lane, the peak of memory before the next span: each kind's change in bytes.
 io::Json memory_json(const PlanIndex& index) {
   const std::vector<MemoryParts>& in_use = index.memory().in_use;
   std::vector<int> starts;

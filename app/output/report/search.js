@@ -5,7 +5,7 @@ function holdsInOrder(text, pieces) {
   return pieces.every((piece) => (at = text.indexOf(piece, at)) >= 0 && (at += piece.length) >= 0);
 }
 
-// One match for each subject. An exact name comes first, and then the dearest.
+// One match for each subject. An exact name comes first, and then the costliest.
 function findMembers(query) {
   const words = query.toLowerCase().split(/\s+/).filter(Boolean).map((word) => word.split("*"));
   const found = new Map();

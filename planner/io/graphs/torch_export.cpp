@@ -475,7 +475,7 @@ DType dtype_from_export(int64_t code) {
 std::optional<Model> model_from_export(std::string& text, const DimValues& dims, const CustomRules& rules) {
   if (text.find("\"graph_module\"") == std::string::npos) return std::nullopt;
   // A small export that PyTorch wrote lately is strict already, and within the limits.
-  constexpr size_t kTrustedBytes = size_t{1} << 25;
+  constexpr size_t kTrustedBytes = size_t{1} << 25;  // Llama-3 405B's is 20 MB.
   simdjson::dom::parser parser;
   element document;
   const auto parses = [&] {

@@ -15,7 +15,7 @@ namespace dtplan::io {
 namespace {
 
 /// From a name such as "linear [8192, 4096] [14336, 4096], bfloat16". False for any other kernel.
-bool read_product(MeasuredKernel& kernel) {
+bool read_matmul(MeasuredKernel& kernel) {
   const std::vector<std::string_view> parts = split(kernel.name, ',');
   const std::vector<std::string_view> call = split(parts.empty() ? "" : parts[0], ' ');
   if (parts.size() != 2 || call.size() != 3) return false;
@@ -131,7 +131,7 @@ class MeasurementReader {
 
   void add_kernel(MeasuredKernel kernel) {
     if (!(kernel.microseconds > 0 && kernel.microseconds < 1e12 && kernel.bytes < 1e19)) return;
-    if (kernel.bytes > 0 || read_product(kernel)) into_.kernels.push_back(std::move(kernel));
+    if (kernel.bytes > 0 || read_matmul(kernel)) into_.kernels.push_back(std::move(kernel));
   }
 
   /// A file with no hosts is of one node if it timed symmetric memory, which needs that.

@@ -73,13 +73,13 @@ std::string collective_of(const NcclTable& table, const LogHints& hints) {
 }
 
 struct RankRange {
-  double least = 1;
-  double most = limits::kRanks;
+  double min = 1;
+  double max = limits::kRanks;
 };
 
 /// An all-reduce's bus bandwidth is 2 (n - 1) / n times its algorithm bandwidth, and both are rounded.
 RankRange ranks_by_numbers(const NcclTable& table, MoveKind kind) {
-  constexpr double kRounding = 0.0051;
+  constexpr double kRounding = 0.0051;  // nccl-tests prints two decimals.
   if (const auto shares = static_cast<double>(shares_of(largest_row(table))); shares > 1)
     return {shares, shares};
   RankRange range;
@@ -88,10 +88,10 @@ RankRange ranks_by_numbers(const NcclTable& table, MoveKind kind) {
     if (row.algorithm_gb_per_s < 1) continue;
     const double low = (row.bus_gb_per_s - kRounding) / (row.algorithm_gb_per_s + kRounding);
     const double high = (row.bus_gb_per_s + kRounding) / (row.algorithm_gb_per_s - kRounding);
-    if (low < 2) range.least = std::max(range.least, std::ceil(2 / (2 - low)));
-    if (high < 2) range.most = std::min(range.most, std::floor(2 / (2 - high)));
+    if (low < 2) range.min = std::max(range.min, std::ceil(2 / (2 - low)));
+    if (high < 2) range.max = std::min(range.max, std::floor(2 / (2 - high)));
   }
-  return range.least <= range.most ? range : RankRange{};
+  return range.min <= range.max ? range : RankRange{};
 }
 
 /// The ranks that are listed, of the first group if the test ran several at once.
@@ -118,15 +118,16 @@ Listed listed_in(const NcclTable& table) {
 }
 
 int ranks_of(const RankRange& range, const Listed& listed, const LogHints& hints) {
-  if (listed.ranks >= range.least) return listed.ranks;
-  if (range.least == range.most) return static_cast<int>(range.least);
+  if (listed.ranks >= range.min) return listed.ranks;
+  if (range.min == range.max) return static_cast<int>(range.min);
   if (hints.ranks > 0) return hints.ranks;
+  // Within a range this narrow, the count with the most factors of two is a safe guess.
   constexpr double kWidestGuess = 1.2;
   const auto roundness = [](int ranks) { return std::countr_zero(static_cast<unsigned>(ranks)); };
   const int step = std::max(1, hints.nodes);
   int best = 0;
-  for (auto ranks = static_cast<int>(std::ceil(range.least / step)) * step;
-       ranks <= range.most && range.most <= kWidestGuess * range.least; ranks += step) {
+  for (auto ranks = static_cast<int>(std::ceil(range.min / step)) * step;
+       ranks <= range.max && range.max <= kWidestGuess * range.min; ranks += step) {
     if (best == 0 || roundness(ranks) > roundness(best)) best = ranks;
   }
   if (best == 0) throw InputError("the log does not list its ranks; give --ranks");
@@ -160,7 +161,7 @@ MeasuredSweep sweep_from(const NcclTable& table, const LogHints& hints) {
   sweep.kind = *kind;
   const Listed listed = listed_in(table);
   const RankRange range = ranks_by_numbers(table, *kind);
-  if (range.least > limits::kRanks)
+  if (range.min > limits::kRanks)
     throw InputError("its sizes and counts imply more than {} ranks, the limit", limits::kRanks);
   sweep.ranks = ranks_of(range, listed, hints);
   sweep.nodes = listed.ranks == sweep.ranks && listed.nodes > 0 ? listed.nodes : hints.nodes;

@@ -12,7 +12,7 @@ namespace {
 
 /// How many times longer than predicted the largest row takes. 1 if latency may be what decides it.
 double slowdown_of(const MeasuredSweep& sweep, const Cluster& cluster) {
-  constexpr int64_t kBandwidthBoundBytes = 16 << 20;
+  constexpr int64_t kBandwidthBoundBytes = 16 << 20;  // Takes far longer than any latency on a slow link.
   const auto largest = std::ranges::max_element(sweep.rows, {}, &MeasuredSweep::Row::bytes);
   if (largest->bytes < kBandwidthBoundBytes) return 1;
   return largest->microseconds / predict(sweep, cluster)[largest - sweep.rows.begin()].microseconds;

@@ -76,9 +76,9 @@ class DocumentBuilder : public nlohmann::json_sax<Json> {
   }
 
  private:
-  /// The library looks through all the keys, which for a large object takes minutes.
+  /// ordered_json finds a key by linear search, which makes building a large object quadratic.
   bool has_already(const Json& object, const std::string& name) {
-    constexpr size_t kFewKeys = 32;
+    constexpr size_t kFewKeys = 32;  // Below this a linear search is cheaper than building a hash set.
     if (object.size() < kFewKeys) return object.contains(name);
     many_keys_.resize(open_.size());
     std::unordered_set<std::string>& keys = many_keys_.back();
@@ -246,7 +246,7 @@ void LineWriter::add_text(std::string_view key, std::string_view json_text) {
 
 void LineWriter::add_list(std::string_view key, int items, int threads,
                           const std::function<Json(int)>& item) {
-  constexpr int kBatch = 256;
+  constexpr int kBatch = 256;  // Items a task: enough to hide the cost of handing it to a thread.
   std::vector<std::string> batches((items + kBatch - 1) / kBatch);
   parallel_for(static_cast<int>(batches.size()), threads, [&](int batch) {
     for (int index = batch * kBatch; index < std::min(items, (batch + 1) * kBatch); ++index) {

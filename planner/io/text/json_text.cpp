@@ -112,9 +112,9 @@ class Scanner {
     constexpr int kLeftToReaders = 1024;
     if (open_.empty() || ++open_.back().commas < kLeftToReaders) return;
     const Container& list = open_.back();
-    if (const auto [most, noun] = limit_for(list.key); list.commas >= most) {
+    if (const auto [max_items, noun] = limit_for(list.key); list.commas >= max_items) {
       throw InputError("line {}: this list has more than {} {}, the limit; check how the file was made",
-                       line_of(list.start), most, noun);
+                       line_of(list.start), max_items, noun);
     }
   }
 
@@ -127,7 +127,7 @@ class Scanner {
     at_ += 7;
   }
 
-  /// These alone need more room than they had.
+  /// Unlike Infinity, NaN is longer once it is quoted, so it cannot be replaced in place.
   void quote_nans() {
     std::string longer;
     size_t copied = 0;
