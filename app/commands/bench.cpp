@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "app/commands/commands.h"
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
 #include "app/flags/rank_flags.h"
 #include "app/output/bench_results.h"
@@ -109,16 +109,12 @@ void add_bench_command(CLI::App& app) {
   for (const MoveKind kind : kCollectives) parts.push_back(nccl_test_name(kind));
   command.add_option("WHAT", flags->what, "By default, everything")->check(CLI::IsMember(parts));
   flags->ranks.add_to(command, "How many ranks; by default, one for each GPU");
-  command.add_option("--min-bytes", flags->least, "The smallest collective; by default 1KiB")
-      ->type_name("SIZE");
-  command.add_option("--max-bytes", flags->most, "The largest; by default 256MiB")->type_name("SIZE");
-  command.add_option("--factor", flags->factor, "From each size to the next; by default 4")
-      ->transform(count_between(2, 1024))
-      ->type_name("N");
-  command
-      .add_option("-o,--output", flags->folder,
-                  "Also writes each collective's table as a file, and bench.json")
-      ->type_name("FOLDER");
+  add_value(command, "--min-bytes", "SIZE", flags->least, "The smallest collective; by default 1KiB");
+  add_value(command, "--max-bytes", "SIZE", flags->most, "The largest; by default 256MiB");
+  add_value(command, "--factor", "N", flags->factor, "From each size to the next; by default 4")
+      ->transform(count_between(2, 1024));
+  add_value(command, "-o,--output", "FOLDER", flags->folder,
+            "Also writes each collective's table as a file, and bench.json");
   command.add_flag("--json", flags->json, "Prints one JSON object");
   command.footer("Example:\n  dtplan bench all_reduce alltoall --gpus 8 --max-bytes 1GiB -o logs");
   command.callback([flags, &command] { run_bench(*flags, command); });

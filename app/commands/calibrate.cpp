@@ -1,6 +1,6 @@
 
 #include "app/commands/commands.h"
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
 #include "app/output/calibration_results.h"
 #include "app/output/terminal.h"
@@ -59,20 +59,18 @@ void add_calibrate_command(CLI::App& app) {
   const CLI::Validator ranks = count_between(1, limits::kRanks);
   CLI::App& command = *app.add_subcommand("calibrate", "Fits a cluster file to measurements");
   command.add_option("LOG", flags->logs, "Logs of nccl-tests, or the output of dtplan bench")->required();
-  command.add_option("-o,--output", flags->output, "Where to write the cluster; by default cluster.json")
-      ->type_name("FILE");
-  command
-      .add_option("--cluster", flags->cluster, "What to start from; by default the preset of the logs' GPU")
-      ->type_name("NAME|FILE");
+  add_value(command, "-o,--output", "FILE", flags->output,
+            "Where to write the cluster; by default cluster.json");
+  add_value(command, "--cluster", "NAME|FILE", flags->cluster,
+            "What to start from; by default the preset of the logs' GPU");
   command.add_flag("--no-fit", flags->no_fit, "Only predicts, and writes no file unless -o is given");
-  command.add_option("--collective", flags->hints.collective, "What was timed, for logs that do not say")
-      ->type_name("NAME");
-  command.add_option("--nodes", flags->hints.nodes, "The number of nodes, for logs that do not list them")
-      ->transform(ranks)
-      ->type_name("N");
-  command.add_option("--ranks", flags->hints.ranks, "The number of ranks, for logs that do not show it")
-      ->transform(ranks)
-      ->type_name("N");
+  add_value(command, "--collective", "NAME", flags->hints.collective,
+            "What was timed, for logs that do not say");
+  add_value(command, "--nodes", "N", flags->hints.nodes,
+            "The number of nodes, for logs that do not list them")
+      ->transform(ranks);
+  add_value(command, "--ranks", "N", flags->hints.ranks, "The number of ranks, for logs that do not show it")
+      ->transform(ranks);
   command.add_flag("--json", flags->json,
                    "Prints every row with its prediction, and writes no file unless -o is given");
   command.footer("Example:\n  dtplan calibrate all_reduce.log all_gather.log alltoall.log -o ours.json");

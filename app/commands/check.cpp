@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include "app/commands/commands.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
 #include "app/flags/recorded_flags.h"
 #include "app/output/check_reports.h"
@@ -195,20 +196,17 @@ void add_check_command(CLI::App& app) {
   CLI::App& command =
       *app.add_subcommand("check", "Plans committed baselines again, and fails if a cost grew");
   command.add_option("BASELINE", flags->baselines, "Plan files, or folders of them")->required();
-  command
-      .add_option("--graph", flags->graph, "Plans this graph, in place of the one that a baseline records")
-      ->type_name("FILE");
-  command
-      .add_option("--tolerance", flags->tolerances,
-                  "How far costs may grow: 1% by default, or for each as time=2%,bytes=0,memory=5%")
-      ->type_name("PERCENT")
+  add_value(command, "--graph", "FILE", flags->graph,
+            "Plans this graph, in place of the one that a baseline records");
+  add_value(command, "--tolerance", "PERCENT", flags->tolerances,
+            "How far costs may grow: 1% by default, or for each as time=2%,bytes=0,memory=5%")
       ->allow_extra_args(false);
   command.add_flag("--update", flags->update, "Rewrites the baselines, and accepts what grew");
   command.add_flag("--json", flags->json, "Prints one JSON object");
-  command.add_option("-o,--output", flags->output, "Also writes the JSON")->type_name("FILE");
-  command.add_option("--junit", flags->junit, "Also writes JUnit XML; - prints it")->type_name("FILE");
-  command.add_option("--markdown", flags->markdown, "Also writes Markdown for a pull request; - prints it")
-      ->type_name("FILE");
+  add_value(command, "-o,--output", "FILE", flags->output, "Also writes the JSON");
+  add_value(command, "--junit", "FILE", flags->junit, "Also writes JUnit XML; - prints it");
+  add_value(command, "--markdown", "FILE", flags->markdown,
+            "Also writes Markdown for a pull request; - prints it");
   const size_t own_options = command.get_options().size();
   flags->planning.add_to(command);
   command.remove_option(command.get_option("--trace"));

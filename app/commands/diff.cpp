@@ -1,8 +1,9 @@
 #include "app/commands/commands.h"
+#include "app/commands/priced_plan.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
 #include "app/output/diff_results.h"
 #include "app/output/terminal.h"
-#include "planner/io/documents.h"
 
 namespace dtplan::app {
 namespace {
@@ -14,16 +15,10 @@ struct DiffFlags {
   bool json = false;
 };
 
-PlannedProgram lowered(const io::Path& path) {
-  Plan plan = std::get<Plan>(io::open_plan(path).contents);
-  Program program = io::in_file(path, [&] { return lower(plan); });
-  return {std::move(plan), std::move(program)};
-}
-
 void diff_files(const DiffFlags& flags, const CLI::App& command) {
   claim_outputs(command, {{flags.output, OutputKind::comparison}});
-  const PlannedProgram before = lowered(flags.before);
-  const PlanDiff diff = diff_plans(before, lowered(flags.after));
+  const PlannedProgram before = lowered(io::open_plan(flags.before), flags.before);
+  const PlanDiff diff = diff_plans(before, lowered(io::open_plan(flags.after), flags.after));
   if (!flags.output.empty()) io::write_text(flags.output, diff_json(diff));
   print(flags.json ? diff_json(diff) : flags.all ? diff_text(diff, INT32_MAX) : diff_text(diff));
   if (flags.exit_code && (diff.graph.any || !diff.changes.empty())) throw Rejection("the plans differ");
@@ -39,7 +34,7 @@ void add_diff_command(CLI::App& app) {
   command.add_option("B", flags->after, "The later plan")->required();
   command.add_flag("--all", flags->all, "Shows every change, not only the largest");
   command.add_flag("--exit-code", flags->exit_code, "Exits 1 if the plans differ");
-  command.add_option("-o,--output", flags->output, "Also writes the JSON")->type_name("FILE");
+  add_value(command, "-o,--output", "FILE", flags->output, "Also writes the JSON");
   command.add_flag("--json", flags->json, "Prints one JSON object");
   command.footer(
       "Examples:\n  dtplan diff old.json new.json\n  git show main:plans/llama.json | dtplan diff - "

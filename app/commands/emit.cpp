@@ -1,5 +1,6 @@
 #include "app/commands/commands.h"
 #include "app/commands/priced_plan.h"
+#include "app/flags/flag_values.h"
 #include "app/output/layout_code.h"
 
 namespace dtplan::app {
@@ -24,8 +25,8 @@ void add_emit_command(CLI::App& app) {
   CLI::App& command =
       *app.add_subcommand("emit", "Prints the weights' layout as Python, for your own training loop");
   command.add_option("PLAN", flags->plan, "A plan file; by default plan.json");
-  command.add_option("--to", flags->target, "A parallelize_module plan (torch-tp), or PartitionSpecs (jax)")
-      ->type_name("NAME")
+  add_value(command, "--to", "NAME", flags->target,
+            "A parallelize_module plan (torch-tp), or PartitionSpecs (jax)")
       ->transform(CLI::IsMember({"torch-tp", "jax"}, CLI::ignore_case))
       ->required();
   command.footer("Example:\n  dtplan emit plan.json --to torch-tp > layout.py");

@@ -1,6 +1,6 @@
 #include "app/commands/commands.h"
 #include "app/commands/priced_plan.h"
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 #include "app/output/diff_results.h"
 #include "app/output/explain_results.h"
 #include "planner/base/parallel.h"
@@ -66,14 +66,11 @@ void add_explain_command(CLI::App& app) {
   command.add_option("PLAN", flags->plan, "A plan file; by default plan.json");
   command.add_option("NAME", flags->name,
                      "A tensor, weight, module or operator, or a glob; by default the whole plan");
-  command
-      .add_option("--what-if", flags->what_ifs,
-                  "Plans again with this pin, and shows the difference; may be repeated")
-      ->type_name("GLOB=PLACEMENT")
+  add_value(command, "--what-if", "GLOB=PLACEMENT", flags->what_ifs,
+            "Plans again with this pin, and shows the difference; may be repeated")
       ->allow_extra_args(false);
-  command
-      .add_option("--runners-up", flags->options.runners_up, "How many other choices to price; by default 4")
-      ->type_name("N")
+  add_value(command, "--runners-up", "N", flags->options.runners_up,
+            "How many other choices to price; by default 4")
       ->transform(count_between(1, 63));
   add_threads_flag(command, flags->options.threads, "Threads for planning; the result does not depend on it");
   command.add_flag("--json", flags->json, "Prints one JSON object");

@@ -1,4 +1,5 @@
 #include "app/commands/commands.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/model_flags.h"
 #include "app/flags/output_flags.h"
 #include "app/output/terminal.h"
@@ -49,8 +50,7 @@ void add_model_command(CLI::App& app) {
       .add_option("CONFIG", flags->config,
                   "The config.json of a Llama, Mistral, Mixtral, Qwen, StarCoder2 or GPT-2")
       ->required();
-  command.add_option("-o,--output", flags->output, "Where to write the graph; by default graph.json")
-      ->type_name("FILE");
+  add_value(command, "-o,--output", "FILE", flags->output, "Where to write the graph; by default graph.json");
   command.add_flag("--json", flags->json, "Prints the graph, and writes no file unless -o is given");
   add_model_flags(command, flags->step);
   command.add_flag("--train")

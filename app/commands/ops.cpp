@@ -2,6 +2,7 @@
 #include <set>
 
 #include "app/commands/commands.h"
+#include "app/flags/flag_values.h"
 #include "app/output/ops_results.h"
 #include "app/output/run_results.h"
 #include "app/output/terminal.h"
@@ -143,11 +144,10 @@ void add_ops_command(CLI::App& app) {
   CLI::App& command =
       *app.add_subcommand("ops", "Lists the known operators, or shows or proves the rule of one");
   command.add_option("NAME", flags->name, "An operator, such as aten.mm");
-  command.add_option("--rules", flags->rules, "Adds or overrides operators; may be repeated")
-      ->type_name("FILE")
+  add_value(command, "--rules", "FILE", flags->rules, "Adds or overrides operators; may be repeated")
       ->allow_extra_args(false);
-  command.add_option("--in", flags->graph, "Takes the operator's arguments from its calls in this graph")
-      ->type_name("GRAPH");
+  add_value(command, "--in", "GRAPH", flags->graph,
+            "Takes the operator's arguments from its calls in this graph");
   command.add_flag("--prove", flags->prove,
                    "Executes every strategy, and gives a counterexample for a wrong one");
   command.add_flag("--json", flags->json, "Prints one JSON object");

@@ -1,4 +1,6 @@
 #include "app/commands/commands.h"
+#include "app/commands/priced_plan.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
 #include "app/flags/recorded_flags.h"
 #include "app/output/diff_results.h"
@@ -37,8 +39,7 @@ Outcome plan_from_old(const PlanFlags& flags, const io::Origin& given, ProgressL
                       ProblemObserver on_problem) {
   io::Document document = io::open_plan(flags.from);
   io::Origin recorded = document.origin;
-  Program program = io::in_file(flags.from, [&] { return lower(std::get<Plan>(document.contents)); });
-  const PlannedProgram old{std::get<Plan>(document.contents), std::move(program)};
+  const PlannedProgram old = lowered(document, flags.from);
   const auto is_gone = [](const io::Path& path) { return !io::is_there(path) || io::is_stream(path); };
   const bool uses_own_graph = given.graph.empty() && is_gone(recorded.graph);
   if (uses_own_graph) recorded.graph = flags.from;
@@ -106,17 +107,12 @@ void add_plan_command(CLI::App& app) {
   command.add_option("GRAPH", flags->graph,
                      "A dtplan graph, a PyTorch export, or a Hugging Face config.json");
   flags->planning.add_to(command);
-  command
-      .add_option("--from", flags->from,
-                  "Keeps this plan's choices and flags, and prices them on a new cluster or new sizes")
-      ->type_name("PLAN")
+  add_value(command, "--from", "PLAN", flags->from,
+            "Keeps this plan's choices and flags, and prices them on a new cluster or new sizes")
       ->excludes("--strategy");
-  command.add_option("-o,--output", flags->output, "Where to write the plan; by default plan.json")
-      ->type_name("FILE");
-  command
-      .add_option("--export-problem", flags->problem,
-                  "Also writes the solver's problem: IOPDDL for a .json, or a .mps; either may end in .gz")
-      ->type_name("FILE");
+  add_value(command, "-o,--output", "FILE", flags->output, "Where to write the plan; by default plan.json");
+  add_value(command, "--export-problem", "FILE", flags->problem,
+            "Also writes the solver's problem: IOPDDL for a .json, or a .mps; either may end in .gz");
   command.add_flag("--json", flags->json,
                    "Prints the plan in place of the summary, and writes no file unless -o is given");
   command.footer(

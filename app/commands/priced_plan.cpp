@@ -38,6 +38,11 @@ io::Origin flags_of(const Plan& plan, const io::Origin& recorded) {
 
 }  // namespace
 
+PlannedProgram lowered(io::Document document, const io::Path& path) {
+  Program program = io::in_file(path, [&] { return lower(std::get<Plan>(document.contents)); });
+  return {std::move(std::get<Plan>(document.contents)), std::move(program)};
+}
+
 PricedPlan open_priced(const std::string& path, int threads, ProgressLine& progress) {
   io::Document document = io::open_plan(path);
   Plan& plan = std::get<Plan>(document.contents);

@@ -3,9 +3,13 @@
 #include <string>
 
 #include "app/output/terminal.h"
+#include "planner/io/documents.h"
 #include "planner/search/planner.h"
 
 namespace dtplan::app {
+
+/// The plan that was opened from `path`, at the prices that it records.
+PlannedProgram lowered(io::Document document, const io::Path& path);
 
 /// A plan file at this build's prices, and how to plan it again.
 struct PricedPlan {

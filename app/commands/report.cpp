@@ -1,6 +1,6 @@
 #include "app/commands/commands.h"
 #include "app/commands/priced_plan.h"
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
 #include "app/output/report/page.h"
 #include "planner/base/parallel.h"
@@ -43,12 +43,9 @@ void add_report_command(CLI::App& app) {
   const auto flags = std::make_shared<ReportFlags>();
   CLI::App& command = *app.add_subcommand("report", "Writes a plan as one HTML page that works offline");
   command.add_option("PLAN", flags->plan, "A plan file; by default plan.json");
-  command
-      .add_option("-o,--output", flags->output,
-                  "Where to write the page, or - to print it; by default plan.html")
-      ->type_name("FILE");
-  command.add_option("--title", flags->title, "The page's title; by default the plan file's name")
-      ->type_name("TEXT");
+  add_value(command, "-o,--output", "FILE", flags->output,
+            "Where to write the page, or - to print it; by default plan.html");
+  add_value(command, "--title", "TEXT", flags->title, "The page's title; by default the plan file's name");
   command.add_flag("--no-compare", flags->skips_comparison,
                    "Leaves out the hand-written strategies, each of which is planned afresh");
   add_threads_flag(command, flags->threads, "Threads for planning; the result does not depend on it");

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "app/commands/commands.h"
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
 #include "app/flags/rank_flags.h"
 #include "app/flags/recorded_flags.h"
@@ -232,31 +232,24 @@ void add_run_command(CLI::App& app) {
       "run", "Executes a plan on CPU ranks or GPUs, and compares it with the unsharded run");
   command.add_option("FILE", flags->file, "A plan, or a graph to plan first; by default plan.json");
   flags->planning.add_to(command);
-  command
-      .add_option("--inputs", flags->inputs,
-                  "Whole input tensors, as safetensors; by default they are seeded")
-      ->type_name("FILE");
-  command.add_option("--expect", flags->expect, "Outputs to compare with as well, as safetensors")
-      ->type_name("FILE");
-  command.add_option("--save", flags->save, "Writes the sharded run's outputs, put together, as safetensors")
-      ->type_name("FILE");
-  command.add_option("-o,--output", flags->output, "Writes the plan that was run")->type_name("FILE");
+  add_value(command, "--inputs", "FILE", flags->inputs,
+            "Whole input tensors, as safetensors; by default they are seeded");
+  add_value(command, "--expect", "FILE", flags->expect, "Outputs to compare with as well, as safetensors");
+  add_value(command, "--save", "FILE", flags->save,
+            "Writes the sharded run's outputs, put together, as safetensors");
+  add_value(command, "-o,--output", "FILE", flags->output, "Writes the plan that was run");
   command.add_flag("--gradcheck", flags->gradcheck,
                    "Runs in float64, and holds the gradients to finite differences");
   flags->ranks.add_to(command, "Runs on this many GPUs; ranks share them if there are fewer");
-  command.add_option("--steps", flags->timed_steps, "How many steps to time on GPUs; by default 5")
-      ->transform(count_between(0, 1000))
-      ->type_name("N");
-  command
-      .add_option("--timeline", flags->timeline, "Writes a step on GPUs, and its prediction, for Perfetto")
-      ->type_name("FILE");
+  add_value(command, "--steps", "N", flags->timed_steps, "How many steps to time on GPUs; by default 5")
+      ->transform(count_between(0, 1000));
+  add_value(command, "--timeline", "FILE", flags->timeline,
+            "Writes a step on GPUs, and its prediction, for Perfetto");
   CLI::Option* no_check =
       command.add_flag("--no-check", flags->no_check, "Only times it, on inputs seeded on the GPUs");
-  CLI::Option* replay = command
-                            .add_option("--replay-rank", flags->replayed_rank,
-                                        "Times this rank alone on one GPU, without its collectives")
-                            ->transform(count_between(0, INT32_MAX))
-                            ->type_name("R");
+  CLI::Option* replay = add_value(command, "--replay-rank", "R", flags->replayed_rank,
+                                  "Times this rank alone on one GPU, without its collectives")
+                            ->transform(count_between(0, INT32_MAX));
   for (const char* needs_values : {"--inputs", "--expect", "--save", "--gradcheck"}) {
     no_check->excludes(needs_values);
     replay->excludes(needs_values);

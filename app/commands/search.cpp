@@ -1,5 +1,5 @@
 #include "app/commands/commands.h"
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
 #include "app/flags/recorded_flags.h"
 #include "app/output/search_results.h"
@@ -45,12 +45,11 @@ void add_search_command(CLI::App& app) {
   command
       .add_option("GRAPH", flags->graph, "A dtplan graph, a PyTorch export, or a Hugging Face config.json")
       ->required();
-  command.add_option("--gpus", flags->search.gpus, "How many GPUs there are")
-      ->type_name("N")
+  add_value(command, "--gpus", "N", flags->search.gpus, "How many GPUs there are")
       ->required()
       ->transform(count_between(1, limits::kRanks));
-  command.add_option("--axes", flags->search.max_axes, "The most axes that a mesh may have; by default 3")
-      ->type_name("N")
+  add_value(command, "--axes", "N", flags->search.max_axes,
+            "The most axes that a mesh may have; by default 3")
       ->transform(count_between(1, 3));
   command.add_flag("!--no-trade-off", flags->search.traces_memory,
                    "Does not plan the best mesh again in less memory");
@@ -60,7 +59,7 @@ void add_search_command(CLI::App& app) {
       return fmt::format("search chooses the mesh, so it takes no {}; use 'dtplan plan'", name);
     });
   }
-  command.add_option("-o,--output", flags->output, "Writes the best plan")->type_name("FILE");
+  add_value(command, "-o,--output", "FILE", flags->output, "Writes the best plan");
   command.add_flag("--json", flags->json, "Prints the ranking as JSON");
   command.footer("Example:\n  dtplan search examples/llama3-8b-train.json.gz --gpus 64 --optimizer adamw");
   command.callback([flags, &command] { print(rank_meshes(*flags, command)); });

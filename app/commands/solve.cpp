@@ -7,7 +7,7 @@
 #include <string>
 
 #include "app/commands/commands.h"
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
 #include "app/output/terminal.h"
 #include "app/output/text_table.h"
@@ -95,19 +95,15 @@ void add_solve_command(CLI::App& app) {
   const auto flags = std::make_shared<SolveFlags>();
   CLI::App& command = *app.add_subcommand("solve", "Runs the bare solver on a problem in the IOPDDL format");
   command.add_option("PROBLEM", flags->problem, "IOPDDL JSON, plain or gzipped")->required();
-  command
-      .add_option(
-          "--time-limit", flags->time_limit,
-          "Improves the answer until then, reading included. Without it, every run gives the same answer")
-      ->type_name("TIME")
+  add_value(command, "--time-limit", "TIME", flags->time_limit,
+            "Improves the answer until then, reading included. Without it, every run gives the same answer")
       ->transform(seconds_up_to());
-  command
-      .add_option("--gap", flags->gap_percent, "Stops once the bound is this close to the cost; by default 0")
-      ->type_name("PERCENT")
+  add_value(command, "--gap", "PERCENT", flags->gap_percent,
+            "Stops once the bound is this close to the cost; by default 0")
       ->transform(percentage());
   add_threads_flag(command, flags->threads, "By default, one a core");
-  command.add_option("-o,--output", flags->output, "Where to write the solution; by default solution.json")
-      ->type_name("FILE");
+  add_value(command, "-o,--output", "FILE", flags->output,
+            "Where to write the solution; by default solution.json");
   command.add_flag("--json", flags->json,
                    "Prints the solution in place of the summary, and writes no file unless -o is given");
   command.footer(

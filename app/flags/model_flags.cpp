@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 #include "planner/base/error.h"
 #include "planner/base/quantities.h"
 #include "planner/base/text.h"

@@ -1,7 +1,7 @@
 #include "app/flags/planning_flags.h"
 
+#include "app/flags/flag_values.h"
 #include "app/flags/model_flags.h"
-#include "app/flags/number_flags.h"
 #include "app/output/plan_results.h"
 #include "planner/base/parallel.h"
 #include "planner/base/quantities.h"
@@ -33,7 +33,7 @@ void PlanningFlags::add_to(CLI::App& command) {
   keeps_best_on_interrupt_ = command.get_name() == "plan" || command.get_name() == "search";
   threads_ = available_threads();
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
-    return command.add_option(name, value, help)->type_name(type)->allow_extra_args(false);
+    return add_value(command, name, type, value, help)->allow_extra_args(false);
   };
   search_flags_ = {
       add("--mesh", mesh_, "AXES|FILE",

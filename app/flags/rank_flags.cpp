@@ -1,20 +1,18 @@
 #include "app/flags/rank_flags.h"
 
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 
 namespace dtplan::app {
 
 using runtime::gpu::TransportKind;
 
 void RankFlags::add_to(CLI::App& command, const std::string& gpus_help) {
-  command.add_option("--gpus", gpus, gpus_help)->transform(count_between(1, 1 << 20))->type_name("N");
+  add_value(command, "--gpus", "N", gpus, gpus_help)->transform(count_between(1, 1 << 20));
   command.add_option("--transport", transport, "What carries the collectives")
       ->transform(CLI::IsMember({"auto", "nccl", "symmetric"}, CLI::ignore_case));
-  command
-      .add_option("--timeout", timeout_seconds,
-                  "How long a rank may wait for others before all are ended; by default 120s")
-      ->transform(seconds_up_to(1e6))
-      ->type_name("TIME");
+  add_value(command, "--timeout", "TIME", timeout_seconds,
+            "How long a rank may wait for others before all are ended; by default 120s")
+      ->transform(seconds_up_to(1e6));
 }
 
 TransportKind RankFlags::transport_kind() const {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "app/flags/flag_values.h"
 #include "planner/base/error.h"
 #include "planner/base/quantities.h"
 #include "planner/base/text.h"
@@ -19,8 +20,7 @@ class RecipeFlags {
   std::vector<const CLI::Option*> add_to(CLI::App& command) {
     const auto add = [&](const char* name, std::string& value, const std::vector<std::string>& choices,
                          const char* help) {
-      return command.add_option(name, value, help)
-          ->type_name("NAME")
+      return add_value(command, name, "NAME", value, help)
           ->transform(CLI::IsMember(choices, CLI::ignore_case));
     };
     std::vector<std::string> levels(kRecomputeNames.begin(), kRecomputeNames.end());
@@ -32,10 +32,8 @@ class RecipeFlags {
             "For the optimizer: float32 master weights, state and reduction (mixed, the default), or none"),
         add("--recompute", recompute_, levels,
             "Which activations the backward pass makes again; by default auto"),
-        command
-            .add_option("--microbatches", microbatches_,
-                        "Sums the gradients of this many parts of the batch; by default auto")
-            ->type_name("auto|N"),
+        add_value(command, "--microbatches", "auto|N", microbatches_,
+                  "Sums the gradients of this many parts of the batch; by default auto"),
         command.add_flag("--fused", is_fused_,
                          "Runs each chain of pointwise ops as one kernel, as a compiler would"),
     };

@@ -1,7 +1,7 @@
 #include "app/flags/recorded_flags.h"
 
+#include "app/flags/flag_values.h"
 #include "app/flags/model_flags.h"
-#include "app/flags/number_flags.h"
 #include "planner/base/text.h"
 
 namespace dtplan::app {

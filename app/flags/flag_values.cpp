@@ -1,4 +1,4 @@
-#include "app/flags/number_flags.h"
+#include "app/flags/flag_values.h"
 
 #include <fmt/core.h>
 
@@ -43,7 +43,7 @@ CLI::Validator percentage() {
 }
 
 void add_threads_flag(CLI::App& command, int& threads, const char* help) {
-  command.add_option("--threads", threads, help)->type_name("N")->transform(count_between(1, 1024));
+  add_value(command, "--threads", "N", threads, help)->transform(count_between(1, 1024));
 }
 
 bool memory_lacks_unit(const std::string& text) {

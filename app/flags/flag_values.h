@@ -6,9 +6,17 @@
 #include <limits>
 #include <string>
 
-/// For an option's transform(). Each rewrites what was typed as a plain decimal number, which is what CLI11
-/// then reads and a plan records. Left to itself, CLI11 takes "010" for eight.
 namespace dtplan::app {
+
+/// A flag that takes a value, which --help shows as `type`. If that has "FILE" in it, see names_a_file().
+template <class Value>
+CLI::Option* add_value(CLI::App& command, const char* name, const char* type, Value& value,
+                       std::string help) {
+  return command.add_option(name, value, std::move(help))->type_name(type);
+}
+
+// For an option's transform(). Each rewrites what was typed as a plain decimal number, which is what CLI11
+// then reads and a plan records. Left to itself, CLI11 takes "010" for eight.
 
 /// See parse_count().
 CLI::Validator count_between(int64_t least, int64_t most);
