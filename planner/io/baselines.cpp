@@ -4,7 +4,7 @@
 #include <set>
 
 #include "planner/base/text.h"
-#include "planner/io/plans/plan_json.h"
+#include "planner/io/text/json.h"
 #include "planner/io/text/json_text.h"
 
 namespace dtplan::io {
@@ -88,17 +88,6 @@ std::vector<Path> find_baselines(const std::vector<std::string>& files_or_folder
     }
   }
   return baselines;
-}
-
-Origin open_origin(const Path& plan) {
-  return in_file(plan, [&] {
-    const Json json = parse_json(read_text(plan));
-    const Field document(json);
-    document["format"];  // Throws if it is left out, which expect_format() allows.
-    document.expect_format("dtplan.plan/1");
-    const std::optional<Field> origin = document.find("origin");
-    return origin ? origin_from_json(*origin, plan.parent_path()) : Origin{};
-  });
 }
 
 }  // namespace dtplan::io

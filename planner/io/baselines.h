@@ -12,7 +12,4 @@ namespace dtplan::io {
 /// baseline is not passed over.
 std::vector<Path> find_baselines(const std::vector<std::string>& files_or_folders);
 
-/// Only the origin, which is all that is needed to replace a plan that can no longer be read whole.
-Origin open_origin(const Path& plan);
-
 }  // namespace dtplan::io

@@ -24,6 +24,12 @@ void drop_derived_figures(Json& plan) {
   for (const char* key : kDerivedSummaryKeys) plan["summary"].erase(key);
 }
 
+/// Calls `read` on a JSON file's top level, and names the file in any error.
+template <class Read>
+auto read_json(const Path& path, Read read) {
+  return in_file(path, [&] { return read(Field(parse_json(read_text(path)))); });
+}
+
 /// A model's folder stands for its config.
 Path file_at(const Path& path) { return is_there(path / "config.json") ? path / "config.json" : path; }
 
@@ -36,9 +42,7 @@ Model built_from(const Json& config, const ModelStep& step) {
 CustomRules open_rules(const std::vector<std::string>& paths) {
   CustomRules rules;
   for (const std::string& path : paths) {
-    in_file(path, [&] {
-      const Json json = parse_json(read_text(path));
-      const Field document(json);
+    read_json(path, [&](const Field& document) {
       document.expect_format("dtplan.rules/1");
       document.allow_only({"format", "ops"});
       add_rules(document["ops"], rules);
@@ -48,11 +52,10 @@ CustomRules open_rules(const std::vector<std::string>& paths) {
 }
 
 Model open_model_config(const Path& path, const ModelStep& step) {
-  return in_file(file_at(path), [&] {
-    const Json json = parse_json(read_text(file_at(path)));
-    if (!is_model_config(json))
+  return read_json(file_at(path), [&](const Field& config) {
+    if (!is_model_config(config.json()))
       throw InputError("it has no \"model_type\", so it is not a Hugging Face config");
-    return built_from(json, step);
+    return built_from(config.json(), step);
   });
 }
 
@@ -98,6 +101,15 @@ Document open_plan(const Path& path, const ReadOptions& options) {
   return document;
 }
 
+Origin open_origin(const Path& plan) {
+  return read_json(plan, [&](const Field& document) {
+    document["format"];  // Throws if it is left out, which expect_format() allows.
+    document.expect_format("dtplan.plan/1");
+    const std::optional<Field> origin = document.find("origin");
+    return origin ? origin_from_json(*origin, plan.parent_path()) : Origin{};
+  });
+}
+
 bool names_a_mesh_file(const std::string& text) {
   std::error_code ignored;
   return text.ends_with(".json") || (is_there(text) && !std::filesystem::is_directory(text, ignored));
@@ -107,7 +119,7 @@ Mesh open_mesh(const std::string& text_or_path) {
   if (!names_a_mesh_file(text_or_path)) {
     return at_place([] { return "--mesh"; }, [&] { return Mesh::parse(text_or_path); });
   }
-  return in_file(text_or_path, [&] { return mesh_from_json(Field(parse_json(read_text(text_or_path)))); });
+  return read_json(text_or_path, mesh_from_json);
 }
 
 Cluster open_cluster(const std::string& name_or_path) {
@@ -119,7 +131,7 @@ Cluster open_cluster(const std::string& name_or_path) {
   if (!is_there(name_or_path))
     throw InputError("--cluster: '{}' is not a file, nor one of {}{}", name_or_path, join(names, ", "),
                      did_you_mean(lowercase(name_or_path), names));
-  return in_file(name_or_path, [&] { return cluster_from_json(Field(parse_json(read_text(name_or_path)))); });
+  return read_json(name_or_path, cluster_from_json);
 }
 
 std::string graph_text(const Model& model, int threads) { return model_to_json(model, 0, threads) + "\n"; }

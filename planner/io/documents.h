@@ -39,6 +39,8 @@ CustomRules open_rules(const std::vector<std::string>& paths);
 Document open_document(const Path& file_or_folder, const ReadOptions& options = {});
 /// Throws unless it is a plan.
 Document open_plan(const Path& path, const ReadOptions& options = {});
+/// Only the origin, which is all that is needed to replace a plan that can no longer be read whole.
+Origin open_origin(const Path& plan);
 /// A Hugging Face config.json, or the folder that holds one.
 Model open_model_config(const Path& path, const ModelStep& step);
 

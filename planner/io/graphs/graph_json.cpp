@@ -32,13 +32,8 @@ Autograd autograd_from(const Field& op) {
   return static_cast<Autograd>(found - kAutogradNames.begin());
 }
 
-bool flag_or(const Field& owner, std::string_view key, bool otherwise) {
-  const std::optional<Field> given = owner.find(key);
-  return given ? given->flag() : otherwise;
-}
-
 /// "fallback" is written by plans, whose writes are new tensors already.
-bool is_pure(const Field& op) { return flag_or(op, "pure", op.find("fallback").has_value()); }
+bool is_pure(const Field& op) { return op.flag_or("pure", op.find("fallback").has_value()); }
 
 class GraphReader {
  public:
@@ -62,7 +57,7 @@ class GraphReader {
     for (const Field& output : outputs) read_output(output);
     check_unknown_views(builder_);
     model_.graph = builder_.finish();
-    model_.graph.has_recorded_backward = flag_or(document, "recorded_backward", false);
+    model_.graph.has_recorded_backward = document.flag_or("recorded_backward", false);
     return std::move(model_);
   }
 
@@ -90,7 +85,7 @@ class GraphReader {
     const TensorType type = type_from_json(input);
     const InputKind kind = kind_from(input);
     const std::string path = input.text_or("path", "");
-    const bool requires_grad = flag_or(input, "requires_grad", true);
+    const bool requires_grad = input.flag_or("requires_grad", true);
     const TensorId tensor =
         input.blame([&] { return builder_.add_input(name, type, kind, path, requires_grad); });
     read_strides(input, tensor);

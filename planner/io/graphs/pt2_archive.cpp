@@ -139,7 +139,7 @@ void Pt2Archive::read_weights(const std::string& folder, NamedArrays& weights) c
            [&] {
              const Json config = parse_json(read(config_name, limits::kJsonBytes));
              for (const auto& [name, entry] : Field(config)["config"].members()) {
-               if (entry.find("use_pickle") && entry["use_pickle"].flag()) continue;
+               if (entry.flag_or("use_pickle", false)) continue;
                const std::string file = fmt::format("data/{}/{}", folder, entry["path_name"].text());
                constexpr uint64_t kBestPacking = 100;  // Trained weights hardly compress; a zip bomb does.
                const uint64_t packed = entries_.contains(file) ? entries_.at(file).packed_size : 0;

@@ -147,7 +147,7 @@ class PlanReader {
     const Node& node = graph_.nodes[producer];
     return {producer,
             {placements(step["inputs"], node.inputs), placements(step["outputs"], node.outputs)},
-            step.find("view") && step["view"].flag()};
+            step.flag_or("view", false)};
   }
 
   Instruction::Redistribution redistribution(const Field& step) const {
@@ -254,26 +254,11 @@ Json summary_json(const Summary& summary, const Throughput& rates) {
 
 Plan plan_from_json(const Field& document) {
   document.expect_format(kFormat);
-  document.allow_only({"format",
-                       "summary",
-                       "mesh",
-                       "cluster",
-                       "memory_limit_bytes",
-                       "strategy",
-                       "seed",
-                       "narrowed",
-                       "explicit",
-                       "weights",
-                       "inputs",
-                       "outputs",
-                       "steps",
-                       "graph",
-                       "recipe",
-                       "background_weight",
-                       "origin",
-                       "adamw_state",
-                       "fits_gpu",
-                       "cut_short"});
+  // clang-format off
+  document.allow_only({"format", "summary", "mesh", "cluster", "memory_limit_bytes", "strategy", "seed",
+                       "narrowed", "explicit", "weights", "inputs", "outputs", "steps", "graph", "recipe",
+                       "background_weight", "origin", "adamw_state", "fits_gpu", "cut_short"});
+  // clang-format on
   Plan plan{{make_step(model_from_json(document["graph"]),
                        document.find("recipe") ? recipe_from_json(document["recipe"]) : Recipe{}),
              mesh_from_json(document["mesh"]), cluster_from_json(document["cluster"])}};
@@ -286,10 +271,10 @@ Plan plan_from_json(const Field& document) {
   if (document.find("memory_limit_bytes")) plan.memory_limit = document["memory_limit_bytes"].integer();
   plan.strategy = document["strategy"].text();
   if (document.find("seed")) plan.seed = document["seed"].integer();
-  plan.is_explicit = document.find("explicit") && document["explicit"].flag();
-  plan.is_narrowed = document.find("narrowed") && document["narrowed"].flag();
-  plan.fits_gpu = document.find("fits_gpu") && document["fits_gpu"].flag();
-  plan.is_cut_short = document.find("cut_short") && document["cut_short"].flag();
+  plan.is_explicit = document.flag_or("explicit", false);
+  plan.is_narrowed = document.flag_or("narrowed", false);
+  plan.fits_gpu = document.flag_or("fits_gpu", false);
+  plan.is_cut_short = document.flag_or("cut_short", false);
   if (document.find("adamw_state"))
     plan.outside_state = outside_state_from(document["adamw_state"], plan.mesh);
   plan.summary = summary_from(document["summary"]);

@@ -46,7 +46,7 @@ Recipe recipe_from_json(const Field& field) {
   Recipe recipe;
   read_choice(field, "optimizer", kOptimizerNames, recipe.optimizer);
   read_choice(field, "precision", kPrecisionNames, recipe.is_mixed);
-  recipe.is_fused = field.find("fused") && field["fused"].flag();
+  recipe.is_fused = field.flag_or("fused", false);
   read_count(field, "microbatches", 1, kMaxMicrobatches, recipe.microbatches);
   read_choice(field, "recompute", kRecomputeNames, recipe.recompute);
   read_count(field, "recomputed_blocks", 0, INT32_MAX, recipe.recomputed_blocks);

@@ -49,6 +49,9 @@ class Field {
   int64_t integer() const;
   double real() const;
   bool flag() const;
+  bool flag_or(std::string_view key, bool otherwise) const {
+    return find(key) ? (*this)[key].flag() : otherwise;
+  }
   std::vector<int64_t> integers() const;
   std::vector<std::string> texts() const;
 
