@@ -46,6 +46,7 @@ class OrdinaryFiles(CommandCase):
         for why, variant in {
             "UTF-16 with no mark": MLP_TEXT.encode("utf-16-le"),
             "UTF-32": MLP_TEXT.encode("utf-32"),
+            "big-endian UTF-16, gzipped": gzip.compress(b"\xfe\xff" + MLP_TEXT.encode("utf-16-be")),
             "gzip in two members": b"".join(
                 gzip.compress(p.encode()) for p in (MLP_TEXT[:half], MLP_TEXT[half:])
             ),
@@ -140,6 +141,8 @@ class BadFiles(CommandCase):
             (MLP_TEXT.replace("[2048, 1024]", "[2048, 1000]"), "ops[0] (aten.linear)"),
             (MLP_TEXT.replace("MLP", "café").encode("latin-1"), "save the file as UTF-8"),
             (MLP_TEXT[:-20], "cut short"),
+            (gzip.compress(MLP_TEXT.encode())[:-20], "the gzip data is cut short"),
+            (b"\xff\xfe{\0\0\xdc", "damaged UTF-16"),
             (MLP_TEXT + "/* open", "line 17: this comment never ends"),
             ("{" + "".join(f'"k{n % 50}": 1,' for n in range(51)) + "}", 'key "k0" is given twice'),
             (b"\x80\x02}q\x00.", "it is a pickle"),
