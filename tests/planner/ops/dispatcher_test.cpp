@@ -205,7 +205,7 @@ TEST_CASE("eager picks op by op, and the search does no worse") {
   const PlannedProgram eager = plan_on(model, "x=4", "eager");
   CHECK(collectives_of(eager) == "all_gather:x all_to_all:x");
   CHECK(collectives_of(plan_on(model, "x=4")) == "all_gather:x");
-  const std::string trace = app::trace_text(eager.plan, eager.program);
+  const std::string trace = app::trace_text(eager.program);
   CHECK_THAT(trace, says("    all_gather over x: b [S(1)] [64, 2048] -> b [R] [64, 8192]"));
   CHECK_THAT(trace, says("aten.mm.default(a [S(0)] [4096, 64], b [R] [64, 8192]) -> c [S(0)] [4096, 8192]"));
 }
