@@ -1,17 +1,12 @@
-add_compile_options($<$<NOT:$<CONFIG:Debug>>:-O1>)  # Nothing here is hot.
-
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS output/*.cpp)
-add_library(dtplan_output STATIC ${sources})
+add_library(dtplan_output STATIC)
 target_link_libraries(dtplan_output PUBLIC dtplan_runtime)
-dtplan_unity_build(dtplan_output)
+dtplan_add_unit(dtplan_output COLD app/output app/output/report)
 include(output/report/embed.cmake)
 
-# Everything that sees CLI11 is compiled as one source.
-file(GLOB sources CONFIGURE_DEPENDS main.cpp commands/*.cpp flags/*.cpp)
-add_executable(dtplan ${sources})
+add_executable(dtplan)
+dtplan_add_unit(dtplan COLD app app/flags app/commands)  # All that sees CLI11.
 target_link_libraries(dtplan PRIVATE dtplan_output CLI11::CLI11)
 target_compile_definitions(dtplan PRIVATE DTPLAN_VERSION="${PROJECT_VERSION}")
-set_target_properties(dtplan PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_target_properties(dtplan PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 dtplan_loads_cuda(dtplan)
 

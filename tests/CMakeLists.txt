@@ -1,5 +1,5 @@
-file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
-add_library(dtplan_test_support OBJECT ${support})
+add_library(dtplan_test_support OBJECT support/main.cpp)
+dtplan_add_unit(dtplan_test_support tests/support EXCEPT main.cpp)
 target_link_libraries(dtplan_test_support PUBLIC dtplan_output Catch2::Catch2 valijson)
 target_compile_definitions(dtplan_test_support PUBLIC DTPLAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The tests' own code is not hot, and Catch2's macros are slow to optimise.
@@ -11,9 +11,13 @@ endif()
 # The GPU backend's tests have programs of their own.
 file(GLOB_RECURSE suites CONFIGURE_DEPENDS planner/*_test.cpp runtime/*_test.cpp)
 list(FILTER suites EXCLUDE REGEX "/runtime/gpu/[a-z_]*\\.cpp$")
-add_executable(dtplan_tests ${suites})
+add_executable(dtplan_tests)
 target_link_libraries(dtplan_tests PRIVATE dtplan_test_support)
-dtplan_unity_build(dtplan_tests)
+dtplan_add_unit(dtplan_tests tests/planner/base tests/planner/sharding tests/planner/ops tests/planner/cost)
+dtplan_add_unit(dtplan_tests tests/planner/step tests/planner/plan tests/planner/io)
+dtplan_add_unit(dtplan_tests tests/planner/solver tests/planner/search)
+dtplan_add_unit(dtplan_tests tests/runtime/host tests/runtime/check)
+target_sources(dtplan_tests PRIVATE runtime/symmetric/symmetric_test.cpp)
 
 # One CTest test a file: Catch2's -# tags each case with its file's name.
 foreach(suite IN LISTS suites)

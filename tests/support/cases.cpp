@@ -28,7 +28,7 @@ Case case_from(const std::string& line) {
                      [&] { return io::model_from_json(io::Field(json["graph"])); }),
             {},
             {}};
-  const Graph& graph = made.model().graph;
+  const Graph& graph = made.model.graph;
   for (const auto& [key, arrays] :
        {std::pair("inputs", &made.inputs), std::pair("expected", &made.expected)}) {
     for (const auto& item : json[key].items()) {

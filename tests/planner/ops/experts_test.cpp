@@ -56,7 +56,7 @@ TEST_CASE("routed tokens and their gradients are the unsharded ones, on either t
   CHECK(count(routes_of(planned)) >= 4);
   for (const bool symmetric : {false, true}) {
     RunReport report = run_on(planned, symmetric);
-    if (symmetric) check_gradients(planned.plan, gather_inputs(planned.plan, {}, {}, 0), 0, report);
+    if (symmetric) check_gradients(planned.program, gather_inputs(planned.plan, {}, {}, 0), 0, report);
     CAPTURE(symmetric, report.failures);
     CHECK(report.ok());
   }

@@ -47,7 +47,7 @@ RunReport gradient_check(Model model, const std::string& mesh, uint64_t seed) {
       io::Field(io::parse_json(io::plan_to_json(plan_on(model, mesh, "random", seed).plan, "", 1))));
   const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, seed);
   RunReport report = runtime::prove(verify(plan), inputs, {}, seed);
-  runtime::check_gradients(plan, inputs, seed, report);
+  runtime::check_gradients(lower(plan), inputs, seed, report);
   return report;
 }
 

@@ -147,7 +147,7 @@ TEST_CASE("micro-batches repeat their own draws in a gradient that depends on no
                                              "a=2", {Optimizer::none, true, false, 2}, 1);
   const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 5);
   RunReport report = runtime::prove(program, inputs, {}, 5);
-  runtime::check_gradients(plan, inputs, 5, report);
+  runtime::check_gradients(lower(plan), inputs, 5, report);
   CHECK(report.failures == kNoFailures);
   CHECK(report.checked_gradients == 2);
 }
@@ -162,7 +162,7 @@ TEST_CASE("a write under no_grad, which finite differences cannot follow, is nam
   const auto [plan, program] = plan_on(model, "a=2");
   const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 0);
   RunReport report = runtime::prove(program, inputs, {}, 0);
-  CHECK_THROWS_WITH(runtime::check_gradients(plan, inputs, 0, report),
+  CHECK_THROWS_WITH(runtime::check_gradients(lower(plan), inputs, 0, report),
                     says("aten.mul_.Scalar, a write under no_grad"));
 }
 
@@ -180,13 +180,13 @@ TEST_CASE("gradients agree with finite differences under every recipe, and wrong
     const auto [plan, program] = training_step(layer_with(middle), "a=2", recipes, 3);
     const std::vector<Array> inputs = runtime::gather_inputs(plan, {}, {}, 5);
     RunReport report = runtime::prove(program, inputs, {}, 5);
-    runtime::check_gradients(plan, inputs, 5, report);
+    runtime::check_gradients(lower(plan), inputs, 5, report);
     CHECK(report.failures == kNoFailures);
     CHECK(report.checked_gradients == 1);
     if (recipes.optimizer != Optimizer::none) continue;
     Array& gradient = report.outputs.at(plan.graph().outputs[1].name);
     gradient = changed(gradient, 1.001, 0);
-    runtime::check_gradients(plan, inputs, 5, report);
+    runtime::check_gradients(lower(plan), inputs, 5, report);
     CHECK_THAT(join(report.failures, ""), says("the gradient of 'w' gives a slope of"));
   }
 }

@@ -45,7 +45,7 @@ CommandBuffer recording_of(FakeDriver& driver, Device& device, const PlannedProg
   CommandBuffer recording;
   recording.uses_network_stream = true;
   driver.prepared.clear();
-  record(recording, device, planned.plan, planned.program, 0, nullptr, 0);
+  record(recording, device, planned.program, 0, nullptr, 0);
   return recording;
 }
 

@@ -18,13 +18,11 @@ RunReport run_trial(runtime::gpu::Driver& driver, const Trial& trial, runtime::g
   options.seed = 1;
   GpuMeasurement measured;
   const auto launch = [&](const runtime::Observer& observer) {
-    runtime::gpu::GpuRun run =
-        run_on_gpus(driver, trial.planned.plan, trial.planned.program, &inputs, options, observer);
+    runtime::gpu::GpuRun run = run_on_gpus(driver, trial.planned.program, &inputs, options, observer);
     measured = run.measurement;
     return run.results;
   };
-  RunReport report = runtime::prove(trial.planned.plan, trial.planned.program, inputs, trial.expected,
-                                    options.seed, {launch});
+  RunReport report = runtime::prove(trial.planned.program, inputs, trial.expected, options.seed, {launch});
   report.gpu = measured;
   return report;
 }
@@ -35,9 +33,8 @@ std::string failures_of(const std::vector<Trial>& trials) {
     const std::vector<Array> inputs = inputs_of(trial);
     for (int rank = 0; rank < trial.planned.plan.mesh.rank_count(); ++rank) {
       runtime::gpu::CommandBuffer recording;
-      at_place(
-          [&] { return trial.name; },
-          [&] { record(recording, *device, trial.planned.plan, trial.planned.program, rank, &inputs, 1); });
+      at_place([&] { return trial.name; },
+               [&] { record(recording, *device, trial.planned.program, rank, &inputs, 1); });
     }
   }
   device->compile();

@@ -207,7 +207,7 @@ TEST_CASE("attention and convolution are right where a library runs them", "[lib
     CAPTURE(trial.name);
     const std::unique_ptr<runtime::gpu::Device> device = driver_under_test().open(0);
     runtime::gpu::CommandBuffer recording;
-    record(recording, *device, trial.planned.plan, trial.planned.program, 1, nullptr, 0);
+    record(recording, *device, trial.planned.program, 1, nullptr, 0);
     for (const auto& [work, routine] : recording.routines)
       CHECK_FALSE(std::holds_alternative<runtime::gpu::Gemm>(work));
   }
