@@ -181,16 +181,18 @@ struct TileReduce {
   }
 
   DTPLAN_SHARED int64_t read_integer(const std::byte* from) const {
-    if (dtype == DType::int64) return load<int64_t>(from);
+    if (element_bytes == 8) return load<int64_t>(from);
+    if (dtype == DType::uint32) return load<uint32_t>(from);
+    if (dtype == DType::uint16) return load<uint16_t>(from);
     if (dtype == DType::int32) return load<int32_t>(from);
     if (dtype == DType::int16) return load<int16_t>(from);
     return dtype == DType::int8 ? int64_t{load<int8_t>(from)} : int64_t{load<uint8_t>(from)};
   }
 
   DTPLAN_SHARED void write_integer(std::byte* to, int64_t value) const {
-    if (dtype == DType::int64) return store(to, value);
-    if (dtype == DType::int32) return store(to, static_cast<int32_t>(value));
-    if (dtype == DType::int16) return store(to, static_cast<int16_t>(value));
+    if (element_bytes == 8) return store(to, value);
+    if (element_bytes == 4) return store(to, static_cast<int32_t>(value));
+    if (element_bytes == 2) return store(to, static_cast<int16_t>(value));
     store(to, static_cast<uint8_t>(dtype == DType::boolean ? int64_t{value != 0} : value));
   }
 };

@@ -36,6 +36,9 @@ struct Body {
   std::vector<ValueDim> whole_dims;
   /// The rows of a lower-triangular problem, whose upper half a fused kernel skips.
   std::optional<ValueDim> causal_rows;
+  /// Of attention: the most keys that a row sees, and the length of the diagonal blocks that it stays within.
+  /// 0 is no limit.
+  int64_t window = 0, chunk = 0;
   /// The share of its contractions' arithmetic that is not on zeros, which the fused kernel skips.
   double dense_share = 1;
   /// Its contractions are those of one fused attention kernel, or of that kernel's backward pass.

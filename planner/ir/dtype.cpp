@@ -17,6 +17,9 @@ struct DTypeInfo {
 constexpr std::array<DTypeInfo, kDTypeCount> kInfo = {{
     {1, {"bool"}},
     {1, {"uint8", "u8"}},
+    {2, {"uint16", "u16"}},
+    {4, {"uint32", "u32"}},
+    {8, {"uint64", "u64"}},
     {1, {"int8", "i8"}},
     {2, {"int16", "i16", "short"}},
     {4, {"int32", "i32", "int"}},
@@ -49,6 +52,8 @@ DType parse_dtype(std::string_view text) {
 DType promote(DType a, DType b) {
   const auto [low, high] = std::minmax(a, b);
   if (low == DType::uint8 && high == DType::int8) return DType::int16;
+  // PyTorch refuses to mix a wide unsigned integer with a signed one. Here an index may meet an iota.
+  if (low > DType::uint8 && is_unsigned(low) && !is_unsigned(high) && !is_floating(high)) return DType::int64;
   if (low == DType::float16 && high == DType::bfloat16) return DType::float32;
   return high;
 }

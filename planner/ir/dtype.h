@@ -9,6 +9,9 @@ namespace dtplan {
 enum class DType : uint8_t {
   boolean,
   uint8,
+  uint16,
+  uint32,
+  uint64,
   int8,
   int16,
   int32,
@@ -20,7 +23,7 @@ enum class DType : uint8_t {
   float32,
   float64
 };
-constexpr int kDTypeCount = 12;
+constexpr int kDTypeCount = 15;
 
 /// PyTorch's name, without "torch.".
 std::string_view to_string(DType dtype);
@@ -28,6 +31,8 @@ std::string_view to_string(DType dtype);
 DType parse_dtype(std::string_view text);
 int size_of(DType dtype);
 
+/// Bool is too.
+constexpr bool is_unsigned(DType dtype) { return dtype <= DType::uint64; }
 constexpr bool is_floating(DType dtype) { return dtype >= DType::float8_e4m3fn; }
 constexpr bool is_float8(DType dtype) { return is_floating(dtype) && dtype < DType::float16; }
 constexpr bool is_half(DType dtype) { return dtype == DType::float16 || dtype == DType::bfloat16; }

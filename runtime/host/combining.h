@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <vector>
@@ -48,7 +49,7 @@ class Combiner {
     if constexpr (std::is_floating_point_v<Number>) {
       return sign * std::numeric_limits<Number>::infinity();
     } else {
-      if (dtype_ <= DType::uint8) return sign > 0 ? UINT8_MAX : 0;
+      if (is_unsigned(dtype_)) return sign > 0 ? INT64_MAX >> std::max(0, 63 - 8 * size_of(dtype_)) : 0;
       const int64_t greatest = INT64_MAX >> (64 - 8 * size_of(dtype_));
       return sign > 0 ? greatest : -greatest - 1;
     }

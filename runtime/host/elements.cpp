@@ -28,6 +28,12 @@ void with_stored_type(DType dtype, Work&& work) {
       return work(Boolean{});
     case DType::uint8:
       return work(uint8_t{});
+    case DType::uint16:
+      return work(uint16_t{});
+    case DType::uint32:
+      return work(uint32_t{});
+    case DType::uint64:
+      return work(uint64_t{});
     case DType::int8:
       return work(int8_t{});
     case DType::int16:

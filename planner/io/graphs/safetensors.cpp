@@ -13,8 +13,9 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "the files' bytes are used as they are");
 
-constexpr std::array<std::string_view, kDTypeCount> kTags = {
-    "BOOL", "U8", "I8", "I16", "I32", "I64", "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64"};
+constexpr std::array<std::string_view, kDTypeCount> kTags = {"BOOL",    "U8",  "U16",  "U32", "U64",
+                                                             "I8",      "I16", "I32",  "I64", "F8_E4M3",
+                                                             "F8_E5M2", "F16", "BF16", "F32", "F64"};
 
 struct Entry {
   std::string name;
@@ -27,10 +28,10 @@ int unsigned_width_of(std::string_view tag) {
   return tag == "U16" ? 2 : tag == "U32" ? 4 : tag == "U64" ? 8 : 0;
 }
 
-/// The tags of the format that no DType stands for: wide unsigned, complex, and rare small floats.
+/// The tags that are read only as what the graph wants: wide unsigned, complex, and rare small floats.
 bool is_foreign(std::string_view tag) {
   constexpr std::array<std::string_view, 5> kStarts = {"U", "C", "F4", "F6_", "F8_"};
-  return std::ranges::count(kTags, tag) == 0 &&
+  return (std::ranges::count(kTags, tag) == 0 || unsigned_width_of(tag) > 0) &&
          std::ranges::any_of(kStarts, [&](std::string_view start) { return tag.starts_with(start); });
 }
 
@@ -45,11 +46,11 @@ TensorType converted_type(const Field& entry, DType wanted) {
 
 void convert_unsigned(const Entry& entry, const char* source, Array& array) {
   const int width = size_of(entry.type.dtype);
-  const int value_bits = 8 * width - (entry.type.dtype == DType::uint8 ? 0 : 1);
+  const int value_bits = 8 * width - (is_unsigned(entry.type.dtype) ? 0 : 1);
   for (int64_t index = 0, elements = array.elements(); index < elements; ++index) {
     uint64_t value = 0;
     std::memcpy(&value, source + index * entry.unsigned_width, entry.unsigned_width);
-    if (value >> value_bits != 0) {
+    if (value_bits < 64 && value >> value_bits != 0) {
       throw InputError("{}: {} does not fit the graph's {}; check the values, or widen that dtype",
                        entry.name, value, to_string(entry.type.dtype));
     }

@@ -39,6 +39,10 @@ using BackwardWriter = std::function<std::vector<Value>(const Call&, const std::
                                                         const std::vector<std::optional<Value>>& gradients,
                                                         const std::vector<Value>& inputs)>;
 
+class Derivation;
+/// Adds to a graph the ops that PyTorch's autograd runs for one call's gradients. See derivation.h.
+using Derivative = std::function<void(Derivation&)>;
+
 struct Definition {
   Signature signature;
   BodyWriter write;
@@ -50,6 +54,7 @@ struct Definition {
   /// For one element of a list op: how many of its last results all elements share, and write in turn.
   int shared_results = 0;
   OpTraits traits{};
+  Derivative derivative{};  ///< If there is none, the backward op is derived from the body.
 
   /// The body over known ops, without any custom rule around it.
   const BodyWriter& plain_body() const { return write_inline ? write_inline : write; }
@@ -81,6 +86,8 @@ class Registry {
   void define(std::string_view signature, BodyWriter write) { define(signature, {}, std::move(write)); }
   void define(std::string_view signature, OpTraits traits, BodyWriter write);
   void define(Definition definition);
+  /// Gives this to the definition of `name`, such as "aten.mul.Tensor", which must be in this registry.
+  void set_derivative(std::string_view name, Derivative derivative);
 
   /// Accepts "mm", "aten.mm", "aten.mm.default", "aten::mm" and "torch.ops.aten.mm.default".
   OperatorName parse_name(std::string_view written) const;

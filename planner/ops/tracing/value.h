@@ -63,6 +63,11 @@ class Trace {
   static void mark_causal_rows(Value value, int64_t dim);
   /// Says that the contractions are those of one fused attention kernel.
   static void mark_attention() { current().body_.is_attention = true; }
+  /// Says that the fused attention kernel skips the keys outside a sliding window, or outside a row's chunk.
+  static void mark_band(int64_t window, int64_t chunk) {
+    current().body_.window = window;
+    current().body_.chunk = chunk;
+  }
   /// Says that only this share of the contractions' arithmetic is done.
   static void mark_sparse(double dense_share) { current().body_.dense_share = dense_share; }
   /// A number that no other draw of this body has.

@@ -47,6 +47,8 @@ class Localiser {
     }
     if (body_.causal_rows && ids_[body_.causal_rows->value] != kNone)
       local.causal_rows = {ids_[body_.causal_rows->value], body_.causal_rows->dim};
+    local.window = body_.window;
+    local.chunk = body_.chunk;
     local.dense_share = body_.dense_share;
     local.is_attention = body_.is_attention;
     local.prune(count(made_.operands));

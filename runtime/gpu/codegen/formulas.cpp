@@ -86,8 +86,8 @@ const std::map<prim::Function, std::string_view> kSpecial = {
 
 std::string_view type_name(DType dtype) {
   constexpr std::array<std::string_view, kDTypeCount> kNames = {
-      "Bool",       "uint8_t",    "int8_t",  "int16_t",  "int32_t", "int64_t",
-      "Float8E4M3", "Float8E5M2", "Float16", "BFloat16", "float",   "double"};
+      "Bool",    "uint8_t",    "uint16_t",   "uint32_t", "uint64_t", "int8_t", "int16_t", "int32_t",
+      "int64_t", "Float8E4M3", "Float8E5M2", "Float16",  "BFloat16", "float",  "double"};
   return kNames[static_cast<int>(dtype)];
 }
 

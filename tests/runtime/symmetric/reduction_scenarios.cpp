@@ -29,7 +29,7 @@ struct Parts {
       std::vector<double> numbers;
       for (const std::byte noise : rig.noise(elements)) {
         const int number = std::to_integer<int>(noise);
-        numbers.push_back(is_usual ? (number - 100) / 16.0 : number % 7 - (dtype > DType::uint8 ? 2 : 0));
+        numbers.push_back(is_usual ? (number - 100) / 16.0 : number % 7 - (is_unsigned(dtype) ? 0 : 2));
       }
       const Array part = runtime::array_of(TensorType{{elements}, dtype}, numbers);
       if (std::ranges::count(team, rank) > 0) parts.push_back(part);
