@@ -72,6 +72,14 @@ class BodyRun {
     return results;
   }
 
+  /// Takes this rank's arrays for whole tensors.
+  static std::vector<Array> locally(const Body& body, std::vector<Array> operands, const Mesh& mesh, int rank,
+                                    Backend& backend, uint64_t seed = 0, int node = 0) {
+    const ShardedBody whole{
+        std::vector<ShardedBody::Entry>(body.equations.size(), {Placement(mesh.axis_count())})};
+    return BodyRun(body, whole, mesh, rank, backend).run(std::move(operands), seed, node);
+  }
+
  private:
   Region region(int value, const Placement& placement) const {
     return {body_.equations[value].type.shape, placement, mesh_, rank_};
@@ -87,9 +95,7 @@ class BodyRun {
   }
 
   std::vector<Array> run_locally(const Body& local, std::vector<Array> operands, const Launch& launch) const {
-    const ShardedBody whole{
-        std::vector<ShardedBody::Entry>(local.equations.size(), {Placement(mesh_.axis_count())})};
-    return BodyRun(local, whole, mesh_, rank_, backend_).run(std::move(operands), launch.seed, launch.node);
+    return locally(local, std::move(operands), mesh_, rank_, backend_, launch.seed, launch.node);
   }
 
   /// A custom operator's body sees this rank's shards as whole tensors, so a wrong rule gives wrong values.
@@ -190,6 +196,17 @@ class StepRun {
     return {backend_.compute({addition, {sum, results[0]}, {region, region}, region, seed, node})};
   }
 
+  Array move_shard(const Instruction::Redistribution& reshard, const Program::Command& command,
+                   const Array& shard) {
+    const Region from = region_of(command.reads[0]), to = region_of(command.writes[0]);
+    if (!graph_.tensors[reshard.tensor].type.is_ragged())
+      return backend_.redistribute(shard, reshard.move, from, to);
+    return reshard_ragged(
+        shard, reshard.move, from, to, backend_, [&](const Body& body, std::vector<Array> operands) {
+          return BodyRun::locally(body, std::move(operands), program_.mesh, rank_, backend_);
+        });
+  }
+
   void run_command(int index, uint64_t seed) {
     const Program::Command& command = program_.commands[index];
 
@@ -208,8 +225,7 @@ class StepRun {
                       [&] { return run_op(op->node, command, operands, seed); });
     } else if (const auto* reshard = command.as<Instruction::Redistribution>()) {
       operands[0].type.dtype = graph_.tensors[reshard->tensor].type.dtype;  // A rank may hold none of it yet.
-      made = {backend_.redistribute(operands[0], reshard->move, region_of(command.reads[0]),
-                                    region_of(command.writes[0]))};
+      made = {move_shard(*reshard, command, operands[0])};
     } else {
       const int output = command.as<Instruction::Output>()->index;
       result_.outputs[output] = backend_.download(operands[0]);

@@ -6,6 +6,7 @@
 #include "planner/ops/exchanges/routing.h"
 #include "planner/ops/tracing/elementwise.h"
 #include "planner/ops/tracing/reducing.h"
+#include "runtime/host/copying.h"
 #include "runtime/host/elements.h"
 
 namespace dtplan::runtime {
@@ -32,6 +33,16 @@ Value as_matrix(Value x) {
   return reshape(x, {element_count(Shape(x.shape().begin(), x.shape().end() - 1)), x.size(-1)});
 }
 
+/// Runs what `write` traces.
+template <class Write>
+std::vector<Array> traced(const LocalRun& run_locally, std::vector<Array> operands, Write&& write) {
+  std::vector<TensorType> types;
+  for (const Array& operand : operands) types.push_back(operand.type);
+  Trace trace(types);
+  const Body body = trace.finish(write(trace.inputs()));
+  return run_locally(body, std::move(operands));
+}
+
 class RouteRun {
  public:
   RouteRun(const Launch& launch, Backend& backend, const LocalRun& run_locally)
@@ -48,13 +59,14 @@ class RouteRun {
 
   /// This rank has all the blocks.
   Array locally() const {
-    return run({launch_.operands[0], launch_.operands[1]}, [&](const std::vector<Value>& in) {
-      const int64_t places = blocks_ * bins_a_block_ * capacity_;
-      const Value slot = where(in[1] >= 0, iota_along(in[1].shape(), 0) * places + in[1], -1);
-      const Value flat = reshape(slot, {slot.elements()});
-      const Value source = combines_ ? flat : sums_at(flat, iota(flat.size(0)) + 1, groups_ * places) - 1;
-      return std::vector{reshape(rows_at(as_matrix(in[0]), source), result_)};
-    })[0];
+    return traced(
+        run_locally_, {launch_.operands[0], launch_.operands[1]}, [&](const std::vector<Value>& in) {
+          const int64_t places = blocks_ * bins_a_block_ * capacity_;
+          const Value slot = where(in[1] >= 0, iota_along(in[1].shape(), 0) * places + in[1], -1);
+          const Value flat = reshape(slot, {slot.elements()});
+          const Value source = combines_ ? flat : sums_at(flat, iota(flat.size(0)) + 1, groups_ * places) - 1;
+          return std::vector{reshape(rows_at(as_matrix(in[0]), source), result_)};
+        })[0];
   }
 
   Array across(AxisSet axes) {
@@ -70,23 +82,15 @@ class RouteRun {
                                launch_.operands[1].elements(),
                                result_.back() * size_of(data.type.dtype)};
     const std::vector<Array> leaving =
-        run({data, launch_.operands[1], launch_.operands[2], on_device(owners_), on_device(first_bins_)},
-            [&](const std::vector<Value>& in) { return pack(in[0], in[1], in[2], in[3], in[4]); });
+        traced(run_locally_,
+               {data, launch_.operands[1], launch_.operands[2], on_device(owners_), on_device(first_bins_)},
+               [&](const std::vector<Value>& in) { return pack(in[0], in[1], in[2], in[3], in[4]); });
     const Array arrived = backend_.exchange_rows(exchange, leaving[0], leaving[1]);
-    return run({arrived, leaving[2]},
-               [&](const std::vector<Value>& in) { return std::vector{unpack(in[0], in[1])}; })[0];
+    return traced(run_locally_, {arrived, leaving[2]},
+                  [&](const std::vector<Value>& in) { return std::vector{unpack(in[0], in[1])}; })[0];
   }
 
  private:
-  template <class Write>
-  std::vector<Array> run(std::vector<Array> operands, Write&& write) const {
-    std::vector<TensorType> types;
-    for (const Array& operand : operands) types.push_back(operand.type);
-    Trace trace(types);
-    const Body body = trace.finish(write(trace.inputs()));
-    return run_locally_(body, std::move(operands));
-  }
-
   Array on_device(const Indices& numbers) const {
     return backend_.upload(array_of({{std::ssize(numbers)}, DType::int64}, numbers));
   }
@@ -163,11 +167,96 @@ class RouteRun {
   int64_t max_bins_ = 0, first_own_bin_ = 0, own_bins_ = 0;  ///< Of one group.
 };
 
+/// See reshard_ragged().
+class NonzeroExchange {
+ public:
+  NonzeroExchange(const Move& move, const Region& from, const Region& to, Backend& backend,
+                  const LocalRun& run_locally)
+      : move_(move),
+        from_(from),
+        to_(to),
+        backend_(backend),
+        run_locally_(run_locally),
+        group_(from.mesh.group(from.rank, move.axes)) {}
+
+  Array run(const Array& shard) {
+    const Array is_used = traced(run_locally_, {shard}, [](const std::vector<Value>& in) {
+      return std::vector{sum(cast(~equal(as_rows(in[0]), 0), DType::int32), {1}) > 0};
+    })[0];
+    const Shape all_rows = {from_.whole[0]};
+    const Array will_be_used =
+        backend_.redistribute(is_used, move_, {all_rows, from_.placement, from_.mesh, from_.rank},
+                              {all_rows, to_.placement, to_.mesh, to_.rank});
+
+    const int64_t rows = shard.shape()[0], members = count(group_);
+    const std::vector<Array> packed =
+        traced(run_locally_, {shard, is_used, will_be_used, by_member(from_, to_), by_member(to_, from_)},
+               [&](const std::vector<Value>& in) {
+                 const Side leaving(in[1], in[3], members), arriving(in[2], in[4], members);
+                 const Value table = concat({leaving.sizes, arriving.sizes, starts_of(arriving.sizes)}, 0);
+                 return std::vector{take_along(as_rows(in[0]), 0, sums_at(leaving.places, iota(rows), rows)),
+                                    reshape(table, {3, members}), arriving.places};
+               });
+    const RowExchange exchange{
+        false, to_string(move_, from_.mesh), group_, member_index(group_, from_.rank), 1, rows,
+        rows,  shard.type.bytes() / rows};
+    return traced(run_locally_, {backend_.exchange_rows(exchange, packed[0], packed[1]), packed[2]},
+                  [&](const std::vector<Value>& in) {
+                    return std::vector{reshape(rows_at(in[0], in[1]), to_.shape())};
+                  })[0];
+  }
+
+ private:
+  /// One end of the exchange, whose buffer has the used rows of each member in turn.
+  struct Side {
+    /// `listed` is from by_member().
+    Side(Value is_used, Value listed, int64_t members) : sizes(listed), places(listed) {
+      const Value row = select(listed, 0, 0), used = cast(take_along(is_used, 0, row), DType::int64);
+      sizes = sums_at(select(listed, 0, 1), used, members);
+      places = sums_at(row, used * scan(used, {Reduction::sum}, 0), row.size(0)) - 1;
+    }
+    Value sizes;
+    Value places;  ///< By row of the shard; -1 if it is not used.
+  };
+
+  static Value as_rows(Value x) { return reshape(x, {x.size(0), -1}); }
+
+  /// The rows of `mine`, in the order of the members that hold them under `theirs`, above those members.
+  Array by_member(const Region& mine, const Region& theirs) const {
+    Indices rows, members;
+    for (int member = 0; member < count(group_); ++member) {
+      const Indices shared = overlap(mine, theirs.on_rank(group_[member]))[0];
+      rows.insert(rows.end(), shared.begin(), shared.end());
+      members.resize(rows.size(), member);
+    }
+    rows.insert(rows.end(), members.begin(), members.end());
+    return backend_.upload(array_of({{2, std::ssize(members)}, DType::int64}, rows));
+  }
+
+  const Move& move_;
+  const Region &from_, &to_;
+  Backend& backend_;
+  const LocalRun& run_locally_;
+  Group group_;
+};
+
 }  // namespace
 
 Array run_route(const Launch& launch, AxisSet axes, Backend& backend, const LocalRun& run_locally) {
   RouteRun route(launch, backend, run_locally);
   return axes == 0 ? route.locally() : route.across(axes);
+}
+
+Array reshard_ragged(const Array& shard, const Move& move, const Region& from, const Region& to,
+                     Backend& backend, const LocalRun& run_locally) {
+  const auto is_even = [](const Region& region) {
+    return region.on_rank(0).shape()[0] *
+               region.mesh.group_size(axes_of_kind(region.placement, AxisPlacement::shard)) ==
+           region.whole[0];
+  };
+  if (move.kind != MoveKind::all_to_all || !is_even(from) || !is_even(to) || element_count(from.whole) == 0)
+    return backend.redistribute(shard, move, from, to);
+  return NonzeroExchange(move, from, to, backend, run_locally).run(shard);
 }
 
 }  // namespace dtplan::runtime

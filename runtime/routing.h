@@ -14,4 +14,9 @@ using LocalRun = std::function<std::vector<Array>(const Body&, std::vector<Array
 /// gather.
 Array run_route(const Launch& launch, AxisSet axes, Backend& backend, const LocalRun& run_locally);
 
+/// Moves a ragged tensor, whose shards are stored padded. An all-to-all between even shards first says which
+/// rows are not all zeros, a byte a row, and then sends just those in one all-to-all-v.
+Array reshard_ragged(const Array& shard, const Move& move, const Region& from, const Region& to,
+                     Backend& backend, const LocalRun& run_locally);
+
 }  // namespace dtplan::runtime

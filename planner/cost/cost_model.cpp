@@ -14,6 +14,38 @@ Nanoseconds whole_nanoseconds(double time) {
   return static_cast<Nanoseconds>(std::ceil(std::clamp(time, 1.0, kLongest)));
 }
 
+/// Cuts the local shapes of an op on ragged tensors down to the rows that are routed. A grouped matmul then
+/// has a group for each expert that gets any row, and reads only those experts' weights.
+void keep_routed_rows(const Body& body, const ShardedBody& sharded, std::vector<Shape>& local) {
+  Ragged ragged;
+  double share = 0, rows = 0;
+  for (int value = 0; value < count(local); ++value) {
+    const TensorType& type = body.equations[value].type;
+    if (!type.is_ragged() || (value >= body.input_count() && std::ranges::count(body.results, value) == 0))
+      continue;
+    ragged = type.ragged;
+    share = std::max(share, routed_share(ragged, sharded.values[value].made));
+    rows = static_cast<double>(local[value][0]);
+  }
+  if (ragged.experts == 0) return;
+  const auto scale = [](int64_t& size, double factor) {
+    size = std::llround(std::ceil(static_cast<double>(size) * factor));
+  };
+  double busy = 1;  // The share of the experts.
+  if (body.contains<prim::Contract>() && rows > 0) {
+    const auto is_grouped = [](const Equation& one) { return one.type.is_ragged() && one.type.rank() == 3; };
+    const Shape& grouped = local[std::ranges::find_if(body.equations, is_grouped) - body.equations.begin()];
+    busy = 1 - std::pow(1 - share, static_cast<double>(grouped[0]));
+  }
+  for (int value = 0; value < count(local); ++value) {
+    const TensorType& type = body.equations[value].type;
+    const bool is_grouped = busy < 1 && type.rank() == 3;
+    if (type.is_ragged()) scale(local[value][0], is_grouped ? share / busy : share);
+    if (is_grouped && (type.is_ragged() || value != body.results[0]))
+      scale(local[value][type.is_ragged() ? 1 : 0], busy);
+  }
+}
+
 }  // namespace
 
 Nanoseconds OpCost::total() const {
@@ -50,6 +82,7 @@ OpCost CostModel::op_cost(const Body& body, const ShardedBody& sharded) const {
       cost.exchanges.push_back({value, axes, move_time({MoveKind::all_reduce, axes}, bytes, bytes)});
     }
   }
+  keep_routed_rows(body, sharded, local);
   cost.compute = whole_nanoseconds(kernel_ns(cluster_.gpu, body, local));
   return cost;
 }
@@ -58,12 +91,34 @@ Nanoseconds CostModel::move_time(const Move& move, int64_t bytes_before, int64_t
   if (move.kind == MoveKind::local)
     return whole_nanoseconds(kernel_ns(cluster_.gpu, 0, 2 * static_cast<double>(bytes_after)));
   auto bytes = static_cast<double>(std::max(bytes_before, bytes_after));
+  if (move.kind == MoveKind::all_to_all && ragged_.experts > 0)
+    return whole_nanoseconds(1e3 * ragged_all_to_all_us(move.axes, bytes));
   // Uneven shards are padded to the largest.
   if (move.kind == MoveKind::all_gather || move.kind == MoveKind::reduce_scatter)
     bytes = static_cast<double>(std::min(bytes_before, bytes_after)) * mesh_.group_size(move.axes);
   return whole_nanoseconds(1e3 *
                            (*groups_)[move.axes].estimate(move.kind, bytes * bucket_members_).microseconds /
                            bucket_members_);
+}
+
+double CostModel::ragged_all_to_all_us(AxisSet axes, double bytes) const {
+  const auto [in_node, nodes] = spread_of(mesh_, axes, cluster_).front();
+  // The chance that a node has none of a token's experts, which are drawn without replacement.
+  double missed = 1;
+  for (int drawn = 0; drawn < ragged_.choices; ++drawn)
+    missed *= std::max(0.0, 1 - static_cast<double>(ragged_.experts) / nodes / (ragged_.experts - drawn));
+  const double copies = nodes == 1 ? 1 : std::min(1.0, nodes * (1 - missed) / ragged_.choices);
+  const double across = (*groups_)[axes].estimate(MoveKind::all_to_all, bytes * copies).microseconds;
+  if (nodes == 1 || in_node == 1) return across;
+  return std::max(across, CollectiveModel(cluster_, spread_of(in_node, 1, cluster_))
+                              .estimate(MoveKind::all_to_all, bytes)
+                              .microseconds);
+}
+
+CostModel CostModel::moving(const TensorType& type) const {
+  CostModel model = *this;
+  model.ragged_ = type.ragged;
+  return model;
 }
 
 CostModel CostModel::in_buckets_of(int members) const {

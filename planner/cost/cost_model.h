@@ -44,11 +44,17 @@ class CostModel {
   Nanoseconds move_time(const Move& move, int64_t bytes_before, int64_t bytes_after) const;
   /// A model in which a collective costs its share of a bucket of so many like it.
   CostModel in_buckets_of(int members) const;
+  /// A model of this tensor's moves. If it is ragged, an all-to-all sends a token over the network once for
+  /// each node that has any of its experts, and copies it inside that node, as DeepEP does.
+  CostModel moving(const TensorType& type) const;
 
  private:
+  double ragged_all_to_all_us(AxisSet axes, double bytes) const;
+
   Mesh mesh_;
   Cluster cluster_;
   int bucket_members_ = 1;
+  Ragged ragged_{};
   std::shared_ptr<const std::vector<CollectiveModel>> groups_;  ///< By AxisSet.
 };
 

@@ -172,7 +172,7 @@ MoveGraph::MoveGraph(const TensorType& type, std::vector<Placement> placements, 
     : size_(count(placements)), stops_(std::move(placements), costs.mesh(), groups) {
   for (int stop = 0; stop < stop_count(); ++stop)
     bytes_.push_back(local_bytes(type, stops_[stop], costs.mesh()));
-  Builder(*this, costs, groups).run();
+  Builder(*this, costs.moving(type), groups).run();
 }
 
 int MoveGraph::find(const Placement& placement) const {

@@ -33,7 +33,7 @@ PlannedProgram plan_with_pins(const PlannedProgram& planned, const std::vector<s
 std::vector<Rival> plan_rivals(const Plan& plan, const PlanOptions& options) {
   std::vector<Rival> rivals = {{{plan.strategy}, plan.summary, plan.recipe()}};
   std::vector<std::string> names = {"auto"};
-  for (const Preset& preset : presets()) names.emplace_back(preset.name);
+  for (const Preset& preset : presets(plan.step->routed != nullptr)) names.emplace_back(preset.name);
   for (const std::string& name : names) {
     const auto same = std::ranges::find_if(
         rivals, [&](const Rival& rival) { return are_the_same(rival.strategies[0], name, plan); });

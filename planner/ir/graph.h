@@ -31,6 +31,9 @@ enum class OpKind : uint8_t {
   unbind,
   redistribute,     ///< The graph itself asks for a reshard.
   take_microbatch,  ///< Made by the micro-batch pass.
+  dispatch,         ///< Makes a ragged tensor. These three are made by raise_experts().
+  combine,          ///< Makes an ordinary tensor of ragged ones.
+  expert_matmul,
 };
 
 enum class OpForm : uint8_t {

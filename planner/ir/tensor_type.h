@@ -26,13 +26,27 @@ void check_shape(const Shape& shape);
 /// Maps a dim in [-rank, rank) to [0, rank). As in PyTorch, a scalar accepts 0 and -1.
 int wrap_dim(int64_t dim, int rank);
 
+/// Says that a tensor has a row for each pair of a token and an expert, of which only those that the router
+/// chose take memory and time. See expert_ops.h.
+struct Ragged {
+  int experts = 0;      ///< 0 for any other tensor.
+  int choices = 0;      ///< The experts that a token goes to.
+  float imbalance = 1;  ///< The rows on the fullest rank over the mean, where ranks hold different experts.
+
+  double density() const { return experts == 0 ? 1 : static_cast<double>(choices) / experts; }
+};
+
 struct TensorType {
   Shape shape;
   DType dtype = DType::float32;
+  Ragged ragged{};  ///< It changes prices and no value, so equality ignores it.
 
   int rank() const { return count(shape); }
+  bool is_ragged() const { return ragged.experts > 0; }
+  /// With every row of a ragged tensor.
+  TensorType padded() const { return {shape, dtype}; }
   int64_t bytes() const { return element_count(shape) * size_of(dtype); }
-  bool operator==(const TensorType&) const = default;
+  bool operator==(const TensorType& other) const { return shape == other.shape && dtype == other.dtype; }
 };
 
 std::string to_string(const TensorType& type);

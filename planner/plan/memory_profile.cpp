@@ -22,7 +22,7 @@ MemoryKind kind_of(TensorRole role, bool is_moved_copy) {
   }
 }
 
-std::vector<MemoryProfile::Block> blocks_of(const Program& program) {
+std::vector<MemoryProfile::Block> blocks_of(const Program& program, bool is_padded) {
   const Graph& graph = program.graph();
   const int end = count(program.commands) - 1;
   const std::vector<TensorRole>& roles = program.step->roles;
@@ -31,8 +31,9 @@ std::vector<MemoryProfile::Block> blocks_of(const Program& program) {
   const auto add = [&](int value, int first, int last, bool is_moved_copy) {
     const auto& [tensor, placement] = program.values[value];
     block_of[value] = count(blocks);
-    blocks.push_back({value, local_bytes(graph.tensors[tensor].type, placement, program.mesh), first, last,
-                      kind_of(roles[tensor], is_moved_copy)});
+    const TensorType& type = graph.tensors[tensor].type;
+    blocks.push_back({value, local_bytes(is_padded ? type.padded() : type, placement, program.mesh), first,
+                      last, kind_of(roles[tensor], is_moved_copy)});
   };
   for (int index = 0; index <= end; ++index) {
     const Program::Command& command = program.commands[index];
@@ -61,8 +62,8 @@ std::vector<MemoryProfile::Block> blocks_of(const Program& program) {
 
 }  // namespace
 
-MemoryProfile memory_profile(const Program& program) {
-  MemoryProfile profile{blocks_of(program), std::vector<MemoryParts>(program.commands.size() + 1)};
+MemoryProfile memory_profile(const Program& program, bool is_padded) {
+  MemoryProfile profile{blocks_of(program, is_padded), std::vector<MemoryParts>(program.commands.size() + 1)};
   for (const MemoryProfile::Block& block : profile.blocks) {
     const auto kind = static_cast<size_t>(block.kind);
     profile.in_use[block.first][kind] = checked_add(profile.in_use[block.first][kind], block.bytes);
@@ -76,6 +77,12 @@ MemoryProfile memory_profile(const Program& program) {
       profile.peak_command = index;
   }
   return profile;
+}
+
+int64_t padded_peak_bytes(const Program& program) {
+  if (!program.recipe().expert_imbalance) return program.summary.peak_memory_bytes;
+  const MemoryProfile profile = memory_profile(program, true);
+  return total(profile.in_use[profile.peak_command]);
 }
 
 int64_t total(const MemoryParts& parts) {

@@ -20,7 +20,10 @@ struct MemoryProfile {
   int peak_command = 0;
 };
 
-MemoryProfile memory_profile(const Program& program);
+/// `is_padded` counts every row of a ragged tensor, as dtplan's own backends store them.
+MemoryProfile memory_profile(const Program& program, bool is_padded = false);
+/// The peak of that.
+int64_t padded_peak_bytes(const Program& program);
 int64_t total(const MemoryParts& parts);
 
 }  // namespace dtplan

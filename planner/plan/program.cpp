@@ -99,8 +99,9 @@ class Lowering {
                                  const Placement& from, const Placement& to) {
     std::vector<uint64_t> key(type.shape.begin(), type.shape.end());
     key.insert(key.end(), {static_cast<uint64_t>(type.dtype), Hash{}(from), Hash{}(to)});
-    return {move, time,
-            memoized(bytes_moved_, key, [&] { return bytes_moved(move, type, from, to, plan_.mesh); })};
+    const double padded =
+        memoized(bytes_moved_, key, [&] { return bytes_moved(move, type, from, to, plan_.mesh); });
+    return {move, time, padded * type.ragged.density(), type.is_ragged()};
   }
 
   Program::Command priced_op(const Node& node, const Strategy& strategy) {
@@ -153,8 +154,10 @@ class Lowering {
     command.reads = {read(step.tensor, step.from)};
     command.writes = {write(step.tensor, step.to)};
     const TensorType& type = graph_.tensors[step.tensor].type;
-    const Nanoseconds time = costs_.move_time(step.move, local_bytes(type, step.from, plan_.mesh),
-                                              local_bytes(type, step.to, plan_.mesh));
+    const int64_t before = local_bytes(type, step.from, plan_.mesh),
+                  after = local_bytes(type, step.to, plan_.mesh);
+    const Nanoseconds time = type.is_ragged() ? costs_.moving(type).move_time(step.move, before, after)
+                                              : costs_.move_time(step.move, before, after);
     if (step.move.is_collective()) {
       command.collectives.push_back(collective(step.move, time, type, step.from, step.to));
     } else {

@@ -180,6 +180,7 @@ bool PlacementOptions::offers_along(TensorId tensor, int axis, const AxisPlaceme
   if (option.is_replicate()) return true;
   if (option.is_single()) return std::ranges::count(submeshes_, std::pair(axis, option.coordinate)) > 0;
   const SubDim& cut = option.sub_dim;
+  if (graph_.tensors[tensor].type.is_ragged() && (!option.is_shard() || cut.dim != 0)) return false;
   const bool is_inner = option.is_shard() && cut.period != graph_.tensors[tensor].type.shape[cut.dim];
   // An inner part of a dim is offered only to an axis that it can fill.
   if (mesh_.size(axis) == 1 || (is_inner && cut.size() < mesh_.size(axis))) return false;

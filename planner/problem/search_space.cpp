@@ -34,7 +34,8 @@ void SearchSpace::build_route_tables(int threads) {
     if (routes_ids_[tensor] != kNone) return;
     const TensorType& type = graph_.tensors[tensor].type;
     key = {static_cast<double>(size_of(type.dtype)), static_cast<double>(type.rank()),
-           is_bucketed(tensor) ? 1.0 : 0.0};
+           is_bucketed(tensor) ? 1.0 : 0.0, static_cast<double>(type.ragged.experts),
+           static_cast<double>(type.ragged.choices)};
     key.insert(key.end(), type.shape.begin(), type.shape.end());
     options_.append_key(tensor, key);
     routes_ids_[tensor] = memoized(ids, key, [&] {

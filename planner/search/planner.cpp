@@ -17,10 +17,10 @@ constexpr RecipeSearch::Budget kUsual{0.02, 4}, kFirstThatFits{0, 1};
 
 /// Groups the axes that have one role in a preset.
 AxisGroups groups_by_role(const PresetAxes& preset, AxisSet working) {
-  std::map<std::array<bool, 4>, AxisSet> by_role;
+  std::map<std::array<bool, 5>, AxisSet> by_role;
   for (AxisSet rest = working; rest != 0; rest &= rest - 1) {
     const int axis = std::countr_zero(rest);
-    by_role[{axis == preset.tensor_axis, has_axis(preset.sharding_axes, axis),
+    by_role[{axis == preset.tensor_axis, axis == preset.expert_axis, has_axis(preset.sharding_axes, axis),
              has_axis(preset.gradient_axes, axis), has_axis(preset.state_axes, axis)}] |= axis_bit(axis);
   }
   AxisGroups groups;
@@ -70,6 +70,7 @@ class AnytimeSearch {
         steps_(std::move(model), recipes_in_step(options), options.cluster) {}
 
   PlannedProgram run() {
+    warn_of_misfit(options_.strategy, *steps_.step({}), mesh_);
     if (options_.time_limit_s) {
       for (const AxisGroups& view : views_) draft(view, kUsual);
     } else if (options_.stop != nullptr && !views_.empty() && !can_draft_after_a_signal()) {
@@ -125,7 +126,6 @@ class AnytimeSearch {
 
 PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options) {
   model.mesh = mesh;
-  warn_of_misfit(options.strategy, model.graph, mesh);
   return AnytimeSearch(std::move(model), mesh, options).run();
 }
 

@@ -59,7 +59,7 @@ std::vector<Shortlists> states_of_presets(const Formulation& formulation, double
   const bool has_updates = !graph.nodes.empty() && graph.nodes.back().phase == Phase::update;
   std::vector<PresetAxes> seen;
   std::vector<Shortlists> states;
-  for (const Preset& preset : presets()) {
+  for (const Preset& preset : presets(formulation.space().step().routed != nullptr)) {
     PresetAxes axes = preset.on(formulation.space().mesh());
     if (!has_updates) axes.state_axes = axes.gradient_axes = axes.sharding_axes;
     if (std::ranges::count(seen, axes) > 0) continue;

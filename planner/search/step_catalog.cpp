@@ -35,7 +35,8 @@ StepSize measure(const TrainingStep& step, const Cluster& cluster) {
   std::vector<double> change(graph.nodes.size() + 1);
   for (TensorId tensor = 0; tensor < count(graph.tensors); ++tensor) {
     if (last_use[tensor] == kNone) continue;
-    const auto bytes = static_cast<double>(graph.tensors[tensor].type.bytes());
+    const TensorType& type = graph.tensors[tensor].type;
+    const auto bytes = static_cast<double>(type.bytes()) * type.ragged.density();
     const int producer = graph.tensors[tensor].producer;
     if (producer == kNone) {
       size.resident += bytes;
@@ -100,7 +101,7 @@ bool StepCatalog::can_split(int microbatches) {
   const std::scoped_lock lock(mutex_);
   return memoized(splits_, microbatches, [&] {
     try {
-      one_microbatch(*plain_->source, microbatches);
+      one_microbatch(recipe(0, 1).expert_imbalance ? *plain_->routed : *plain_->source, microbatches);
       return true;
     } catch (const InputError& error) {
       logging::debug("{}", error.what());

@@ -40,6 +40,7 @@ std::optional<Move> find_move(const Placement& from, const Placement& to);
 /// The bytes that arrive at ranks from other ranks, summed over the mesh. In a group of n, a rank that ends
 /// with b bytes receives b(n-1)/n in an all-gather or an even all-to-all, b(n-1) in a reduce-scatter, and
 /// 2b(n-1)/n in an all-reduce, which counts as a reduce-scatter and an all-gather.
+/// Every row of a ragged tensor counts.
 double bytes_moved(const Move& move, const TensorType& type, const Placement& from, const Placement& to,
                    const Mesh& mesh);
 

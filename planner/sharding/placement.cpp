@@ -1,6 +1,7 @@
 #include "planner/sharding/placement.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace dtplan {
 namespace {
@@ -75,7 +76,16 @@ Shape local_shape(const Shape& shape, const Placement& placement, const Mesh& me
 }
 
 int64_t local_bytes(const TensorType& type, const Placement& placement, const Mesh& mesh) {
-  return element_count(local_shape(type.shape, placement, mesh)) * size_of(type.dtype);
+  Shape shape = local_shape(type.shape, placement, mesh);
+  if (type.is_ragged())
+    shape[0] = std::llround(std::ceil(static_cast<double>(shape[0]) * routed_share(type.ragged, placement)));
+  return element_count(shape) * size_of(type.dtype);
+}
+
+double routed_share(const Ragged& ragged, const Placement& placement) {
+  const bool is_uneven = std::ranges::any_of(
+      placement, [&](const AxisPlacement& entry) { return splits_experts(entry, ragged); });
+  return std::min(1.0, ragged.density() * (is_uneven ? ragged.imbalance : 1));
 }
 
 std::vector<Run> held_runs(const Shape& shape, int dim, const Placement& placement, const Mesh& mesh,

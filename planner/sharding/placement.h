@@ -65,7 +65,15 @@ std::optional<Placement> as_plain(const Placement& placement, const Shape& shape
 
 /// The shape of one rank's shard. Rank 0's is the largest.
 Shape local_shape(const Shape& shape, const Placement& placement, const Mesh& mesh, int rank = 0);
+/// Those of the fullest rank. Of a ragged tensor, only the rows that it is expected to get count.
 int64_t local_bytes(const TensorType& type, const Placement& placement, const Mesh& mesh);
+
+/// Whether ranks along this axis hold different experts' rows of a ragged tensor.
+inline bool splits_experts(const AxisPlacement& entry, const Ragged& ragged) {
+  return entry.is_shard() && entry.sub_dim.dim == 0 && entry.sub_dim.unit < ragged.experts;
+}
+/// The share of its shard's rows that the fullest rank is expected to get.
+double routed_share(const Ragged& ragged, const Placement& placement);
 
 /// A stretch of consecutive indices.
 struct Run {

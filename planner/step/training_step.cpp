@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "planner/step/passes/expert_ops.h"
 #include "planner/step/passes/optimizer.h"
 #include "planner/step/passes/passes.h"
+#include "planner/step/passes/raise_experts.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {
@@ -16,8 +18,10 @@ Model apply_recipe(const Model& source, const Recipe& recipe) {
   const bool recomputes = recipe.is_fused || recipe.recomputes();
   if (recomputes && has_gradients(source.graph)) step.model = with_recomputation(step.model, recipe);
   if (recipe.is_fused) step.model = with_fused_chains(step.model);
-  if (recipe.microbatches == 1 && recipe.optimizer == Optimizer::none) return std::move(step.model);
-  return with_sums_and_updates(std::move(step), recipe);
+  const bool ends_as_it_is = recipe.microbatches == 1 && recipe.optimizer == Optimizer::none;
+  Model model = ends_as_it_is ? std::move(step.model) : with_sums_and_updates(std::move(step), recipe);
+  if (recipe.expert_imbalance) experts::mark_ragged(model.graph, *recipe.expert_imbalance);
+  return model;
 }
 
 std::vector<TensorRole> tensor_roles(const Graph& graph, const std::vector<TensorId>& root) {
@@ -80,15 +84,21 @@ int typical_bucket(const Graph& graph) {
   return static_cast<int>(std::clamp<int64_t>(parameters / kMinBuckets, 1, kMaxMembers));
 }
 
-StepPtr analyse(std::shared_ptr<const Model> source, const Recipe& recipe) {
-  auto model = recipe.is_plain() ? source : std::make_shared<const Model>(apply_recipe(*source, recipe));
+StepPtr analyse(std::shared_ptr<const Model> source, std::shared_ptr<const Model> routed,
+                const Recipe& recipe) {
+  if (recipe.expert_imbalance && !routed)
+    throw InputError("the recipe routes experts, but the graph has none that can be; plan again");
+  auto model =
+      recipe.is_plain()
+          ? source
+          : std::make_shared<const Model>(apply_recipe(recipe.expert_imbalance ? *routed : *source, recipe));
   const Graph& graph = model->graph;
   std::vector<TensorId> roots = storage_roots(graph);
   std::vector<TensorRole> roles = tensor_roles(graph, roots);
   std::vector<bool> is_background = background_tensors(graph, roots, roles);
-  return std::make_shared<const TrainingStep>(TrainingStep{std::move(source), recipe, std::move(model),
-                                                           std::move(roots), std::move(roles),
-                                                           std::move(is_background), typical_bucket(graph)});
+  return std::make_shared<const TrainingStep>(
+      TrainingStep{std::move(source), std::move(routed), recipe, std::move(model), std::move(roots),
+                   std::move(roles), std::move(is_background), typical_bucket(graph)});
 }
 
 }  // namespace
@@ -96,11 +106,13 @@ StepPtr analyse(std::shared_ptr<const Model> source, const Recipe& recipe) {
 StepPtr make_step(Model source, const Recipe& recipe) {
   mark_phases(source.graph);
   for (int index = 0; index < count(source.graph.nodes); ++index) source.graph.nodes[index].origin = index;
-  return analyse(std::make_shared<const Model>(std::move(source)), recipe);
+  std::optional<Model> routed = raise_experts(source);
+  return analyse(std::make_shared<const Model>(std::move(source)),
+                 routed ? std::make_shared<const Model>(std::move(*routed)) : nullptr, recipe);
 }
 
 StepPtr with_recipe(const StepPtr& step, const Recipe& recipe) {
-  return recipe == step->recipe ? step : analyse(step->source, recipe);
+  return recipe == step->recipe ? step : analyse(step->source, step->routed, recipe);
 }
 
 bool replaces_input(const Graph& graph, const GraphOutput& output) {

@@ -19,6 +19,8 @@ enum class TensorRole : uint8_t {
 struct TrainingStep {
   /// The user's model, with each node's phase and origin marked.
   std::shared_ptr<const Model> source;
+  /// That after raise_experts(); null if it has no experts to raise.
+  std::shared_ptr<const Model> routed;
   Recipe recipe;
   /// `source` itself under a plain recipe. Its inputs begin with the source's.
   std::shared_ptr<const Model> model;

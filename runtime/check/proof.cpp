@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "planner/base/text.h"
+#include "planner/plan/memory_profile.h"
 #include "runtime/check/comparison.h"
 #include "runtime/check/rounding_noise.h"
 #include "runtime/check/unsharded.h"
@@ -123,9 +124,9 @@ class Proof {
   void find_first_difference() {
     double kept_bytes = 0;
     for (const Program::Value& value : program_.values) {
-      kept_bytes +=
-          2.0 * program_.mesh.rank_count() *
-          static_cast<double>(local_bytes(graph_.tensors[value.tensor].type, value.placement, program_.mesh));
+      kept_bytes += 2.0 * program_.mesh.rank_count() *
+                    static_cast<double>(local_bytes(graph_.tensors[value.tensor].type.padded(),
+                                                    value.placement, program_.mesh));
     }
     if (kept_bytes + host_bytes_to_run(single_) > available_host_bytes()) return;
     std::vector<Array> wanted(scales_.size());
@@ -186,6 +187,14 @@ class Proof {
         priced += collective.is_routed ? 0 : collective.total_bytes;
         max_routed += collective.is_routed ? collective.total_bytes * members / (members - 1) : 0;
       }
+      if (const auto* reshard = program_.commands[index].as<Instruction::Redistribution>();
+          reshard != nullptr && max_routed > 0) {
+        // Every row of a ragged tensor may travel, after a byte that says so.
+        const TensorType& type = graph_.tensors[reshard->tensor].type;
+        max_routed = 0;
+        for (const TensorType& sent : {type, TensorType{{type.shape[0]}, DType::boolean}})
+          max_routed += bytes_moved(reshard->move, sent, reshard->from, reshard->to, program_.mesh);
+      }
       const int runs = program_.commands[index].runs(graph_);
       priced *= runs;
       max_routed *= runs;
@@ -201,9 +210,9 @@ class Proof {
   void check_memory(const cpu::MeshRun& sharded) {
     for (const RankResult& rank : sharded.ranks)
       report_.peak_bytes = std::max(report_.peak_bytes, rank.peak_bytes);
-    if (report_.peak_bytes > program_.summary.peak_memory_bytes) {
-      report_.failures.push_back(fmt::format("a rank held {} bytes, but the plan's peak is {}",
-                                             report_.peak_bytes, program_.summary.peak_memory_bytes));
+    if (const int64_t planned = padded_peak_bytes(program_); report_.peak_bytes > planned) {
+      report_.failures.push_back(
+          fmt::format("a rank held {} bytes, but the plan's peak is {}", report_.peak_bytes, planned));
     }
   }
 

@@ -36,8 +36,8 @@ int64_t largest_message(const Program& program) {
     if (!command.sharded) {
       for (const int value : {command.reads[0], command.writes[0]}) {
         const auto& [tensor, placement] = program.values[value];
-        largest =
-            std::max(largest, local_bytes(program.graph().tensors[tensor].type, placement, program.mesh));
+        largest = std::max(
+            largest, local_bytes(program.graph().tensors[tensor].type.padded(), placement, program.mesh));
       }
       continue;
     }

@@ -12,6 +12,7 @@
 #include <sstream>
 
 #include "planner/base/text.h"
+#include "planner/plan/memory_profile.h"
 
 namespace dtplan::runtime {
 namespace {
@@ -100,7 +101,7 @@ double host_bytes_to_run(const Program& program) {
       largest_inner = std::max(largest_inner, static_cast<double>(element_count(local)));
     }
   }
-  return program.mesh.rank_count() * (kViewCopies * static_cast<double>(program.summary.peak_memory_bytes) +
+  return program.mesh.rank_count() * (kViewCopies * static_cast<double>(padded_peak_bytes(program)) +
                                       kBytesAnInnerElement * largest_inner);
 }
 

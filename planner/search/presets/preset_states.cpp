@@ -57,6 +57,12 @@ bool shards_within(const AxisPlacement& entry, const SubDim& cut) {
 /// is replicated.
 int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet sharding_axes,
                const WeightRoles& roles, const PresetAxes& preset) {
+  if (preset.expert_axis != kNone && roles.is_of_experts(parameter)) {
+    if (axis == preset.expert_axis) return 0;
+    const bool is_sharded =
+        has_axis(sharding_axes, axis) || (axis == preset.tensor_axis && sharding_axes != 0);
+    return is_sharded ? std::min(1, count(shape) - 1) : kNone;
+  }
   const int parallel_dim = preset.tensor_axis == kNone ? kNone : roles.parallel_dim(parameter);
   if (axis == preset.tensor_axis) return parallel_dim;
   if (!has_axis(sharding_axes, axis)) return kNone;
@@ -124,14 +130,26 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
     return space.routes(tensor).placement(strategies.placements[operand][state]);
   };
   Candidates candidates(strategies.size());
-  AxisSet free_axes = preset.data_axes & working_axes(space.mesh());
+  // The search is left to say where ragged rows go to their experts and come back.
+  const auto ragged = std::ranges::find_if(body.equations, &TensorType::is_ragged, &Equation::type);
+  const bool is_routed = preset.expert_axis != kNone && ragged != body.equations.end();
+  const AxisSet data_axes = preset.data_axes & ~(is_routed ? axis_bit(preset.expert_axis) : 0);
+  if (is_routed && body.contains<prim::Contract>()) {
+    for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
+      candidates.prefer([&](int state) {
+        const AxisPlacement& entry = placement(state, 0)[axis];
+        return entry.is_shard() && splits_experts(entry, ragged->type.ragged) == (axis == preset.expert_axis);
+      });
+    }
+  }
+  AxisSet free_axes = data_axes & working_axes(space.mesh());
   const Split* batch = roles.batch_split(node);
   for (int operand = 0; batch != nullptr && operand < count(strategies.placements); ++operand) {
     const AxisPlacement& wanted =
         batch->values[operand < inputs ? operand : body.results[operand - inputs]].made;
     if (!wanted.is_shard()) continue;
     for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
-      if (!has_axis(preset.data_axes, axis)) continue;
+      if (!has_axis(data_axes, axis)) continue;
       if (candidates.prefer(
               [&](int state) { return shards_within(placement(state, operand)[axis], wanted.sub_dim); }))
         free_axes &= ~axis_bit(axis);
@@ -161,7 +179,8 @@ std::vector<uint64_t> op_key(const SearchSpace& space, int node, const WeightRol
   for (const TensorId input : space.graph().nodes[node].inputs)
     key.push_back(roles.parallel_dim_in_view(input));
   if (const TensorId parameter = roles.parameter_of(space.graph().nodes[node].outputs[0]); parameter != kNone)
-    key.push_back(roles.parallel_dim(parameter));
+    key.insert(key.end(),
+               {static_cast<uint64_t>(roles.parallel_dim(parameter)), roles.is_of_experts(parameter)});
   return key;
 }
 

@@ -2,16 +2,17 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "planner/base/log.h"
 #include "planner/base/text.h"
 
 namespace dtplan {
 
-std::span<const Preset> presets() {
+std::span<const Preset> presets(bool with_experts) {
   using enum Preset::Over;
   // clang-format off
-  static constexpr auto kPresets = std::to_array<Preset>({
+  static const auto kDense = std::to_array<Preset>({
       // name       parameters gradients  state      tensor axis
       {"ddp",       none,      none,      none,      false},
       {"zero1",     none,      none,      all,       false},
@@ -27,7 +28,16 @@ std::span<const Preset> presets() {
       {"hsdp+tp",   innermost, innermost, innermost, true},
   });
   // clang-format on
-  return kPresets;
+  static const std::vector<Preset> every = [] {
+    std::vector<Preset> list(kDense.begin(), kDense.end());
+    for (Preset preset : kDense) {
+      preset.name += "+ep";
+      preset.has_expert_axis = true;
+      list.push_back(std::move(preset));
+    }
+    return list;
+  }();
+  return std::span(every).first(with_experts ? every.size() : kDense.size());
 }
 
 AxisSet working_axes(const Mesh& mesh) {
@@ -37,30 +47,35 @@ AxisSet working_axes(const Mesh& mesh) {
 }
 
 const Preset* find_preset(std::string_view name) {
-  const auto found = std::ranges::find(presets(), name, &Preset::name);
-  return found == presets().end() ? nullptr : &*found;
+  const auto found = std::ranges::find(presets(true), name, &Preset::name);
+  return found == presets(true).end() ? nullptr : &*found;
 }
 
 const Preset& preset_named(std::string_view name) {
   if (const Preset* preset = find_preset(name)) return *preset;
   std::vector<std::string> names;
   for (const Preset& preset : presets()) names.emplace_back(preset.name);
-  throw InputError("'{}' is not a strategy; use auto, eager, random, {}", name, join(names, ", "));
+  throw InputError(
+      "'{}' is not a strategy; use auto, eager, random, or one of these, which may end in +ep: {}", name,
+      join(names, ", "));
 }
 
 PresetAxes Preset::on(const Mesh& mesh) const {
   const int last = mesh.axis_count() - 1;
-  const auto named_tp =
-      std::ranges::find(mesh.axes(), "tp", [](const MeshAxis& axis) { return lowercase(axis.name); });
-  int tensor_axis = kNone;
-  if (has_tensor_axis && named_tp != mesh.axes().end()) {
-    tensor_axis = static_cast<int>(named_tp - mesh.axes().begin());
-  } else if (has_tensor_axis && (last > 0 || is_pure_tp())) {
-    tensor_axis = last;
-  }
+  const auto named = [&](std::string_view wanted, int otherwise) {
+    const auto found =
+        std::ranges::find(mesh.axes(), wanted, [](const MeshAxis& axis) { return lowercase(axis.name); });
+    return found == mesh.axes().end() ? otherwise : static_cast<int>(found - mesh.axes().begin());
+  };
+  const int tensor_axis = has_tensor_axis ? named("tp", last > 0 || is_pure_tp() ? last : kNone) : kNone;
   const AxisSet data = (axis_bit(last + 1) - 1) & ~(tensor_axis == kNone ? 0 : axis_bit(tensor_axis));
   const std::array<AxisSet, 3> axes = {0, std::bit_floor(data), data};  // By Over.
-  return {data, axes[parameters], tensor_axis, axes[gradients], axes[optimizer_state]};
+  return {data,
+          axes[parameters],
+          tensor_axis,
+          axes[gradients],
+          axes[optimizer_state],
+          has_expert_axis ? named("ep", last) : tensor_axis};
 }
 
 std::string usual_strategy_name(std::string_view typed) {
@@ -79,8 +94,9 @@ std::string usual_strategy_name(std::string_view typed) {
   std::erase_if(text, [](char letter) { return letter == '-' || letter == '_' || letter == ' '; });
 
   std::vector<std::string> parts;
-  bool has_tp = false;
+  bool has_tp = false, has_ep = false;
   for (std::string_view part : split(text, '+')) {
+    if (part == "ep" && !std::exchange(has_ep, true)) continue;
     if (!has_tp && (part.starts_with("tp") || part.ends_with("tp"))) {
       has_tp = true;
       part = part.substr(part.starts_with("tp") ? 2 : 0, part.size() - 2);
@@ -93,15 +109,22 @@ std::string usual_strategy_name(std::string_view typed) {
     std::erase(parts, "ddp");
     parts.emplace_back("tp");
   }
+  if (has_ep && parts.empty()) parts.emplace_back("ddp");
+  if (has_ep) parts.emplace_back("ep");
   return join(parts, "+");
 }
 
-void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh) {
+void warn_of_misfit(const std::string& strategy, const TrainingStep& step, const Mesh& mesh) {
+  const Graph& graph = step.graph();
   const Preset* preset = find_preset(strategy);
   if (preset == nullptr) return;
+  if (preset->has_expert_axis && !step.routed)
+    throw InputError(
+        "{} splits experts, and the graph has none that a topk routes to grouped matmuls; leave out +ep",
+        strategy);
   if (const int axes = preset->axes_needed(); mesh.axis_count() < axes && !preset->is_pure_tp()) {
     const auto same =
-        std::ranges::find(presets(), preset->on(mesh), [&](const Preset& one) { return one.on(mesh); });
+        std::ranges::find(presets(true), preset->on(mesh), [&](const Preset& one) { return one.on(mesh); });
     logging::warn("{} needs {} mesh axes; on {} it is plain {}", strategy, axes == 2 ? "two" : "three",
                   to_string(mesh), same->name);
   }

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "planner/ir/graph.h"
 #include "planner/sharding/mesh.h"
+#include "planner/step/training_step.h"
 
 namespace dtplan {
 
@@ -14,6 +14,8 @@ struct PresetAxes {
   int tensor_axis = kNone;
   AxisSet gradient_axes = 0;  ///< Those that split the sums of gradients: the sharding axes, or more.
   AxisSet state_axes = 0;     ///< Those that split the optimizer's state: the gradient axes, or more.
+  /// Splits the experts, whatever it does for other layers. For them, every other axis splits the tokens.
+  int expert_axis = kNone;
 
   bool operator==(const PresetAxes&) const = default;
 };
@@ -22,9 +24,11 @@ struct PresetAxes {
 struct Preset {
   enum Over : uint8_t { none, innermost, all };
 
-  std::string_view name;
+  std::string name;
   Over parameters, gradients, optimizer_state;
   bool has_tensor_axis;
+  bool has_expert_axis =
+      false;  ///< The one named ep, else the last. Without it, the tensor axis splits experts.
 
   /// How many mesh axes it needs to be all that its name says.
   int axes_needed() const { return 1 + (optimizer_state == innermost ? 1 : 0) + (has_tensor_axis ? 1 : 0); }
@@ -38,7 +42,8 @@ struct Preset {
 /// The axes of more than one rank.
 AxisSet working_axes(const Mesh& mesh);
 
-std::span<const Preset> presets();
+/// Those with +ep come last, and only `with_experts`.
+std::span<const Preset> presets(bool with_experts = false);
 /// Null for "auto", "eager", "random" and any other name.
 const Preset* find_preset(std::string_view name);
 /// Throws if there is none.
@@ -47,7 +52,8 @@ const Preset& preset_named(std::string_view name);
 /// The usual name of a strategy as people type it: "fsdp+tp" for "TP+ZeRO-3".
 std::string usual_strategy_name(std::string_view typed);
 
-/// Says so if a strategy cannot mean on this graph or mesh what its name promises.
-void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh);
+/// Says so if a strategy cannot mean on this step or mesh what its name promises. Throws for +ep with no
+/// experts.
+void warn_of_misfit(const std::string& strategy, const TrainingStep& step, const Mesh& mesh);
 
 }  // namespace dtplan

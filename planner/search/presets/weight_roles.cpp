@@ -56,6 +56,11 @@ WeightRoles::WeightRoles(SearchSpace& space)
   const std::vector<Sources> sources = tensor_sources(graph);
   for (int node = 0; node < count(graph.nodes); ++node) {
     if (!space.op_order().is_live(node)) continue;
+    if (const Node& op = graph.nodes[node]; op.is(OpKind::expert_matmul) || op.is(OpKind::dispatch)) {
+      const TensorId table = op.inputs[op.is(OpKind::dispatch) ? 0 : 1];
+      if (sources[table] == kFromWeights) note_experts(table);
+      continue;
+    }
     // A table of positions is looked up alike for every sample, and stays whole.
     const bool is_layer = graph.nodes[node].body().contains<prim::Contract>() ||
                           (graph.nodes[node].body().contains<prim::Gather>() &&
@@ -63,6 +68,17 @@ WeightRoles::WeightRoles(SearchSpace& space)
     if (const Split* split = is_layer ? choose_weight_split(node) : nullptr) assign(node, *split);
     follow_columns(node);
   }
+}
+
+/// They may be a view or a cast of the parameter.
+void WeightRoles::note_experts(TensorId weights) {
+  const Graph& graph = space_.graph();
+  while (graph.tensors[weights].producer != kNone) {
+    const Node& producer = graph.nodes[graph.tensors[weights].producer];
+    if (std::ranges::count(producer.body().reads, true) != 1) return;
+    weights = producer.viewed();
+  }
+  of_experts_.insert(weights);
 }
 
 const Split* WeightRoles::batch_split(int node) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "planner/problem/search_space.h"
 
@@ -23,6 +24,8 @@ class WeightRoles {
   int parallel_dim_in_view(TensorId tensor) const;
   /// The parameter that a tensor is, or is the summed gradient, the state or the new value of; else kNone.
   TensorId parameter_of(TensorId tensor) const { return parameter_of_[tensor]; }
+  /// Whether dim 0 of a parameter counts experts.
+  bool is_of_experts(TensorId parameter) const { return of_experts_.contains(parameter); }
 
  private:
   bool is_parameter(TensorId tensor) const { return is_parameter_[space_.op_order().root(tensor)]; }
@@ -30,12 +33,14 @@ class WeightRoles {
   const Split* choose_weight_split(int node) const;
   void assign(int node, const Split& split);
   void follow_columns(int node);
+  void note_experts(TensorId weights);
 
   SearchSpace& space_;
   CutPropagation batch_;
   std::vector<bool> is_parameter_;
   std::vector<TensorId> parameter_of_;
   std::map<TensorId, int> parallel_dims_;
+  std::set<TensorId> of_experts_;
   std::vector<uint32_t>
       column_dims_;  ///< By tensor: a bit for each dim that a column-parallel weight splits.
 };

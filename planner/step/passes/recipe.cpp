@@ -22,6 +22,8 @@ std::string describe(const Recipe& recipe) {
   if (recipe.optimizer != Optimizer::none)
     parts.push_back(to_string(recipe.optimizer) +
                     (recipe.is_mixed ? " in mixed precision" : " in pure precision"));
+  if (recipe.expert_imbalance)
+    parts.push_back(fmt::format("dropless experts at imbalance {:g}", *recipe.expert_imbalance));
   if (recipe.is_fused) parts.emplace_back("fused");
   if (recipe.microbatches > 1) parts.push_back(fmt::format("{} micro-batches", recipe.microbatches));
   if (recipe.recomputes()) parts.push_back("recompute " + describe_recomputation(recipe));

@@ -10,6 +10,7 @@ namespace dtplan {
 
 /// A bound on input, far above real use.
 constexpr int kMaxMicrobatches = 4096;
+constexpr double kMaxExpertImbalance = 1024;
 
 enum class Optimizer : uint8_t { none, sgd, adamw };
 
@@ -34,13 +35,16 @@ struct Recipe {
   Recompute recompute = Recompute::none;
   int recomputed_blocks = 0;
   Recompute others = Recompute::none;
+  /// Set if mixtures of experts are raised to ragged tensors; see Ragged::imbalance.
+  std::optional<double> expert_imbalance{};
 
   bool recomputes() const { return recomputed_blocks > 0 || others != Recompute::none; }
   /// The highest level that any block is at.
   Recompute max_recompute() const { return recomputed_blocks > 0 ? recompute : others; }
   /// Whether the step is the graph itself.
   bool is_plain() const {
-    return optimizer == Optimizer::none && !is_fused && microbatches == 1 && !recomputes();
+    return optimizer == Optimizer::none && !is_fused && microbatches == 1 && !recomputes() &&
+           !expert_imbalance;
   }
   bool operator==(const Recipe&) const = default;
 };
@@ -52,6 +56,8 @@ struct RecipeOptions {
   bool is_fused = false;
   std::optional<int> microbatches = 1;
   std::optional<Recompute> recompute = Recompute::none;
+  /// Published runs with a learned router are 4% to 20% slower than those with forced balance.
+  double expert_imbalance = 1.2;
 };
 
 constexpr std::array<std::string_view, 3> kOptimizerNames = {"none", "sgd", "adamw"};

@@ -143,6 +143,8 @@ bool is_heavy(const Body& body) {
 
 bool is_fusible(const Node& node, const std::vector<Sources>& sources) {
   const Body& body = node.body();
+  // A chain is all ragged or not at all.
+  if (node.is(OpKind::dispatch) || node.is(OpKind::combine)) return false;
   if (is_heavy(body) || body.contains<prim::Random>() || body.contains<prim::Scan>() ||
       node.is(OpKind::redistribute))
     return false;

@@ -179,7 +179,8 @@ Array GpuBackend::compute(const Launch& launch) {
 
 CallSite GpuBackend::next_collective(int64_t bytes) {
   CallSite site = recorder_.site;
-  site.collective = collectives_++;
+  // A ragged all-to-all is one collective to the plan, and two calls here.
+  site.collective = std::min(collectives_++, count(program_.commands[site.command].collectives) - 1);
   site.bytes = bytes;
   const AxisSet axes = program_.commands[site.command].collectives.at(site.collective).move.axes;
   const bool leaves_node = lane_of(axes, program_.mesh, program_.cluster) == Lane::network;

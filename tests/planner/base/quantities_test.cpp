@@ -62,7 +62,7 @@ TEST_CASE("a mesh needs no names") {
 }
 
 TEST_CASE("strategies go by the names that DeepSpeed and PyTorch give them too") {
-  for (const Preset& preset : presets()) CHECK(usual_strategy_name(preset.name) == preset.name);
+  for (const Preset& preset : presets(true)) CHECK(usual_strategy_name(preset.name) == preset.name);
   const std::vector<std::pair<const char*, const char*>> rows = {
       {"zero3", "fsdp"},       {"ZeRO-1", "zero1"},    {"FULL_SHARD", "fsdp"}, {"zero3+tp", "fsdp+tp"},
       {"TP+FSDP2", "fsdp+tp"}, {"hsdp_tp", "hsdp+tp"}, {"ddp+tp", "tp"},       {"dp", "ddp"}};
