@@ -17,7 +17,7 @@ namespace dtplan {
 namespace {
 
 /// The same weight of every layer.
-struct Kind {
+struct WeightKind {
   std::string name;
   int listed = 0, layers = 0;
 };
@@ -32,11 +32,11 @@ std::string tail_of(std::string_view name, int parts) {
 }
 
 /// The shortest tail that no weight outside `listed` has too.
-std::string telling_name(const Kind& kind, const std::vector<Kind>& kinds) {
+std::string telling_name(const WeightKind& kind, const std::vector<WeightKind>& kinds) {
   // Longer tails are no longer a few words.
   constexpr int kMaxParts = 3;
   int parts = 1;
-  const auto clashes = [&](const Kind& other) {
+  const auto clashes = [&](const WeightKind& other) {
     return other.listed == 0 && tail_of(other.name, parts) == tail_of(kind.name, parts);
   };
   while (parts < kMaxParts && (tail_of(kind.name, parts) == "*" || std::ranges::any_of(kinds, clashes)))
@@ -67,18 +67,18 @@ std::string listed(std::vector<std::string> names) {
 /// A few words for some of a graph's weights: "q/k/v", or "gate/up (20 of 32 layers)".
 /// Both lists hold indices into the graph's inputs, and `some` are among `all`.
 std::string weights_label(const Graph& graph, const std::vector<int>& some, const std::vector<int>& all) {
-  std::vector<Kind> kinds;
+  std::vector<WeightKind> kinds;
   std::map<std::string, int> places;
-  const auto kind_of = [&](int input) -> Kind& {
+  const auto kind_of = [&](int input) -> WeightKind& {
     const auto [place, is_new] = places.emplace(fold_layers(graph.label(graph.inputs[input])), count(kinds));
-    return is_new ? kinds.emplace_back(Kind{place->first}) : kinds[place->second];
+    return is_new ? kinds.emplace_back(WeightKind{place->first}) : kinds[place->second];
   };
   for (const int input : all) ++kind_of(input).layers;
   for (const int input : some) ++kind_of(input).listed;
 
   // By how many layers, of how many; {0, 0} is all of them.
   std::map<std::pair<int, int>, std::vector<std::string>> names;
-  for (const Kind& kind : kinds) {
+  for (const WeightKind& kind : kinds) {
     if (kind.listed == 0) continue;
     auto& alike = names[kind.listed == kind.layers ? std::pair(0, 0) : std::pair(kind.listed, kind.layers)];
     if (std::string name = telling_name(kind, kinds); std::ranges::count(alike, name) == 0)

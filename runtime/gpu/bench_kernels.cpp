@@ -12,7 +12,7 @@ namespace {
 /// reported.
 constexpr int kKernelRepeats = 5;
 constexpr int kRounds = 7;
-constexpr int64_t kRows = 32768;  // Enough that the tensors dwarf the GPU's cache.
+constexpr int64_t kSampleRows = 32768;  // Enough that the tensors dwarf the GPU's cache.
 
 struct Sample {
   std::string name, op;
@@ -29,7 +29,7 @@ Attribute list_of(const Shape& numbers) {
 }
 
 std::vector<Sample> copy_bound_samples() {
-  const TensorType half{{kRows, 4096}, DType::bfloat16};
+  const TensorType half{{kSampleRows, 4096}, DType::bfloat16};
   const TensorType single{half.shape, DType::float32};
   const TensorType row{{4096}, DType::bfloat16};
   const Argument last{"dim", {int64_t{-1}}};
@@ -43,14 +43,14 @@ std::vector<Sample> copy_bound_samples() {
       {"gelu, float16", "gelu", {{"self", {half.shape, DType::float16}}}},
       {"swap heads and rows, bfloat16",
        "permute",
-       {{"self", {{kRows, 32, 128}, DType::bfloat16}}},
+       {{"self", {{kSampleRows, 32, 128}, DType::bfloat16}}},
        {{"dims", list_of({1, 0, 2})}},
        false,
        true},
       {"transpose, bfloat16", "permute", {{"self", half}}, {{"dims", list_of({1, 0})}}, false, true},
       {"embedding, bfloat16",
        "embedding",
-       {{"weight", {{4 * kRows, 4096}, DType::bfloat16}}, {"indices", {{kRows}, DType::int64}}}},
+       {{"weight", {{4 * kSampleRows, 4096}, DType::bfloat16}}, {"indices", {{kSampleRows}, DType::int64}}}},
       {"sum of rows, float32", "sum.dim_IntList", {{"self", single}}, {{"dim", list_of({1})}}},
       {"sum of columns, bfloat16", "sum.dim_IntList", {{"self", half}}, {{"dim", list_of({0})}}},
       {"sum of all, float32", "sum.default", {{"self", single}}},

@@ -48,7 +48,7 @@ class GraphReader {
       if (output.json().contains("shape") && output.json().contains("dtype"))
         declared_[output["name"].text()] = type_from_json(output);
     }
-    const OpOrder order(document["inputs"], document["ops"]);
+    const OpSorter order(document["inputs"], document["ops"]);
     for (const Field& op : order.ops()) {
       const int first_node = count(builder_.graph().nodes);
       read_op(op);
@@ -129,7 +129,7 @@ class GraphReader {
   }
 
   /// Once the file's order is lost, nothing says whether another reader comes before a write or after it.
-  void check_writes(const Field& op, int first_node, const OpOrder& order) const {
+  void check_writes(const Field& op, int first_node, const OpSorter& order) const {
     const Graph& graph = builder_.graph();
     for (int node = first_node; node < count(graph.nodes); ++node) {
       for (const Operation::Write& write : graph.nodes[node].operation->writes) {

@@ -55,7 +55,7 @@ struct Need {
 
 }  // namespace
 
-OpOrder::OpOrder(const Field& inputs, const Field& ops) : ops_(ops.items()) {
+OpSorter::OpSorter(const Field& inputs, const Field& ops) : ops_(ops.items()) {
   constexpr int kInput = -1;
   std::unordered_map<std::string_view, int> makers;
   for_each_name(inputs.json(), [&](std::string_view name) { makers.emplace(name, kInput); });
@@ -101,7 +101,7 @@ OpOrder::OpOrder(const Field& inputs, const Field& ops) : ops_(ops.items()) {
   ops_ = std::move(sorted);
 }
 
-int OpOrder::readers(const std::string& name) const {
+int OpSorter::readers(const std::string& name) const {
   return readers_.contains(name) ? readers_.at(name) : 0;
 }
 

@@ -8,11 +8,11 @@
 namespace dtplan::io {
 
 /// A graph's "ops" in an order in which they can run.
-class OpOrder {
+class OpSorter {
  public:
   /// The order is the file's own wherever that works. Throws if the ops form a cycle. Names that nothing
   /// defines, or that two things do, are left for the reader to refuse.
-  OpOrder(const Field& inputs, const Field& ops);
+  OpSorter(const Field& inputs, const Field& ops);
 
   const std::vector<Field>& ops() const { return ops_; }
   bool differs_from_file() const { return differs_; }

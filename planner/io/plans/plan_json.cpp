@@ -10,7 +10,7 @@
 namespace dtplan::io {
 namespace {
 
-constexpr std::string_view kFormat = "dtplan.plan/1";
+constexpr std::string_view kPlanFormat = "dtplan.plan/1";
 
 /// Well-formed JSON that does not suit the plan's own graph is an illegal plan, not a bad file.
 template <class Work>
@@ -253,7 +253,7 @@ Json summary_json(const Summary& summary, const Throughput& rates) {
 }
 
 Plan plan_from_json(const Field& document) {
-  document.expect_format(kFormat);
+  document.expect_format(kPlanFormat);
   // clang-format off
   document.allow_only({"format", "summary", "mesh", "cluster", "memory_limit_bytes", "strategy", "seed",
                        "narrowed", "explicit", "weights", "inputs", "outputs", "steps", "graph", "recipe",
@@ -297,7 +297,7 @@ Plan plan_from_json(const Field& document) {
 std::string plan_to_json(const Plan& plan, const std::string& weights, int threads, const Json& origin) {
   const Graph& graph = plan.graph();
   LineWriter out;
-  out.add("format", kFormat);
+  out.add("format", kPlanFormat);
   out.add("summary", summary_json(plan));
   if (!origin.is_null()) out.add("origin", origin);
   out.add("mesh", to_json(plan.mesh));

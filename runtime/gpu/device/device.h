@@ -76,6 +76,7 @@ class Transport {
 };
 
 enum class TransportKind : uint8_t { automatic, nccl, symmetric };
+using dtplan::to_string;
 std::string to_string(TransportKind kind);
 
 struct TransportSetup {
