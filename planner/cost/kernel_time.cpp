@@ -56,21 +56,20 @@ double other_flops(const Equation& equation, const std::vector<Shape>& local) {
   return flops;
 }
 
-/// The share of a causal problem's work that the rank with the last rows cannot skip.
-double causal_share(const Body& body, const std::vector<Shape>& local) {
+/// The share of a causal problem's rows that a rank has.
+double own_rows_share(const Body& body, const std::vector<Shape>& local) {
   if (!body.causal_rows) return 1;
   const auto [value, dim] = *body.causal_rows;
   const int64_t rows = std::max<int64_t>(1, body.equations[value].type.shape[dim]);
-  return 1 - static_cast<double>(local[value][dim]) / static_cast<double>(2 * rows);
+  return static_cast<double>(local[value][dim]) / static_cast<double>(rows);
 }
 
 /// `scores` is the matmul of the queries and the keys, and `flops` are those of all the contractions.
-double attention_ns(const Gpu& gpu, const Matmul& scores, double flops, double causal_share, int width) {
+double attention_ns(const Gpu& gpu, const Matmul& scores, double flops, double touched, int width) {
   // Starting and finishing a row, and the masked half of its diagonal block, cost as much as this many keys.
   constexpr double kIdleKeys = 200;
   if (flops == 0) return 0;
-  return flops * (causal_share + kIdleKeys / scores.columns) /
-         (flops_per_ns(gpu, width) * gpu.attention_share);
+  return flops * (touched + kIdleKeys / scores.columns) / (flops_per_ns(gpu, width) * gpu.attention_share);
 }
 
 double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local) {
@@ -96,7 +95,8 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
     }
   }
   if (!scores) return time;
-  return time + attention_ns(gpu, scores->first, attention_flops, causal_share(body, local), scores->second);
+  const double touched = touched_share(body, scores->first.columns, own_rows_share(body, local));
+  return time + attention_ns(gpu, scores->first, attention_flops, touched, scores->second);
 }
 
 /// The bytes that a fused kernel reads and writes: its inputs and results, but of a table only what it looks
@@ -137,6 +137,24 @@ Matmul matmul_of(const prim::Contract& contract, const Shape& lhs, const Shape& 
     if (!has(contract.lhs, contract.rhs[dim])) matmul.columns *= static_cast<double>(rhs[dim]);
   }
   return matmul;
+}
+
+double touched_share(const Body& body, double keys, double own_rows) {
+  // Positions are shares of the keys, and areas shares of the whole square of scores.
+  const auto length = [&](int64_t limit) {
+    return limit == 0 ? 1 : std::min(1.0, static_cast<double>(limit) / std::max(1.0, keys));
+  };
+  const double window = length(body.window);
+  const double chunk = length(body.chunk);
+  const double last_chunk = std::fmod(1.0, chunk);
+  const double in_chunks = (1 - last_chunk) * chunk + last_chunk * last_chunk;
+  if (!body.causal_rows) return body.dense_share * std::min(window * (2 - window), in_chunks);
+  const double in_window_before = std::min(window, 1 - own_rows);
+  const double corner =
+      (window - in_window_before) * (window - in_window_before) / 2;  // It is cut off the band.
+  const double by_window = own_rows > 0 ? window - corner / own_rows : window;
+  const double by_chunk = own_rows < chunk ? chunk - own_rows / 2 : in_chunks / 2;
+  return body.dense_share * std::min(body.window == 0 ? 1 : by_window, by_chunk);
 }
 
 double matmul_ns(const Gpu& gpu, const Matmul& matmul, int width) {

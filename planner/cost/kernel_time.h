@@ -16,6 +16,10 @@ struct Matmul {
 
 Matmul matmul_of(const prim::Contract& contract, const Shape& lhs, const Shape& rhs);
 
+/// The share of its scores that an attention kernel computes: those inside its causal triangle, window and
+/// chunks. It is for the rank that has the most, which has the last `own_rows` of the rows; 1 is all.
+double touched_share(const Body& body, double keys, double own_rows);
+
 /// The arithmetic alone, in whole waves of the tiles that suit it best. `width` is an operand's, in bytes.
 double matmul_ns(const Gpu& gpu, const Matmul& matmul, int width);
 

@@ -11,14 +11,18 @@ namespace {
 
 double contraction_flops(const Body& body) {
   double total = 0;
+  std::optional<double> keys;  // Attention's first matmul makes its scores.
   for (const Equation& equation : body.equations) {
     const auto shape = [&](int operand) -> const Shape& {
       return body.equations[equation.operands[operand]].type.shape;
     };
-    if (const auto* contract = equation.as<prim::Contract>())
-      total += matmul_of(*contract, shape(0), shape(1)).flops();
+    if (const auto* contract = equation.as<prim::Contract>()) {
+      const Matmul matmul = matmul_of(*contract, shape(0), shape(1));
+      total += matmul.flops();
+      keys = keys.value_or(matmul.columns);
+    }
   }
-  return total * body.dense_share / (body.causal_rows ? 2 : 1);
+  return total * (body.is_attention && keys ? touched_share(body, *keys, 1) : body.dense_share);
 }
 
 }  // namespace

@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 import torch
+from attention_cases import attention_cases
 from exchange_cases import exchange_cases
 
 torch.manual_seed(0)
@@ -322,6 +323,20 @@ def biased_attention():
 BY_DEFINITION = [scaled_product(), *grouped_products(), rms_norm_backward(), *biased_attention()]
 
 
+def scattered_rows():
+    """The masks are of whole rows, of columns and of elements. Each source has more than is taken."""
+    for shape, source in [((4, 3, 1), (12, 6)), ((6,), (75,)), ((4, 3, 6), (4, 3, 6)), ((4, 1, 1), (75,))]:
+        mask = real(*shape) > 0
+        yield "masked_scatter", {"self": real(4, 3, 6), "mask": mask, "source": real(*source)}
+        yield "masked_scatter_backward", {"grad_output": real(4, 3, 6), "mask": mask, "sizes": list(source)}
+
+
+def complex_product():
+    a, b = real(4, 6, 2), real(6, 2)
+    expected = torch.view_as_real(torch.view_as_complex(a) * torch.view_as_complex(b))
+    return "dtplan::complex_mul", {"self": a, "other": b}, 1, [expected]
+
+
 def flat(tensor):
     values = tensor.flatten().tolist()
     return [
@@ -330,9 +345,10 @@ def flat(tensor):
 
 
 def case(name, arguments, result_count=None, results=()):
+    namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
     overload = overload or "default"
-    tensors, op = {}, {"op": f"aten.{packet}.{overload}", "inputs": {}, "attrs": {}}
+    tensors, op = {}, {"op": f"{namespace or 'aten'}.{packet}.{overload}", "inputs": {}, "attrs": {}}
     for key, value in arguments.items():
         if isinstance(value, torch.Tensor):
             tensors[key], op["inputs"][key] = value, key
@@ -367,6 +383,8 @@ def main():
     cases = [kept[name] for name in sorted(kept)] + [
         case(*call) for call in CHECKED + UNCHECKED + BY_DEFINITION
     ]
+    cases += [case(*call) for call in (("_neg_view", matrix()), *scattered_rows(), complex_product())]
+    cases += [case(*call) for call in attention_cases(real)]
     cases += exchange_cases()
     text = "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in cases)
     Path(__file__).with_name("op_cases.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))

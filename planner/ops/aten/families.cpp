@@ -25,6 +25,7 @@ void define_all(Registry& registry) {
   define_reductions(registry);
   define_scans(registry);
   define_upsampling(registry);
+  define_varlen_attention(registry);
   define_views(registry);
 }
 

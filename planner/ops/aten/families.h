@@ -32,6 +32,7 @@ void define_random(Registry& registry);
 void define_reductions(Registry& registry);
 void define_scans(Registry& registry);
 void define_upsampling(Registry& registry);
+void define_varlen_attention(Registry& registry);
 void define_views(Registry& registry);
 
 /// What stands for a result that was not asked for.

@@ -149,6 +149,55 @@ Value put_under_mask(Value table, Value mask, Value updates, bool accumulates) {
   return where(reshape(mask, aligned), accumulates ? table + updates : updates, table);
 }
 
+/// A mask as masked_scatter reads it: the elements that it is repeated over at the end move as one row, as an
+/// image's features do that take a token's place.
+struct MaskedRows {
+  MaskedRows(Value given, const Shape& shape) : mask(with_rank(given, count(shape))), places(given) {
+    Shape leading = shape;
+    while (!leading.empty() && mask.size(count(leading) - 1) == 1) {
+      width *= leading.back();
+      leading.pop_back();
+    }
+    const Shape own(mask.shape().begin(), mask.shape().begin() + count(leading));
+    const Value flat = reshape(broadcast_to(reshape(mask, own), leading), {element_count(leading)});
+    const Value seen = scan(from_all_shards(cast(flat, DType::int64), 0), {Reduction::sum}, 0);
+    // Looked up again, so that what follows can be split as the mask is.
+    places = reshape(take_along(maximum(seen - 1, 0), 0, iota(flat.size(0))), leading);
+  }
+
+  Value mask;
+  Value places;  ///< For each chosen row, how many come before it.
+  int64_t width = 1;
+};
+
+Value masked_scatter(const Call& c) {
+  const Shape shape = broadcast_shapes(c["self"].shape(), c["mask"].shape());
+  const MaskedRows rows(c["mask"], shape);
+  const int64_t given = c["source"].elements() / std::max<int64_t>(1, rows.width);
+  if (given == 0 || rows.width == 0) return copy(broadcast_to(c["self"], shape));
+  const Value used = slice(reshape(c["source"], {-1}), 0, 0, given * rows.width);
+  const Value source =
+      reshape(given * rows.width == c["source"].elements() ? c["source"] : used, {given, rows.width});
+  return where(rows.mask, reshape(take_along(source, 0, rows.places), shape), c["self"]);
+}
+
+/// The gradient of the source.
+Value masked_scatter_backward(const Call& c) {
+  const Value gradient = c["grad_output"];
+  const Shape sizes = c.integers("sizes");
+  check_shape(sizes);
+  const MaskedRows rows(c["mask"], gradient.shape());
+  const int64_t given = element_count(sizes) / std::max<int64_t>(1, rows.width);
+  if (given == 0 || rows.width == 0) return full(sizes, 0, gradient.dtype());
+  Shape by_row = rows.places.shape();
+  by_row.push_back(rows.width);
+  const Value total =
+      scatter_combined({given, rows.width}, {prim::kIndexed, count(by_row) - 1}, {unsqueeze(rows.places, -1)},
+                       reshape(where(rows.mask, gradient, 0), by_row), {Reduction::sum});
+  const int64_t unused = element_count(sizes) - total.elements();
+  return reshape(unused == 0 ? total : pad(reshape(total, {-1}), 0, 0, unused, 0), sizes);
+}
+
 Value index_put(const Call& c) {
   const Value table = c["self"];
   const std::vector<std::optional<Value>> indices = c.optional_values("indices");
@@ -200,6 +249,9 @@ void define_indexing(Registry& registry) {
     require(c.integer("num_classes") >= 0, "give num_classes, or the shape would depend on values");
     return cast(equal(unsqueeze(c["self"], -1), iota(c.integer("num_classes"))), DType::int64);
   });
+  registry.define("masked_scatter(Tensor self, Tensor mask, Tensor source)", masked_scatter);
+  registry.define("masked_scatter_backward(Tensor grad_output, Tensor mask, int[] sizes)",
+                  masked_scatter_backward);
   registry.define("gather(Tensor self, int dim, Tensor index, bool sparse_grad=False)", gather_along);
   registry.define("index_select(Tensor self, int dim, Tensor index)", index_select);
   const auto define_update = [&](std::string_view name, std::string_view rest, BodyWriter body) {

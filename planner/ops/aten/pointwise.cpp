@@ -113,6 +113,18 @@ void define_rounding(Registry& r) {
         [](Value x) { return where(is_nan(x), x, cast(x < 0, x.dtype()) * std::numbers::pi); });
   binary(r, {"copysign.Tensor|Scalar"}, floating,
          [](Value a, Value b) { return apply(Function::copysign, a, b); });
+  r.define("_neg_view(Tensor self)", [](const Call& c) { return -c["self"]; });
+  // Of complex numbers that are held as pairs of reals, along the last dim.
+  r.define("dtplan::complex_mul(Tensor self, Tensor other)", [](const Call& c) {
+    const Value x = c["self"];
+    const Value y = c["other"];
+    require(x.size(-1) == 2 && y.size(-1) == 2, "the last dim of both must have size 2");
+    const auto real = [](Value pairs) { return slice(pairs, -1, 0, 1); };
+    const auto imaginary = [](Value pairs) { return slice(pairs, -1, 1, 2); };
+    return concat(
+        {real(x) * real(y) - imaginary(x) * imaginary(y), real(x) * imaginary(y) + imaginary(x) * real(y)},
+        -1);
+  });
   r.define("nextafter(Tensor self, Tensor other)",
            [](const Call& c) { return apply(Function::nextafter, c["self"], c["other"]); });
   r.define("frexp.Tensor(Tensor self)", frexp);

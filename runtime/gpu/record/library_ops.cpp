@@ -159,10 +159,14 @@ void set_gradients(Recorder& recorder, LocalOp& op, Attention work, std::vector<
 void use_attention_library(Recorder& recorder, LocalOp& op, bool is_backward) {
   const Lazy query = op.tensor("query");
   const Lazy mask = op.tensor("attn_bias") ? op.tensor("attn_bias") : op.tensor("attn_mask");
-  // The library's dropout would draw another mask than the unsharded run does.
-  if (!query || !suits_library(query, op.tensor("key"), op.tensor("value"), mask) ||
-      op.number("dropout_p", 0) != 0)
-    return;
+  if (!query || !suits_library(query, op.tensor("key"), op.tensor("value"), mask)) return;
+  // The library's dropout would draw another mask than the unsharded run does, and it gets none of the rest.
+  for (const char* option : {"dropout_p", "softcap", "window", "chunk"}) {
+    if (op.number(option, 0) != 0) return;
+  }
+  for (const char* option : {"sinks", "segments", "grad_logsumexp"}) {
+    if (op.argument(option) != nullptr) return;
+  }
   const Shape shape = query->shape();
   const DType dtype = query->type.dtype;
   const double scale = op.number("scale", 1 / std::sqrt(static_cast<double>(shape[kFeatures])));

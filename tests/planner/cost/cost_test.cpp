@@ -37,7 +37,7 @@ Cluster cluster_from(const std::string& text) {
 
 /// Of one op, whose operands all have one shape and dtype.
 double op_seconds(const std::string& op, const std::vector<std::string>& operands, const std::string& shape,
-                  const std::string& dtype, const std::string& attributes = "") {
+                  const std::string& dtype, const std::string& attributes = "", int results = 1) {
   std::vector<std::string> inputs;
   std::vector<std::string> slots;
   for (const std::string& name : operands) {
@@ -45,8 +45,8 @@ double op_seconds(const std::string& op, const std::vector<std::string>& operand
     slots.push_back(fmt::format(R"("{0}": "{0}")", name));
   }
   const Model model = model_from(fmt::format(
-      R"({{"inputs": [{}], "ops": [{{"op": "{}", "inputs": {{{}}}, "attrs": {{{}}}, "outputs": ["c"]}}], "outputs": ["c"]}})",
-      join(inputs, ","), op, join(slots, ","), attributes));
+      R"({{"inputs": [{}], "ops": [{{"op": "{}", "inputs": {{{}}}, "attrs": {{{}}}, "outputs": ["c"{}]}}], "outputs": ["c"]}})",
+      join(inputs, ","), op, join(slots, ","), attributes, results == 2 ? R"(, "d")" : ""));
   return seconds(plan_on(model, "x=1").plan.summary.compute);
 }
 
@@ -159,6 +159,26 @@ TEST_CASE("attention skips the masked half, and is slower on short sequences") {
   CHECK(whole == Approx(0x1p44 / (gpu.half_tflops * gpu.attention_share * 1e12)).epsilon(0.02));
   CHECK(time("[1, 32, 32768, 128]", true) == Approx(whole / 2).epsilon(0.02));
   CHECK(time("[4096, 32, 512, 128]", true) > 1.5 * whole / 2);
+}
+
+TEST_CASE("a window or a chunk is charged for the scores that it touches") {
+  const auto time = [](const std::string& options) {
+    return op_seconds("dtplan.attention", {"query", "key", "value"}, "[1, 32, 32768, 128]", "bfloat16",
+                      options, 2);
+  };
+  // As shares of all the scores, with each row's 200 idle keys.
+  const auto share = [&](const std::string& options) {
+    return time(options) / time(R"("window": 0)") * (1 + 200.0 / 32768) - 200.0 / 32768;
+  };
+  CHECK(share(R"("is_causal": true, "window": 4096)") == Approx(1.0 / 8 - 1.0 / 128).epsilon(0.01));
+  CHECK(share(R"("window": 4096)") == Approx(1.0 / 4 - 1.0 / 64).epsilon(0.01));
+  CHECK(share(R"("is_causal": true, "chunk": 8192)") == Approx(1.0 / 8).epsilon(0.01));
+  CHECK(share(R"("is_causal": true, "window": 65536)") == Approx(0.5).epsilon(0.01));
+
+  Body body;
+  body.causal_rows = {0, 0};
+  body.window = 25;
+  CHECK(touched_share(body, 100, 0.5) == Approx(0.25));  // Each of the last rows has a whole window.
 }
 
 TEST_CASE("a GPU waits for a host that issues ops more slowly than they run") {

@@ -213,6 +213,17 @@ TEST_CASE("attention and convolution are right where a library runs them", "[lib
   }
 }
 
+TEST_CASE("attention keeps the options that the library lacks", "[libraries]") {
+  const std::vector<std::string> heads = {"query:float16[2,2,16,8]@S(0)", "key:float16[2,2,16,8]@S(0)",
+                                          "value:float16[2,2,16,8]@S(0)"};
+  std::vector<Trial> trials;
+  for (const char* option : {R"("is_causal": true)", R"("window": 3)", R"("chunk": 4)", R"("softcap": 0.1)"})
+    trials.push_back(trial_of("x=2", "dtplan.attention", heads, option, 2));
+  for (const char* more : {"sinks:float16[2]@R", "segments:int64[2,16]@S(0)"})
+    trials.push_back(trial_of("x=2", "dtplan.attention", {heads[0], heads[1], heads[2], more}, "", 2));
+  CHECK_THAT(failures_of(trials), Catch::Matchers::Equals(""));
+}
+
 TEST_CASE("an index out of range on one GPU rank ends the run, and is named", "[faults]") {
   Trial trial = trial_of("x=2", "embedding", {"weight:float32[4,2]@R", "indices:int64[2]@S(0)"});
   trial.inputs = {{"weight", runtime::array_of<double>({{4, 2}, DType::float32}, std::vector<double>(8, 1))},
