@@ -7,7 +7,7 @@
 #include "planner/base/text.h"
 #include "planner/io/graphs/op_order.h"
 #include "planner/io/hardware/hardware_json.h"
-#include "planner/ops/graph_builder.h"
+#include "planner/ops/complex_pairs.h"
 #include "planner/step/passes/effects.h"
 
 namespace dtplan::io {
@@ -34,6 +34,21 @@ Autograd autograd_from(const Field& op) {
 
 /// "fallback" is written by plans, whose writes are new tensors already.
 bool is_pure(const Field& op) { return op.flag_or("pure", op.find("fallback").has_value()); }
+
+/// The dtype of its parts, if the entry's is complex.
+std::optional<DType> part_type_of(const Field& entry) {
+  return entry.json().contains("dtype") ? complex_part_type(entry["dtype"].text()) : std::nullopt;
+}
+
+/// A complex tensor's is that of its pairs of reals.
+TensorType lowered_type(const Field& entry) {
+  const std::optional<DType> part = part_type_of(entry);
+  if (!part) return type_from_json(entry);
+  TensorType type{entry["shape"].integers(), *part};
+  type.shape.push_back(2);
+  entry["shape"].blame([&] { check_shape(type.shape); });
+  return type;
+}
 
 class GraphReader {
  public:
@@ -74,7 +89,7 @@ class GraphReader {
   }
 
   void read_strides(const Field& entry, TensorId tensor) {
-    if (!entry.json().contains("strides")) return;
+    if (!entry.json().contains("strides") || complex_.is_complex(tensor)) return;
     const Shape strides = entry["strides"].integers();
     entry["strides"].blame([&] { builder_.declare_layout(tensor, {strides}); });
   }
@@ -82,12 +97,13 @@ class GraphReader {
   void read_input(const Field& input) {
     input.allow_only({"name", "shape", "dtype", "kind", "path", "placement", "requires_grad", "strides"});
     const std::string& name = input["name"].text();
-    const TensorType type = type_from_json(input);
+    const TensorType type = lowered_type(input);
     const InputKind kind = kind_from(input);
     const std::string path = input.text_or("path", "");
     const bool requires_grad = input.flag_or("requires_grad", true);
     const TensorId tensor =
         input.blame([&] { return builder_.add_input(name, type, kind, path, requires_grad); });
+    if (part_type_of(input)) complex_.mark(tensor);
     read_strides(input, tensor);
     if (std::optional<PlacementText> pin = pin_in(input)) model_.tensor_pins[tensor] = std::move(*pin);
   }
@@ -96,7 +112,7 @@ class GraphReader {
     if (field.json().is_object()) field.allow_only({"name", "shape", "dtype", "placement", "strides"});
     ResultSpec result{field.json().is_object() ? field["name"].text() : field.text()};
     if (field.json().contains("shape") || field.json().contains("dtype")) {
-      result.type = type_from_json(field);
+      result.type = lowered_type(field);
     } else if (declared_.contains(result.name)) {
       result.type = declared_.at(result.name);
     }
@@ -114,7 +130,12 @@ class GraphReader {
                   autograd_from(op)};
     const std::vector<Field> results = op["outputs"].items();
     for (const Field& result : results) spec.results.push_back(result_from(result));
-    at_place([&] { return fmt::format("{} ({})", op.path(), spec.op); }, [&] { builder_.add_node(spec); });
+    const bool declares_complex =
+        std::ranges::any_of(results, [](const Field& result) { return part_type_of(result).has_value(); });
+    at_place([&] { return fmt::format("{} ({})", op.path(), spec.op); },
+             [&] {
+               if (!complex_.add_node(spec, declares_complex)) builder_.add_node(spec);
+             });
     for (size_t index = 0; index < results.size(); ++index) {
       const TensorId result = builder_.graph().find(spec.results[index].name);
       read_strides(results[index], result);
@@ -178,6 +199,7 @@ class GraphReader {
   }
 
   GraphBuilder builder_;
+  ComplexPairs complex_{builder_};
   Model model_;
   std::map<std::string, TensorType> declared_;
 };

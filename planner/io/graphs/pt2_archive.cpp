@@ -41,10 +41,17 @@ Shape sizes_from(const Field& list) {
 
 /// Copies a strided tensor out of its storage.
 Array unpack(const Field& meta, const std::string& storage) {
-  const TensorType type{sizes_from(meta["sizes"]), dtype_from_export(meta["dtype"].integer())};
+  TensorType type{sizes_from(meta["sizes"]), dtype_from_export(meta["dtype"].integer())};
   check_shape(type.shape);
-  const Shape strides = sizes_from(meta["strides"]);
-  const int64_t first = meta["storage_offset"]["as_int"].integer();
+  Shape strides = sizes_from(meta["strides"]);
+  int64_t first = meta["storage_offset"]["as_int"].integer();
+  if (is_complex_in_export(meta["dtype"].integer())) {  // It is read as pairs of reals.
+    for (int64_t& stride : strides) stride = checked_mul(stride, 2);
+    first = checked_mul(first, 2);
+    strides.push_back(1);
+    type.shape.push_back(2);
+    check_shape(type.shape);
+  }
   const int64_t width = size_of(type.dtype);
   if (type.bytes() == 0) return Array::allocate(type);
   int64_t last = first;

@@ -37,9 +37,11 @@ bool is_foreign(std::string_view tag) {
 
 TensorType converted_type(const Field& entry, DType wanted) {
   const std::string& tag = entry["dtype"].text();
-  if (unsigned_width_of(tag) == 0 || is_floating(wanted) || wanted == DType::boolean)
+  const bool is_pairs = tag == "C64" && wanted == DType::float32;
+  if (!is_pairs && (unsigned_width_of(tag) == 0 || is_floating(wanted) || wanted == DType::boolean))
     entry.fail("it is {}, but the graph has it as {}; save it in that dtype", tag, to_string(wanted));
   TensorType type{entry["shape"].integers(), wanted};
+  if (is_pairs) type.shape.push_back(2);
   entry["shape"].blame([&] { check_shape(type.shape); });
   return type;
 }
@@ -70,7 +72,8 @@ std::vector<Entry> entries_of(const Json& header, int64_t data_bytes, const Name
       continue;
     }
     const TensorType type = is_foreign(tag) ? converted_type(entry, wanted.at(name)) : type_from_json(entry);
-    const int64_t bytes = is_foreign(tag) ? element_count(type.shape) * unsigned_width_of(tag) : type.bytes();
+    const int64_t bytes =
+        unsigned_width_of(tag) > 0 ? element_count(type.shape) * unsigned_width_of(tag) : type.bytes();
     const std::vector<int64_t> span = entry["data_offsets"].integers();
     if (span.size() != 2 || span[0] < 0 || span[1] < span[0] || span[1] > data_bytes)
       entry.fail("its data_offsets lie outside the {} bytes of data; the file may be cut short", data_bytes);

@@ -8,7 +8,7 @@
 #include "planner/base/limits.h"
 #include "planner/base/text.h"
 #include "planner/io/text/json_text.h"
-#include "planner/ops/graph_builder.h"
+#include "planner/ops/complex_pairs.h"
 #include "planner/ops/registry/operator_names.h"
 #include "planner/step/passes/effects.h"
 #include "planner/step/passes/passes.h"
@@ -223,7 +223,7 @@ class ExportReader {
   void read_layout(std::string_view name, const Scope& scope) {
     const element meta = look_up(scope.types, name);
     array strides;
-    if (meta["strides"].get(strides) != simdjson::SUCCESS) return;
+    if (is_complex(name, scope) || meta["strides"].get(strides) != simdjson::SUCCESS) return;
     Strided layout{{}, size_from(meta["storage_offset"], scope)};
     for (const element stride : strides) layout.strides.push_back(size_from(stride, scope));
     builder_.declare_layout(scope.tensors.at(name), std::move(layout));
@@ -233,7 +233,12 @@ class ExportReader {
     const element meta = look_up(scope.types, name);
     TensorType type{{}, dtype_from_export(meta["dtype"])};
     for (const element size : array(meta["sizes"])) type.shape.push_back(size_from(size, scope));
+    if (is_complex(name, scope)) type.shape.push_back(2);
     return type;
+  }
+
+  static bool is_complex(std::string_view name, const Scope& scope) {
+    return is_complex_in_export(look_up(scope.types, name)["dtype"]);
   }
 
   void read_inputs(Scope& scope, array specs, bool knows_frozen) {
@@ -250,6 +255,7 @@ class ExportReader {
           kind != InputKind::parameter || !knows_frozen || bool(look_up(scope.types, name)["requires_grad"]);
       scope.tensors[name] =
           builder_.add_input(std::string(name), type_of(name, scope), kind, std::string(path), requires_grad);
+      if (is_complex(name, scope)) complex_.mark(scope.tensors[name]);
       read_layout(name, scope);
     }
   }
@@ -291,7 +297,12 @@ class ExportReader {
     if (tag == "as_bool") return {bool(value)};
     if (tag == "as_string") return {std::string(std::string_view(value))};
     if (tag == "as_sym_int") return {size_from(value, scope)};
-    if (tag == "as_scalar_type") return {std::string(to_string(dtype_from_export(value)))};
+    if (tag == "as_complex") return {Attribute::List{{real_from(value["real"])}, {real_from(value["imag"])}}};
+    if (tag == "as_scalar_type") {
+      const DType dtype = dtype_from_export(value);
+      return {is_complex_in_export(value) ? fmt::format("complex{}", 16 * size_of(dtype))
+                                          : std::string(to_string(dtype))};
+    }
     if (tag == "as_sym_float" || tag == "as_sym_bool") {
       const Tagged given = defined(value, scope);
       if (given.tag != "as_expr") return attribute_from(given.tag, given.value, scope);
@@ -322,14 +333,25 @@ class ExportReader {
   }
 
   void add_node(NodeSpec spec, const std::vector<std::string_view>& names, Scope& scope) {
+    bool declares_complex = false;
     for (const std::string_view name : names) {
       if (name.empty()) {
         spec.results.push_back(
             {fmt::format("absent#{}", builder_.graph().tensors.size() + spec.results.size())});
       } else {
         spec.results.push_back({scope.prefix + std::string(name), type_of(name, scope)});
+        declares_complex = declares_complex || is_complex(name, scope);
       }
     }
+    if (!complex_.add_node(spec, declares_complex)) add_or_fall_back(spec);
+    for (const std::string_view name : names) {
+      if (name.empty()) continue;
+      scope.tensors[name] = builder_.graph().find(scope.prefix + std::string(name));
+      read_layout(name, scope);
+    }
+  }
+
+  void add_or_fall_back(NodeSpec& spec) {
     try {
       builder_.add_node(spec);
     } catch (const InputError& error) {
@@ -338,50 +360,169 @@ class ExportReader {
       spec.fallback_reason = error.what();
       builder_.add_node(spec);
     }
-    for (const std::string_view name : names) {
-      if (name.empty()) continue;
-      scope.tensors[name] = builder_.graph().find(scope.prefix + std::string(name));
-      read_layout(name, scope);
+  }
+
+  /// A node whose arguments hold subgraphs.
+  struct Block {
+    std::vector<std::string_view> names;  ///< Of its results.
+    std::string name, module;
+    std::vector<element> graphs;
+    /// For each argument after those, its tensors. kNone stands for a symbolic size, whose expression the
+    /// subgraph has too.
+    std::vector<std::vector<TensorId>> operands;
+
+    std::vector<TensorId> all_operands() const {
+      std::vector<TensorId> all;
+      for (const std::vector<TensorId>& list : operands) all.insert(all.end(), list.begin(), list.end());
+      return all;
+    }
+  };
+
+  Block block_of(element node, const std::vector<std::string_view>& names, int graphs, const Scope& scope) {
+    const bool has_name = !names.empty() && !std::ranges::max(names).empty();
+    Block block{
+        names,
+        scope.prefix + (has_name ? std::string(std::ranges::max(names)) : builder_.fresh_name("block")),
+        module_of(node),
+        {},
+        {}};
+    for (const element input : array(node["inputs"])) {
+      const Tagged argument(input["arg"]);
+      if (argument.tag == "as_graph") {
+        block.graphs.push_back(argument.value["graph"]);
+      } else if (argument.tag == "as_tensor" && !block.graphs.empty()) {
+        block.operands.push_back({look_up(scope.tensors, argument.value["name"])});
+      } else if (argument.value.is_array() && !block.graphs.empty()) {
+        std::vector<TensorId>& list = block.operands.emplace_back();
+        for (const element item : array(argument.value))
+          list.push_back(argument.tag == "as_tensors" ? look_up(scope.tensors, item["name"]) : kNone);
+      } else if (!block.graphs.empty()) {
+        block.operands.push_back({kNone});
+      }
+    }
+    if (count(block.graphs) != graphs) throw InputError("its arguments do not match its subgraph's");
+    return block;
+  }
+
+  /// Adds a subgraph's ops. Returns its results, with kNone for each that is no tensor.
+  std::vector<TensorId> inline_graph(element graph, const std::string& name,
+                                     const std::vector<TensorId>& operands, Autograd autograd) {
+    Scope inner(graph, name + "/", autograd);
+    if (array(graph["inputs"]).size() != operands.size())
+      throw InputError("its arguments do not match its subgraph's");
+    auto operand = operands.begin();
+    for (const element input : array(graph["inputs"])) {
+      if (const TensorId tensor = *operand++; tensor != kNone)
+        inner.tensors[input["as_tensor"]["name"]] = tensor;
+    }
+    read_nodes(inner);
+    std::vector<TensorId> results;
+    for (const std::string_view result : result_names(graph["outputs"]))
+      results.push_back(result.empty() ? kNone : look_up(inner.tensors, result));
+    return results;
+  }
+
+  /// Adds an op that the export does not name, with one result.
+  TensorId add_helper(const Block& block, std::string op, std::vector<Argument> arguments,
+                      const Scope& scope) {
+    const std::string name = builder_.fresh_name(block.name);
+    const NodeSpec spec{std::move(op), std::move(arguments), {{name}}, block.module, "",
+                        false,         scope.autograd};
+    if (!complex_.add_node(spec, false)) builder_.add_node(spec);
+    return builder_.graph().find(name);
+  }
+
+  void name_results(const Block& block, const std::vector<TensorId>& results, Scope& scope) {
+    if (std::ranges::all_of(block.names, &std::string_view::empty)) return;
+    if (results.size() != block.names.size()) throw InputError("its results do not match its subgraph's");
+    for (size_t index = 0; index < results.size(); ++index) {
+      if (block.names[index].empty()) continue;
+      add_node({"aten.alias.default", {{"self", tensor_argument(results[index])}}, {}, block.module},
+               {block.names[index]}, scope);
     }
   }
 
-  /// Inlines a subgraph that only sets a mode around its ops. Its inputs are the arguments after it.
+  /// Inlines a subgraph that only sets a mode around its ops.
   void inline_subgraph(element node, const std::vector<std::string_view>& names, Autograd autograd,
                        Scope& scope) {
-    const std::string name = names.empty() || std::ranges::max(names).empty()
-                                 ? builder_.fresh_name("block")
-                                 : std::string(std::ranges::max(names));
-    std::optional<Scope> inner;
-    std::vector<Attribute> operands;
-    for (const element input : array(node["inputs"])) {
-      const Tagged argument(input["arg"]);
-      if (inner) {
-        // The subgraph has the expressions of its symbolic inputs.
-        operands.push_back(argument.tag == "as_tensor" ? attribute_from(argument.tag, argument.value, scope)
-                                                       : Attribute{});
-      } else if (argument.tag == "as_graph") {
-        inner.emplace(argument.value["graph"], fmt::format("{}{}/", scope.prefix, name), autograd);
+    const Block block = block_of(node, names, 1, scope);
+    name_results(block, inline_graph(block.graphs[0], block.name, block.all_operands(), autograd), scope);
+  }
+
+  /// Both branches run, and `where` picks. The one that is not taken is given ones, so that none of its
+  /// infinities reaches a gradient and none of its indices is out of range.
+  void read_cond(const Block& block, const Attribute& predicate, Scope& scope) {
+    if (const bool* is_true = predicate.as<bool>()) {
+      const element taken = block.graphs[*is_true ? 0 : 1];
+      return name_results(block, inline_graph(taken, block.name, block.all_operands(), scope.autograd),
+                          scope);
+    }
+    const Attribute condition = tensor_argument(
+        add_helper(block, "reshape", {{"self", predicate}, {"shape", {Attribute::List{}}}}, scope));
+    const auto pick = [&](const Attribute& if_true, const Attribute& if_false) {
+      return add_helper(block, "where", {{"condition", condition}, {"self", if_true}, {"other", if_false}},
+                        scope);
+    };
+    const auto branch = [&](bool is_true) {
+      std::vector<TensorId> operands = block.all_operands();
+      for (TensorId& operand : operands) {
+        if (operand != kNone)
+          operand = is_true ? pick({Slot{operand}}, {true}) : pick({true}, {Slot{operand}});
       }
+      const std::string name = fmt::format("{}/{}", block.name, is_true);
+      std::vector<TensorId> results =
+          inline_graph(block.graphs[is_true ? 0 : 1], name, operands, scope.autograd);
+      if (std::ranges::any_of(operands, [&](TensorId id) { return id != kNone && builder_.was_written(id); }))
+        throw InputError("a branch writes to one of its operands; return the new values instead");
+      return results;
+    };
+    std::vector<TensorId> results = branch(true);
+    const std::vector<TensorId> others = branch(false);
+    if (results.size() != others.size()) throw InputError("its results do not match its subgraph's");
+    for (size_t index = 0; index < results.size(); ++index) {
+      if (results[index] == kNone || others[index] == kNone) continue;
+      const std::vector<Tensor>& tensors = builder_.graph().tensors;
+      if (tensors[results[index]].type != tensors[others[index]].type) {
+        throw InputError("its branches give {} and {}, so a shape depends on values; pad them to one shape",
+                         to_string(tensors[results[index]].type), to_string(tensors[others[index]].type));
+      }
+      results[index] = pick({Slot{results[index]}}, {Slot{others[index]}});
     }
-    if (!inner || array(inner->graph["inputs"]).size() != operands.size())
+    name_results(block, results, scope);
+  }
+
+  /// Unrolls `scan`, whose operands are the carries, the tensors to step through and the rest. `map` is a
+  /// scan without the first.
+  void read_scan(Block block, bool has_carries, Scope& scope) {
+    if (!has_carries) block.operands.insert(block.operands.begin(), std::vector<TensorId>{});
+    const auto is_steppable = [&](TensorId id) {
+      return id != kNone && builder_.graph().tensors[id].type.rank() > 0;
+    };
+    if (block.operands.size() != 3 || block.operands[1].empty() ||
+        !std::ranges::all_of(block.operands[1], is_steppable))
       throw InputError("its arguments do not match its subgraph's");
-    auto operand = operands.begin();
-    for (const element input : array(inner->graph["inputs"])) {
-      if (const Slot* slot = (operand++)->as<Slot>())
-        inner->tensors[input["as_tensor"]["name"]] = slot->index;
+    const int64_t steps = builder_.graph().tensors[block.operands[1][0]].type.shape[0];
+    std::vector<TensorId> carries = block.operands[0];
+    std::vector<Attribute::List> outputs;
+    for (int64_t step = 0; step < steps; ++step) {
+      std::vector<TensorId> operands = carries;
+      for (const TensorId all : block.operands[1]) {
+        operands.push_back(add_helper(
+            block, "select", {{"self", {Slot{all}}}, {"dim", {int64_t{0}}}, {"index", {step}}}, scope));
+      }
+      operands.insert(operands.end(), block.operands[2].begin(), block.operands[2].end());
+      const std::vector<TensorId> results =
+          inline_graph(block.graphs[0], fmt::format("{}/{}", block.name, step), operands, scope.autograd);
+      if (results.size() < carries.size()) throw InputError("its results do not match its subgraph's");
+      std::copy_n(results.begin(), carries.size(), carries.begin());
+      outputs.resize(results.size() - carries.size());
+      for (size_t index = 0; index < outputs.size(); ++index)
+        outputs[index].push_back(tensor_argument(results[carries.size() + index]));
     }
-    read_nodes(*inner);
-    const std::vector<std::string_view> returned = result_names(inner->graph["outputs"]);
-    if (std::ranges::all_of(names, &std::string_view::empty)) return;
-    if (returned.size() != names.size()) throw InputError("its results do not match its subgraph's");
-    for (size_t index = 0; index < names.size(); ++index) {
-      if (names[index].empty()) continue;
-      add_node({"aten.alias.default",
-                {{"self", {Slot{look_up(inner->tensors, returned[index])}}}},
-                {},
-                module_of(node)},
-               {names[index]}, scope);
-    }
+    for (const Attribute::List& parts : outputs)
+      carries.push_back(parts[0].is_none() ? kNone
+                                           : add_helper(block, "stack", {{"tensors", {parts}}}, scope));
+    name_results(block, carries, scope);
   }
 
   /// An export asserts what it assumed of its symbolic sizes, and --dim must keep to that.
@@ -405,6 +546,13 @@ class ExportReader {
       const bool is_enabled = node["inputs"].at(0)["arg"]["as_bool"];
       return inline_subgraph(node, names, is_enabled ? Autograd::tracked : Autograd::no_grad, scope);
     }
+    if (target == "higher_order.cond") {
+      const Tagged predicate(node["inputs"].at(0)["arg"]);
+      return read_cond(block_of(node, names, 2, scope), attribute_from(predicate.tag, predicate.value, scope),
+                       scope);
+    }
+    if (target == "higher_order.scan" || target == "higher_order.map_impl")
+      return read_scan(block_of(node, names, 1, scope), target == "higher_order.scan", scope);
     if (target == "aten._assert_scalar.default") return check_assertion(node, scope);
     // Its arguments are a token that orders effects, then the operator.
     if (target == "higher_order.with_effects" &&
@@ -420,8 +568,8 @@ class ExportReader {
           {name.empty() ? fmt::format("arg{}", spec.arguments.size()) : std::string(name),
            attribute_from(argument.tag, argument.value, scope)});
     }
-    if (!has_results) return builder_.add_node(spec);
-    add_node(std::move(spec), names, scope);
+    if (has_results) return add_node(std::move(spec), names, scope);
+    if (!complex_.add_node(spec, false)) builder_.add_node(spec);
   }
 
   void read_nodes(Scope& scope) {
@@ -442,6 +590,7 @@ class ExportReader {
   const DimValues& given_dims_;
   DimValues dims_;
   GraphBuilder builder_;
+  ComplexPairs complex_{builder_};
   Model model_;
 };
 
@@ -457,18 +606,18 @@ std::string version_note(element document) {
 
 }  // namespace
 
+bool is_complex_in_export(int64_t code) { return code >= 9 && code <= 11; }
+
 DType dtype_from_export(int64_t code) {
   using enum DType;
-  // 35 is uint64, in which attention kernels save their generator's state.
   static const std::map<int64_t, DType> dtypes = {
-      {1, uint8},          {2, int8},         {3, int16},   {4, int32},    {5, int64},
-      {6, float16},        {7, float32},      {8, float64}, {12, boolean}, {13, bfloat16},
-      {29, float8_e4m3fn}, {30, float8_e5m2}, {35, int64}};
+      {1, uint8},   {2, int8},    {3, int16},    {4, int32},     {5, int64},          {6, float16},
+      {7, float32}, {8, float64}, {12, boolean}, {13, bfloat16}, {29, float8_e4m3fn}, {30, float8_e5m2},
+      {28, uint16}, {34, uint32}, {35, uint64},  {9, float16},   {10, float32},       {11, float64}};
   const auto found = dtypes.find(code);
   if (found == dtypes.end())
-    throw InputError(
-        "dtype {} (complex, a wide unsigned or a rare float8) is not supported; export the model in another",
-        code);
+    throw InputError("dtype {} (a rare float8 or float4) is not supported; export the model in another",
+                     code);
   return found->second;
 }
 

@@ -12,7 +12,8 @@ namespace dtplan::io {
 /// A symbolic size that `dims` leaves out takes the export's example value.
 std::optional<Model> model_from_export(std::string& text, const DimValues& dims, const CustomRules& rules);
 
-/// From the numbering of PyTorch's export schema.
+/// From the numbering of PyTorch's export schema. A complex dtype gives that of its parts.
 DType dtype_from_export(int64_t code);
+bool is_complex_in_export(int64_t code);
 
 }  // namespace dtplan::io

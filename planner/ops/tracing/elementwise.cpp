@@ -46,6 +46,21 @@ DType operand_type(Function function, const std::vector<Value>& operands) {
   return needs_floating(function) ? floating_type(dtype) : dtype;
 }
 
+/// Backends compute in int64, where the upper half of uint64 is negative. This has uint64's order.
+Value in_signed_order(Value x) { return apply(Function::bitwise_xor, cast(x, DType::int64), INT64_MIN); }
+
+/// For the functions that depend on the sign. Nothing for the others, which wrap around alike.
+std::optional<Value> on_uint64(Function function, Value a, Value b) {
+  if (function == Function::lt || function == Function::le)
+    return apply(function, in_signed_order(a), in_signed_order(b));
+  if (function == Function::maximum) return where(a < b, b, a);
+  if (function == Function::minimum) return where(a < b, a, b);
+  if (function == Function::div || function == Function::fmod || function == Function::gcd ||
+      function == Function::shift_right)
+    throw InputError("uint64 cannot be divided or shifted right; cast it to int64 first");
+  return std::nullopt;
+}
+
 }  // namespace
 
 DType result_type(const std::vector<Value>& values) {
@@ -67,6 +82,10 @@ DType floating_type(DType dtype) { return is_floating(dtype) ? dtype : DType::fl
 
 Value cast(Value x, DType dtype) {
   if (x.is_literal()) return cast_literal(x, dtype);
+  if (x.dtype() == DType::uint64 && is_floating(dtype)) {
+    const Value wrapped = cast(cast(x, DType::int64), DType::float64);
+    return cast(where(wrapped < 0, wrapped + 0x1p64, wrapped), dtype);
+  }
   return x.dtype() == dtype ? x : Value::emit(prim::Cast{}, {x}, {x.shape(), dtype});
 }
 
@@ -80,6 +99,10 @@ Value apply(Function function, Value x) {
 
 Value apply(Function function, Value a, Value b) {
   const DType dtype = operand_type(function, {a, b});
+  if (dtype == DType::uint64) {
+    if (const std::optional<Value> result = on_uint64(function, cast(a, dtype), cast(b, dtype)))
+      return *result;
+  }
   return Value::emit(
       prim::Map{function}, {cast(a, dtype), cast(b, dtype)},
       {broadcast_shapes(a.shape(), b.shape()), function >= Function::eq ? DType::boolean : dtype});

@@ -6,9 +6,23 @@
 #include "planner/ops/tracing/gradient.h"
 
 namespace dtplan {
+namespace {
+
+/// Backends compare in int64.
+void check_has_order(Value x) {
+  if (x.dtype() == DType::uint64)
+    throw InputError("uint64 cannot be sorted or searched; cast it to int64 first");
+}
+
+bool picks_extreme(Reduction reduction) {
+  return reduction.kind == Reduction::max || reduction.kind == Reduction::min;
+}
+
+}  // namespace
 
 Value reduce(Value x, Reduction reduction, const Dims& dims, KeepDims keep) {
   if (x.dtype() == DType::boolean && reduction.kind == Reduction::sum) reduction.kind = Reduction::max;
+  if (picks_extreme(reduction)) check_has_order(x);
   const std::vector<int> reduced = wrap_dims(dims, x.rank());
   Shape shape;
   Shape kept = x.shape();
@@ -58,11 +72,13 @@ Value sum_to(Value x, const Shape& shape) {
 }
 
 Value scan(Value x, Reduction reduction, int64_t dim) {
+  if (picks_extreme(reduction)) check_has_order(x);
   const int along = wrap_dim(dim, x.rank());
   return x.rank() == 0 ? copy(x) : Value::emit(prim::Scan{reduction, along}, {x}, x.type());
 }
 
 Value argsort(Value x, int64_t dim, bool descending) {
+  check_has_order(x);
   return Value::emit(prim::Sort{wrap_dim(dim, x.rank()), descending}, {x}, {x.shape(), DType::int64});
 }
 
