@@ -1,4 +1,5 @@
 #include "planner/ops/aten/families.h"
+#include "planner/ops/autograd/derivation.h"
 #include "planner/ops/exchanges/families.h"
 
 namespace dtplan {
@@ -8,6 +9,7 @@ const std::shared_ptr<const Registry>& Registry::built_in() {
     auto all = std::make_shared<Registry>();
     aten::define_all(*all);
     define_exchanges(*all);
+    define_derivatives(*all);
     return all;
   }();
   return registry;

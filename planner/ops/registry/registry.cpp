@@ -1,6 +1,7 @@
 #include "planner/ops/registry/registry.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "planner/base/text.h"
 #include "planner/ops/registry/forms.h"
@@ -15,6 +16,19 @@ void Registry::define(std::string_view signature, OpTraits traits, BodyWriter wr
 void Registry::define(Definition definition) {
   std::vector<DefinitionPtr>& overloads = definitions_[definition.signature.name];
   overloads.push_back(std::make_shared<const Definition>(std::move(definition)));
+}
+
+void Registry::set_derivative(std::string_view name, Derivative derivative) {
+  const OperatorName parsed = parse_name(name);
+  const std::string overload = parsed.overload.empty() ? "default" : parsed.overload;
+  for (DefinitionPtr& definition : definitions_.at(parsed.base)) {
+    if (std::ranges::count(definition->signature.overloads, overload) == 0) continue;
+    auto changed = std::make_shared<Definition>(*definition);
+    changed->derivative = std::move(derivative);
+    definition = std::move(changed);
+    return;
+  }
+  throw std::logic_error(fmt::format("{} has a derivative, but no definition", name));
 }
 
 const std::vector<DefinitionPtr>& Registry::definitions(const std::string& base) const {

@@ -2,14 +2,16 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
+#include "planner/ops/autograd/derivation.h"
 #include "planner/ops/graph_builder.h"
 
 namespace dtplan {
 namespace {
 
-/// A backward op takes all of its forward op's arguments, so one for each of n inputs makes a graph of size n
-/// squared. The fused operators have fewer inputs than this, and only ops on lists have more.
+/// A derived backward op takes all of its forward op's arguments, so one for each of n inputs makes a graph
+/// of size n squared. The fused operators have fewer inputs than this, and only ops on lists have more.
 constexpr int kMaxSeparateGradients = 16;
 
 /// A matmul's gradients are matmuls of their own, each best sharded in its own way.
@@ -53,9 +55,14 @@ class BackwardPass {
     for (int node = last_forward; node >= 0; --node)
       at_place([&] { return "--train: " + graph_.describe(node); }, [&] { differentiate(node); });
 
+    std::set<TensorId> returned;
     for (int index = 0; index < count(graph_.inputs); ++index) {
       const TensorId input = graph_.inputs[index].tensor;
       if (gradients_[input] == kNone) continue;
+      // The terms of a sum share one gradient, but each output is placed like its own input.
+      if (!returned.insert(gradients_[input]).second)
+        gradients_[input] =
+            add({"aten.alias.default", {{"self", tensor_argument(gradients_[input])}}, {}}, {input})[0];
       builder_.add_output({gradients_[input], index, kNone,
                            names.contains(index) ? names.at(index) : "grad_" + graph_.tensors[input].name});
     }
@@ -63,6 +70,32 @@ class BackwardPass {
   }
 
  private:
+  /// Puts a derivative's ops into the forward op's module.
+  class NodeDerivation : public Derivation {
+   public:
+    NodeDerivation(BackwardPass& pass, const Signature& signature, const Node& node,
+                   std::vector<TensorId> gradients)
+        : Derivation(signature, node, std::move(gradients), pass.varying_slots(node)),
+          pass_(pass),
+          forward_(node) {}
+
+    const Graph& graph() const override { return pass_.graph_; }
+
+   private:
+    void add_node(const std::string& op, std::vector<Argument> arguments, int results) override {
+      // No step towards a parameter's gradient takes its name, or a pin of the parameter could match it.
+      const bool is_named = subject() != kNone && graph().tensors[subject()].producer != kNone;
+      pass_.add({op, std::move(arguments), {}, forward_.module},
+                std::vector(results, is_named ? subject() : forward_.outputs[0]));
+    }
+    void accumulate(TensorId input, TensorId gradient) override {
+      pass_.accumulate(input, gradient, forward_);
+    }
+
+    BackwardPass& pass_;
+    const Node& forward_;
+  };
+
   bool is_real(TensorId id) const { return is_floating(graph_.tensors[id].type.dtype); }
 
   void find_varying(const std::map<int, std::string>& names) {
@@ -122,10 +155,9 @@ class BackwardPass {
     }
     if (node.operation->is_fallback())
       throw InputError("it has no gradient, since {}", node.operation->fallback_reason);
-    const std::vector<int> slots = varying_slots(node);
+    const std::vector<int> slots = add_stated_gradients(node);
+    if (slots.empty()) return;
     const bool is_wide = count(node.inputs) > kMaxSeparateGradients;
-    if (is_wide && slice_gradient(node, slots)) return;
-    if (count(node.outputs) > kMaxSeparateGradients && join_gradients(node)) return;
     NodeSpec spec = spec_of(graph_, node);
     spec.op = "backward(" + spec.op + ")";
     Attribute::List gradients;
@@ -144,7 +176,24 @@ class BackwardPass {
     }
   }
 
-  /// Adds the backward op `spec` for these slots of `node`, and adds its results to their inputs' gradients.
+  /// Runs the derivative of the node's operator, if it has one, and returns the slots that still need a
+  /// gradient.
+  std::vector<int> add_stated_gradients(const Node& node) {
+    const Operation& operation = *node.operation;
+    // A derivative counts on the result types that the operator infers.
+    if (operation.declares_results) return varying_slots(node);
+    const DefinitionPtr definition =
+        builder_.registry().resolve(operation.name, operation.arguments).definition;
+    if (!definition || !definition->derivative) return varying_slots(node);
+    std::vector<TensorId> gradients;
+    for (const TensorId output : node.outputs) gradients.push_back(gradients_[output]);
+    NodeDerivation derivation(*this, definition->signature, node, std::move(gradients));
+    definition->derivative(derivation);
+    return derivation.wanted();
+  }
+
+  /// Adds the derived backward op `spec` for these slots of `node`, and adds its results to their inputs'
+  /// gradients.
   void add_gradients(const Node& node, NodeSpec spec, const std::vector<int>& slots) {
     Attribute::List wanted;
     std::vector<TensorId> inputs;
@@ -163,59 +212,6 @@ class BackwardPass {
       if (varies_[output] && gradients_[output] != kNone)
         accumulate(overwritten_by(graph_, node, result), gradients_[output], node);
     }
-  }
-
-  /// If `node` is a cat or a stack, gives each of these slots its part of the gradient, as a view.
-  bool slice_gradient(const Node& node, const std::vector<int>& slots) {
-    const bool is_stack = node.is(OpKind::stack);
-    const auto* joined = node.body().equations[node.body().results[0]].as<prim::Concat>();
-    const auto is_empty = [&](TensorId id) { return element_count(graph_.tensors[id].type.shape) == 0; };
-    if ((!is_stack && !node.is(OpKind::cat)) || joined == nullptr ||
-        std::ranges::any_of(node.inputs, is_empty))
-      return false;
-    std::vector<int64_t> starts = {0};
-    for (const TensorId input : node.inputs)
-      starts.push_back(starts.back() + (is_stack ? 1 : graph_.tensors[input].type.shape[joined->dim]));
-    for (const int slot : slots) {
-      const TensorId input = node.inputs[slot];
-      NodeSpec view{is_stack ? "aten.select.int" : "aten.slice.Tensor",
-                    {{"self", tensor_argument(gradients_[node.outputs[0]])},
-                     {"dim", {int64_t{joined->dim}}},
-                     {is_stack ? "index" : "start", {starts[slot]}}},
-                    {},
-                    node.module};
-      if (!is_stack) view.arguments.push_back({"end", {starts[slot + 1]}});
-      TensorId part = add(std::move(view), {input})[0];
-      if (const DType dtype = graph_.tensors[input].type.dtype; dtype != graph_.tensors[part].type.dtype) {
-        const std::vector<Argument> cast = {{"self", tensor_argument(part)},
-                                            {"dtype", {std::string(to_string(dtype))}}};
-        part = add({"aten._to_copy.default", cast, {}, node.module}, {input})[0];
-      }
-      accumulate(input, part, node);
-    }
-    return true;
-  }
-
-  /// If `node` cuts its input into parts, joins their gradients. Its derived backward op would add up one
-  /// tensor of the input's size for each part.
-  bool join_gradients(const Node& node) {
-    const bool is_unbind = node.is(OpKind::unbind);
-    const std::vector<Equation>& equations = node.body().equations;
-    const auto* cut = equations.size() > 1 ? equations[1].as<prim::Slice>() : nullptr;
-    if ((!is_unbind && !node.is(OpKind::split)) || cut == nullptr) return false;
-    Attribute::List parts;
-    for (const TensorId output : node.outputs) {
-      const NodeSpec zeros{"aten.zeros_like.default", {{"self", tensor_argument(output)}}, {}, node.module};
-      parts.push_back(
-          tensor_argument(gradients_[output] != kNone ? gradients_[output] : add(zeros, {output})[0]));
-    }
-    const std::vector<Argument> arguments = {{"tensors", {parts}}, {"dim", {int64_t{cut->dim}}}};
-    const TensorId input = node.inputs[0];
-    accumulate(
-        input,
-        add({is_unbind ? "aten.stack.default" : "aten.cat.default", arguments, {}, node.module}, {input})[0],
-        node);
-    return true;
   }
 
   void accumulate(TensorId tensor, TensorId gradient, const Node& reader) {
