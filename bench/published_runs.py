@@ -101,7 +101,6 @@ def config_of(run: Run) -> dict[str, Any]:
         "vocab_size": int(run["vocab"]),
         "tie_word_embeddings": framework_of(run).ties_embeddings,
         "use_bias": False,
-        "whole_kernels": True,
         "dtype": "bfloat16",
     }
 

@@ -3,6 +3,7 @@
 # name in their unnamed namespaces.
 option(DTPLAN_SMALL_UNITS "Compile each folder alone: slower from nothing, but quicker after an edit" OFF)
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH dtplan_root)
+include(${CMAKE_CURRENT_LIST_DIR}/Families.cmake)
 
 # dtplan_add_unit(TARGET [COLD] FOLDER... [EXCEPT REGEX]), with folders relative to the project's root. Profiles
 # show no time in a COLD unit, so it is compiled at -O1.
@@ -46,7 +47,9 @@ function(dtplan_add_search_units target)
 endfunction()
 function(dtplan_add_format_units target)
   dtplan_add_unit(${target} planner/io/text planner/io/graphs planner/io/plans planner/io)
-  dtplan_add_unit(${target} COLD planner/io/hardware planner/io/problems planner/models/decoder)
+  dtplan_add_unit(${target} COLD planner/io/hardware planner/io/problems)
+  dtplan_add_unit(${target} COLD planner/models/decoder planner/io/configs)
+  dtplan_embed_families(${target})
 endfunction()
 function(dtplan_add_cpu_units target)
   dtplan_add_unit(${target} runtime/host runtime/symmetric runtime/cpu)

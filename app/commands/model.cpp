@@ -48,7 +48,7 @@ void add_model_command(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("model", "Writes a decoder's graph from a Hugging Face config");
   command
       .add_option("CONFIG", flags->config,
-                  "The config.json of a Llama, Mistral, Mixtral, Qwen, StarCoder2 or GPT-2")
+                  "A config.json, such as a Llama's, Qwen's or DeepSeek's, or its folder")
       ->required();
   add_value(command, "-o,--output", "FILE", flags->output, "Where to write the graph; by default graph.json");
   command.add_flag("--json", flags->json, "Prints the graph, and writes no file unless -o is given");

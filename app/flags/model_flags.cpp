@@ -51,9 +51,14 @@ void add_model_flags(CLI::App& command, io::ModelStep& step) {
          "");
 
   listed(command.add_flag_callback(
-             "--whole-kernels", [&step] { step.overrides.emplace_back("whole_kernels", "true"); },
-             "SiLU and the loss as eager PyTorch runs them, not in an export's pieces"),
+             "--mtp", [&step] { step.overrides.emplace_back("multi_token_prediction", "true"); },
+             "Also trains the model's layers for multi-token prediction"),
          "");
+  listed(command.add_option("--family", step.family_files, "Adds a model family; may be repeated"), "FILE")
+      ->allow_extra_args(false);
+  // Scripts and plans' origins may still give it.
+  listed(command.add_flag("--whole-kernels"), "")
+      ->description("Has no effect: a config always gives the kernels of eager PyTorch");
 
   const auto add_override = [&](const char* names, const char* key) {
     return command.add_option_function<std::string>(

@@ -1,8 +1,8 @@
 #include "planner/io/documents.h"
 
 #include "planner/base/text.h"
+#include "planner/io/configs/model_config.h"
 #include "planner/io/graphs/graph_json.h"
-#include "planner/io/graphs/model_config.h"
 #include "planner/io/graphs/pt2_archive.h"
 #include "planner/io/graphs/torch_export.h"
 #include "planner/io/hardware/hardware_json.h"
@@ -33,8 +33,8 @@ auto read_json(const Path& path, Read read) {
 /// A model's folder stands for its config.
 Path file_at(const Path& path) { return is_there(path / "config.json") ? path / "config.json" : path; }
 
-Model built_from(const Json& config, const ModelStep& step) {
-  return {models::decoder_graph(decoder_from_config(config, step))};
+Model built_from(const Json& config, const ModelStep& step, const Path& path) {
+  return {models::decoder_graph(decoder_from_config(config, step, path.string()))};
 }
 
 }  // namespace
@@ -55,7 +55,7 @@ Model open_model_config(const Path& path, const ModelStep& step) {
   return read_json(file_at(path), [&](const Field& config) {
     if (!is_model_config(config.json()))
       throw InputError("it has no \"model_type\", so it is not a Hugging Face config");
-    return built_from(config.json(), step);
+    return built_from(config.json(), step, path);
   });
 }
 
@@ -76,7 +76,7 @@ Document open_document(const Path& file_or_folder, const ReadOptions& options) {
     const Field document(json);
     if (!options.dims.empty())
       throw InputError("--dim is for a PyTorch export with symbolic sizes, and this file has none");
-    if (is_model_config(json)) return {built_from(json, options.step)};
+    if (is_model_config(json)) return {built_from(json, options.step, path)};
     refuse_step();
     if (is_plan(json)) {
       if (!options.judges_summary) drop_derived_figures(json);

@@ -3,7 +3,7 @@
 import unittest
 
 from command_case import CommandCase
-from model_cases import GPT2, config
+from model_cases import CONFIGS, DEEPSEEK_V3, GEMMA3, GPT2, GPT_OSS, LLAMA4, config
 
 STEP = ("--batch", 2, "--seq", 8)
 LLAMA = config("llama")
@@ -19,8 +19,10 @@ class ConfigKeysTest(CommandCase):
         return self.dtplan("model", self.write("config.json", keys), *STEP, *flags, status=2).stderr
 
     def test_an_unknown_family_is_sent_to_the_exporter_and_is_not_read_as_llama(self):
-        routed = config("deepseek_v3", n_routed_experts=256)
-        self.assertIn("python -m dtplan.export", self.refusal(routed))
+        routed = config("dots1", n_routed_experts=256)
+        self.assertIn(
+            f"python -m dtplan.export {self.folder}/config.json --batch 2 --seq 8", self.refusal(routed)
+        )
         self.assertNotIn("model_type=llama", self.refusal(routed))
         self.assertIn(
             "n_routed_experts: a llama model has no", self.refusal(routed, "--set", "model_type=llama")
@@ -48,6 +50,15 @@ class ConfigKeysTest(CommandCase):
             (config("qwen3"), "layer_types", ["linear_attention", "full_attention"]),
             (config("qwen2"), "layer_types", LAYER_TYPES),
             (LLAMA, "rope_parameters", {"full_attention": {"rope_theta": 3.0}}),
+            (GPT2, "add_cross_attention", True),
+            (DEEPSEEK_V3, "scoring_func", "softmax"),
+            (DEEPSEEK_V3, "topk_method", "greedy"),
+            (DEEPSEEK_V3, "moe_layer_freq", 2),
+            (CONFIGS["deepseek_v2"], "norm_topk_prob", True),
+            (GPT_OSS, "swiglu_limit", 10.0),
+            (GEMMA3, "use_bidirectional_attention", True),
+            (GEMMA3, "rope_parameters", {"rope_type": "linear", "factor": 2}),
+            (LLAMA4, "is_causal", False),
             (LLAMA, "rope_parameters", {"partial_rotary_factor": 0.5}),
         ):
             with self.subTest(key=key, value=value):
@@ -74,6 +85,17 @@ class ConfigKeysTest(CommandCase):
         self.graph(config("qwen3", layer_types=["full_attention"] * 2), "--layers", 3)
         self.assertIn(
             "it lists 2 layers", self.refusal(config("mistral", layer_types=LAYER_TYPES), "--layers", 3)
+        )
+
+    def test_overrides_reach_the_decoder_under_text_config_by_any_spelling(self):
+        gemma = CONFIGS["gemma3"]
+        changed = gemma["text_config"] | {"num_hidden_layers": 1, "hidden_activation": "relu"}
+        self.assertEqual(
+            self.graph(gemma, "--layers", 1, "--set", "hidden_act=relu", "--dtype", "float16"),
+            self.graph(gemma | {"text_config": changed, "torch_dtype": "float16"}),
+        )
+        self.assertEqual(
+            self.graph(DEEPSEEK_V3, "--experts", 12), self.graph(DEEPSEEK_V3 | {"n_routed_experts": 12})
         )
 
     def test_router_jitter_is_drawn_in_training_only(self):

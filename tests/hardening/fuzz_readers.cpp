@@ -8,11 +8,13 @@
 #include <map>
 
 #include "planner/base/text.h"
+#include "planner/io/configs/model_config.h"
 #include "planner/io/documents.h"
 #include "planner/io/graphs/pt2_archive.h"
 #include "planner/io/graphs/safetensors.h"
 #include "planner/io/hardware/measurement_files.h"
 #include "planner/io/problems/iopddl_reader.h"
+#include "planner/models/decoder/decoder.h"
 #include "planner/plan/verify.h"
 
 namespace {
@@ -41,6 +43,12 @@ void read_flags(const std::string& path) {
   if (parse_placement(format_placement(placement, type.shape, mesh), type, mesh) != placement) std::abort();
 }
 
+void read_family(const std::string& path) {
+  const io::Json config = io::parse_json(R"({"model_type": "granite", "vocab_size": 9, "hidden_size": 8,
+      "intermediate_size": 4, "num_hidden_layers": 2, "num_attention_heads": 2})");
+  models::decoder_graph(io::decoder_from_config(config, {2, 8, false, {}, {path}}));
+}
+
 using Reader = std::function<void(const std::string&)>;
 
 const std::map<std::string, Reader> kReaders = {
@@ -52,6 +60,7 @@ const std::map<std::string, Reader> kReaders = {
      [](const std::string& path) {
        io::open_model_config(path, {2, 8, false, {{"num_hidden_layers", "1"}}});
      }},
+    {"family", read_family},
     {"rules", [](const std::string& path) { io::open_rules({path}); }},
     {"cluster", io::open_cluster},
     {"mesh", io::open_mesh},

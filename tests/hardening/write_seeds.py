@@ -75,6 +75,7 @@ def seeds():
         "export": exports,
         "archive": [small_archive(exports[-1])],
         "config": files("llama3-8b.config.json", "llama3-405b.config.json"),
+        "family": files("granite.family.json"),
         "rules": files("custom/rules.json"),
         "cluster": files("cluster.json"),
         "mesh": files("mesh.json"),

@@ -13,8 +13,11 @@ struct ModelStep {
   bool is_forward = false;
   /// Keys of the config, each with a new value in JSON or as a bare word.
   std::vector<std::pair<std::string, std::string>> overrides{};
+  std::vector<std::string> family_files{};  ///< Families that go before the shipped ones.
 
-  bool is_given() const { return batch > 0 || length > 0 || is_forward || !overrides.empty(); }
+  bool is_given() const {
+    return batch > 0 || length > 0 || is_forward || !overrides.empty() || !family_files.empty();
+  }
 };
 
 }  // namespace dtplan::io

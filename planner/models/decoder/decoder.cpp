@@ -1,174 +1,142 @@
 #include "planner/models/decoder/decoder.h"
 
-#include <cmath>
-
-#include "planner/base/hash.h"
+#include "planner/models/decoder/attention.h"
 #include "planner/models/decoder/experts.h"
-#include "planner/models/decoder/layers.h"
-#include "planner/models/decoder/rotary.h"
+#include "planner/step/passes/backward.h"
 
 namespace dtplan::models {
 namespace {
 
-class DecoderWriter {
- public:
-  explicit DecoderWriter(const DecoderConfig& config) : config_(config), tape_(config.is_training) {}
+using Scope = ModuleWriter::Scope;
+constexpr int64_t kIgnoredLabel = -100;
+constexpr int64_t kSumReduction = 2;  // PyTorch's at::Reduction::Sum.
 
-  Graph write() {
+/// Moves each row of `text`, [batch, rows], this many places towards its start, and fills its end.
+Var shifted(Var text, int64_t places, int64_t fill) {
+  const Var padded = text.call("constant_pad_nd", {{"pad", Shape{0, places}}, {"value", fill}});
+  return padded.slice(places, padded.size(1)).call("clone");
+}
+
+/// The mean cross-entropy of each position's logits against the label `ahead` positions later. As under
+/// transformers' Trainer, a sum is divided by a count of labels, which ranks then exchange only once.
+Var cross_entropy(Var logits, Var labels, int64_t ahead) {
+  const int64_t tokens = element_count(labels.shape());
+  const Var scores = logits.widened().view({tokens, logits.size(-1)});
+  const Var targets = shifted(labels, ahead, kIgnoredLabel).view({tokens});
+  const Var logs = scores.call("_log_softmax", {{"dim", 1}});
+  const Var labelled = targets.call("ne.Scalar", {{"other", kIgnoredLabel}}).sum({0}).to(scores.dtype());
+  const Args summed = {{"target", targets}, {"reduction", kSumReduction}, {"ignore_index", kIgnoredLabel}};
+  return logs.call("nll_loss_forward", summed, 2)[0] / labelled;
+}
+
+class Decoder {
+ public:
+  explicit Decoder(const DecoderConfig& config) : config_(config), paths_(config.paths), writer_(config) {}
+
+  Graph forward_pass() {
     const TensorType text{{config_.batch, config_.length}, DType::int64};
-    const Var ids = tape_.input("input_ids", text);
-    const Var labels = config_.is_training ? tape_.input("labels", text) : Var{};
-    tape_.enter(config_.is_gpt2 ? "transformer.wte" : "model.embed_tokens");
-    const Var table = parameter("weight", {config_.vocabulary, config_.width});
-    const Var embedded = embedding(table, ids, config_.padding_token);
-    const Var hidden = config_.is_gpt2 ? gpt2_stack(embedded) : llama_stack(embedded);
-    tape_.enter("lm_head");
-    const Var head = config_.ties_embeddings ? table : parameter("weight", table.shape());
-    const Var logits = project(hidden, transpose(head, 0, 1), {});
-    if (!config_.is_training) return tape_.finish(logits, "logits");
-    const Var loss = next_token_loss(logits, labels, config_);
-    const bool balances = config_.balance_weight != 0 && !loads_.empty();
-    return tape_.finish(balances ? loss + load_balancing_loss(loads_) * config_.balance_weight : loss,
-                        "loss");
+    const Var ids = writer_.input("input_ids", text);
+    const Var labels = config_.is_training ? writer_.input("labels", text) : Var{};
+    Var hidden = stack(ids);
+    if (!config_.is_training) return writer_.finish(logits(hidden), "logits");
+
+    Var loss = cross_entropy(logits(hidden), labels, 1);
+    const int depths = count(config_.mtp_layers);
+    for (int depth = 0; depth < depths; ++depth) {
+      hidden = mtp_layer(hidden, shifted(ids, depth + 1, 0), depth);
+      loss = loss + cross_entropy(logits(hidden), labels, depth + 2) * (config_.mtp_loss_weight / depths);
+    }
+    if (!loads_.empty()) loss = loss + load_balancing_loss(loads_) * config_.balance_loss_weight;
+    return writer_.finish(loss, "loss");
   }
 
  private:
-  Var parameter(const std::string& name, const Shape& shape) {
-    return tape_.parameter(name, {shape, config_.dtype});
+  Var norm(const std::string& name, Var x) { return name.empty() ? x : writer_.norm(name, x, config_.norm); }
+
+  Var embed(Var ids) {
+    const Scope scope(writer_, paths_.embedding);
+    if (!table_) table_ = writer_.parameter("weight", {config_.vocabulary, config_.width});
+    const Var rows = writer_.call(
+        "embedding", {{"weight", table_}, {"indices", ids}, {"padding_idx", config_.padding_token}});
+    return scaled(rows, config_.embedding_scale);
   }
 
-  Var linear(const std::string& path, Var x, int64_t width, bool has_bias) {
-    tape_.enter(path);
-    const Var weight = config_.is_gpt2 ? parameter("weight", {x.size(-1), width})
-                                       : transpose(parameter("weight", {width, x.size(-1)}), 0, 1);
-    return project(x, weight, has_bias ? parameter("bias", {width}) : Var{});
+  Var learned_positions() {
+    const Scope scope(writer_, paths_.positions);
+    return writer_.call("embedding",
+                        {{"weight", writer_.parameter("weight", {config_.learned_positions, config_.width})},
+                         {"indices", writer_.call("arange", {{"end", config_.length}})}});
   }
 
-  Var norm(const std::string& path, Var x) {
-    tape_.enter(path);
-    const Var weight = parameter("weight", {x.size(-1)});
-    return config_.has_gpt_blocks
-               ? layer_norm(x, weight, parameter("bias", {x.size(-1)}), config_.norm_epsilon)
-               : rms_norm(x, weight, config_.norm_epsilon);
+  /// The last hidden state, after its norm.
+  Var stack(Var ids) {
+    const Scope scope(writer_, paths_.model);
+    Var x = embed(ids);
+    if (config_.learned_positions > 0) x = x + learned_positions();
+    x = writer_.dropout(x, config_.embedding_dropout);
+    for (const auto* layers : {&config_.layers, &config_.mtp_layers}) {
+      for (const DecoderLayer& layer : *layers) {
+        if (layer.attention.rope) rotary_.add(writer_, *layer.attention.rope);
+      }
+    }
+    for (int index = 0; index < count(config_.layers); ++index) {
+      const Scope of_layer(writer_, layer_name(index));
+      x = block(x, config_.layers[index]);
+    }
+    return norm(paths_.final_norm, x);
   }
 
-  Var by_heads(Var x) const {
-    return view(x, {config_.batch, config_.length, x.size(-1) / config_.head_width, config_.head_width});
-  }
+  std::string layer_name(int index) const { return fmt::format("{}.{}", paths_.layers, index); }
 
-  /// From [batch, heads, rows, features] to [batch, rows, heads x features].
-  Var attend(Var query, Var key, Var value, int depth) {
-    const int64_t window = config_.layers[depth].window;
-    const Var mask = window == 0 || window >= config_.length
-                         ? Var{}
-                         : memoized(masks_, window, [&] { return window_mask(tape_, window, config_); });
-    double scale = config_.scales_scores ? 1 / std::sqrt(static_cast<double>(config_.head_width)) : 1;
-    if (config_.scales_by_depth) scale /= depth + 1;
-    const Var mixed = attention(query, key, value, mask, scale, config_);
-    return view(transpose(mixed, 1, 2), {config_.batch, config_.length, query.size(1) * config_.head_width});
-  }
-
-  Var llama_attention(const std::string& path, Var x, const Rotary& rotary, int depth) {
-    const auto heads_of = [&](const std::string& letter, int64_t heads) {
-      Var split = by_heads(linear(fmt::format("{}.{}_proj", path, letter), x, heads * config_.head_width,
-                                  config_.has_qkv_bias));
-      if (letter == "v") return transpose(split, 1, 2);
-      if (config_.normalizes_heads) split = norm(fmt::format("{}.{}_norm", path, letter), split);
-      // The gradient that comes back through the rotation is not contiguous.
-      return transpose(with_copied_gradient(split), 1, 2);
+  Var block(Var x, const DecoderLayer& layer) {
+    const auto add = [&](Var branch, const std::string& norm_after) {
+      return x + scaled(writer_.dropout(norm(norm_after, branch), config_.residual_dropout),
+                        config_.residual_scale);
     };
-    const DecoderLayer& layer = config_.layers[depth];
-    Var query = heads_of("q", layer.heads);
-    Var key = heads_of("k", layer.key_heads);
-    const Var value = heads_of("v", layer.key_heads);
-    tape_.enter(path);
-    query = rotary.rotate(query);
-    key = rotary.rotate(key);
-    return linear(path + ".o_proj", attend(query, key, value, depth), config_.width, config_.has_output_bias);
+    x = add(self_attention(writer_, norm(paths_.norm_before_attention, x), layer.attention, rotary_),
+            paths_.norm_after_attention);
+    const Var normed = norm(paths_.norm_before_mlp, x);
+    return add(layer.experts ? mixture_of_experts(writer_, normed, *layer.experts, layer.mlp, loads_)
+                             : writer_.mlp(paths_.mlp, normed, layer.mlp),
+               paths_.norm_after_mlp);
   }
 
-  Var plain_mlp(const std::string& path, Var x, const DecoderLayer& layer) {
-    const Var wide = linear(path + ".c_fc", x, layer.mlp_width, config_.has_mlp_bias);
-    return linear(path + ".c_proj", activate(wide, config_), config_.width, config_.has_mlp_bias);
+  /// DeepSeek-V3's multi-token prediction: a block over the last depth's state and the next token's
+  /// embedding. Its checkpoints number these layers on from the main ones.
+  Var mtp_layer(Var hidden, Var next_ids, int depth) {
+    const Scope scope(writer_, paths_.model);
+    const Var embedded = embed(next_ids);
+    const Scope of_layer(writer_, layer_name(count(config_.layers) + depth));
+    const Var both = writer_.cat({norm("enorm", embedded), norm("hnorm", hidden)});
+    const Var x = writer_.linear("eh_proj", both, config_.width, false);
+    return norm("shared_head.norm", block(x, config_.mtp_layers[depth]));
   }
 
-  Var llama_mlp(const std::string& path, Var x, const DecoderLayer& layer) {
-    if (layer.experts > 0) return mixture_of_experts(x, path, config_, layer, loads_);
-    if (config_.has_gpt_blocks) return plain_mlp(path, x, layer);
-    const Var gate = activate(linear(path + ".gate_proj", x, layer.mlp_width, config_.has_mlp_bias), config_);
-    const Var gated = gate * linear(path + ".up_proj", x, layer.mlp_width, config_.has_mlp_bias);
-    return linear(path + ".down_proj", gated, config_.width, config_.has_mlp_bias);
-  }
-
-  Var llama_stack(Var x) {
-    x = dropout(x, config_.embedding_dropout);
-    tape_.enter("model.rotary_emb");
-    const Rotary rotary(tape_, config_);
-    for (int depth = 0; depth < count(config_.layers); ++depth) {
-      const std::string path = fmt::format("model.layers.{}", depth);
-      x = x + dropout(llama_attention(path + ".self_attn", norm(path + ".input_layernorm", x), rotary, depth),
-                      config_.residual_dropout);
-      x = x + dropout(llama_mlp(path + ".mlp", norm(path + ".post_attention_layernorm", x),
-                                config_.layers[depth]),
-                      config_.residual_dropout);
-    }
-    return norm("model.norm", x);
-  }
-
-  Var gpt2_attention(const std::string& path, Var x, int depth) {
-    const Var all = linear(path + ".c_attn", x, 3 * config_.width, true);
-    tape_.enter(path);
-    std::vector<Var> parts;
-    for (int64_t start = 0; start < all.size(-1); start += config_.width)
-      parts.push_back(transpose(by_heads(slice(all, start, start + config_.width)), 1, 2));
-    return linear(path + ".c_proj", attend(parts[0], parts[1], parts[2], depth), config_.width, true);
-  }
-
-  Var gpt2_stack(Var x) {
-    tape_.enter("transformer.wpe");
-    const Var table = parameter("weight", {config_.positions, config_.width});
-    x = dropout(x + embedding(table, tape_.call("arange", {{"end", config_.length}})),
-                config_.embedding_dropout);
-    for (int depth = 0; depth < count(config_.layers); ++depth) {
-      const std::string path = fmt::format("transformer.h.{}", depth);
-      x = x +
-          dropout(gpt2_attention(path + ".attn", norm(path + ".ln_1", x), depth), config_.residual_dropout);
-      x = x + dropout(plain_mlp(path + ".mlp", norm(path + ".ln_2", x), config_.layers[depth]),
-                      config_.residual_dropout);
-    }
-    return norm("transformer.ln_f", x);
+  Var logits(Var hidden) {
+    const Scope scope(writer_, paths_.head);
+    if (!head_) head_ = config_.ties_embeddings ? table_ : writer_.parameter("weight", table_.shape());
+    const Var plain = scaled(project(hidden, head_.call("t"), {}), config_.logit_scale);
+    const double cap = config_.logit_softcap;
+    return cap == 0 ? plain : (plain / cap).call("tanh") * cap;
   }
 
   const DecoderConfig& config_;
-  Tape tape_;
-  std::map<int64_t, Var> masks_;
+  const ModulePaths& paths_;
+  ModuleWriter writer_;
+  RotaryTables rotary_;
+  Var table_, head_;
   std::vector<ExpertLoad> loads_;
 };
 
-/// Parameters were declared where they are used, but a graph's inputs have the first ids.
-Graph with_inputs_first(Graph graph) {
-  std::vector<TensorId> new_ids(graph.tensors.size());
-  std::vector<Tensor> tensors;
-  for (const bool is_input : {true, false}) {
-    for (TensorId id = 0; id < count(new_ids); ++id) {
-      if ((graph.tensors[id].producer == kNone) != is_input) continue;
-      new_ids[id] = count(tensors);
-      tensors.push_back(graph.tensors[id]);
-    }
-  }
-  graph.tensors = std::move(tensors);
-  for (GraphInput& input : graph.inputs) input.tensor = new_ids[input.tensor];
-  for (GraphOutput& output : graph.outputs) output.tensor = new_ids[output.tensor];
-  for (auto& [name, id] : graph.by_name) id = new_ids[id];
-  for (Node& node : graph.nodes) {
-    for (TensorId& id : node.inputs) id = new_ids[id];
-    for (TensorId& id : node.outputs) id = new_ids[id];
-  }
-  return graph;
-}
-
 }  // namespace
 
-Graph decoder_graph(const DecoderConfig& config) { return with_inputs_first(DecoderWriter(config).write()); }
+Graph decoder_graph(const DecoderConfig& config) {
+  Model model{Decoder(config).forward_pass()};
+  if (config.is_training) add_backward_pass(model);
+  for (GraphOutput& output : model.graph.outputs) {
+    if (output.gradient_of != kNone) output.name = model.graph.inputs[output.gradient_of].path + ".grad";
+  }
+  return std::move(model.graph);
+}
 
 }  // namespace dtplan::models

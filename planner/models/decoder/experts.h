@@ -1,19 +1,18 @@
 #pragma once
 
-#include "planner/models/decoder/decoder_config.h"
-#include "planner/models/decoder/functions.h"
+#include "planner/models/decoder/modules.h"
 
 namespace dtplan::models {
 
-/// How one layer's router shared the tokens out.
+/// How one layer's router shared the tokens out, for the load-balancing loss.
 struct ExpertLoad {
   Var probabilities;  ///< [tokens, experts]
-  Var counts;         ///< [experts]: the tokens that each was sent.
+  Var chosen;         ///< [tokens, top_k]
 };
 
-/// A routed mixture of gated MLPs, in the module at `path`. Tokens are sorted by expert, and none is dropped.
-/// Adds the layer's entry to `loads`.
-Var mixture_of_experts(Var x, const std::string& path, const DecoderConfig& config, const DecoderLayer& layer,
+/// A layer's routed mixture of gated MLPs, with its shared expert `shared` if that has a width. No token is
+/// dropped. If the model has a load-balancing loss, the layer's entry is added to `loads`.
+Var mixture_of_experts(ModuleWriter& writer, Var x, const ExpertsConfig& experts, const MlpConfig& shared,
                        std::vector<ExpertLoad>& loads);
 
 /// The Switch Transformer's auxiliary loss: the number of experts, times the sum over them of the share of

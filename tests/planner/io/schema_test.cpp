@@ -61,6 +61,17 @@ TEST_CASE("every example holds to its schema, and so does the plan of each graph
   CHECK(checked >= 6);
 }
 
+TEST_CASE("every shipped family holds to its schema") {
+  for (const auto& entry : std::filesystem::directory_iterator(source_path("families"))) {
+    CAPTURE(entry.path());
+    json family = json::parse(io::read_text(entry.path()));
+    if (entry.path().stem() == "base") family["model_type"] = "base";
+    CHECK_THAT(violation(family), Catch::Matchers::Equals(""));
+    family["settings"]["attention"]["sinks"] = "yes";
+    CHECK_FALSE(violation(family).empty());
+  }
+}
+
 TEST_CASE("the presets hold to the cluster schema, and read back") {
   for (const Cluster& preset : cluster_presets()) {
     const io::Json written = io::to_json(preset);

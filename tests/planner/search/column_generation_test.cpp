@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "planner/io/graphs/model_config.h"
+#include "planner/io/configs/model_config.h"
 #include "planner/models/decoder/decoder.h"
 #include "planner/problem/solving.h"
 #include "planner/search/column_generation/dual_bound.h"

@@ -1,4 +1,4 @@
-#include "planner/io/graphs/foreign_keys.h"
+#include "planner/io/configs/foreign_keys.h"
 
 #include <array>
 
@@ -40,14 +40,14 @@ bool is_off(const Json& value, const Feature& feature) {
 
 }  // namespace
 
-void refuse_foreign_keys(const ConfigKeys& keys, std::string_view family) {
-  for (const auto& [name, field] : keys.unread()) {
+void refuse_foreign_keys(const ConfigKeys& keys, const std::string& export_advice) {
+  for (const auto& [name, field] : keys.unknown()) {
     for (const Feature& feature : kFeatures) {
       for (const std::string_view glob : split(feature.keys, ' ')) {
         if (!glob_matches(glob, name) || is_off(field.json(), feature)) continue;
         field.fail(
             "a {} model has no {}; under the model's own model_type, {}, or drop the key with --set {}=null",
-            family, feature.description, kExportAdvice, name);
+            keys.family().model_type, feature.description, export_advice, name);
       }
     }
   }

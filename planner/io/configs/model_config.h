@@ -9,7 +9,8 @@ namespace dtplan::io {
 
 bool is_model_config(const Json& document);
 
-/// A key that is left out has the default of the family's class in transformers, but for the main sizes.
-models::DecoderConfig decoder_from_config(Json document, const ModelStep& step);
+/// Reads it by the family of its model type. `path` is its file, for the commands that errors suggest.
+models::DecoderConfig decoder_from_config(Json document, const ModelStep& step,
+                                          const std::string& path = "CONFIG");
 
 }  // namespace dtplan::io
