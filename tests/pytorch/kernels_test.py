@@ -64,7 +64,7 @@ class CudaAttention(TorchDispatchMode):
         options = {"attn_mask": given.get("attn_bias"), "scale": given.get("scale")}
         is_causal = given.get("is_causal", False)
         if "backward" not in str(op):
-            out, logsumexp = attention._FORWARD(*operands, 0.0, is_causal, **options)
+            out, logsumexp = attention.FORWARD(*operands, 0.0, is_causal, **options)
             padding = 0 if is_flash else -out.shape[2] % 32
             return (
                 out,
@@ -74,7 +74,7 @@ class CudaAttention(TorchDispatchMode):
         out, upstream = given["out"], args[0]
         assert is_flash or out.stride(2) == out.shape[1] * out.shape[3]
         saved = out, given["logsumexp"][..., : out.shape[2]]
-        return *attention._BACKWARD(upstream, *operands, *saved, 0.0, is_causal, **options), *[out] * (
+        return *attention.BACKWARD(upstream, *operands, *saved, 0.0, is_causal, **options), *[out] * (
             not is_flash
         )
 
@@ -82,7 +82,7 @@ class CudaAttention(TorchDispatchMode):
 class OnCuda(TestCase):
     def test_attention_meets_the_kernels_limits(self):
         forward, backward = (
-            attention.on_device(op, torch.device("cuda")) for op in (attention._FORWARD, attention._BACKWARD)
+            attention.on_device(op, torch.device("cuda")) for op in (attention.FORWARD, attention.BACKWARD)
         )
         mask = (torch.rand(2, 1, 10, 10) < 0.6) | torch.eye(10, dtype=torch.bool)
         for head, attn_mask, kernel in (

@@ -13,6 +13,7 @@ import transformers as hf
 from gloo_ranks import on_ranks
 from safetensors.torch import load_file, save_file
 from support import TestCase, applied, gradients, text_batch
+from torch._higher_order_ops import scan, while_loop
 
 import dtplan
 from dtplan.export.__main__ import main as export_command
@@ -104,6 +105,55 @@ def strided_view_of_a_detached_tensor(net, x):
     return (y.detach().t().as_strided((4, 6), (1, 2)) * y.t().as_strided((4, 6), (2, 1))).sum()
 
 
+def rotated(net, x):
+    turns = torch.polar(net.frozen[:3].abs(), torch.outer(torch.arange(4.0), net.w[:3]))
+    turned = torch.view_as_complex((x * net.w).unflatten(1, (3, 2))) * turns[None].transpose(-1, -2)[0].t()
+    mixed = torch.cat([turned.conj(), 2j / (1 + torch.exp(1j * net.w[3:])).expand(4, -1)], -1)
+    return (
+        torch.view_as_real(mixed).flatten(1).cumsum(1).sum() + mixed.abs().mean() + mixed.imag.square().sum()
+    )
+
+
+def branched(net, x):
+    """The branch that is not taken has a gradient of NaN."""
+    y = x * net.w
+    first = torch.cond(
+        x.square().sum() > 0, lambda t: t * net.w, lambda t: (-t.abs() - net.w.abs()).sqrt(), (y,)
+    )
+    return torch.cond(x.square().sum() < 0, torch.sin, torch.cos, (first,)).sum()
+
+
+def branches_taken(net, x):
+    return (x * net.w * net.w).cos().sum()
+
+
+def scanned(net, x):
+    state, outputs = scan(lambda c, t: ((c * net.w + t).tanh(), c * t), torch.ones(6), x, reverse=True)
+    return state.sum() + outputs.cumsum(0).sum()
+
+
+def looped(net, x):
+    state, outputs = torch.ones(6), []
+    for row in x.flip(0):
+        outputs.insert(0, state * row)
+        state = (state * net.w + row).tanh()
+    return state.sum() + torch.stack(outputs).cumsum(0).sum()
+
+
+def scattered(net, x):
+    features = (x.flip(0) * net.w).tanh()
+    return (x * net.w).masked_scatter(x[:, :1] > 0, features).square().sum()
+
+
+def unsigned(net, x):
+    below = -(x.abs() * 9).long() - 1  # So that each is in the upper half of its dtype.
+    scaled = [
+        below.to(dtype).double() / 2.0 ** (8 * dtype.itemsize)
+        for dtype in (torch.uint16, torch.uint32, torch.uint64)
+    ]
+    return (torch.stack(scaled).float() * net.w).sum()
+
+
 def random_views(dice):
     """A function that takes views and copies of a [4, 6] tensor, writes to one, and reads it by strides."""
     steps = [
@@ -171,6 +221,36 @@ class ReadingTest(TestCase):
                     (gradient,) = (value for key, value in outputs.items() if "grad" in key)
                     torch.testing.assert_close(gradient, model.w.grad)
                     torch.testing.assert_close(outputs.get("count.updated", torch.zeros(3)), model.count)
+
+    def test_what_is_lowered_gives_autograds_gradients(self):
+        routes = {"pt2": self.pt2, "forward": self.recorded, "joint": lambda *a: self.recorded(*a, True)}
+        # PyTorch runs cond and scan eagerly by compiling them, which takes seconds.
+        references = {branched: branches_taken, scanned: looped}
+        for function in (rotated, branched, scanned, scattered, unsigned):
+            for name, route in routes.items():
+                with self.subTest(function.__name__, route=name):
+                    model, x = Net(function), torch.randn(4, 6)
+                    outputs = self.outputs(route(model, x), model, x, "--train")
+                    (loss := references.get(function, function)(model, x)).backward()
+                    found = sorted(outputs.values(), key=torch.Tensor.dim)
+                    torch.testing.assert_close(found, [loss, model.w.grad], rtol=1e-4, atol=1e-4)
+
+    def test_what_cannot_be_lowered_is_refused_by_name(self):
+        x = torch.randn(4, 6)
+        for route in (self.pt2, self.recorded):
+            file = route(Net(lambda _, x: torch.complex(x, x).sqrt().real), x)
+            said = self.command("plan", file, "--mesh", "a=2", status=2)
+            self.assertRegex(said, "aten.sqrt.*no form for complex tensors")
+        for function, reason in [
+            (lambda _, x: while_loop(lambda t: t.sum() > 1, lambda t: (t / 2,), (x,)), "while_loop"),
+            (lambda _, x: torch.cond(x.sum() > 0, lambda t: t[:1], lambda t: t[:2], (x,)), "one shape"),
+            (
+                lambda net, x: torch.cond(x.sum() > 0, lambda: net.count.add_(1), lambda: net.count + 0),
+                "writes",
+            ),
+        ]:
+            with self.assertRaisesRegex(dtplan.InputError, reason):
+                self.recorded(Net(function), x)
 
     def test_a_custom_functions_backward_is_kept_or_missed_by_name(self):
         model, x = Net(lambda net, x: Reversed.apply(x * net.w).sum()), torch.randn(4, 6)

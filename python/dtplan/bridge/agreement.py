@@ -89,6 +89,7 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """A position-weighted sum of the row and column sums of its bits. It stays on the tensor's device."""
     if tensor.numel() == 0:
         return torch.zeros((), dtype=torch.int64, device=tensor.device)
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     words = (
         tensor.detach().reshape(len(tensor) if tensor.dim() else 1, -1).view(_WORDS[tensor.dtype.itemsize])
     )

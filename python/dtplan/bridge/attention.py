@@ -8,8 +8,8 @@ import torch
 
 aten = torch.ops.aten
 
-_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
-_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _ROW_BLOCK = 32  # The memory-efficient kernel pads the rows' log-sum-exp to this.
 _MASK_ALIGNMENT = 16  # In elements: that kernel needs a mask's rows to be aligned.
 _HEAD_ALIGNMENT = 8
@@ -131,7 +131,7 @@ def _with_dense_operands(kernel: Callable[..., Any], /, **arguments: Any) -> Any
 
 def on_device(op: Any, device: torch.device) -> Callable[..., Any]:
     """`op` itself, or what to call for it with the same arguments, by name."""
-    kernels: dict[Any, Callable[..., Any]] = {_FORWARD: _cuda_forward, _BACKWARD: _cuda_backward}
+    kernels: dict[Any, Callable[..., Any]] = {FORWARD: _cuda_forward, BACKWARD: _cuda_backward}
     if op not in kernels:
         return cast(Callable[..., Any], op)
     return functools.partial(_with_dense_operands, kernels[op] if device.type == "cuda" else op)

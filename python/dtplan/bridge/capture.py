@@ -23,7 +23,7 @@ from dtplan.bridge.layout import Cut
 from dtplan.bridge.plans import DynamicScalars, Plans
 from dtplan.bridge.ranks import Ranks
 from dtplan.errors import InputError
-from dtplan.export.graph import Graph
+from dtplan.export.graph import Graph, reads_of
 from dtplan.export.tracing import Request, Slot, Trace, cotangent_of, tables_of
 
 Tensors = dict[str, torch.Tensor]
@@ -34,6 +34,34 @@ _ON_WHOLE_BATCH = (
     "call, has only this rank's; pass it as an argument. Pass one that is no part of the batch as a "
     "replicated DTensor."
 )
+
+
+def _refuse_complex_results(graph: Graph) -> None:
+    made = itertools.chain(graph.inputs, *(op["outputs"] for op in graph.ops))
+    pairs = {one["name"] for one in made if one.get("dtype", "").startswith("complex")}
+    for output in graph.outputs:
+        if (
+            output["tensor"] in pairs
+            and "updates" not in output
+            and not output["name"].startswith(names.KEPT)
+        ):
+            raise InputError(
+                f"'{output['name']}' is complex, and a plan gives real tensors; use torch.view_as_real"
+            )
+
+
+def _refuse_own_offsets(graph: Graph, arguments: list[str]) -> None:
+    """A rank's offsets of packed sequences count from its own first token, and not from the batch's."""
+    sources = {name: name for name in arguments}
+    for op in graph.ops if sources else ():
+        for offsets in map(op["inputs"].get, ("cu_seq_q", "cum_seq_q")):
+            if offsets in sources:
+                raise InputError(
+                    f"'{sources[offsets]}' holds the offsets of one rank's packed sequences, and the batch is "
+                    "all ranks' rows; pass the whole batch's offsets as a replicated DTensor, or use a mask"
+                )
+        if (source := next((sources[name] for name in reads_of(op) if name in sources), None)) is not None:
+            sources.update(dict.fromkeys((result["name"] for result in op["outputs"]), source))
 
 
 @dataclasses.dataclass
@@ -86,7 +114,18 @@ class Capturer:
                 if type(error) is RuntimeError and batch.rows:
                     error.args = (f"{error}\n{_ON_WHOLE_BATCH.format(list(shapes))}",)
                 raise
-            return trace, trace.graph(*self._backward_of(trace))
+            graph = trace.graph(*self._backward_of(trace))
+            _refuse_complex_results(graph)
+            if len(batch.rows) > 1:
+                _refuse_own_offsets(
+                    graph,
+                    [
+                        name
+                        for name, source in trace.sources.items()
+                        if isinstance(source, str) and name not in shapes
+                    ],
+                )
+            return trace, graph
 
         (trace, graph), digests = agreement.run_on_all(
             traced, lambda made: agreement.digest(made[1].text()), self.ranks

@@ -10,7 +10,7 @@ from dtplan.bridge.commands import Values
 from dtplan.bridge.layout import Cut, Layout
 from dtplan.bridge.program import Json, Program
 from dtplan.bridge.ranks import Ranks
-from dtplan.bridge.state import storage_id
+from dtplan.bridge.state import as_planned, storage_id
 from dtplan.errors import InputError
 
 Tensors = Mapping[str, torch.Tensor]
@@ -60,7 +60,7 @@ class Executable:
         for name, layout in self.layouts.items():
             if tensors[name].is_meta:
                 raise InputError(f"'{name}' is on the meta device; call to_empty(), and load its values")
-            shard = batch.shard(tensors[name], layout, self._samples_of(name))
+            shard = batch.shard(as_planned(tensors[name]), layout, self._samples_of(name))
             shards[name] = shard.clone() if name in self.updated else shard
         if self.updated:
             self._check_writes_are_seen(tensors)
@@ -97,7 +97,7 @@ class Executable:
         for output, shard in sorted(made.items()):
             entry, layout = self._outputs[output], self._program.output_layouts[output]
             if entry["updates"] is not None:
-                target = tensors[name := self._names[entry["updates"]]]
+                target = as_planned(tensors[name := self._names[entry["updates"]]])
                 target.copy_(batch.like(target, shard, layout, self._samples_of(name)))
                 continue
             own = shard.clone() if storage_id(shard) in taken or shard.numel() <= 1 else shard.detach()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dtplan.bridge import attention, precision, tiling
+from dtplan.bridge import attention, block_attention, precision, tiling
 from dtplan.bridge.layout import Layout
 from dtplan.bridge.moves import AllReduce, LocalMove
 from dtplan.bridge.primitives import Function, Primitives, read_number
@@ -96,6 +96,9 @@ class KernelCall:
 
 def _plain_call(kernel: dict[str, Any], device: torch.device) -> KernelCall | None:
     """None if PyTorch has no such operator."""
+    if own := block_attention.KERNELS.get(kernel["op"]):
+        given = {name: value for name, value in dict(kernel["arguments"]).items() if value is not None}
+        return KernelCall(own, given, device)
     found = _find(kernel["op"], kernel["writes_in_place"])
     if found is None:
         return None

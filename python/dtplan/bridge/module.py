@@ -179,7 +179,12 @@ class PlannedForward(Unguarded):
             name: _version(tensors[name]) for name in capture.shared if isinstance(trace.sources[name], Slot)
         }
         if trace.kept:
-            values = {id(fake): results[output] for fake, output in trace.kept}
+            values = {
+                id(fake): torch.view_as_complex(results[output].contiguous())
+                if output in trace.complex
+                else results[output]
+                for fake, output in trace.kept
+            }
             for _, table, _ in tables_of(capturer.model):
                 table.update({key: values[id(item)] for key, item in table.items() if id(item) in values})
             for fake, _ in trace.kept:

@@ -72,7 +72,13 @@ def own_piece(layout: Layout, ranks: Ranks) -> Piece:
     return Piece([layout.runs(dim, ranks.place) for dim in range(len(layout.shape))], ranks.device)
 
 
+def as_planned(tensor: torch.Tensor) -> torch.Tensor:
+    """A plan holds a complex tensor as pairs of reals."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def check_type(name: str, tensor: torch.Tensor, layout: Layout) -> None:
+    tensor = as_planned(tensor)
     if (tuple(tensor.shape), tensor.dtype) != (layout.shape, layout.dtype):
         raise InputError(
             f"'{name}' is {tensor.dtype} {list(tensor.shape)}, but the plan is for "
@@ -106,7 +112,7 @@ def planned_layouts(model: torch.nn.Module, layouts: dict[str, Layout]) -> dict[
     for path, layout in layouts.items():
         tensor = getattr(*owner_of(model, path))
         check_type(path, tensor, layout)
-        if planned.setdefault(id(tensor), layout) != layout:
+        if not tensor.is_complex() and planned.setdefault(id(tensor), layout) != layout:
             raise InputError(
                 f"'{path}' is tied to a tensor that the plan holds apart; use dtplan.export's graph"
             )
@@ -139,6 +145,10 @@ def check_can_be_sharded(model: torch.nn.Module) -> None:
     for path, tensor in named.values():
         if isinstance(tensor, DTensor):
             raise InputError(f"'{path}' is sharded already; a model is sharded once")
+        if isinstance(tensor, torch.nn.Parameter) and tensor.is_complex():
+            raise InputError(
+                f"'{path}' is a complex parameter; hold its torch.view_as_real, and view that back in forward"
+            )
         if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
             raise InputError(f"'{path}' has no shape yet; call the model once before you shard it")
     spans = sorted(

@@ -1,9 +1,10 @@
 """Builds a graph in dtplan's JSON format."""
 
 import copy
+import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ def _attribute(value: Any) -> Any:
         return [_attribute(item) for item in value]
     if isinstance(value, torch.dtype):
         return _dtype_name(value)
+    if isinstance(value, complex):
+        return _attribute([value.real, value.imag])
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if not isinstance(value, int | float | str | None):
@@ -44,6 +47,7 @@ def reads_of(op: Json) -> list[str]:
 
 class Graph:
     def __init__(self) -> None:
+        self.rules: dict[str, Json] = {}
         self.inputs: list[Json] = []
         self.ops: list[Json] = []
         self.outputs: list[Json] = []
@@ -101,13 +105,40 @@ class Graph:
     def _append(
         self, op: str, inputs: Json, attrs: Json, results: list[torch.Tensor | None], module: str = ""
     ) -> list[str]:
-        stem = f"{op.split('.')[1].strip('_')}_{len(self.ops)}"
+        stem = f"{op.split('.')[1].strip('_)')}_{len(self.ops)}"
         entries = [
             self._entry(f"{stem}.{index}" if index else stem, result) for index, result in enumerate(results)
         ]
         entry = {"op": op, "inputs": inputs, "attrs": attrs, "outputs": entries, "module": module}
         self.ops.append({key: value for key, value in entry.items() if value or key in ("inputs", "outputs")})
         return [entry["name"] for entry in entries]
+
+    def add_rule(self, stem: str, ops: Sequence[Json]) -> tuple[str, dict[str, str]]:
+        """Defines an operator whose body is `ops`, and whose results are the last one's.
+
+        Returns its name, which equal bodies share, and for each of its parameters the tensor that it was.
+        """
+        inputs: dict[str, str] = {}
+        local: dict[str, str] = {}
+
+        def renamed(name: Any) -> Any:
+            if not isinstance(name, str):
+                return name and list(map(renamed, name))
+            if name not in local:
+                inputs[local.setdefault(name, f"input{len(inputs)}")] = name
+            return local[name]
+
+        body = []
+        for op in ops:
+            operands = {key: renamed(value) for key, value in op["inputs"].items()}
+            results = [local.setdefault(result["name"], f"value{len(local)}") for result in op["outputs"]]
+            body.append(
+                {"op": op["op"], "inputs": operands, "attrs": op.get("attrs", {}), "outputs": results}
+            )
+        name = f"{stem}_{hashlib.sha256(json.dumps(body).encode()).hexdigest()[:8]}"
+        forward = {"ops": body, "outputs": body[-1]["outputs"]}
+        self.rules = self.rules | {name: {"name": name, "inputs": list(inputs), "forward": forward}}
+        return f"{name}.default", inputs
 
     def add_literal(self, tensor: torch.Tensor) -> str:
         """A graph holds no data, so a tensor that the model's code spells out becomes ops that make it."""
@@ -140,7 +171,8 @@ class Graph:
 
     def text(self) -> str:
         """One input, op or output on each line."""
-        lists = {"inputs": self.inputs, "ops": self.ops, "outputs": self.outputs}
+        lists = {"rules": list(self.rules.values())} if self.rules else {}
+        lists |= {"inputs": self.inputs, "ops": self.ops, "outputs": self.outputs}
         parts = [f'  "format": "{FORMAT}"']
         if self.has_recorded_backward:
             parts.append('  "recorded_backward": true')

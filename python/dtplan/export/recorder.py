@@ -4,27 +4,33 @@ import contextlib
 import functools
 import json
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dtplan import binary
 from dtplan.errors import InputError
 from dtplan.export import special_cases
-from dtplan.export.graph import MAX_LITERAL_ELEMENTS, Graph
+from dtplan.export.graph import MAX_LITERAL_ELEMENTS, Graph, Json
+from dtplan.export.lineage import Lineage
 from dtplan.export.placeholders import Kept
 
 aten = torch.ops.aten
 
 _DETACHES = (aten.detach.default, aten.detach_.default)
+_MAKE_COMPLEX = (aten.polar.default, aten.complex.default, aten.view_as_complex.default)
 #: Constant folding stops at 4,096 x 4,096 integers: a mask of that length is 16 MB, and 128 MB as int64.
 _MAX_KNOWN_INTEGERS = 1 << 24
 
@@ -49,13 +55,27 @@ def _written(op: Any, arguments: dict[str, Any]) -> list[torch.Tensor]:
     return _tensors([arguments.get(name) for name in names])
 
 
+def _can_be_literal(tensor: torch.Tensor) -> bool:
+    return bool(tensor.numel() <= MAX_LITERAL_ELEMENTS and not tensor.is_meta and not tensor.is_complex())
+
+
+def _decomposition(op: Any, args: Any) -> Any:
+    """The planner lowers complex tensors itself, or names the op that it cannot."""
+    if op in special_cases.DECOMPOSITIONS:
+        return special_cases.DECOMPOSITIONS[op]
+    if _has_rule(op) or op in _MAKE_COMPLEX or any(tensor.is_complex() for tensor in _tensors(args)):
+        return None
+    return decomposition_table.get(op)
+
+
 def _storage(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
 def _window(tensor: torch.Tensor) -> tuple[object, ...]:
     """A tensor's storage and view of it. `tensor.data = other` changes these without dispatching an op."""
-    return _storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    kind = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return _storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), kind
 
 
 class GradModeWatcher(TorchFunctionMode):
@@ -114,6 +134,13 @@ class ModulePaths:
             cleanup.callback(module.register_forward_hook(leave, always_call=True).remove)
 
 
+class Body(NamedTuple):
+    """Ops that were recorded apart from the graph, and the tensors that they read, by name."""
+
+    ops: list[Json]
+    reads: dict[str, torch.Tensor]
+
+
 class Recorder(TorchDispatchMode):
     """Appends each dispatched op to a graph, and runs it on fake tensors.
 
@@ -145,10 +172,56 @@ class Recorder(TorchDispatchMode):
         self._drawn: dict[int, list[str]] = {}  # The results of each random op, by its draw id.
         self._written: set[StorageWeakRef] = set()
         self._known: set[StorageWeakRef] = set()
+        self._body: Body | None = None
+        self.notes_grad_mode = grad_mode is not None
+        self.lineage = Lineage(
+            self.name_of, self.is_known, grad_mode.autograd if grad_mode else torch.is_grad_enabled
+        )
+
+    def is_recording(self) -> bool:
+        """False on another thread, and inside the recorder's own work."""
+        return self in _get_current_dispatch_mode_stack()
+
+    def can_record_whole_ops(self) -> bool:
+        """Under vmap and its kin, a tensor is a wrapper that the recorder has no name for."""
+        return self.is_recording() and not torch._C._are_functorch_transforms_active()
 
     def fake(self, shape: torch.Size, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
-        with self._fake_mode:
+        with _disable_current_modes(), self._fake_mode:
             return torch.empty(shape, dtype=dtype, device=device or self._device)
+
+    def fake_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its dims lie in the same order."""
+        with _disable_current_modes(), self._fake_mode:
+            like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device)
+            return torch.empty_like(like)
+
+    def emit(self, op: str, arguments: dict[str, Any], results: Sequence[Any]) -> Sequence[Any]:
+        """Appends an op that PyTorch does not dispatch. `results` are new fakes, which it returns."""
+        arguments = tree_map_only(torch.Tensor, self.own, arguments)
+        self._note_reads(arguments)
+        autograd = self._grad_mode.autograd() if self._grad_mode else ""
+        names = self.graph.add_op(op, arguments, list(results), self.name_of, self._module(), autograd)
+        for result, name in zip(results, names, strict=True):
+            if result is not None:
+                self.name(result, name)
+        return results
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[Body]:
+        """Takes the ops of the block out of the graph, for an operator that is defined by them."""
+        start, self._body = len(self.graph.ops), Body([], {})
+        try:
+            with torch.no_grad():
+                yield self._body
+            self._body.ops.extend(self.graph.ops[start:])
+            del self.graph.ops[start:]
+        finally:
+            self._body = None
+
+    def _note_reads(self, arguments: Any) -> None:
+        if self._body:
+            self._body.reads.update({self.name_of(tensor): tensor for tensor in _tensors(arguments)})
 
     def name(self, tensor: torch.Tensor, name: str) -> None:
         window = _window(tensor)
@@ -164,7 +237,7 @@ class Recorder(TorchDispatchMode):
     def living(self) -> list[torch.Tensor]:
         """The fake tensors that are still referenced."""
         return [
-            tensor for tensor in list(self._names) if type(tensor) is not Kept and not self._is_known(tensor)
+            tensor for tensor in list(self._names) if type(tensor) is not Kept and not self.is_known(tensor)
         ]
 
     def was_written(self, tensor: torch.Tensor) -> bool:
@@ -175,7 +248,7 @@ class Recorder(TorchDispatchMode):
         is_foreign = type(tensor) is not FakeTensor and type(tensor) is not torch.Tensor
         return self._lift(tensor) if is_foreign or not self.name_of(tensor) else tensor
 
-    def _is_known(self, tensor: torch.Tensor) -> bool:
+    def is_known(self, tensor: torch.Tensor) -> bool:
         return not isinstance(tensor, FakeTensor) and _storage(tensor) in self._known
 
     def _computed(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -185,7 +258,7 @@ class Recorder(TorchDispatchMode):
 
     def _run(self, op: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
         is_known = torch.Tag.nondeterministic_seeded not in op.tags and all(
-            map(self._is_known, _tensors((args, kwargs)))
+            map(self.is_known, _tensors((args, kwargs)))
         )
         looks_at_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
         if is_known and (op.is_view or written or (looks_at_values and op is not aten.index.Tensor)):
@@ -209,7 +282,8 @@ class Recorder(TorchDispatchMode):
         with self._fake_mode:
             results = special_cases.fake_kernel(op)(*fake_args, **fake_kwargs)
         is_small = all(
-            result.numel() <= (1 if result.is_floating_point() else _MAX_KNOWN_INTEGERS)
+            result.numel()
+            <= (1 if result.is_floating_point() or result.is_complex() else _MAX_KNOWN_INTEGERS)
             and not result.is_meta
             for result in _tensors(results)
         )
@@ -229,15 +303,16 @@ class Recorder(TorchDispatchMode):
             sys.settrace(observer)
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op is aten.lift_fresh.default and args[0].numel() <= MAX_LITERAL_ELEMENTS and not args[0].is_meta:
+        if op is aten.lift_fresh.default and _can_be_literal(args[0]):
             literal = args[0].clone()  # It may share its memory with an array.
             self.name(literal, self.graph.add_literal(literal))
             self._known.add(_storage(literal))
             return literal
         args, kwargs = tree_map_only(torch.Tensor, self.own, (args, kwargs))
+        self._note_reads((args, kwargs))
         if op in _DETACHES or op is aten.lift_fresh.default:
             name = self.name_of(args[0])
-            if op in _DETACHES and self._grad_mode and not self._is_known(args[0]):
+            if op in _DETACHES and (self._grad_mode or self._body) and not self.is_known(args[0]):
                 (name,) = self.graph.add_op(
                     str(aten.detach.default), {"self": args[0]}, [args[0]], self.name_of, self._module()
                 )
@@ -246,9 +321,7 @@ class Recorder(TorchDispatchMode):
         if special_cases.is_never_true(op, args, self._uniforms):
             with self:
                 return torch.tensor(False, device="cpu")
-        if decomposition := special_cases.DECOMPOSITIONS.get(
-            op, None if _has_rule(op) else decomposition_table.get(op)
-        ):
+        if decomposition := _decomposition(op, args):
             with self:
                 return decomposition(*args, **kwargs)
         if "c10d" in op.namespace:
@@ -263,11 +336,13 @@ class Recorder(TorchDispatchMode):
         self._written.update(map(_storage, written))
         # An op may change its operand's window, as t_ does.
         before = {id(tensor): self.name_of(tensor) for tensor in _tensors(arguments)}
+        note_lineage = self.lineage.before(op.overloadpacket.__name__, arguments)
         results = self._run(op, args, kwargs, written)
         if written and not _has_rule(op):
             _refuse_hidden_write(op, written, results)
         for target in written:
             self._uniforms.pop(target, None)
+            self.lineage.note_write(target)
         if op is aten.rand.default:
             self._uniforms[results] = None
         # A cast to the dtype that a tensor has gives that very tensor, which keeps its name.
@@ -299,6 +374,7 @@ class Recorder(TorchDispatchMode):
         for tensor, name in zip(made, names, strict=True):
             if tensor is not None:
                 self.name(tensor, name)
+        note_lineage(results)
         return results
 
     def _draw_id(self, op: Any, arguments: dict[str, Any]) -> int | None:
@@ -309,7 +385,9 @@ class Recorder(TorchDispatchMode):
         """
         if torch.Tag.nondeterministic_seeded not in op.tags or arguments.get("dropout_p", 1) == 0:
             return None
-        if "attention" in str(op) and ("dropout_p" not in arguments or "philox_seed" in arguments):
+        if "attention" in str(op) and (
+            "dropout_p" not in arguments or arguments.keys() & {"philox_seed", "rng_state"}
+        ):
             return None
         if arguments.get("generator") is not None:
             raise InputError(

@@ -26,8 +26,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dtplan import names
 from dtplan.errors import InputError
+from dtplan.export.attention import RecordedOp
 from dtplan.export.graph import Graph, reads_of
 from dtplan.export.observer import Observer
+from dtplan.export.overrides import override
 from dtplan.export.placeholders import Kept, Missing, keep
 from dtplan.export.recorder import GradModeWatcher, ModulePaths, Recorder
 from dtplan.export.special_cases import avoid_library_ops
@@ -118,7 +120,7 @@ def reachable_nodes(starts: list[Any], stops_at: type | tuple[()] = ()) -> set[A
 
 
 @contextlib.contextmanager
-def _capturing(device: torch.device) -> Iterator[None]:
+def _capturing(recorder: Recorder, device: torch.device) -> Iterator[None]:
     """Isolates a trace from the caller's dispatch modes and generator. Names a data-dependent line."""
     has_gradients, collects, random_state = torch.is_grad_enabled(), gc.isenabled(), torch.get_rng_state()
     gc.disable()  # What is left alive must not depend on when the collector ran.
@@ -130,6 +132,7 @@ def _capturing(device: torch.device) -> Iterator[None]:
             contextlib.ExitStack() as cleanup,
         ):
             avoid_library_ops(device, cleanup)
+            override(recorder, device, cleanup)
             yield
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
         ours = [Path(str(torch.__file__)).parent, Path(__file__).parents[1]]
@@ -138,7 +141,7 @@ def _capturing(device: torch.device) -> Iterator[None]:
         frame = (theirs or frames)[-1]
         raise InputError(
             f"{frame.filename}:{frame.lineno}: {error.func} makes control flow or a shape depend on the "
-            "data, which one graph cannot hold; write it with torch.where or a mask"
+            "data, which one graph cannot hold; write it with torch.where, torch.cond or a mask"
         ) from error
     finally:
         torch.set_rng_state(random_state)
@@ -163,6 +166,7 @@ class Trace:
         #: The fakes that the call left in the user's objects, each with the output that has its value.
         self.kept: list[tuple[torch.Tensor, str]] = []
         self.differentiable: list[str] = []
+        self.complex: set[str] = set()  #: The outputs that a plan gives as pairs of reals.
         #: Whether the backward pass runs the model's Python, which need not be linear in the gradient.
         self.has_python_backward = False
 
@@ -180,11 +184,12 @@ class Trace:
         self._derived: dict[frozenset[str], Graph] = {}
         self._wrong_identity_test = ""
         is_inference = torch.is_inference_mode_enabled()
-        with _capturing(request.device), contextlib.ExitStack() as cleanup:
+        with _capturing(self._recorder, request.device), contextlib.ExitStack() as cleanup:
             cleanup.callback(self._give_back_real_tensors)
             self._paths.follow(model, cleanup)
             self._run_forward(forward, arguments)
             self._refuse_wrong_answers(is_inference)
+            self._recorder.lineage.check_bypassed()
             self._look_at_autograd()
             self.wanted = frozenset(request.backward_from(self.differentiable, self.loss))
             self._derive(self.wanted)
@@ -210,7 +215,7 @@ class Trace:
                     f"checkpoints, hooks and custom functions do, and was captured for "
                     f"{sorted(self.wanted)}; add the terms up in its forward, and return one loss"
                 )
-            with _capturing(self._request.device):
+            with _capturing(self._recorder, self._request.device):
                 self._derive(wanted)
         graph = self._derived[wanted].copy()
         graph.outputs = [*self._outputs.values(), *graph.outputs]
@@ -372,6 +377,8 @@ class Trace:
 
     def _add_output(self, name: str, tensor: torch.Tensor) -> None:
         self._outputs[name] = {"name": name, "tensor": self._recorder.name_of(tensor)}
+        if tensor.is_complex():
+            self.complex.add(name)
         if tensor.requires_grad and torch.is_grad_enabled() and not self._grad_mode:
             self.differentiable.append(name)
             if not self.has_python_backward:
@@ -385,7 +392,8 @@ class Trace:
                 if one.fake.requires_grad
             }
         for node in reachable_nodes([root.edge.node for root in self._roots.values()]):
-            self.has_python_backward |= isinstance(node, torch.autograd.function.BackwardCFunction)
+            is_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+            self.has_python_backward |= is_function and not isinstance(node, RecordedOp._backward_cls)
             leaf = getattr(node, "variable", None) if node.name().endswith("AccumulateGrad") else None
             if leaf is not None and not self._recorder.name_of(leaf):
                 raise InputError(_UNREGISTERED.format(list(leaf.shape)))
@@ -400,6 +408,7 @@ class Trace:
                 if gradient is not None:
                     tensor = self._recorder.name_of(gradient)
                     graph.outputs.append({"name": f"{name}.grad", "tensor": tensor, "gradient_of": name})
+        self._recorder.lineage.clear()
         if self.has_python_backward or self.observer.calls > calls:
             self.has_python_backward = True
             self._roots.clear()  # Autograd's closures hold tensors, which would pass for kept ones.

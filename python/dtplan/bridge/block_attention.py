@@ -1,0 +1,228 @@
+"""dtplan.attention and its backward op, a block of rows at a time, over the keys that those rows can see.
+
+A block goes to PyTorch's fused kernel where that computes the same. Sinks need no kernel of their own: they
+scale each row's output, and with the log-sum-exp that counts them, the plain backward kernel is right.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from dtplan.bridge import attention
+
+_BLOCK_ROWS = 512  # Enough to fill a GPU with a few heads, and few enough to skip most keys outside a window.
+#: The most scores to hold where no fused kernel applies. Each costs about 20 bytes of temporaries.
+_MAX_SCORES = {"cpu": 1 << 20}
+_MAX_SCORES_ON_GPU = 1 << 25
+
+
+@dataclasses.dataclass
+class _Attention:
+    """The fields are the operator's arguments. One with dropout is never run this way."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    attn_mask: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+    segments: torch.Tensor | None = None
+    dropout_p: float = 0.0
+    philox_seed: torch.Tensor | None = None
+    is_causal: bool = False
+    scale: float | None = None
+    softcap: float = 0.0
+    window: int = 0
+    chunk: int = 0
+
+    def __post_init__(self) -> None:
+        query, key, value, mask = self.query, self.key, self.value, self.attn_mask
+        if query.dim() != 4 or key.shape[:-1] != value.shape[:-1] or key.shape[:-3] != query.shape[:1]:
+            raise RuntimeError("its kernel takes one batch dim, and as many value heads as key heads")
+        self._scale = query.shape[-1] ** -0.5 if self.scale is None else self.scale
+        self._wide = torch.promote_types(query.dtype, torch.float32)
+        self._has_bias = mask is not None and mask.dtype != torch.bool
+        self._is_fused = not (
+            self.softcap or self._has_bias or (query.is_cuda and query.dtype == torch.float64)
+        )
+        self._is_one_call = mask is None and self.segments is None and not (self.window or self.chunk)
+
+    def _blocks(self) -> Iterator[tuple[slice, slice]]:
+        (batch, heads, rows, _), keys = self.query.shape, self.key.shape[2]
+        if self._is_fused and self._is_one_call:
+            yield slice(0, rows), slice(0, keys)
+            return
+        step = _BLOCK_ROWS
+        if not self._is_fused:
+            reach = min(keys, 2 * self.window + step if self.window else keys)
+            budget = _MAX_SCORES.get(self.query.device.type, _MAX_SCORES_ON_GPU)
+            step = max(1, min(step, budget // (batch * heads * reach)))
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            first, end = 0, min(keys, stop) if self.is_causal else keys
+            if self.window:
+                first, end = max(first, start - self.window + 1), min(end, stop - 1 + self.window)
+            if self.chunk:
+                first, end = max(first, start - start % self.chunk), min(end, stop + -stop % self.chunk)
+            if first < end:
+                yield slice(start, stop), slice(first, end)
+
+    @staticmethod
+    def _part(mask: torch.Tensor, rows: slice, keys: slice) -> torch.Tensor:
+        mask = mask[(None,) * (4 - mask.dim())]
+        return mask[
+            :, :, rows if mask.shape[2] > 1 else slice(None), keys if mask.shape[3] > 1 else slice(None)
+        ]
+
+    def _seen(self, rows: slice, keys: slice) -> torch.Tensor:
+        row, key = (torch.arange(one.start, one.stop, device=self.query.device) for one in (rows, keys))
+        behind = row[:, None] - key
+        seen = behind >= 0 if self.is_causal else torch.ones_like(behind, dtype=torch.bool)
+        if self.window:
+            seen &= behind.abs() < self.window
+        if self.chunk:
+            seen &= row[:, None] // self.chunk == key // self.chunk
+        if self.segments is not None:
+            seen = seen & (self.segments[:, None, rows, None] == self.segments[:, None, None, keys])
+        if self.attn_mask is not None and not self._has_bias:
+            seen = seen & self._part(self.attn_mask, rows, keys)
+        return seen
+
+    def _fused(self, op: Any, rows: slice, keys: slice, **saved: torch.Tensor) -> Any:
+        """The kernels take one head size, so the narrower heads are padded with zeros."""
+        width = max(self.query.shape[3], self.value.shape[3])
+        tensors = {
+            "query": self.query[:, :, rows],
+            "key": self.key[:, :, keys],
+            "value": self.value[:, :, keys],
+        }
+        for name, x in (tensors := tensors | saved).items():
+            if x.dim() == 4 and x.shape[3] < width:
+                tensors[name] = torch.nn.functional.pad(x, (0, width - x.shape[3]))
+        return attention.on_device(op, self.query.device)(
+            **tensors,
+            dropout_p=0.0,
+            is_causal=self.is_causal and self._is_one_call,
+            attn_mask=None if self._is_one_call else self._seen(rows, keys),
+            scale=self._scale,
+        )
+
+    def _by_key_head(self, x: torch.Tensor) -> torch.Tensor:
+        """The rows of a group of query heads, one after another."""
+        return x.to(self._wide).reshape(*self.key.shape[:2], -1, x.shape[3])
+
+    def _times(self, by_row: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
+        return (self._by_key_head(by_row) @ shared.to(self._wide)).view(*by_row.shape[:3], -1)
+
+    def _scores(self, rows: slice, keys: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """Before the masks, and after."""
+        capped = self._times(self.query[:, :, rows], self.key[:, :, keys].mT).mul_(self._scale)
+        if self.softcap:
+            capped.div_(self.softcap).tanh_().mul_(self.softcap)
+        scores = capped.masked_fill(~self._seen(rows, keys), -torch.inf)
+        if self.attn_mask is not None and self._has_bias:
+            scores += self._part(self.attn_mask, rows, keys)
+        return capped, scores
+
+    def _forward_block(self, rows: slice, keys: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """As if there were no sinks."""
+        if self._is_fused:
+            out, logsumexp = self._fused(attention.FORWARD, rows, keys)
+            return out[..., : self.value.shape[3]], logsumexp
+        _, scores = self._scores(rows, keys)
+        peak = scores.amax(-1, keepdim=True).nan_to_num_(torch.nan, 0.0, 0.0)
+        total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
+        total.masked_fill_(total == 0, 1.0)
+        return self._times(scores.div_(total), self.value[:, :, keys]), (total.log_() + peak).squeeze(-1)
+
+    def forward(self) -> tuple[torch.Tensor, torch.Tensor]:
+        out = self.query.new_zeros(*self.query.shape[:3], self.value.shape[3])
+        logsumexp = out.new_zeros(out.shape[:3], dtype=self._wide)
+        for rows, keys in self._blocks():
+            part, own = self._forward_block(rows, keys)
+            if self.sinks is None:
+                out[:, :, rows], logsumexp[:, :, rows] = part, own
+            else:
+                logsumexp[:, :, rows] = total = torch.logaddexp(own, self.sinks[:, None].to(self._wide))
+                torch.mul(part, (own - total).exp_().unsqueeze(-1), out=out[:, :, rows])
+        return out, logsumexp
+
+    def _backward_block(
+        self,
+        rows: slice,
+        keys: slice,
+        upstream: torch.Tensor,
+        logsumexp: torch.Tensor,
+        baseline: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        capped, scores = self._scores(rows, keys)
+        weights = scores.sub_(logsumexp.unsqueeze(-1)).exp_()
+        if self._has_bias and self.sinks is None:  # A row of very low scores has lost its sum to rounding.
+            weights /= weights.sum(-1, keepdim=True).clamp_min_(torch.finfo(self._wide).tiny)
+        of_scores = (
+            self._times(upstream, self.value[:, :, keys].mT).sub_(baseline.unsqueeze(-1)).mul_(weights)
+        )
+        of_product = of_scores * self._scale
+        if self.softcap:
+            of_product *= 1 - capped.div_(self.softcap).square_()
+        return (
+            self._times(of_product, self.key[:, :, keys]),
+            self._by_key_head(of_product).mT @ self._by_key_head(self.query[:, :, rows]),
+            self._by_key_head(weights).mT @ self._by_key_head(upstream),
+            of_scores,
+        )
+
+    def backward(
+        self,
+        grad_out: torch.Tensor,
+        out: torch.Tensor,
+        logsumexp: torch.Tensor,
+        grad_logsumexp: torch.Tensor | None = None,
+        mask_needs_grad: bool = False,
+    ) -> list[torch.Tensor]:
+        self._is_fused &= grad_logsumexp is None
+        operands = [self.query, self.key, self.value]
+        if mask_needs_grad and self.attn_mask is not None:
+            operands.append(self.attn_mask)
+        totals = [torch.zeros_like(x, dtype=self._wide) for x in operands]
+        of_sinks = out.new_zeros(0 if self.sinks is None else out.shape[1], dtype=self._wide)
+        for rows, keys in self._blocks():
+            upstream, own = grad_out[:, :, rows], logsumexp[:, :, rows]
+            if self.sinks is not None or not self._is_fused:
+                baseline = (upstream.to(self._wide) * out[:, :, rows]).sum(-1)
+                baseline = baseline if grad_logsumexp is None else baseline - grad_logsumexp[:, :, rows]
+            if self.sinks is not None:
+                of_sinks -= ((self.sinks[:, None] - own).exp() * baseline).sum((0, 2))
+            if self._is_fused:
+                parts = self._fused(
+                    attention.BACKWARD, rows, keys, grad_out=upstream, out=out[:, :, rows], logsumexp=own
+                )
+            else:
+                parts = self._backward_block(rows, keys, upstream, own, baseline)
+            for total, part, along in zip(totals, parts, (rows, keys, keys), strict=False):
+                total[:, :, along] += part[..., : total.shape[3]]
+            for total in totals[3:]:
+                window = self._part(total, rows, keys)
+                window += parts[3].sum_to_size(window.shape)
+        gradients = [total.to(x.dtype) for total, x in zip(totals, operands, strict=True)]
+        return [*gradients[:3], of_sinks, *gradients[3:]]
+
+
+def _forward(**arguments: Any) -> Any:
+    return _Attention(**arguments).forward()
+
+
+def _backward(**arguments: Any) -> Any:
+    own = {
+        field.name: arguments.pop(field.name)
+        for field in dataclasses.fields(_Attention)
+        if field.name in arguments
+    }
+    return _Attention(**own).backward(**arguments)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "dtplan.attention.default": _forward,
+    "dtplan.attention_backward.default": _backward,
+}
