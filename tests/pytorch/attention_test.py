@@ -355,6 +355,25 @@ class Attention(TestCase):
             plain(x, ids).backward()
             assert_close(gradients(sharded), gradients(plain), **CLOSE)
 
+            class Rotary(nn.Embedding):
+                """With a complex buffer, a complex cache, and tokens of a dtype that gloo lacks."""
+
+                def forward(self, tokens, scales):
+                    if not hasattr(self, "cache"):
+                        self.cache = torch.exp(1j * torch.arange(3.0))
+                    pairs = torch.view_as_complex(super().forward(tokens.long()).unflatten(2, (3, 2)))
+                    return (
+                        (torch.view_as_real(pairs * self.turns * self.cache).flatten(2) * scales).sin().mean()
+                    )
+
+            plain, tokens = Rotary(9, 6), ids.to(torch.uint16)
+            plain.register_buffer("turns", torch.polar(x[0, :, :3], x[1, :, :3]))
+            sharded = dtplan.parallelize(copy.deepcopy(plain), device_mesh(), strategy="tp")
+            for _ in range(2):
+                sharded(own_rows(tokens), own_rows(x)).backward()
+                plain(tokens, x).backward()
+                assert_close(gradients(sharded), gradients(plain), **CLOSE)
+
             class Packed(nn.Linear):
                 def forward(self, x, offsets):
                     heads = super().forward(x)[:, None]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from dtplan.bridge import agreement, state
 from dtplan.bridge.layout import Cut, Layout
@@ -15,6 +15,20 @@ from dtplan.errors import InputError
 
 #: While set, every rank gives a parallelized model the whole batch, and gets whole results.
 IS_REPLICATED = contextvars.ContextVar("dtplan.is_replicated", default=False)
+#: gloo and NCCL do not take these.
+_SENT_AS_BYTES = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+
+
+def _redistributed(tensor: DTensor, placements: Sequence[Placement]) -> torch.Tensor:
+    """This rank's shard in those placements."""
+    if tensor.dtype not in _SENT_AS_BYTES:
+        return tensor.redistribute(placements=placements)._local_tensor
+    like = torch.empty(*tensor.shape, tensor.itemsize, device="meta")
+    own = tensor._local_tensor.unsqueeze(-1).contiguous().view(torch.uint8)
+    sent = DTensor.from_local(
+        own, tensor.device_mesh, tensor.placements, shape=like.shape, stride=like.stride()
+    )
+    return _redistributed(sent, placements).contiguous().view(tensor.dtype).squeeze(-1)
 
 
 class WholeBatch:
@@ -33,13 +47,14 @@ class WholeBatch:
         if tensor.device_mesh != self._ranks.mesh:
             raise InputError("a DTensor is on another mesh than the plan's")
         if tensor.placements != (placements := state.placements_of(layout)):
-            tensor = tensor.redistribute(placements=placements)
+            return _redistributed(tensor, placements)
         return tensor._local_tensor
 
     def whole(self, shard: torch.Tensor, layout: Layout) -> torch.Tensor:
         if not any(layout.placement):
             return shard
-        return state.as_dtensor(shard.contiguous(), layout, self._ranks).full_tensor()
+        everywhere = [Replicate()] * len(layout.placement)
+        return _redistributed(state.as_dtensor(shard.contiguous(), layout, self._ranks), everywhere)
 
     def plain(self, shard: torch.Tensor, layout: Layout, samples: Cut | None) -> torch.Tensor:
         """The shard as a plain tensor, of the rows that the caller holds."""
@@ -126,11 +141,7 @@ class OwnRows(WholeBatch):
         if placements := self._placements(layout, samples):
             if self._is_sharded_by_sample(layout, samples):
                 return shard
-            return (
-                state.as_dtensor(shard.contiguous(), layout, self._ranks)
-                .redistribute(placements=placements)
-                .to_local()
-            )
+            return _redistributed(state.as_dtensor(shard.contiguous(), layout, self._ranks), placements)
         whole = self._by_sample(self.whole(shard, layout), layout, samples, sum(self.rows))
         return self._from_by_sample(whole.split(list(self.rows))[self._own], samples).clone()
 

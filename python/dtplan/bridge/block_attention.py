@@ -137,6 +137,8 @@ class _Attention:
         return self._times(scores.div_(total), self.value[:, :, keys]), (total.log_() + peak).squeeze(-1)
 
     def forward(self) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._is_fused and self._is_one_call and self.sinks is None:
+            return self._forward_block(*next(self._blocks()))
         out = self.query.new_zeros(*self.query.shape[:3], self.value.shape[3])
         logsumexp = out.new_zeros(out.shape[:3], dtype=self._wide)
         for rows, keys in self._blocks():
@@ -185,7 +187,9 @@ class _Attention:
         operands = [self.query, self.key, self.value]
         if mask_needs_grad and self.attn_mask is not None:
             operands.append(self.attn_mask)
-        totals = [torch.zeros_like(x, dtype=self._wide) for x in operands]
+        # Only what several blocks add to is summed in float32.
+        summed_in = None if self._is_fused and self._is_one_call else self._wide
+        totals = [torch.zeros_like(self.query), *(torch.zeros_like(x, dtype=summed_in) for x in operands[1:])]
         of_sinks = out.new_zeros(0 if self.sinks is None else out.shape[1], dtype=self._wide)
         for rows, keys in self._blocks():
             upstream, own = grad_out[:, :, rows], logsumexp[:, :, rows]
