@@ -1,9 +1,11 @@
 """Attention is one op however the model spells it, and gives the plain model's values and gradients."""
 
 import copy
+import functools
 import json
 import math
 import os
+import random
 import re
 import subprocess
 import unittest
@@ -20,10 +22,11 @@ from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import dtplan
 from dtplan.bridge import block_attention
+from dtplan.export import recorder
 
 ROWS = 8
 CLOSE = {"rtol": 1e-3, "atol": 2e-5}
@@ -128,6 +131,30 @@ FUSED = {
 }
 
 
+def random_rule(dice, depth=2):
+    """Mostly conjunctions, of all that a mask's reader knows and of near misses."""
+    if depth and dice.random() < 0.8:
+        a, b = random_rule(dice, depth - 1), random_rule(dice, depth - 1)
+        join = dice.choice([*[torch.logical_and] * 4, torch.mul, torch.bitwise_or, lambda a, b: ~(a | b)])
+        return lambda *given: join(a(*given), b(*given))
+    n, compare = dice.randint(1, 4), dice.choice([torch.lt, torch.le, torch.gt, torch.ge, torch.eq])
+    return dice.choice(
+        [
+            lambda i, j, _: j <= i,
+            lambda i, j, _: compare(i - j, n),
+            lambda i, j, _: compare(j, i - n),
+            lambda i, j, _: ~compare(i + j, 2 * n),
+            lambda i, j, _: compare((j - i).abs(), n),
+            lambda i, j, _: compare(i // n, j // n),
+            lambda i, j, _: compare(i % n, j % n),
+            lambda i, j, _: torch.ones(ROWS, ROWS).tril(n - 2) == 0,
+            lambda i, j, _: torch.ones(ROWS, ROWS, dtype=torch.bool).triu(-n).t(),
+            lambda i, j, ids: compare(ids[:, None, :, None], ids[:, None, None]),
+            lambda i, j, ids: compare(ids[torch.arange(4)[:, None, None, None], j], n) & (i >= 0),
+        ]
+    )
+
+
 def flexible(layer, query, key, value, ids):
     def mask(b, _, i, j):
         return (j <= i) & (ids[b, i] == ids[b, j])
@@ -223,6 +250,14 @@ class Attention(TestCase):
             (op["op"], op["attrs"]["is_causal"], "attn_mask" in op["inputs"]), (FLASH, True, False)
         )
 
+    def test_random_masks_are_read_rightly(self):
+        dice = random.Random(0)
+        layers = [masked(random_rule(dice)) for _ in range(60)]
+        for most_known in (ROWS, ROWS * ROWS):  # Read from the ops that make them, and from their values.
+            with mock.patch.object(recorder, "_MAX_KNOWN_INTEGERS", most_known):
+                ops = self.check_gradients(Layer(lambda *given: sum(layer(*given) for layer in layers)))
+            self.assertGreater(sum(op["op"] == GENERAL for op in ops), 15)
+
     def test_code_that_does_more_than_attention_is_left_as_it_is(self):
         def hooked(scores):
             scores.register_hook(lambda gradient: gradient * 2)
@@ -239,6 +274,12 @@ class Attention(TestCase):
         changes = [hooked, torch.Tensor.detach, torch.Tensor.relu, lambda scores: scores.half().float()]
         for function in (overwritten, *(lambda _, q, k, v, ids, c=c: eager(q, k, v, c) for c in changes)):
             self.assertEqual(self.check_gradients(Layer(function)), [])
+
+        def selective(*given):
+            saves = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten._softmax.default])
+            return checkpoint(with_sinks, *given, use_reentrant=False, context_fn=saves)
+
+        self.assertEqual(self.check_gradients(Layer(selective)), [])
 
         def hooked_late(_, query, key, value, ids):
             out = (weights := (query[:, :2] @ key.mT).softmax(-1)) @ value
@@ -272,11 +313,17 @@ class Attention(TestCase):
         padding = (ids > 0)[:, None, None]
         for options, seen in [
             ({"is_causal": True, "sinks": torch.randn(4)}, key <= row),
-            ({"is_causal": True, "window": 3, "attn_mask": padding, "sinks": torch.randn(4)}, (key <= row) & (key > row - 3) & padding),
+            (
+                {"is_causal": True, "window": 3, "attn_mask": padding, "sinks": torch.randn(4)},
+                (key <= row) & (key > row - 3) & padding,
+            ),
             ({"window": 2, "softcap": 0.5, "sinks": torch.randn(4)}, (row - key).abs() < 2),
-            ({"is_causal": True, "chunk": 5, "segments": ids}, packed(row, key, ids) & (row // 5 == key // 5)),
+            (
+                {"is_causal": True, "chunk": 5, "segments": ids},
+                packed(row, key, ids) & (row // 5 == key // 5),
+            ),
             ({"attn_mask": torch.randn(4, 1, ROWS, 1).index_fill(2, torch.tensor(1), LEAST) + key}, key >= 0),
-        ]:  # fmt: skip
+        ]:
             with self.subTest(list(options)), mock.patch.object(block_attention, "_BLOCK_ROWS", 3):
                 given = {"query": torch.randn(4, 4, ROWS, 4), "key": torch.randn(4, 2, ROWS, 4)}
                 given |= {"value": torch.randn(4, 2, ROWS, 2)} | options

@@ -19,7 +19,8 @@ std::pair<int64_t, int64_t> flash_reach(const Call& c) {
   std::vector<int64_t> reach = {c.integer_or("window_size_left", -1), c.integer_or("window_size_right", -1)};
   if (c.has("window_size")) reach = c.integers("window_size");
   require(reach.size() == 2, "window_size must be the keys to the left and those to the right");
-  return {reach[0], c.flag("is_causal") ? 0 : reach[1]};
+  const int64_t longest = std::max(c["query"].size(-3), c["key"].size(-3));
+  return {std::min(reach[0], longest), c.flag("is_causal") ? 0 : std::min(reach[1], longest)};
 }
 
 /// [rows, keys]. Rows after the last sequence see nothing.

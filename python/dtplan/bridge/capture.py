@@ -57,8 +57,8 @@ def _refuse_own_offsets(graph: Graph, arguments: list[str]) -> None:
         for offsets in map(op["inputs"].get, ("cu_seq_q", "cum_seq_q")):
             if offsets in sources:
                 raise InputError(
-                    f"'{sources[offsets]}' holds the offsets of one rank's packed sequences, and the batch is "
-                    "all ranks' rows; pass the whole batch's offsets as a replicated DTensor, or use a mask"
+                    f"'{sources[offsets]}' holds the offsets of one rank's packed sequences, and the batch "
+                    "is all ranks' rows; pass the whole batch's as a replicated DTensor, or use a mask"
                 )
         if (source := next((sources[name] for name in reads_of(op) if name in sources), None)) is not None:
             sources.update(dict.fromkeys((result["name"] for result in op["outputs"]), source))

@@ -13,8 +13,8 @@ from dtplan.export.recorder import Recorder
 
 #: These look at a tensor, and not at its values.
 _QUESTIONS = frozenset(
-    "shape size dim ndim numel dtype device layout stride storage_offset untyped_storage requires_grad grad_fn "
-    "retains_grad _backward_hooks __len__".split()
+    "shape size dim ndim numel dtype device layout stride storage_offset untyped_storage requires_grad "
+    "grad_fn retains_grad _backward_hooks __len__".split()
 )
 
 

@@ -5,6 +5,7 @@ keys, which is worked out from vectors, so the mask itself is never computed. Th
 against those of a causal, windowed or chunked band.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -271,22 +272,27 @@ class _Reader:
         return bool(self.rest) or not (sees_itself if self.segments else bool((first < end).all()))
 
 
-def _read(lineage: Lineage, terms: Sequence[Term], rows: int, keys: int, has_sinks: bool) -> Masking | None:
-    with _disable_current_modes():
-        reader = _Reader(lineage, rows, keys)
+class _Reading(NamedTuple):
+    band: Band
+    segments: Placed | None
+    rest: list[tuple[Placed, bool]]
+
+
+def _read(lineage: Lineage, terms: Sequence[Term], rows: int, keys: int, has_sinks: bool) -> _Reading | None:
+    reader = _Reader(lineage, rows, keys)
+    try:
         for term in terms:
             reader.add_term(term)
-        if reader.is_soft and not has_sinks and reader.may_have_empty_rows():
-            return None
-        band, is_exact = reader.band()
-    rest = segments = None
-    for placed, wanted in reader.rest + ([] if is_exact else reader.by_position):
-        seen = placed.arranged(lineage.tensor(placed.node)).bool()
-        seen = seen if wanted else ~seen
-        rest = seen if rest is None else rest & seen
-    if reader.segments:
-        segments = lineage.tensor(reader.segments.node).reshape(-1, rows)
-    return Masking(band, segments, rest)
+    except (_UnreadableError, OverwrittenError):
+        return None
+    if reader.is_soft and not has_sinks and reader.may_have_empty_rows():
+        return None
+    band, is_exact = reader.band()
+    rest = reader.rest + ([] if is_exact else reader.by_position)
+    spans = {axis for placed, _ in rest for axis in placed.axes}
+    if len(terms) == 1 and terms[0].keeps and len(rest) > 1 and spans >= {_ROWS, _KEYS}:
+        rest = [(Placed.broadcast(terms[0].node), True)]  # One mask for all layers, and not one each.
+    return _Reading(band, reader.segments, rest)
 
 
 def read(
@@ -295,11 +301,17 @@ def read(
     """None if the terms do more than hide keys, or may leave a row only scores that are low but finite."""
     identity = [(id(term.node.tensor), term.node.writes, *term[1:]) for term in terms]
     if (key := (*identity, rows, keys, has_sinks)) not in lineage.cache:
-        try:
-            found = _read(lineage, terms, rows, keys, has_sinks)
-        except (_UnreadableError, OverwrittenError):
-            found = None
-        # Every layer gets the same tensors. The terms are held so that their ids stay theirs.
-        lineage.cache[key] = found, terms
-    masking: Masking | None = lineage.cache[key][0]
-    return masking
+        with _disable_current_modes():  # The terms are held so that their ids stay theirs.
+            lineage.cache[key] = _read(lineage, terms, rows, keys, has_sinks), terms
+    found: _Reading | None = lineage.cache[key][0]
+    if found is None:
+        return None
+    try:
+        parts = [
+            (placed.arranged(lineage.tensor(placed.node)).bool(), wanted) for placed, wanted in found.rest
+        ]
+        segments = found.segments and lineage.tensor(found.segments.node).reshape(-1, rows)
+    except OverwrittenError:
+        return None
+    seen = [part if wanted else ~part for part, wanted in parts]
+    return Masking(found.band, segments, functools.reduce(torch.logical_and, seen) if seen else None)

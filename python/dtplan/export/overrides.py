@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from dtplan.errors import InputError
 from dtplan.export import attention, control_flow
@@ -49,7 +50,9 @@ def _override_composites(recorder: Recorder, device: torch.device, cleanup: cont
         return _decomposed(aten.scaled_dot_product_attention.default, *args, **kwargs) if out is None else out
 
     def matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
-        if left.dim() != 4 or not recorder.can_record_whole_ops():
+        # A selective checkpoint's mode replays results that it saved, whose lineage is then lost.
+        is_alone = _get_current_dispatch_mode() is recorder
+        if left.dim() != 4 or not is_alone or not recorder.can_record_whole_ops():
             return _decomposed(aten.matmul.default, left, right)
         left, right = recorder.own(left), recorder.own(right)
         if (out := attention.eager_attention(recorder, left, right)) is None:
