@@ -88,6 +88,10 @@ class FamilyTest(CommandCase):
             ),
             (family(nullable=["hiden_size"]), "nullable[0]: 'hiden_size' is not a setting or a key"),
             (family(checks={"widths": {"holds": "=false", "reason": "too wide"}}), "widths: too wide; write"),
+            (
+                family(defaults={"rms_norm_eps": "1"}),
+                "the own family's defaults.rms_norm_eps: expected a number",
+            ),
             (with_mlp_size([1]), "settings.mlp.size: expected a number, a string"),
             (with_mlp_size("=hiden_size"), "did you mean 'hidden_size'?"),
             (with_mlp_size("=(1 +"), "settings.mlp.size: expected a name, a number or a 'string' at the end"),

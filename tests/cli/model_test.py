@@ -134,6 +134,7 @@ class Models(CommandCase):
             (llama | {"model_type": "bert"}, STEP, "model_type: 'bert' is not one of"),
             (llama | {"hidden_size": None}, STEP, '"hidden_size" or "n_embd" is missing'),
             (llama | {"vocab_size": 0}, STEP, "vocab_size: 0 is not a size"),
+            (llama | {"vocab_size": [4, 4]}, STEP, "vocab_size: expected a whole number"),
             (llama | {"intermediate_size": [4]}, STEP, "it lists 1 layers"),
             (llama, (*STEP, "--heads", 3), "3 attention heads cannot share 2"),
             (llama, (*STEP, "--experts", 3), 'no use for "num_local_experts"'),

@@ -9,6 +9,7 @@ namespace dtplan::io {
 
 ConfigKeys::ConfigKeys(Json document, const ModelStep& step, const Family& family)
     : family_(family), file_(std::move(document)) {
+  defaults_[fmt::format("the {} family's defaults", family.model_type)] = family.defaults;
   for (const auto& [name, text] : step.overrides) {
     const std::string key = key_of(name);
     overrides_.erase(key);
@@ -51,7 +52,7 @@ std::optional<Field> ConfigKeys::given(const std::string& key) {
 }
 
 std::optional<Field> ConfigKeys::find(const std::string& key) {
-  const std::optional<Field> otherwise = Field(family_.defaults).find(key);
+  const std::optional<Field> otherwise = Field(defaults_).members()[0].second.find(key);
   if (const std::optional<Field> found = given(key)) {
     if (otherwise && otherwise->json().is_boolean()) found->flag();  // A formula would take "no" for true.
     return found;
@@ -87,10 +88,10 @@ void ConfigKeys::check_overrides_were_read() const {
 }
 
 Term Settings::evaluate(const Expression& expression) {
-  // The shipped families go 3 deep. A formula may name dozens of settings, so work grows fast with depth.
-  constexpr int kDeepest = 5;
+  // The shipped families go 2 deep. A formula may name dozens of settings, so work grows fast with depth.
+  constexpr int kDeepest = 4;
   return expression.evaluate([&](const std::string& name) -> Term {
-    if (name == "layer") return {layer_};
+    if (name == "layer") return {layer_.value_or(0)};
     if (!keys_.family().settings.contains(name)) return {{}, keys_.find(name), name};
     if (++depth_ > kDeepest) {
       throw InputError("the {} family's {} depends on itself, or on a chain of over {} settings",
@@ -120,10 +121,12 @@ Field Settings::operator[](const std::string& name) {
 
 int64_t Settings::size_of_layer(const Field& field) const {
   constexpr int64_t kLargest = int64_t{1} << 28;  // Keeps a product of two sizes from overflowing.
-  const std::vector<Field> sizes = field.json().is_array() ? field.items() : std::vector{field};
-  if (field.json().is_array() && layer_ >= count(sizes))
-    field.fail("it lists {} layers, but the model has more", sizes.size());
-  const Field& own = sizes[field.json().is_array() ? layer_ : 0];
+  Field own = field;
+  if (layer_ && field.json().is_array()) {
+    const std::vector<Field> sizes = field.items();
+    if (*layer_ >= count(sizes)) field.fail("it lists {} layers, but the model has more", sizes.size());
+    own = sizes[*layer_];
+  }
   const int64_t size = own.integer();
   if (size < 1 || size > kLargest) own.fail("{} is not a size; give one from 1 to {}", size, kLargest);
   return size;

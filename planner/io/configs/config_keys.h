@@ -39,6 +39,7 @@ class ConfigKeys {
 
   const Family& family_;
   Json file_;
+  Json defaults_;                    ///< The family's, under a key that tells errors whose they are.
   Json overrides_ = Json::object();  ///< By the names that the user wrote.
   std::set<std::string> asked_;
 };
@@ -50,7 +51,7 @@ class Settings {
   explicit Settings(ConfigKeys& keys) : keys_(keys) {}
 
   ConfigKeys& keys() { return keys_; }
-  /// Sets the `layer` of the formulas, which starts at 0.
+  /// Sets the `layer` of the formulas, which is 0 until then.
   void go_to_layer(int layer) { layer_ = layer; }
   Term evaluate(const Expression& expression);
   Term evaluate(const std::string& name) { return evaluate(keys_.family().settings.at(name)); }
@@ -59,7 +60,7 @@ class Settings {
   std::optional<Field> find(const std::string& name);
   Field operator[](const std::string& name);
 
-  /// A size may be a list, with one for each layer.
+  /// A layer's size may be a list, with one for each layer.
   int64_t size(const std::string& name) { return size_of_layer((*this)[name]); }
   /// 0 if it is null or 0.
   int64_t optional_size(const std::string& name);
@@ -80,7 +81,7 @@ class Settings {
   int64_t size_of_layer(const Field& field) const;
 
   ConfigKeys& keys_;
-  int layer_ = 0;
+  std::optional<int> layer_;
   int depth_ = 0;  ///< Of the formulas that are being evaluated.
   /// What a Field for a computed value points into, by setting. Reading the setting again replaces it.
   std::map<std::string, Json> computed_;

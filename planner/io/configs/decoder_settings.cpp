@@ -200,10 +200,10 @@ void read_embedding(Settings& settings, DecoderConfig& config) {
   if (!settings.flag("embedding.learned_positions")) return;
   config.learned_positions = positions;
   if (config.length > positions) {
-    const Term source = settings.evaluate("model.positions");
-    throw InputError(
-        "--seq {} is longer than the model's {} positions; shorten it{}", config.length, positions,
-        source.field ? fmt::format(", or add --set {}={}", source.field->path(), config.length) : "");
+    std::string key = settings.evaluate("model.positions").key;
+    if (const std::optional<Field> given = settings.keys().given(key)) key = given->path();
+    throw InputError("--seq {} is longer than the model's {} positions; shorten it{}", config.length,
+                     positions, key.empty() ? "" : fmt::format(", or add --set {}={}", key, config.length));
   }
 }
 
