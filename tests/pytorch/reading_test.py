@@ -332,15 +332,32 @@ class ReadingTest(TestCase):
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
         model, batch = hf.MistralForCausalLM(hf.MistralConfig(**sizes, sliding_window=3)), text_batch()
         model.config.save_pretrained(self.folder)
-        self.command("model", "config.json", "--batch", 6, "--seq", 10, "-o", "added.json")
-        # Stored graphs may say with a bool which keys are seen.
-        document = json.loads((self.folder / "added.json").read_text())
-        (mask,) = (op for op in document["ops"] if op["op"] == "aten.tril.default")
-        (closed,) = (op for op in document["ops"] if op["outputs"] == [mask["inputs"]["self"]])
-        closed["attrs"] |= {"fill_value": True, "dtype": "bool"}
-        mask |= {"op": "aten.triu.default", "attrs": {"diagonal": -2}}
-        (self.folder / "bool.json").write_text(json.dumps(document))
-        plans = [dtplan.plan(self.folder / name, "dp=2,tp=2") for name in ("added.json", "bool.json")]
+        step = ("model", "config.json", "--batch", 6, "--seq", 10)
+        self.command(*step, "-o", "window.json")
+        # Stored graphs may hold the window as a mask: one that is added, or a bool of the keys that are seen.
+        masks = {"added": (-1e30, "float32", "tril", -3), "bool": (True, "bool", "triu", -2)}
+        for name, (fill, dtype, triangle, diagonal) in masks.items():
+            self.command(*step, "--set", "sliding_window=null", "-o", f"{name}.json")
+            document = json.loads((self.folder / f"{name}.json").read_text())
+            for op in document["ops"]:
+                if "attention" in op["op"]:
+                    op["inputs"]["attn_mask"] = "mask"
+                    op["attrs"].pop("attn_mask", None)
+            document["ops"][:0] = [
+                {
+                    "op": "full",
+                    "attrs": {"size": [10, 10], "fill_value": fill, "dtype": dtype},
+                    "outputs": ["all"],
+                },
+                {
+                    "op": triangle,
+                    "inputs": {"self": "all"},
+                    "attrs": {"diagonal": diagonal},
+                    "outputs": ["mask"],
+                },
+            ]
+            (self.folder / f"{name}.json").write_text(json.dumps(document))
+        plans = [dtplan.plan(self.folder / f"{name}.json", "dp=2,tp=2") for name in ("window", *masks)]
 
         def work():
             plain = copy.deepcopy(model)
