@@ -28,7 +28,7 @@ std::string check_memory(const std::string& text) {
 
 void PlanningFlags::add_to(CLI::App& command) {
   std::vector<std::string> strategies = {"auto", "eager", "random"};
-  for (const Preset& preset : presets()) strategies.emplace_back(preset.name);
+  for (const Preset& preset : presets(true)) strategies.emplace_back(preset.name);
   // Any other subcommand would go on to use the plan, which is not what Ctrl-C means.
   keeps_best_on_interrupt_ = command.get_name() == "plan" || command.get_name() == "search";
   threads_ = available_threads();

@@ -36,6 +36,8 @@ class RecipeFlags {
                   "Sums the gradients of this many parts of the batch; by default auto"),
         command.add_flag("--fused", is_fused_,
                          "Runs each chain of pointwise ops as one kernel, as a compiler would"),
+        add_value(command, "--expert-imbalance", "FACTOR", imbalance_,
+                  "The rows that the fullest rank's experts get, over the mean; by default 1.2"),
     };
   }
 
@@ -50,6 +52,10 @@ class RecipeFlags {
         {},
         {}};
     if (recompute_ != "auto") options.recompute = named<Recompute>(kRecomputeNames, recompute_);
+    if (!imbalance_.empty()) options.expert_imbalance = parse_real(imbalance_).value_or(0);
+    if (!(options.expert_imbalance >= 1 && options.expert_imbalance <= kMaxExpertImbalance))
+      throw InputError("--expert-imbalance '{}': give a factor from 1, for even routing, to {}, such as 1.2",
+                       imbalance_, kMaxExpertImbalance);
     if (lowercase(microbatches_) == "auto") return options;
     const int64_t parts = parse_count(microbatches_).value_or(0);
     if (parts < 1 || parts > kMaxMicrobatches)
@@ -65,7 +71,7 @@ class RecipeFlags {
     return static_cast<Choice>(std::ranges::find(names, name) - names.begin());
   }
 
-  std::string optimizer_, precision_ = "mixed", recompute_ = "auto", microbatches_ = "auto";
+  std::string optimizer_, imbalance_, precision_ = "mixed", recompute_ = "auto", microbatches_ = "auto";
   bool is_fused_ = false;
 };
 

@@ -116,6 +116,9 @@ double traffic(const Body& body, const std::vector<Shape>& local) {
     }
   }
   double total = 0;
+  // A grouped matmul reads only the groups that have rows, each of which falls in any group alike.
+  if (body.dense_share < 1 && read.size() > 1 && local[0].size() == 2 && local[1].size() == 3)
+    read[1] = bytes(1) * (1 - std::pow(1 - body.dense_share, static_cast<double>(local[0][0])));
   for (int slot = 0; slot < count(read); ++slot) total += std::min(read[slot], bytes(slot));
   for (const int result : body.results) total += bytes(result);
   return total;

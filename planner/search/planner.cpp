@@ -70,7 +70,7 @@ class AnytimeSearch {
         steps_(std::move(model), recipes_in_step(options), options.cluster) {}
 
   PlannedProgram run() {
-    warn_of_misfit(options_.strategy, *steps_.step({}), mesh_);
+    warn_of_misfit(options_.strategy, steps_.source(), mesh_);
     if (options_.time_limit_s) {
       for (const AxisGroups& view : views_) draft(view, kUsual);
     } else if (options_.stop != nullptr && !views_.empty() && !can_draft_after_a_signal()) {

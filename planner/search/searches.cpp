@@ -49,8 +49,12 @@ ShortlistSolution solve_freely(const Formulation& formulation, const SolveOption
 Shortlists states_for(const Formulation& formulation, const std::string& strategy, uint64_t seed) {
   if (strategy == "eager") return only(eager_choice(formulation));
   if (strategy == "random") return only(random_choice(formulation, seed));
-  return allowed_states(formulation, WeightRoles(formulation.space()),
-                        preset_named(strategy).on(formulation.space().mesh()));
+  const WeightRoles roles(formulation.space());
+  const Preset& preset = preset_named(strategy);
+  if (preset.has_expert_axis && !roles.has_experts())
+    throw InputError("{} splits experts, but no matmul of this graph takes a stack of weights; leave out +ep",
+                     strategy);
+  return allowed_states(formulation, roles, preset.on(formulation.space().mesh()));
 }
 
 std::vector<Shortlists> states_of_presets(const Formulation& formulation, double memory_limit) {
@@ -59,8 +63,9 @@ std::vector<Shortlists> states_of_presets(const Formulation& formulation, double
   const bool has_updates = !graph.nodes.empty() && graph.nodes.back().phase == Phase::update;
   std::vector<PresetAxes> seen;
   std::vector<Shortlists> states;
-  for (const Preset& preset : presets(formulation.space().step().routed != nullptr)) {
+  for (const Preset& preset : presets(roles.has_experts())) {
     PresetAxes axes = preset.on(formulation.space().mesh());
+    axes.expert_axis = roles.expert_axis(axes);
     if (!has_updates) axes.state_axes = axes.gradient_axes = axes.sharding_axes;
     if (std::ranges::count(seen, axes) > 0) continue;
     seen.push_back(axes);

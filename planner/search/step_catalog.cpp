@@ -76,13 +76,14 @@ int StepCatalog::level_of(const Recipe& recipe) const {
 
 int StepCatalog::blocks() {
   const std::scoped_lock lock(mutex_);
-  if (!blocks_) blocks_ = has_gradients(source()) ? find_blocks(source()).count : 0;
+  if (!blocks_) blocks_ = has_gradients(source()) ? find_blocks(model().graph).count : 0;
   return *blocks_;
 }
 
 Recipe StepCatalog::recipe(int level, int microbatches) {
   Recipe recipe{options_.optimizer, options_.is_mixed || options_.optimizer == Optimizer::none,
                 options_.is_fused, microbatches};
+  if (plain_->routed) recipe.expert_imbalance = options_.expert_imbalance;
   if (levels_[level] != Recompute::none && blocks() > 0) {
     recipe.recompute = levels_[level];
     recipe.recomputed_blocks = blocks();
@@ -101,7 +102,7 @@ bool StepCatalog::can_split(int microbatches) {
   const std::scoped_lock lock(mutex_);
   return memoized(splits_, microbatches, [&] {
     try {
-      one_microbatch(recipe(0, 1).expert_imbalance ? *plain_->routed : *plain_->source, microbatches);
+      one_microbatch(model(), microbatches);
       return true;
     } catch (const InputError& error) {
       logging::debug("{}", error.what());

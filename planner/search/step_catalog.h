@@ -44,6 +44,9 @@ class StepCatalog {
   StepPtr step(const Recipe& recipe);
 
  private:
+  /// What the other passes start from.
+  const Model& model() const { return plain_->routed ? *plain_->routed : *plain_->source; }
+
   StepPtr plain_;
   RecipeOptions options_;
   Cluster cluster_;

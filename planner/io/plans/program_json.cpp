@@ -174,7 +174,8 @@ class ProgramWriter {
       const Json shard = entry.is_shard() ? Json::array({cut.dim, cut.period, cut.unit}) : Json();
       entries.push_back(entry.is_partial() ? Json(to_string(entry.reduction)) : shard);
     }
-    const Json described = {{"shape", type.shape}, {"dtype", to_string(type.dtype)}, {"placement", entries}};
+    Json described = {{"shape", type.shape}, {"dtype", to_string(type.dtype)}, {"placement", entries}};
+    if (type.is_ragged()) described["ragged"] = {type.ragged.experts, type.ragged.choices};
     return memoized(layout_ids_, compact(described), [&] {
       layouts_.push_back(described);
       return count(layouts_) - 1;

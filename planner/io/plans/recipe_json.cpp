@@ -31,18 +31,20 @@ void read_count(const Field& object, std::string_view key, int least, int most, 
 }  // namespace
 
 Json to_json(const Recipe& recipe) {
-  return {{"optimizer", to_string(recipe.optimizer)},
-          {"precision", kPrecisionNames[recipe.is_mixed ? 1 : 0]},
-          {"fused", recipe.is_fused},
-          {"microbatches", recipe.microbatches},
-          {"recompute", to_string(recipe.recompute)},
-          {"recomputed_blocks", recipe.recomputed_blocks},
-          {"other_blocks", to_string(recipe.others)}};
+  Json json = {{"optimizer", to_string(recipe.optimizer)},
+               {"precision", kPrecisionNames[recipe.is_mixed ? 1 : 0]},
+               {"fused", recipe.is_fused},
+               {"microbatches", recipe.microbatches},
+               {"recompute", to_string(recipe.recompute)},
+               {"recomputed_blocks", recipe.recomputed_blocks},
+               {"other_blocks", to_string(recipe.others)}};
+  if (recipe.expert_imbalance) json["expert_imbalance"] = *recipe.expert_imbalance;
+  return json;
 }
 
 Recipe recipe_from_json(const Field& field) {
-  field.allow_only(
-      {"optimizer", "precision", "fused", "microbatches", "recompute", "recomputed_blocks", "other_blocks"});
+  field.allow_only({"optimizer", "precision", "fused", "microbatches", "recompute", "recomputed_blocks",
+                    "other_blocks", "expert_imbalance"});
   Recipe recipe;
   read_choice(field, "optimizer", kOptimizerNames, recipe.optimizer);
   read_choice(field, "precision", kPrecisionNames, recipe.is_mixed);
@@ -51,6 +53,11 @@ Recipe recipe_from_json(const Field& field) {
   read_choice(field, "recompute", kRecomputeNames, recipe.recompute);
   read_count(field, "recomputed_blocks", 0, INT32_MAX, recipe.recomputed_blocks);
   read_choice(field, "other_blocks", kRecomputeNames, recipe.others);
+  if (const std::optional<Field> given = field.find("expert_imbalance")) {
+    recipe.expert_imbalance = given->real();
+    if (!(given->real() >= 1 && given->real() <= kMaxExpertImbalance))
+      given->fail("it must be from 1 to {}", kMaxExpertImbalance);
+  }
   return recipe;
 }
 

@@ -57,8 +57,8 @@ bool shards_within(const AxisPlacement& entry, const SubDim& cut) {
 /// is replicated.
 int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet sharding_axes,
                const WeightRoles& roles, const PresetAxes& preset) {
-  if (preset.expert_axis != kNone && roles.is_of_experts(parameter)) {
-    if (axis == preset.expert_axis) return 0;
+  if (roles.expert_axis(preset) != kNone && roles.is_of_experts(parameter)) {
+    if (axis == roles.expert_axis(preset)) return 0;
     const bool is_sharded =
         has_axis(sharding_axes, axis) || (axis == preset.tensor_axis && sharding_axes != 0);
     return is_sharded ? std::min(1, count(shape) - 1) : kNone;
@@ -130,16 +130,23 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
     return space.routes(tensor).placement(strategies.placements[operand][state]);
   };
   Candidates candidates(strategies.size());
-  // The search is left to say where ragged rows go to their experts and come back.
-  const auto ragged = std::ranges::find_if(body.equations, &TensorType::is_ragged, &Equation::type);
-  const bool is_routed = preset.expert_axis != kNone && ragged != body.equations.end();
-  const AxisSet data_axes = preset.data_axes & ~(is_routed ? axis_bit(preset.expert_axis) : 0);
-  if (is_routed && body.contains<prim::Contract>()) {
-    for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
-      candidates.prefer([&](int state) {
-        const AxisPlacement& entry = placement(state, 0)[axis];
-        return entry.is_shard() && splits_experts(entry, ragged->type.ragged) == (axis == preset.expert_axis);
-      });
+  // Only the experts' matmuls are told how to lie. The search says where rows go to their experts and come
+  // back.
+  const int expert_axis = roles.follows_experts(node) ? roles.expert_axis(preset) : kNone;
+  const AxisSet data_axes = preset.data_axes & ~(expert_axis == kNone ? 0 : axis_bit(expert_axis));
+  if (expert_axis != kNone && body.contains<prim::Contract>()) {
+    for (int operand = 0; operand < count(strategies.placements); ++operand) {
+      const TensorType& type =
+          body.equations[operand < inputs ? operand : body.results[operand - inputs]].type;
+      if (strategies.placements[operand].empty()) continue;
+      if (type.rank() == 3)
+        candidates.prefer([&](int state) { return shards_dim(placement(state, operand)[expert_axis], 0); });
+      for (int axis = 0; axis < space.mesh().axis_count() && type.is_ragged(); ++axis) {
+        candidates.prefer([&](int state) {
+          const AxisPlacement& entry = placement(state, operand)[axis];
+          return entry.is_shard() && splits_experts(entry, type.ragged) == (axis == expert_axis);
+        });
+      }
     }
   }
   AxisSet free_axes = data_axes & working_axes(space.mesh());
@@ -175,7 +182,8 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
 /// Ops with equal keys get equal states.
 std::vector<uint64_t> op_key(const SearchSpace& space, int node, const WeightRoles& roles) {
   std::vector<uint64_t> key = {static_cast<uint64_t>(space.strategies_id(node)),
-                               std::bit_cast<uintptr_t>(roles.batch_split(node))};
+                               std::bit_cast<uintptr_t>(roles.batch_split(node)),
+                               roles.follows_experts(node)};
   for (const TensorId input : space.graph().nodes[node].inputs)
     key.push_back(roles.parallel_dim_in_view(input));
   if (const TensorId parameter = roles.parameter_of(space.graph().nodes[node].outputs[0]); parameter != kNone)

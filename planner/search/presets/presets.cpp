@@ -75,7 +75,7 @@ PresetAxes Preset::on(const Mesh& mesh) const {
           tensor_axis,
           axes[gradients],
           axes[optimizer_state],
-          has_expert_axis ? named("ep", last) : tensor_axis};
+          has_expert_axis ? named("ep", last) : kNone};
 }
 
 std::string usual_strategy_name(std::string_view typed) {
@@ -114,14 +114,9 @@ std::string usual_strategy_name(std::string_view typed) {
   return join(parts, "+");
 }
 
-void warn_of_misfit(const std::string& strategy, const TrainingStep& step, const Mesh& mesh) {
-  const Graph& graph = step.graph();
+void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh) {
   const Preset* preset = find_preset(strategy);
   if (preset == nullptr) return;
-  if (preset->has_expert_axis && !step.routed)
-    throw InputError(
-        "{} splits experts, and the graph has none that a topk routes to grouped matmuls; leave out +ep",
-        strategy);
   if (const int axes = preset->axes_needed(); mesh.axis_count() < axes && !preset->is_pure_tp()) {
     const auto same =
         std::ranges::find(presets(true), preset->on(mesh), [&](const Preset& one) { return one.on(mesh); });

@@ -2,8 +2,8 @@
 
 #include <span>
 
+#include "planner/ir/graph.h"
 #include "planner/sharding/mesh.h"
-#include "planner/step/training_step.h"
 
 namespace dtplan {
 
@@ -27,8 +27,7 @@ struct Preset {
   std::string name;
   Over parameters, gradients, optimizer_state;
   bool has_tensor_axis;
-  bool has_expert_axis =
-      false;  ///< The one named ep, else the last. Without it, the tensor axis splits experts.
+  bool has_expert_axis = false;  ///< The one named ep, else the last.
 
   /// How many mesh axes it needs to be all that its name says.
   int axes_needed() const { return 1 + (optimizer_state == innermost ? 1 : 0) + (has_tensor_axis ? 1 : 0); }
@@ -52,8 +51,7 @@ const Preset& preset_named(std::string_view name);
 /// The usual name of a strategy as people type it: "fsdp+tp" for "TP+ZeRO-3".
 std::string usual_strategy_name(std::string_view typed);
 
-/// Says so if a strategy cannot mean on this step or mesh what its name promises. Throws for +ep with no
-/// experts.
-void warn_of_misfit(const std::string& strategy, const TrainingStep& step, const Mesh& mesh);
+/// Says so if a strategy cannot mean on this graph or mesh what its name promises.
+void warn_of_misfit(const std::string& strategy, const Graph& graph, const Mesh& mesh);
 
 }  // namespace dtplan

@@ -36,6 +36,7 @@ std::vector<TensorId> parameters_of(const Graph& graph) {
 WeightRoles::WeightRoles(SearchSpace& space)
     : space_(space),
       batch_(space.graph(), space.op_order(), space.catalog()),
+      experts_(batch_),
       is_parameter_(space.graph().tensors.size()),
       parameter_of_(parameters_of(space.graph())),
       column_dims_(is_parameter_.size()) {
@@ -56,11 +57,15 @@ WeightRoles::WeightRoles(SearchSpace& space)
   const std::vector<Sources> sources = tensor_sources(graph);
   for (int node = 0; node < count(graph.nodes); ++node) {
     if (!space.op_order().is_live(node)) continue;
-    if (const Node& op = graph.nodes[node]; op.is(OpKind::expert_matmul) || op.is(OpKind::dispatch)) {
-      const TensorId table = op.inputs[op.is(OpKind::dispatch) ? 0 : 1];
-      if (sources[table] == kFromWeights) note_experts(table);
-      continue;
-    }
+    const Node& op = graph.nodes[node];
+    const OpKind kind = op.operation->traits.kind;
+    const bool multiplies = op.body().contains<prim::Contract>() && kind != OpKind::convolution &&
+                            kind != OpKind::transposed_convolution;
+    for_each_read(op, [&](TensorId input) {
+      const bool is_stack = multiplies && graph.tensors[input].type.rank() == 3;
+      if (sources[input] == kFromWeights && (is_stack || kind == OpKind::dispatch)) note_experts(input);
+    });
+    if (kind == OpKind::dispatch || kind == OpKind::expert_matmul) continue;
     // A table of positions is looked up alike for every sample, and stays whole.
     const bool is_layer = graph.nodes[node].body().contains<prim::Contract>() ||
                           (graph.nodes[node].body().contains<prim::Gather>() &&
@@ -68,17 +73,23 @@ WeightRoles::WeightRoles(SearchSpace& space)
     if (const Split* split = is_layer ? choose_weight_split(node) : nullptr) assign(node, *split);
     follow_columns(node);
   }
+  experts_.spread();
 }
 
 /// They may be a view or a cast of the parameter.
 void WeightRoles::note_experts(TensorId weights) {
   const Graph& graph = space_.graph();
+  const int rank = graph.tensors[weights].type.rank();
   while (graph.tensors[weights].producer != kNone) {
     const Node& producer = graph.nodes[graph.tensors[weights].producer];
     if (std::ranges::count(producer.body().reads, true) != 1) return;
     weights = producer.viewed();
   }
+  // A matrix that is broadcast over a batch has no experts.
+  const Shape& shape = graph.tensors[weights].type.shape;
+  if (count(shape) != rank || shape[0] < 2) return;
   of_experts_.insert(weights);
+  experts_.add_cut(weights, SubDim::whole(shape, 0));
 }
 
 const Split* WeightRoles::batch_split(int node) const {

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "planner/problem/search_space.h"
+#include "planner/search/presets/presets.h"
 
 namespace dtplan {
 
@@ -26,6 +27,15 @@ class WeightRoles {
   TensorId parameter_of(TensorId tensor) const { return parameter_of_[tensor]; }
   /// Whether dim 0 of a parameter counts experts.
   bool is_of_experts(TensorId parameter) const { return of_experts_.contains(parameter); }
+  bool has_experts() const { return !of_experts_.empty(); }
+  /// Whether the node has a dim that counts experts.
+  bool follows_experts(int node) const { return !experts_.splits(node).empty(); }
+  /// The preset's. Ragged rows are never split by columns, so without one the tensor axis splits their
+  /// experts.
+  int expert_axis(const PresetAxes& preset) const {
+    return preset.expert_axis == kNone && space_.step().recipe.expert_imbalance ? preset.tensor_axis
+                                                                                : preset.expert_axis;
+  }
 
  private:
   bool is_parameter(TensorId tensor) const { return is_parameter_[space_.op_order().root(tensor)]; }
@@ -36,7 +46,7 @@ class WeightRoles {
   void note_experts(TensorId weights);
 
   SearchSpace& space_;
-  CutPropagation batch_;
+  CutPropagation batch_, experts_;
   std::vector<bool> is_parameter_;
   std::vector<TensorId> parameter_of_;
   std::map<TensorId, int> parallel_dims_;

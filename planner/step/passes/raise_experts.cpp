@@ -5,67 +5,13 @@
 #include "planner/base/log.h"
 #include "planner/ops/graph_builder.h"
 #include "planner/sharding/splitter.h"
+#include "planner/step/passes/aten_call.h"
 #include "planner/step/passes/expert_ops.h"
 #include "planner/step/passes/rewriter.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {
 namespace {
-
-/// A node's arguments by name. A derived backward op has those of its forward op.
-class AtenCall {
- public:
-  explicit AtenCall(const Node& node) : node_(node), stem_(node.operation->name) {
-    stem_.remove_prefix(stem_.find('.') + 1);
-    stem_ = stem_.substr(0, stem_.find('.'));
-    if (stem_.ends_with('_')) stem_.remove_suffix(1);
-  }
-
-  /// Whether it is any overload of one of these operators, in place or not.
-  bool is(std::initializer_list<std::string_view> stems, OpForm form = OpForm::forward) const {
-    return node_.operation->traits.form == form && std::ranges::count(stems, stem_) > 0;
-  }
-  /// Null if it is left out or None.
-  const Attribute* find(std::string_view name) const {
-    const auto found = std::ranges::find(node_.operation->arguments, name, &Argument::name);
-    return found == node_.operation->arguments.end() || found->value.is_none() ? nullptr : &found->value;
-  }
-  /// The first of these arguments that is a tensor or a list of just one; else kNone.
-  TensorId tensor(std::initializer_list<std::string_view> names) const {
-    const int found = slot(names);
-    return found == kNone ? kNone : node_.inputs[found];
-  }
-  /// NaN if the argument is no number.
-  double number(std::string_view name, double otherwise) const {
-    const Attribute* given = find(name);
-    if (given == nullptr) return otherwise;
-    if (const auto* flag = given->as<bool>()) return *flag ? 1 : 0;
-    if (const auto* whole = given->as<int64_t>()) return static_cast<double>(*whole);
-    return given->as<double>() != nullptr ? *given->as<double>() : std::numeric_limits<double>::quiet_NaN();
-  }
-  /// Of a derived backward op: the result that is the gradient of that argument, or kNone.
-  TensorId gradient_of(std::initializer_list<std::string_view> names) const {
-    const Attribute::List& slots = *find("of_inputs")->as<Attribute::List>();
-    const auto found =
-        std::ranges::find(slots, slot(names), [](const Attribute& one) { return *one.as<int64_t>(); });
-    return found == slots.end() ? kNone : node_.outputs[found - slots.begin()];
-  }
-
- private:
-  int slot(std::initializer_list<std::string_view> names) const {
-    for (const std::string_view name : names) {
-      const Attribute* given = find(name);
-      if (given == nullptr) continue;
-      if (const auto* list = given->as<Attribute::List>(); list != nullptr && list->size() == 1)
-        given = list->data();
-      if (const auto* own = given->as<Slot>()) return own->index;
-    }
-    return kNone;
-  }
-
-  const Node& node_;
-  std::string_view stem_;
-};
 
 template <class... Primitives>
 bool has_only(const Body& body) {
@@ -91,6 +37,11 @@ class ExpertRaising {
     }
     for (const GraphOutput& output : graph_.outputs) keep_as_written(output.tensor, "an output");
     for (const auto& [tensor, pin] : model_.tensor_pins) keep_as_written(tensor, "a pin");
+    const auto is_held_up = [](const Router& router) { return router.has_weights && !router.is_raised(); };
+    if (const auto held = std::ranges::find_if(routers_, is_held_up); held != routers_.end()) {
+      logging::warn("the experts that '{}' chooses are planned as they are written, and cannot be split: {}",
+                    graph_.tensors[held->indices].name, held->obstacle);
+    }
     if (std::ranges::none_of(routers_, &Router::is_raised)) return std::nullopt;
 
     out_.emplace(model_);
@@ -111,11 +62,11 @@ class ExpertRaising {
   struct Router {
     TensorId indices;
     int64_t tokens, choices, experts;
-    bool has_matmul = false;
+    bool has_weights = false;
     std::string obstacle{};
 
     int64_t sorted_rows() const { return tokens * choices; }
-    bool is_raised() const { return has_matmul && obstacle.empty(); }
+    bool is_raised() const { return has_weights && obstacle.empty(); }
   };
 
   enum Role : uint8_t {
@@ -130,11 +81,17 @@ class ExpertRaising {
     never,           ///< A mask of sorted rows that is false everywhere.
     rows,            ///< Values, by sorted row.
     columns,         ///< The transpose of those.
+    // These are by choice, in the tokens' own order.
+    unsorted,  ///< Values that have a ragged twin.
+    matrices,  ///< Each choice's matrix out of the weights `first`.
+    products,  ///< The outer products of the vectors `first` and `second`.
   };
   struct Fact {
     Role role = none;
     int router = kNone;
     bool is_kept = true;  ///< The raised graph has it too.
+    TensorId first = kNone, second = kNone;
+    bool is_transposed = false;  ///< Of matrices.
   };
   /// What takes a node's place if its router is raised.
   struct Rewrite {
@@ -152,13 +109,7 @@ class ExpertRaising {
   void keep_as_written(TensorId tensor, const std::string& reader) {
     if (facts_[tensor].is_kept || !routers_[facts_[tensor].router].obstacle.empty()) return;
     Router& router = routers_[facts_[tensor].router];
-    router.obstacle = reader;
-    if (router.has_matmul) {
-      logging::warn(
-          "the experts that '{}' chooses cannot be split, since {} depends on the order of their rows in "
-          "'{}'",
-          graph_.tensors[router.indices].name, reader, graph_.tensors[tensor].name);
-    }
+    router.obstacle = fmt::format("{} needs '{}' as it is", reader, graph_.tensors[tensor].name);
   }
 
   bool is_filled_with(TensorId tensor, double number) const {
@@ -198,8 +149,7 @@ class ExpertRaising {
 
   /// `result` is the ragged `source` again.
   bool alias(TensorId result, Role role, TensorId source) {
-    rewrites_[at_].emits.emplace_back(
-        [=, this] { out_->bind(result, out_->use(source, graph_.nodes[at_].phase)); });
+    rewrites_[at_].emits.emplace_back([=, this] { out_->bind(result, use(source)); });
     return note(result, role, facts_[source]);
   }
 
@@ -212,12 +162,11 @@ class ExpertRaising {
     rewrites_[at_].emits.emplace_back([=, this, operation = std::move(operation),
                                        operands = std::move(operands)]() mutable {
       const Node& node = graph_.nodes[at_];
-      for (TensorId& operand : operands) operand = operand == kNone ? kNone : out_->use(operand, node.phase);
+      for (TensorId& operand : operands) operand = operand == kNone ? kNone : use(operand);
       std::vector<Rewriter::Result> names;
       for (const TensorId result : results) {
         const bool is_itself = role != rows && added == kNone;
-        names.push_back(is_itself ? out_->same_as(result)
-                                  : Rewriter::Result{graph_.tensors[result].name + "@routed"});
+        names.push_back(is_itself ? out_->same_as(result) : routed_name(result));
       }
       std::vector<TensorId> made =
           out_->add(operation, operands, names, node.module, node.phase, node.origin);
@@ -225,12 +174,62 @@ class ExpertRaising {
         const TensorType& type = type_of(added);
         made = out_->add(
             retraced({"aten.add.Tensor", {{"self", {Slot{0}}}, {"other", {Slot{1}}}}, {{}}}, {type, type}),
-            {out_->use(added, node.phase), made[0]}, {out_->same_as(results[0])}, node.module, node.phase,
-            node.origin);
+            {use(added), made[0]}, {out_->same_as(results[0])}, node.module, node.phase, node.origin);
       }
       for (size_t index = 0; index < made.size(); ++index) out_->bind(results[index], made[index]);
     });
     return true;
+  }
+
+  /// Has `emit` run in the node's place.
+  bool defer(int router, std::function<void()> emit) {
+    rewrites_[at_].router = router;
+    rewrites_[at_].emits.push_back(std::move(emit));
+    return true;
+  }
+
+  /// `emit` adds the ragged twins of `results`. Each result is then a combine of its twin, which is dead code
+  /// unless something reads it in the tokens' order.
+  bool with_twins(const std::vector<TensorId>& results, int id, std::function<std::vector<TensorId>()> emit) {
+    for (const TensorId result : results) facts_[result] = {unsorted, id};
+    return defer(id, [=, this, emit = std::move(emit)] {
+      const Router& router = routers_[id];
+      const Node& node = graph_.nodes[at_];
+      const std::vector<TensorId> made = emit();
+      for (size_t index = 0; index < made.size(); ++index) {
+        twins_[results[index]] = made[index];
+        const auto combine =
+            shared(experts::combine(made_type(made[index]), type_of(router.indices), router.experts, false));
+        out_->bind(results[index], out_->add(combine, {made[index], use(router.indices)},
+                                             {out_->same_as(results[index])}, node.module, node.phase)[0]);
+      }
+    });
+  }
+
+  /// The next six are for what is deferred, and give tensors of the new graph.
+  TensorId use(TensorId old) { return out_->use(old, graph_.nodes[at_].phase); }
+  TensorType made_type(TensorId made) const { return out_->graph().tensors[made].type; }
+  Rewriter::Result routed_name(TensorId old) const { return {graph_.tensors[old].name + "@routed"}; }
+  TensorId add(experts::OperationPtr operation, std::vector<TensorId> operands, TensorId named_after) {
+    return out_->add(std::move(operation), std::move(operands), {routed_name(named_after)},
+                     graph_.nodes[at_].module, graph_.nodes[at_].phase)[0];
+  }
+  TensorId reshaped(TensorId made, const Shape& shape, TensorId named_after) {
+    Attribute::List sizes;
+    for (const int64_t size : shape) sizes.push_back({size});
+    return add(retraced({"aten.reshape.default", {{"self", {Slot{0}}}, {"shape", {sizes}}}, {{}}},
+                        {made_type(made)}),
+               {made}, named_after);
+  }
+  /// A vector for each choice, as a ragged matrix.
+  TensorId vectors(TensorId old, int id) {
+    const Router& router = routers_[id];
+    const TensorId twin = memoized(twins_, old, [&] {
+      return add(shared(experts::dispatch(type_of(old), type_of(router.indices), router.experts)),
+                 {use(old), use(router.indices)}, old);
+    });
+    const Shape shape = made_type(twin).shape;
+    return reshaped(twin, {shape[0], element_count(shape) / shape[0]}, old);
   }
 
   /// Equal calls share one operation, so that the search sees like layers as like.
@@ -262,7 +261,7 @@ class ExpertRaising {
     const auto has_fact = [&](TensorId input) { return role_of(input) != none; };
     if (std::ranges::none_of(node.inputs, has_fact) || node.outputs.empty()) return false;
     return follow_indices(node, call) || follow_takes(node, call) || follow_matmuls(node, call) ||
-           follow_rows(node, call);
+           follow_batched(node, call) || follow_rows(node, call);
   }
 
   void add_router(const Node& node, const AtenCall& call) {
@@ -317,11 +316,11 @@ class ExpertRaising {
     if (divides && from.role == order && call.number("other", 0) == static_cast<double>(router.choices))
       return note(result, tokens, from);
     if (call.is({"cumsum"}) && from.role == counts) return note(result, offsets, from);
-    if (from.role != sorted_experts) return false;
-    if (call.is({"clamp", "clamp_max", "clamp_min"}) && call.number("min", 0) <= 0 &&
+    if (names_experts && call.is({"clamp", "clamp_max", "clamp_min"}) && call.number("min", 0) <= 0 &&
         call.number("max", experts) >= experts - 1)
-      return note(result, sorted_experts, from);
-    return call.is({"ge"}) && call.number("other", 0) >= experts && note(result, never, from);
+      return note(result, from.role, from);
+    return from.role == sorted_experts && call.is({"ge"}) && call.number("other", 0) >= experts &&
+           note(result, never, from);
   }
 
   /// Reads and writes of whole rows, at an index that comes of the choices.
@@ -372,6 +371,17 @@ class ExpertRaising {
     if (role == order && has_role(table, choices, id) && type_of(table).rank() == 1)
       return note(result, sorted_experts, facts_[index]);
     if (!is_dense(table)) return false;
+    if (role == choices && length == router.experts && type_of(table).rank() == 3) {
+      facts_[result] = {matrices, id, false, table};
+      rewrites_[at_].router = id;
+      return true;
+    }
+    if (role == choices && length == router.experts && type_of(table).rank() == 2) {
+      return with_twins({result}, id, [=, this] {
+        return std::vector{add(shared(experts::lookup(type_of(table), indices)),
+                               {use(table), use(routers_[id].indices)}, result)};
+      });
+    }
     if (role == sorted_experts && length == router.experts)
       return replace({result}, rows, id, shared(experts::lookup(type_of(table), indices)),
                      {table, router.indices});
@@ -403,6 +413,14 @@ class ExpertRaising {
                      shared(experts::dispatch(type_of(values), type_of(router.indices), router.experts)),
                      {values, router.indices});
     }
+    if (has_role(values, products, id) && role == choices && length == router.experts && added == kNone) {
+      return defer(id, [=, this, fact = facts_[values]] {
+        const TensorId left = vectors(fact.first, id), right = vectors(fact.second, id);
+        const Node& node = graph_.nodes[at_];
+        out_->bind(result, out_->add(shared(experts::outer(made_type(left), made_type(right), length)),
+                                     {left, right}, {out_->same_as(result)}, node.module, node.phase)[0]);
+      });
+    }
     if (!has_role(values, rows, id)) return false;
     const TensorType type = ragged_type(values, id);
     if (role == sorted_experts && length == router.experts)
@@ -421,32 +439,82 @@ class ExpertRaising {
         type_of(node.outputs[0]).dtype != type_of(left).dtype || type_of(right).dtype != type_of(left).dtype)
       return false;
     const int id = facts_[ends].router;
+    routers_[id].has_weights = true;
     const auto outer = [&](TensorId result, TensorId a, TensorId b) {
       return replace({result}, none, id,
                      shared(experts::outer(ragged_type(a, id), ragged_type(b, id), routers_[id].experts)),
                      {a, b});
     };
     const auto matmul = [&](TensorId result, TensorId a, bool is_transposed) {
-      routers_[id].has_matmul = true;
       return replace({result}, rows, id,
                      shared(experts::matmul(ragged_type(a, id), type_of(right), is_transposed)), {a, right});
     };
-    const bool has_weights = has_role(left, rows, id) && type_of(left).rank() == 2 && is_dense(right) &&
-                             type_of(right).rank() == 3;
+    const bool takes_weights = has_role(left, rows, id) && type_of(left).rank() == 2 && is_dense(right) &&
+                               type_of(right).rank() == 3;
     if (call.is({"_grouped_mm", "grouped_mm_fallback"})) {
-      if (has_weights) return matmul(node.outputs[0], left, false);
+      if (takes_weights) return matmul(node.outputs[0], left, false);
       return has_role(left, columns, id) && has_role(right, rows, id) && type_of(right).rank() == 2 &&
              outer(node.outputs[0], left, right);
     }
     const TensorId upstream = call.tensor({"grad_outputs"});
-    if (!call.is({"_grouped_mm"}, OpForm::derived_backward) || !has_weights || !has_role(upstream, rows, id))
+    if (!call.is({"_grouped_mm"}, OpForm::derived_backward) || !takes_weights ||
+        !has_role(upstream, rows, id))
       return false;
     if (const TensorId result = call.gradient_of({"self"}); result != kNone) matmul(result, upstream, true);
     if (const TensorId result = call.gradient_of({"mat2"}); result != kNone) outer(result, left, upstream);
     return true;
   }
 
-  /// Ops on sorted rows.
+  /// The form with no sort, in which each choice looks its expert's matrix up for a batched matmul.
+  bool follow_batched(const Node& node, const AtenCall& call) {
+    const Body& body = node.body();
+    const TensorId left = call.tensor({"self"}), right = call.tensor({"mat2"}), result = node.outputs[0];
+    if (const auto* swapped = body.equations[body.results[0]].as<prim::Transpose>();
+        swapped != nullptr && swapped->order == std::vector{0, 2, 1} &&
+        count(body.equations) == body.input_count() + 1) {
+      Fact fact = facts_[node.viewed()];
+      if (fact.role != matrices && fact.role != products) return false;
+      if (fact.role == products) std::swap(fact.first, fact.second);
+      fact.is_transposed = !fact.is_transposed;
+      facts_[result] = fact;
+      return defer(fact.router, [] {});
+    }
+    const bool is_derived = call.is({"bmm"}, OpForm::derived_backward);
+    if (!is_derived && !call.is({"bmm"})) return false;
+    const bool is_on_left = role_of(left) == matrices;
+    const TensorId weights = is_on_left ? left : right, x = is_on_left ? right : left;
+    if (role_of(weights) != matrices) {
+      const int id = facts_[role_of(left) == unsorted ? left : right].router;
+      if (is_derived || (role_of(left) != unsorted && role_of(right) != unsorted) || !is_dense(left) ||
+          !is_dense(right) || type_of(left).shape[2] != 1)
+        return false;
+      facts_[result] = {products, id, false, left, right};
+      return defer(id, [] {});
+    }
+    const Fact fact = facts_[weights];
+    if (!is_dense(x) || type_of(x).shape[is_on_left ? 2 : 1] != 1) return false;
+    routers_[fact.router].has_weights = true;
+    const auto multiply = [&](TensorId product, TensorId vector, bool is_transposed) {
+      return with_twins({product}, fact.router, [=, this] {
+        const TensorId flat = vectors(vector, fact.router);
+        const TensorId made =
+            add(shared(experts::matmul(made_type(flat), type_of(fact.first), is_transposed)),
+                {flat, use(fact.first)}, product);
+        return std::vector{reshaped(made, ragged_type(product, fact.router).shape, product)};
+      });
+    };
+    if (!is_derived) return multiply(result, x, is_on_left != fact.is_transposed);
+    const TensorId upstream = call.tensor({"grad_outputs"});
+    if (!is_dense(upstream)) return false;
+    if (const TensorId of_x = call.gradient_of({is_on_left ? "mat2" : "self"}); of_x != kNone)
+      multiply(of_x, upstream, is_on_left == fact.is_transposed);
+    if (const TensorId of_weights = call.gradient_of({is_on_left ? "self" : "mat2"}); of_weights != kNone)
+      facts_[of_weights] = {products, fact.router, false, is_on_left ? upstream : x,
+                            is_on_left ? x : upstream};
+    return defer(fact.router, [] {});
+  }
+
+  /// Ops on sorted rows, or on the twins of unsorted ones.
   bool follow_rows(const Node& node, const AtenCall& call) {
     const Body& body = node.body();
     const TensorId result = node.outputs[0];
@@ -461,28 +529,70 @@ class ExpertRaising {
     if (body.first_read_slot() < 0) return false;
     const TensorId first = node.inputs[body.first_read_slot()];
     const auto* swapped = body.equations[body.results[0]].as<prim::Transpose>();
-    if (role_of(first) >= rows && swapped != nullptr && swapped->order == std::vector{1, 0} &&
-        count(body.equations) == body.input_count() + 1)
+    if ((role_of(first) == rows || role_of(first) == columns) && swapped != nullptr &&
+        swapped->order == std::vector{1, 0} && count(body.equations) == body.input_count() + 1)
       return alias(result, role_of(first) == rows ? columns : rows, first);
 
-    int id = kNone;
+    Fact from;
     std::vector<Demand> by_rows;
+    std::vector<int> zeros;
     for (int slot = 0; slot < body.input_count(); ++slot) {
       const TensorId input = node.inputs[slot];
       if (!body.reads[slot] || (is_dense(input) && type_of(input).rank() == 0)) continue;
-      if (id == kNone) id = facts_[input].router;
-      if (!has_role(input, rows, id)) return false;
       by_rows.push_back({slot, AxisPlacement::sharded(SubDim::whole(type_of(input).shape, 0))});
+      if (is_filled_with(input, 0)) {
+        zeros.push_back(slot);
+        continue;
+      }
+      if (from.role == none) from = facts_[input];
+      if ((from.role != rows && from.role != unsorted) || !has_role(input, from.role, from.router))
+        return false;
     }
-    if (id == kNone) return false;
-    const experts::OperationPtr operation =
-        memoized(on_ragged_rows_, {node.operation.get(), routers_[id].tokens * routers_[id].experts},
-                 [&] { return treats_rows_apart(body, by_rows) ? on_ragged_rows(node, id) : nullptr; });
+    if (from.role == none) return false;
+    const int id = from.router;
+    const experts::OperationPtr operation = memoized(
+        on_ragged_rows_, {node.operation.get(), routers_[id].tokens * routers_[id].experts, zeros}, [&] {
+          return treats_rows_apart(body, by_rows) ? with_zeros_inside(on_ragged_rows(node, id), zeros)
+                                                  : nullptr;
+        });
     if (operation == nullptr) return false;
     std::vector<TensorId> operands = node.inputs;
     for (int slot = 0; slot < count(operands); ++slot)
       operands[slot] = operation->body.reads[slot] ? operands[slot] : kNone;
-    return replace(node.outputs, rows, id, operation, std::move(operands));
+    if (from.role == rows) return replace(node.outputs, rows, id, operation, std::move(operands));
+    return with_twins(node.outputs, id, [=, this]() mutable {
+      for (TensorId& operand : operands)
+        operand = operand == kNone ? kNone : role_of(operand) == unsorted ? twins_.at(operand) : use(operand);
+      std::vector<Rewriter::Result> names;
+      for (const TensorId output : graph_.nodes[at_].outputs) names.push_back(routed_name(output));
+      return out_->add(operation, operands, names, graph_.nodes[at_].module, graph_.nodes[at_].phase);
+    });
+  }
+
+  /// The same op, making the zeros that these slots took. No tensor of zeros could know which rows are
+  /// routed.
+  static experts::OperationPtr with_zeros_inside(experts::OperationPtr operation,
+                                                 const std::vector<int>& slots) {
+    if (operation == nullptr || slots.empty()) return operation;
+    const Body& old = operation->body;
+    Body body;
+    std::vector<int> ids;
+    for (int value = 0; value < count(old.equations); ++value) {
+      Equation equation = old.equations[value];
+      for (int& operand : equation.operands) {
+        operand = ids[operand];
+        if (std::ranges::count(slots, operand) == 0) continue;
+        const TensorType type = body.equations[operand].type;
+        body.equations.push_back({prim::Constant{0, 0}, {}, {{}, type.dtype}});
+        body.equations.push_back({prim::Broadcast{}, {count(body.equations) - 1}, type});
+        operand = count(body.equations) - 1;
+      }
+      ids.push_back(count(body.equations));
+      body.equations.push_back(std::move(equation));
+    }
+    for (const int value : old.results) body.results.push_back(ids[value]);
+    body.prune(old.input_count());
+    return derived_operation("dtplan.part_of." + operation->name, std::move(body));
   }
 
   /// It can be split between any two rows with no communication, and does not ask where a row is.
@@ -531,7 +641,8 @@ class ExpertRaising {
   std::vector<Rewrite> rewrites_;  ///< By node.
   std::vector<Router> routers_;
   std::map<std::string, experts::OperationPtr> operations_;
-  std::map<std::pair<const Operation*, int64_t>, experts::OperationPtr> on_ragged_rows_;
+  std::map<std::tuple<const Operation*, int64_t, std::vector<int>>, experts::OperationPtr> on_ragged_rows_;
+  std::map<TensorId, TensorId> twins_;  ///< From a tensor by choice to its ragged rows in the new graph.
   std::optional<Rewriter> out_;
   int at_ = 0;  ///< The node in hand.
 };
@@ -539,8 +650,8 @@ class ExpertRaising {
 }  // namespace
 
 std::optional<Model> raise_experts(const Model& model) {
-  const auto takes_offsets = [](const Node& node) { return AtenCall(node).find("offs") != nullptr; };
-  if (std::ranges::none_of(model.graph.nodes, takes_offsets)) return std::nullopt;
+  if (std::ranges::none_of(model.graph.nodes, [](const Node& node) { return AtenCall(node).is({"topk"}); }))
+    return std::nullopt;
   return ExpertRaising(model).run();
 }
 

@@ -5,7 +5,8 @@
 namespace dtplan {
 
 /// Turns each mixture of experts that is written with a sort and grouped matmuls, as in transformers and
-/// torchtitan, into the ragged ops of expert_ops.h. Nothing if the model has none.
+/// torchtitan, or with a look-up of each choice's weights, into the ragged ops of expert_ops.h. Nothing if
+/// the model has none.
 ///
 /// Such code sorts all tokens' choices by expert, which ties every token to every other, and so leaves no way
 /// to split the batch. But the order only brings each expert's rows together, and is undone at the end. An

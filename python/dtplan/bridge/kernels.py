@@ -3,6 +3,7 @@
 import functools
 import keyword
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from dtplan.bridge import attention, block_attention, precision, tiling
 from dtplan.bridge.layout import Layout
 from dtplan.bridge.moves import AllReduce, LocalMove
 from dtplan.bridge.primitives import Function, Primitives, read_number
+from dtplan.bridge.ragged import ExpertOps, Rows
 from dtplan.bridge.ranks import Ranks
 from dtplan.bridge.rng import CounterRng
 from dtplan.bridge.source import Source, function_of, listed
@@ -321,3 +323,95 @@ class Kernel:
         picks = {(index, id(part)): f"[{index}]" for index, part in parts} | {(0, id(made)): ""}
         self._picks = {index: picks.get((index, id(result))) for index, result in results.items()}
         return [results.get(index) for index in range(len(self._result_types))]
+
+
+def _padded_length(rows: int) -> int:
+    """Rounds up to four significant bits, so that few shapes occur and at most an eighth is padding."""
+    step = 1 << max(3, rows.bit_length() - 4)
+    return max(1, -(-rows // step)) * step
+
+
+class RaggedKernel:
+    """An op on ragged tensors: one of the experts' own, or any that treats rows one by one."""
+
+    is_view = accumulates = uses_rng = False
+
+    def __init__(
+        self, kernel: dict[str, Any], layouts: Sequence[Layout], ranks: Ranks, rng: CounterRng
+    ) -> None:
+        self.needed: set[int] = set()
+        self._kernel, self._ranks, self._rng = kernel, ranks, rng
+        self._made = [layouts[step["layout"]] for step in kernel["steps"]]
+        self._results = [self._made[value] for value in kernel["results"]]
+        names = [step["primitive"][0] for step in kernel["steps"]]
+        self._slots, self._only_reshapes = names.count("input"), {"input", "reshape"}.issuperset(names)
+        self._ragged = next(one for one in (*self._made[: self._slots], *self._results) if one.experts)
+        self._body_for = functools.cache(self._body)
+        self.run = self._expert_op() if kernel["op"].startswith("moe.") else self._by_rows
+
+    def emit(self, source: Source, reads: list[str], writes: list[str]) -> None:
+        source.unpack(writes, source.call(self.run, listed(reads)))
+
+    def _expert_op(self) -> Callable[[list[Any]], list[Any]]:
+        ops = ExpertOps(self._kernel["arguments"], self._ragged, self._results[0], self._ranks)
+        op = getattr(ops, self._kernel["op"].split(".")[1])
+        axes = sorted({axis for step in self._kernel["steps"] for axis in step["reduced_axes"]})
+        if not axes:
+            return lambda operands: [op(*operands)]
+        # These ops are linear, so what the plan sums between primitives can be summed after them.
+        terms = self._results[0].along(dict.fromkeys(axes, "sum"))
+        reduction = AllReduce([(terms, terms.along(dict.fromkeys(axes)))], axes, self._ranks)
+        return lambda operands: reduction.start([op(*operands)])()
+
+    @functools.cached_property
+    def _call(self) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """PyTorch's kernel, which takes the number of rows after the operands, for the shapes that it is
+        given.
+        """
+        rows = self._ragged.shape[0]
+        arguments = {
+            name: [{"slot": self._slots}, *value[1:]]
+            if name in ("size", "shape", "input_sizes") and isinstance(value, list) and value[:1] == [rows]
+            else value
+            for name, value in self._kernel["arguments"].items()
+        }
+        call = _plain_call(self._kernel | {"arguments": arguments}, self._ranks.device)
+        if call is None:
+            return None
+        return function_of(
+            lambda source, reads, writes: source.add(f"{writes[0]} = {call.expression(source, reads)}"),
+            self._slots + 1,
+            1,
+        )
+
+    def _body(self, rows: int) -> Callable[[Sequence[Any]], list[Any]]:
+        local = [
+            Layout(
+                (rows, *one.shape[1:]) if one.experts else one.shape, one.dtype, (None,) * len(one.placement)
+            )
+            for one in self._made
+        ]
+        steps = [step | {"layout": at} for at, step in enumerate(self._kernel["steps"])]
+        kind = FusedBody if self._kernel["op"].startswith("dtplan.fused") else Body
+        body = kind(self._kernel | {"steps": steps}, local, self._ranks, self._rng, sys.maxsize)
+        return function_of(body.emit, self._slots, len(self._results))
+
+    def _by_rows(self, operands: list[Any]) -> list[Any]:
+        pattern = next(operand.pattern for operand in operands if isinstance(operand, Rows))
+        rows = len(pattern.numbers)
+        plain = [operand.data if isinstance(operand, Rows) else operand for operand in operands]
+        if self._only_reshapes and self._slots == 1:
+            made = [plain[0].reshape(rows, *result.shape[1:]) for result in self._results]
+        elif self._call is not None and all(operand is not None for operand in operands):
+            made = _flattened(self._call([*plain, rows]))
+        else:  # Primitives are written for fixed shapes.
+            length = _padded_length(rows)
+            for at, operand in enumerate(operands):
+                if isinstance(operand, Rows) and length > rows:
+                    plain[at] = torch.cat(
+                        [plain[at], plain[at].new_zeros(length - rows, *plain[at].shape[1:])]
+                    )
+            made = [result[:rows] for result in self._body_for(length)(plain)]
+        return [
+            Rows(data.to(result.dtype), pattern) for data, result in zip(made, self._results, strict=True)
+        ]

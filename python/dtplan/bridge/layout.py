@@ -1,6 +1,7 @@
 """Which elements of a tensor each rank holds."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,16 +29,23 @@ class Place(NamedTuple):
     sizes: tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=4096)
-def _held_runs(length: int, cuts: tuple[tuple[Cut, int, int], ...]) -> Runs:
+_Cuts = tuple[tuple[Cut, int, int], ...]
+
+
+def _stretches(cuts: _Cuts) -> dict[Cut, tuple[int, int]]:
     held: dict[Cut, tuple[int, int]] = {}
     for cut, coordinate, ranks in cuts:  # Axes on one part nest, each as torch.chunk cuts.
         start, size = held.get(cut, (0, cut.period // cut.unit))
         chunk = -(-size // ranks)
         skipped = min(size, chunk * coordinate)
         held[cut] = start + skipped, min(chunk, size - skipped)
+    return held
+
+
+@functools.lru_cache(maxsize=4096)
+def _held_runs(length: int, cuts: _Cuts) -> Runs:
     runs = [(0, length)]
-    for cut, (start, size) in sorted(held.items(), reverse=True):
+    for cut, (start, size) in sorted(_stretches(cuts).items(), reverse=True):
         if size * cut.unit < cut.period:
             periods = (at for begin, span in runs for at in range(begin, begin + span, cut.period))
             runs = [(at + start * cut.unit, size * cut.unit) for at in periods]
@@ -78,11 +86,14 @@ class Layout:
     shape: tuple[int, ...]
     dtype: torch.dtype
     placement: tuple[Entry, ...]
+    #: Of a ragged tensor, which ragged.py describes: all the experts, and those that a token goes to.
+    experts: int = 0
+    choices: int = 0
 
     @classmethod
     def read(cls, entry: dict[str, Any]) -> "Layout":
         placement = tuple(Cut(*item) if isinstance(item, list) else item for item in entry["placement"])
-        return cls(tuple(entry["shape"]), getattr(torch, entry["dtype"]), placement)
+        return cls(tuple(entry["shape"]), getattr(torch, entry["dtype"]), placement, *entry.get("ragged", ()))
 
     def along(self, entries: dict[int, Entry]) -> "Layout":
         """The same, but for these mesh axes."""
@@ -90,10 +101,21 @@ class Layout:
             self, placement=tuple(entries.get(axis, old) for axis, old in enumerate(self.placement))
         )
 
-    def runs(self, dim: int, place: Place) -> Runs:
+    def _cuts(self, dim: int, place: Place) -> _Cuts:
         axes = zip(self.placement, *place, strict=True)
-        cuts = tuple((cut, at, size) for cut, at, size in axes if isinstance(cut, Cut) and cut.dim == dim)
-        return _held_runs(self.shape[dim], cuts)
+        return tuple((cut, at, size) for cut, at, size in axes if isinstance(cut, Cut) and cut.dim == dim)
+
+    def stretches(self, dim: int, place: Place) -> dict[Cut, tuple[int, int]]:
+        """For each split part of `dim`, the first position that `place` holds and how many."""
+        return _stretches(self._cuts(dim, place))
+
+    def runs(self, dim: int, place: Place) -> Runs:
+        return _held_runs(self.shape[dim], self._cuts(dim, place))
+
+    def local_bytes(self, place: Place) -> int:
+        """Of a ragged tensor, those that even routing gives."""
+        whole: int = math.prod(self.local_shape(place)) * self.dtype.itemsize
+        return whole * self.choices // self.experts if self.experts else whole
 
     def local_shape(self, place: Place) -> tuple[int, ...]:
         return tuple(length_of(self.runs(dim, place)) for dim in range(len(self.shape)))

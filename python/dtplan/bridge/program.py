@@ -9,9 +9,10 @@ import torch
 
 from dtplan.bridge import precision, tiling
 from dtplan.bridge.commands import Command, Deliver, Segment, Values, awaited, futures, needed_for
-from dtplan.bridge.kernels import Kernel
+from dtplan.bridge.kernels import Kernel, RaggedKernel
 from dtplan.bridge.layout import Layout
 from dtplan.bridge.moves import COLLECTIVES, LocalMove
+from dtplan.bridge.ragged import RaggedMove
 from dtplan.bridge.ranks import Ranks
 from dtplan.bridge.rng import CounterRng
 from dtplan.bridge.source import Source, listed
@@ -24,7 +25,7 @@ class Program:
     def __init__(self, document: Json, ranks: Ranks, late: Collection[int] = ()) -> None:
         """The `late` inputs are given only to the backward part."""
         document = precision.widened(document)
-        self._device = ranks.device
+        self._ranks, self._device = ranks, ranks.device
         self.rng = CounterRng(ranks)
         layouts = [Layout.read(entry) for entry in document["layouts"]]
         self.layouts = [layouts[index] for index in document["values"]]  #: The inputs come first.
@@ -35,7 +36,12 @@ class Program:
         budgets = zip(
             document["kernels"], tiling.scratch_by_kernel(document, layouts, ranks.place.sizes), strict=True
         )
-        self._kernels = [Kernel(entry, layouts, ranks, self.rng, scratch) for entry, scratch in budgets]
+        self._kernels = [
+            RaggedKernel(entry, layouts, ranks, self.rng)
+            if any(layouts[step["layout"]].experts for step in entry["steps"])
+            else Kernel(entry, layouts, ranks, self.rng, scratch)
+            for entry, scratch in budgets
+        ]
         self._read = {value for entry in document["commands"] for value in entry["reads"]}
         self._collective = functools.cache(
             lambda kind, moves, axes, is_wide: COLLECTIVES[kind](moves, axes, ranks, is_wide)
@@ -123,6 +129,8 @@ class Program:
         if "kernel" in entry:
             return self._op(command, self._kernels[entry["kernel"]], entry["stream"])
         moves = tuple((self.layouts[a], self.layouts[b]) for a, b in zip(reads, writes, strict=True))
+        if moves[0][0].experts:
+            return self._ragged_move(command, entry, *moves[0])
         if entry["move"] == "local":
             move = self._local_move(*moves[0])
             return command._replace(
@@ -137,7 +145,22 @@ class Program:
 
         return command._replace(emit=start, is_collective=True)
 
-    def _op(self, command: Command, kernel: Kernel, stream: int) -> Command:
+    def _ragged_move(self, command: Command, entry: Json, before: Layout, after: Layout) -> Command:
+        kind = entry["move"]
+        move = RaggedMove(
+            before, after, None if kind == "local" else self._ranks.group(entry["axes"]), self._ranks
+        )
+
+        def emit(source: Source, shards: list[str], names: list[str]) -> None:
+            if kind == "local":
+                source.add(f"{names[0]} = {source.call(move.keep, shards[0])}")
+            else:
+                started = source.call(move.start, shards[0], str(kind != "all_gather"))
+                source.unpack(names, source.call(futures, started, "1"))
+
+        return command._replace(emit=emit, is_collective=kind != "local")
+
+    def _op(self, command: Command, kernel: Kernel | RaggedKernel, stream: int) -> Command:
         kernel.needed.update(index for index, value in enumerate(command.writes) if value in self._read)
 
         def emit(source: Source, reads: list[str], writes: list[str]) -> None:

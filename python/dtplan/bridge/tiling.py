@@ -48,7 +48,7 @@ def scratch_by_kernel(
     Headroom comes from a liveness analysis of the first rank, so that all tile, and hence round, alike.
     """
     first = Place((0,) * len(sizes), sizes)
-    held = [math.prod(layout.local_shape(first)) * layout.dtype.itemsize for layout in layouts]
+    held = [layout.local_bytes(first) for layout in layouts]
     commands, kernels = document["commands"], document["kernels"]
     owners: dict[int, int] = {}
     spans = {value: [0, len(commands)] for value in range(len(document["inputs"]))}

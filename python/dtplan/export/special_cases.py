@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from dtplan.errors import InputError
+
 aten = torch.ops.aten
 
 
@@ -51,7 +53,17 @@ def _dropout(x: torch.Tensor, rate: float, train: bool | None) -> tuple[torch.Te
     return x * mask * (1 / (1 - rate) if train is not False and rate < 1 else 1.0), mask
 
 
+def _bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> torch.Tensor:
+    """Takes `minlength` for the length. A larger value is an index out of range when the plan runs."""
+    if minlength == 0:
+        raise InputError("the length of bincount's result depends on the data; give it as minlength")
+    terms = torch.ones_like(x, dtype=torch.int64) if weights is None else weights
+    terms = terms if weights is None or terms.dtype == torch.float32 else terms.double()
+    return terms.new_zeros(minlength).index_add(0, x.long(), terms)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.bincount.default: _bincount,
     aten.embedding_renorm_.default: _renormalised,
     aten.native_dropout.default: _dropout,
 }

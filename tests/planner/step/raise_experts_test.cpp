@@ -1,0 +1,116 @@
+#include "planner/cost/cost_model.h"
+#include "planner/io/text/files.h"
+#include "planner/plan/verify.h"
+#include "planner/step/passes/backward.h"
+#include "planner/step/passes/expert_ops.h"
+#include "tests/support/catch.h"
+#include "tests/support/fixtures.h"
+#include "tests/support/listings.h"
+
+using namespace dtplan;
+using namespace dtplan::test;
+
+namespace {
+
+/// With `before` in its text replaced by `after`.
+Model mixture(const std::string& before = "", const std::string& after = "") {
+  std::string text = io::read_text(source_path("tests/planner/step/listings/mixture.json"));
+  text.replace(text.find(before), before.size(), after);
+  Model model = model_from(text);
+  add_backward_pass(model);
+  return model;
+}
+
+PlannedProgram plan_mixture(const std::string& mesh, const std::string& strategy, RecipeOptions recipes = {},
+                            uint64_t seed = 0) {
+  PlanOptions options;
+  options.strategy = strategy;
+  options.recipes = recipes;
+  options.seed = seed;
+  return make_plan(mixture(), Mesh::parse(mesh), options);
+}
+
+}  // namespace
+
+TEST_CASE("a sort and its grouped matmuls are raised to ragged ops") {
+  check_listing("tests/planner/step/listings/mixture.txt",
+                listing(make_step(mixture(), {.expert_imbalance = 1})->graph()));
+}
+
+TEST_CASE("a mixture stays as written if anything depends on the order of its rows") {
+  const auto [before, after] = GENERATE(table<std::string, std::string>({
+      {R"("op": "silu",)", R"("op": "cumsum", "attrs": {"dim": 0},)"},
+      {R"("op": "silu",)", R"("op": "softmax", "attrs": {"dim": 0},)"},
+      {R"("op": "silu",)", R"("op": "roll", "attrs": {"shifts": [1], "dims": [0]},)"},
+      {R"("op": "silu",)", R"("op": "tril",)"},
+      {R"("other": 2)", R"("other": 3)"},
+      {R"("max": 7)", R"("max": 15)"},
+      {R"("indices": ["inverse"])", R"("indices": ["order"])"},
+      {R"("outputs": ["loss"]
+})",
+       R"("outputs": ["loss", "answers"]})"},
+  }));
+  CAPTURE(after);
+  CHECK(make_step(mixture(before, after))->routed == nullptr);
+}
+
+TEST_CASE("raised experts give the sorted graph's values under any plan and recipe") {
+  for (int seed = 0; seed < 24; ++seed) {
+    Dice dice(seed);
+    const std::string mesh =
+        dice.among(std::array{"ep=4", "ep=3", "dp=2,ep=2", "dp=3,ep=2", "dp=2,ep=2,tp=2"});
+    const std::string strategy =
+        dice.among(std::array{"random", "random", "auto", "fsdp+ep", "zero1+tp+ep", "tp"});
+    const RecipeOptions recipes{dice.among(std::array{Optimizer::none, Optimizer::sgd}), true,
+                                dice.below(2) == 0, dice.between(1, 2),
+                                dice.among(std::array{Recompute::none, Recompute::full})};
+    CAPTURE(seed, mesh, strategy);
+    const PlannedProgram planned = plan_mixture(mesh, strategy, recipes, seed);
+    REQUIRE(planned.plan.recipe().expert_imbalance);
+    CHECK_NOTHROW(verify(planned.plan));
+    CHECK(run(planned).failures == kNoFailures);
+  }
+}
+
+TEST_CASE("with +ep a rank holds its own experts, and the other axes shard them as the strategy does") {
+  const Plan plan = plan_mixture("dp=2,ep=4", "fsdp+ep").plan;
+  for (const int input : {3, 4, 5}) CHECK(plan.input_text(input) == PlacementText{"S(1)", "S(0)"});
+  CHECK(plan_mixture("ep=4,dp=2", "ddp+ep").plan.input_text(3) == PlacementText{"S(0)", "R"});
+  CHECK_THROWS_WITH(plan_on(three_layers(), "dp=2", "fsdp+ep"), says("leave out +ep"));
+}
+
+TEST_CASE("ragged tensors are priced by their routed rows") {
+  const Mesh mesh = Mesh::parse("ep=64");
+  constexpr int64_t kTokens = 1 << 18, kExperts = 256, kWidth = 7168;
+  const TensorType type{{kTokens * kExperts, kWidth}, DType::bfloat16, {kExperts, 8, 1.5F}};
+  const Placement by_tokens = *canonical({AxisPlacement::sharded(SubDim::whole(type.shape, 0))}, mesh);
+  const Placement by_experts = *canonical({AxisPlacement::sharded({0, kExperts, 1})}, mesh);
+  const int64_t even = kTokens / 64 * 8 * kWidth * 2;
+  CHECK(local_bytes(type, by_tokens, mesh) == even);
+  CHECK(local_bytes(type, by_experts, mesh) == even * 3 / 2);
+
+  // A token's 8 experts are on 5.3 of the 8 nodes.
+  const CostModel costs(mesh, cluster_presets().front());
+  const Move exchange{MoveKind::all_to_all, 1};
+  const auto time = [&](const CostModel& model) {
+    return static_cast<double>(model.move_time(exchange, even, even));
+  };
+  CHECK(time(costs.moving(type)) / time(costs) == Approx(5.3 / 8).epsilon(0.03));
+}
+
+TEST_CASE("a grouped matmul reads only the experts that have rows") {
+  const CostModel costs(Mesh::parse("a=1"), cluster_presets().front());
+  const auto time = [&](int64_t tokens) {
+    Body body =
+        experts::matmul({{tokens * 128, 4096}, DType::bfloat16}, {{128, 4096, 4096}, DType::bfloat16}, false)
+            ->body;
+    for (Equation& equation : body.equations) {
+      if (equation.type.shape.front() != 128 || equation.type.rank() == 2) equation.type.ragged = {128, 2};
+    }
+    return static_cast<double>(
+        costs.op_cost(body, {std::vector<ShardedBody::Entry>(body.equations.size(), {Placement(1)})})
+            .compute);
+  };
+  // 4 tokens reach 8 experts, and 1,024 all 128. Reading their weights is what takes the time.
+  CHECK(time(1024) / time(4) == Approx(16).epsilon(0.3));
+}
