@@ -45,6 +45,9 @@ def skewed(model):
                 weight.normal_(std=0.2)
             elif name.endswith("router.bias"):
                 weight.zero_()
+        for name, bias in model.named_buffers():
+            if name.endswith("correction_bias"):  # Groups of experts compete, so a low score is not enough.
+                bias[0], bias[-1] = 1, -1
     return model
 
 

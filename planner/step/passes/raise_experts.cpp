@@ -1,6 +1,7 @@
 #include "planner/step/passes/raise_experts.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "planner/base/log.h"
 #include "planner/ops/graph_builder.h"
@@ -58,6 +59,8 @@ class ExpertRaising {
   }
 
  private:
+  using Fills = std::map<int, double>;  ///< By slot.
+
   /// One topk.
   struct Router {
     TensorId indices;
@@ -112,17 +115,16 @@ class ExpertRaising {
     router.obstacle = fmt::format("{} needs '{}' as it is", reader, graph_.tensors[tensor].name);
   }
 
-  bool is_filled_with(TensorId tensor, double number) const {
-    if (graph_.tensors[tensor].producer == kNone) return false;
+  /// The constant that every element of the tensor is, if its op says so.
+  std::optional<double> fill_of(TensorId tensor) const {
+    if (graph_.tensors[tensor].producer == kNone) return std::nullopt;
     const Body& body = graph_.nodes[graph_.tensors[tensor].producer].body();
-    return body.first_read_slot() < 0 &&
-           has_only<prim::Constant, prim::Broadcast, prim::Cast, prim::Reshape>(body) &&
-           std::ranges::all_of(body.equations, [&](const Equation& equation) {
-             const auto* constant = equation.as<prim::Constant>();
-             return constant == nullptr ||
-                    number == (is_floating(equation.type.dtype) ? constant->real
-                                                                : static_cast<double>(constant->integer));
-           });
+    if (body.first_read_slot() >= 0 || body.results.size() != 1 ||
+        !has_only<prim::Constant, prim::Broadcast, prim::Cast, prim::Reshape>(body))
+      return std::nullopt;
+    const Equation& source = body.equations[body.input_count()];
+    const prim::Constant& constant = *source.as<prim::Constant>();
+    return is_floating(source.type.dtype) ? constant.real : static_cast<double>(constant.integer);
   }
 
   bool counts_from_zero(TensorId tensor) const {
@@ -399,13 +401,13 @@ class ExpertRaising {
     const int64_t length = type_of(result).shape[0];
     const bool permutes = (role == order || role == inverse) && length == router.sorted_rows();
     if (!adds && !permutes) return false;
-    const TensorId added = !adds || base == kNone || is_filled_with(base, 0) ? kNone : base;
+    const TensorId added = !adds || base == kNone || fill_of(base) == 0 ? kNone : base;
     if (base != kNone && !is_dense(base)) return false;
 
     if (is_dense(values)) {
       if (added != kNone) return false;
       if (role == choices || role == sorted_experts)
-        return length == router.experts && type_of(result).rank() == 1 && is_filled_with(values, 1) &&
+        return length == router.experts && type_of(result).rank() == 1 && fill_of(values) == 1 &&
                note(result, counts, facts_[index]);
       if (permutes && role == order) return counts_from_zero(values) && note(result, inverse, facts_[index]);
       return permutes &&
@@ -535,13 +537,14 @@ class ExpertRaising {
 
     Fact from;
     std::vector<Demand> by_rows;
-    std::vector<int> zeros;
+    Fills fills;
     for (int slot = 0; slot < body.input_count(); ++slot) {
       const TensorId input = node.inputs[slot];
       if (!body.reads[slot] || (is_dense(input) && type_of(input).rank() == 0)) continue;
       by_rows.push_back({slot, AxisPlacement::sharded(SubDim::whole(type_of(input).shape, 0))});
-      if (is_filled_with(input, 0)) {
-        zeros.push_back(slot);
+      if (const std::optional<double> fill = fill_of(input);
+          fill && is_floating(type_of(input).dtype) && !std::isnan(*fill)) {
+        fills[slot] = *fill;
         continue;
       }
       if (from.role == none) from = facts_[input];
@@ -551,8 +554,8 @@ class ExpertRaising {
     if (from.role == none) return false;
     const int id = from.router;
     const experts::OperationPtr operation = memoized(
-        on_ragged_rows_, {node.operation.get(), routers_[id].tokens * routers_[id].experts, zeros}, [&] {
-          return treats_rows_apart(body, by_rows) ? with_zeros_inside(on_ragged_rows(node, id), zeros)
+        on_ragged_rows_, {node.operation.get(), routers_[id].tokens * routers_[id].experts, fills}, [&] {
+          return treats_rows_apart(body, by_rows) ? with_fills_inside(on_ragged_rows(node, id), fills)
                                                   : nullptr;
         });
     if (operation == nullptr) return false;
@@ -569,11 +572,10 @@ class ExpertRaising {
     });
   }
 
-  /// The same op, making the zeros that these slots took. No tensor of zeros could know which rows are
-  /// routed.
-  static experts::OperationPtr with_zeros_inside(experts::OperationPtr operation,
-                                                 const std::vector<int>& slots) {
-    if (operation == nullptr || slots.empty()) return operation;
+  /// The same op, making the constant tensors that it took, since an op of their own could not know which
+  /// rows are routed. routed.
+  static experts::OperationPtr with_fills_inside(experts::OperationPtr operation, const Fills& fills) {
+    if (operation == nullptr || fills.empty()) return operation;
     const Body& old = operation->body;
     Body body;
     std::vector<int> ids;
@@ -581,9 +583,9 @@ class ExpertRaising {
       Equation equation = old.equations[value];
       for (int& operand : equation.operands) {
         operand = ids[operand];
-        if (std::ranges::count(slots, operand) == 0) continue;
+        if (!fills.contains(operand)) continue;
         const TensorType type = body.equations[operand].type;
-        body.equations.push_back({prim::Constant{0, 0}, {}, {{}, type.dtype}});
+        body.equations.push_back({prim::Constant{fills.at(operand), 0}, {}, {{}, type.dtype}});
         body.equations.push_back({prim::Broadcast{}, {count(body.equations) - 1}, type});
         operand = count(body.equations) - 1;
       }
@@ -641,7 +643,7 @@ class ExpertRaising {
   std::vector<Rewrite> rewrites_;  ///< By node.
   std::vector<Router> routers_;
   std::map<std::string, experts::OperationPtr> operations_;
-  std::map<std::tuple<const Operation*, int64_t, std::vector<int>>, experts::OperationPtr> on_ragged_rows_;
+  std::map<std::tuple<const Operation*, int64_t, Fills>, experts::OperationPtr> on_ragged_rows_;
   std::map<TensorId, TensorId> twins_;  ///< From a tensor by choice to its ragged rows in the new graph.
   std::optional<Rewriter> out_;
   int at_ = 0;  ///< The node in hand.

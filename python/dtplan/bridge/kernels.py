@@ -368,10 +368,9 @@ class RaggedKernel:
         """PyTorch's kernel, which takes the number of rows after the operands, for the shapes that it is
         given.
         """
-        rows = self._ragged.shape[0]
         arguments = {
             name: [{"slot": self._slots}, *value[1:]]
-            if name in ("size", "shape", "input_sizes") and isinstance(value, list) and value[:1] == [rows]
+            if name in ("size", "shape", "input_sizes") and isinstance(value, list) and value[0] != -1
             else value
             for name, value in self._kernel["arguments"].items()
         }
