@@ -27,6 +27,7 @@ io::Origin flags_of(const Plan& plan, const io::Origin& recorded) {
   add_if(!plan.fits_gpu, "--memory", plan.memory_limit ? fmt::format("{}B", *plan.memory_limit) : "none");
   add_if(plan.is_explicit, "--explicit");
   add_if(recipe.is_fused, "--fused");
+  add_if(recipe.balances_microbatches, "--balance-loss", "microbatch");
   add_if(recipe.expert_imbalance.has_value(), "--expert-imbalance",
          fmt::format("{}", recipe.expert_imbalance.value_or(1)));
   add_if(!plan.outside_state, "--optimizer", kOptimizerNames.at(static_cast<size_t>(recipe.optimizer)));

@@ -36,8 +36,10 @@ class RecipeFlags {
                   "Sums the gradients of this many parts of the batch; by default auto"),
         command.add_flag("--fused", is_fused_,
                          "Runs each chain of pointwise ops as one kernel, as a compiler would"),
+        add("--balance-loss", balance_, {"batch", "microbatch"},
+            "What a load-balancing loss is taken over; by default the batch, which then stays whole"),
         add_value(command, "--expert-imbalance", "FACTOR", imbalance_,
-                  "The rows that the fullest rank's experts get, over the mean; by default 1.2"),
+                  "The rows that the fullest rank's experts get, over the mean; by default 1.1"),
     };
   }
 
@@ -52,6 +54,7 @@ class RecipeFlags {
         {},
         {}};
     if (recompute_ != "auto") options.recompute = named<Recompute>(kRecomputeNames, recompute_);
+    options.balances_microbatches = balance_ == "microbatch";
     if (!imbalance_.empty()) options.expert_imbalance = parse_real(imbalance_).value_or(0);
     if (!(options.expert_imbalance >= 1 && options.expert_imbalance <= kMaxExpertImbalance))
       throw InputError("--expert-imbalance '{}': give a factor from 1, for even routing, to {}, such as 1.2",
@@ -71,7 +74,8 @@ class RecipeFlags {
     return static_cast<Choice>(std::ranges::find(names, name) - names.begin());
   }
 
-  std::string optimizer_, imbalance_, precision_ = "mixed", recompute_ = "auto", microbatches_ = "auto";
+  std::string optimizer_, imbalance_, balance_, precision_ = "mixed", recompute_ = "auto",
+                                                microbatches_ = "auto";
   bool is_fused_ = false;
 };
 

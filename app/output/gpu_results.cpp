@@ -169,6 +169,10 @@ std::string gpu_times_text(const Program& program, const GpuMeasurement& measure
   }
   if (const int microbatches = program.graph().microbatches; microbatches > 1 && measured.timed_steps > 0)
     text += fmt::format("Ops and collectives were timed in the last of {} micro-batches.\n", microbatches);
+  if (program.recipe().expert_imbalance)
+    text +=
+        "Ragged tensors are stored and multiplied padded here, so the experts take more time and memory than "
+        "planned.\n";
   if (measured.host_steps > 0)
     text += fmt::format("{} steps have no GPU kernel, and ran on the host.\n", measured.host_steps);
   return measured.timed_steps == 0 ? text : text + table_by_name(parts, false) + table_by_name(parts, true);

@@ -11,6 +11,7 @@
 #include "planner/explain/layer_names.h"
 #include "planner/io/text/escapes.h"
 #include "planner/plan/throughput.h"
+#include "planner/problem/search_space.h"
 #include "planner/step/passes/recipe.h"
 
 namespace dtplan::app {
@@ -52,8 +53,10 @@ std::string headline_table(const Plan& plan) {
                          ? 0
                          : 100 * static_cast<double>(summary.objective - summary.lower_bound) /
                                static_cast<double>(summary.objective);
-  const std::string rivals = fmt::format("no {}plan{}", plan.strategy == "auto" ? "" : plan.strategy + " ",
-                                         plan.is_narrowed ? " with data-parallel outer axes" : "");
+  const std::string rivals = fmt::format(
+      "no {}{}plan{}", named_expert_axis(*plan.step, plan.mesh) == kNone ? "" : "expert-parallel ",
+      plan.strategy == "auto" ? "" : plan.strategy + " ",
+      plan.is_narrowed ? " with data-parallel outer axes" : "");
   const Throughput rates = throughput(plan);
   Rows rows = {
       {"step time", format_time(summary.step_time),

@@ -3,6 +3,7 @@
 #include "app/output/gpu_results.h"
 #include "app/output/text_table.h"
 #include "planner/io/plans/plan_json.h"
+#include "planner/plan/memory_profile.h"
 
 namespace dtplan::app {
 namespace {
@@ -36,7 +37,9 @@ std::string run_text(const Plan& plan, const Program& program, const RunReport& 
        fmt::format("{:.2g} absolute, {:.2g} relative", report.max_abs_error, report.max_rel_error)},
       {"bytes a rank", fmt::format("{} moved, {} priced, in {} collectives", report.bytes_moved,
                                    summary.comm_bytes, summary.collectives)},
-      {"peak memory", fmt::format("{} bytes held, {} planned", report.peak_bytes, summary.peak_memory_bytes)},
+      {"peak memory",
+       fmt::format("{} bytes held, {} planned{}", report.peak_bytes, padded_peak_bytes(program),
+                   plan.recipe().expert_imbalance ? ", with ragged tensors padded" : "")},
       {"CPU time", fmt::format("{} sharded, {} unsharded", format_time(report.sharded_time),
                                format_time(report.unsharded_time))},
       {"predicted", fmt::format("{} on {} x {}", format_time(summary.step_time), plan.mesh.rank_count(),

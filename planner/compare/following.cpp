@@ -145,6 +145,7 @@ std::vector<Strategy> strategies_of(const Plan& plan) {
 /// `fresh`, with the old choices wherever `options` leave one open.
 Recipe with_old_choices(Recipe fresh, const Recipe& old, const RecipeOptions& options) {
   if (!options.microbatches) fresh.microbatches = old.microbatches;
+  fresh.balances_microbatches = options.balances_microbatches && fresh.microbatches > 1;
   if (options.recompute) return fresh;
   fresh.recompute = old.recompute;
   fresh.recomputed_blocks = old.recomputed_blocks;

@@ -6,8 +6,16 @@
 #include "planner/base/cancellation.h"
 #include "planner/base/combinations.h"
 #include "planner/base/parallel.h"
+#include "planner/base/text.h"
 
 namespace dtplan {
+
+int named_expert_axis(const TrainingStep& step, const Mesh& mesh) {
+  const auto found =
+      std::ranges::find(mesh.axes(), "ep", [](const MeshAxis& axis) { return lowercase(axis.name); });
+  if (!step.recipe.expert_imbalance || found == mesh.axes().end() || found->size == 1) return kNone;
+  return static_cast<int>(found - mesh.axes().begin());
+}
 
 SearchSpace::SearchSpace(const TrainingStep& step, const Pins& pins, const CostModel& costs, int threads,
                          SplitFilter allows, AxisGroups groups)
@@ -72,6 +80,15 @@ StrategySet SearchSpace::strategies_of(int node) const {
       });
       if (suits) per_group[group].push_back(&split);
     }
+    const int expert_axis = named_expert_axis(step_, mesh());
+    if (expert_axis == kNone || groups[group] != axis_bit(expert_axis) || !body.contains<prim::Contract>() ||
+        !body.equations[0].type.is_ragged())
+      continue;
+    const auto keeps_experts_whole = [&](const Split* split) {
+      return !splits_experts(split->values[0].made, body.equations[0].type.ragged);
+    };
+    if (!std::ranges::all_of(per_group[group], keeps_experts_whole))
+      std::erase_if(per_group[group], keeps_experts_whole);
   }
 
   StrategySet set{{}, {}, std::vector<std::vector<int>>(op.inputs.size() + op.outputs.size())};

@@ -19,6 +19,10 @@ struct StrategySet {
   int size() const { return count(times); }
 };
 
+/// A mesh axis named ep asks for expert parallelism, so every plan splits a step's routed experts along it.
+/// kNone if there is no such axis, or no such experts.
+int named_expert_axis(const TrainingStep& step, const Mesh& mesh);
+
 /// Everything that a plan may choose from: the placements of each tensor and the strategies of each op.
 /// Tensors and ops that are alike share theirs.
 class SearchSpace {

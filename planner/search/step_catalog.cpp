@@ -83,6 +83,7 @@ int StepCatalog::blocks() {
 Recipe StepCatalog::recipe(int level, int microbatches) {
   Recipe recipe{options_.optimizer, options_.is_mixed || options_.optimizer == Optimizer::none,
                 options_.is_fused, microbatches};
+  recipe.balances_microbatches = options_.balances_microbatches && microbatches > 1;
   if (plain_->routed) recipe.expert_imbalance = options_.expert_imbalance;
   if (levels_[level] != Recompute::none && blocks() > 0) {
     recipe.recompute = levels_[level];
@@ -102,8 +103,11 @@ bool StepCatalog::can_split(int microbatches) {
   const std::scoped_lock lock(mutex_);
   return memoized(splits_, microbatches, [&] {
     try {
-      one_microbatch(model(), microbatches);
+      one_microbatch(model(), microbatches, options_.balances_microbatches);
       return true;
+    } catch (const CountsWholeBatch& error) {
+      if (splits_.empty()) logging::warn("{}", error.what());
+      return false;
     } catch (const InputError& error) {
       logging::debug("{}", error.what());
       return false;

@@ -13,7 +13,7 @@ namespace {
 
 Model apply_recipe(const Model& source, const Recipe& recipe) {
   MicrobatchModel step = recipe.microbatches > 1
-                             ? one_microbatch(source, recipe.microbatches)
+                             ? one_microbatch(source, recipe.microbatches, recipe.balances_microbatches)
                              : MicrobatchModel{source, std::vector<bool>(source.graph.outputs.size())};
   const bool recomputes = recipe.is_fused || recipe.recomputes();
   if (recomputes && has_gradients(source.graph)) step.model = with_recomputation(step.model, recipe);

@@ -29,8 +29,12 @@ Program reference_program(const Program& program, bool with_update) {
   const bool draws = std::ranges::any_of(
       program.graph().nodes, [](const Node& node) { return node.body().contains<prim::Random>(); });
   const Recipe& own = program.recipe();
-  const Recipe recipe{with_update ? own.optimizer : Optimizer::none, own.is_mixed, false,
-                      draws ? own.microbatches : 1};
+  Recipe recipe{with_update ? own.optimizer : Optimizer::none, own.is_mixed};
+  if (draws || own.balances_microbatches) {
+    recipe.microbatches = own.microbatches;
+    recipe.balances_microbatches = own.balances_microbatches;
+    if (own.microbatches > 1) recipe.expert_imbalance = own.expert_imbalance;  // A sort cannot be split.
+  }
   return unsharded_program(with_recipe(program.step, recipe), program.cluster);
 }
 

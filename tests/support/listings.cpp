@@ -46,6 +46,14 @@ void check_listing(const std::string& file, const std::string& text) {
   CHECK(text == io::read_text(source_path(file)));
 }
 
+Model mixture(const std::string& before, const std::string& after) {
+  std::string text = io::read_text(source_path("tests/planner/step/listings/mixture.json"));
+  text.replace(text.find(before), before.size(), after);
+  Model model = model_from(text);
+  add_backward_pass(model);
+  return model;
+}
+
 Model three_layers() {
   Model model = io::open_document(source_path("tests/planner/step/listings/layers.json")).model();
   add_backward_pass(model);

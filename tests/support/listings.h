@@ -17,5 +17,8 @@ void check_listing(const std::string& file, const std::string& text);
 
 /// Three layers and their backward pass.
 Model three_layers();
+/// A mixture of experts that sorts its tokens, and its backward pass, with `before` in its text replaced by
+/// `after`.
+Model mixture(const std::string& before = "", const std::string& after = "");
 
 }  // namespace dtplan::test

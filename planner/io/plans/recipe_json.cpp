@@ -8,6 +8,7 @@ namespace dtplan::io {
 namespace {
 
 constexpr std::array<std::string_view, 2> kPrecisionNames = {"pure", "mixed"};
+constexpr std::array<std::string_view, 2> kBalanceNames = {"batch", "microbatch"};
 
 template <class Choice, size_t Size>
 void read_choice(const Field& object, std::string_view key, const std::array<std::string_view, Size>& names,
@@ -39,15 +40,17 @@ Json to_json(const Recipe& recipe) {
                {"recomputed_blocks", recipe.recomputed_blocks},
                {"other_blocks", to_string(recipe.others)}};
   if (recipe.expert_imbalance) json["expert_imbalance"] = *recipe.expert_imbalance;
+  if (recipe.balances_microbatches) json["balance_loss"] = "microbatch";
   return json;
 }
 
 Recipe recipe_from_json(const Field& field) {
   field.allow_only({"optimizer", "precision", "fused", "microbatches", "recompute", "recomputed_blocks",
-                    "other_blocks", "expert_imbalance"});
+                    "other_blocks", "expert_imbalance", "balance_loss"});
   Recipe recipe;
   read_choice(field, "optimizer", kOptimizerNames, recipe.optimizer);
   read_choice(field, "precision", kPrecisionNames, recipe.is_mixed);
+  read_choice(field, "balance_loss", kBalanceNames, recipe.balances_microbatches);
   recipe.is_fused = field.flag_or("fused", false);
   read_count(field, "microbatches", 1, kMaxMicrobatches, recipe.microbatches);
   read_choice(field, "recompute", kRecomputeNames, recipe.recompute);

@@ -30,11 +30,12 @@ class WeightRoles {
   bool has_experts() const { return !of_experts_.empty(); }
   /// Whether the node has a dim that counts experts.
   bool follows_experts(int node) const { return !experts_.splits(node).empty(); }
-  /// The preset's. Ragged rows are never split by columns, so without one the tensor axis splits their
-  /// experts.
+  /// The preset's, or else the mesh's. Ragged rows are never split by columns, so with neither the tensor
+  /// axis splits their experts.
   int expert_axis(const PresetAxes& preset) const {
-    return preset.expert_axis == kNone && space_.step().recipe.expert_imbalance ? preset.tensor_axis
-                                                                                : preset.expert_axis;
+    if (preset.expert_axis != kNone || !space_.step().recipe.expert_imbalance) return preset.expert_axis;
+    const int named = named_expert_axis(space_.step(), space_.mesh());
+    return named != kNone ? named : preset.tensor_axis;
   }
 
  private:

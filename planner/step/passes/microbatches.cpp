@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <utility>
 
+#include "planner/ops/tracing/elementwise.h"
 #include "planner/step/passes/microbatch_body.h"
 #include "planner/step/passes/rewriter.h"
 #include "planner/step/passes/structure.h"
@@ -33,15 +35,44 @@ std::vector<Sources> tensor_sources_with_draws(const Graph& graph) {
   return sources;
 }
 
+/// By tensor: whether it depends on the weights only through integers, such as a router's choices, and leads
+/// to the loss but to no buffer.
+std::vector<bool> counts_in_loss(const Graph& graph, const std::vector<Sources>& sources) {
+  std::vector<bool> is_count(graph.tensors.size()), feeds_loss(is_count), feeds_buffer(is_count);
+  for (const Node& node : graph.nodes) {
+    bool reads_only_counts = true;
+    for_each_read(node, [&](TensorId input) {
+      reads_only_counts = reads_only_counts && (is_count[input] || (sources[input] & kFromWeights) == 0);
+    });
+    for (const TensorId output : node.outputs)
+      is_count[output] = reads_only_counts || !is_floating(graph.tensors[output].type.dtype);
+  }
+  for (const GraphOutput& output : graph.outputs) {
+    if (output.gradient_of != kNone) feeds_loss[output.tensor] = true;
+    if (output.updates != kNone) feeds_buffer[output.tensor] = true;
+  }
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    for (std::vector<bool>* feeds : {&feeds_loss, &feeds_buffer}) {
+      if (std::ranges::any_of(node->outputs, [&](TensorId output) -> bool { return (*feeds)[output]; }))
+        for_each_read(*node, [&](TensorId input) { (*feeds)[input] = true; });
+    }
+  }
+  for (size_t tensor = 0; tensor < is_count.size(); ++tensor)
+    is_count[tensor] = is_count[tensor] && feeds_loss[tensor] && !feeds_buffer[tensor];
+  return is_count;
+}
+
 /// Activations are made in order, a micro-batch's worth. Anything else (masks, labels, views of weights) is
 /// made when it is first read, whole or cut as its reader needs it.
 class Microbatcher {
  public:
-  Microbatcher(const Model& model, int microbatches)
+  Microbatcher(const Model& model, int microbatches, bool counts_alone)
       : model_(model),
         graph_(model.graph),
         microbatches_(microbatches),
         sources_(tensor_sources_with_draws(graph_)),
+        is_count_(counts_in_loss(graph_, sources_)),
+        counts_alone_(counts_alone),
         out_(model),
         placements_(graph_.tensors.size()),
         versions_(graph_.tensors.size()) {
@@ -88,6 +119,15 @@ class Microbatcher {
   }
 
   [[noreturn]] void refuse(int node) const {
+    const auto is_partial_count = [&](TensorId input) {
+      return is_count_[input] && placements_[input].is_partial();
+    };
+    if (std::ranges::any_of(graph_.nodes[node].inputs, is_partial_count)) {
+      throw CountsWholeBatch(
+          "{} takes counts over the whole batch, as a load-balancing loss does; --balance-loss microbatch "
+          "takes them over each micro-batch",
+          graph_.describe(node));
+    }
     throw InputError("{} mixes the samples of the batch", graph_.describe(node));
   }
 
@@ -166,7 +206,26 @@ class Microbatcher {
     if (makes_activation && !cut.operation) refuse(index);
     for (const auto& [result, placement] : cut.results) placements_[node.outputs[result]] = placement;
     if (!cut.draws.empty()) cut_draws_[index] = cut.draws;
-    if (makes_activation) emit(index, cut);
+    if (!makes_activation) return;
+    emit(index, cut);
+    for (const TensorId output : node.outputs) {
+      if (counts_alone_ && is_count_[output] && is_per_microbatch(output) &&
+          placements_[output] == AxisPlacement::pending({Reduction::sum}))
+        scale_to_batch(output, node);
+    }
+  }
+
+  void scale_to_batch(TensorId counts, const Node& node) {
+    const Tensor& tensor = graph_.tensors[counts];
+    const std::vector<uint64_t> key = {Hash{}(tensor.type.shape), static_cast<uint64_t>(tensor.type.dtype)};
+    const std::shared_ptr<const Operation> operation = memoized(scalings_, key, [&] {
+      Trace trace({tensor.type});
+      return derived_operation("dtplan.scale_counts", trace.finish({trace.inputs()[0] * microbatches_}));
+    });
+    const TensorId own = std::exchange(versions_[counts], {}).back().second;
+    versions_[counts].emplace_back(
+        AxisPlacement{}, out_.add(operation, {own}, {{tensor.name + "@scaled"}}, node.module, phase_)[0]);
+    placements_[counts] = {};
   }
 
   void emit(int index, const Local& cut) {
@@ -270,6 +329,8 @@ class Microbatcher {
   const Graph& graph_;
   int microbatches_;
   std::vector<Sources> sources_;
+  std::vector<bool> is_count_;
+  bool counts_alone_;
   Rewriter out_;
   TensorId index_ = kNone;
   Phase phase_ = Phase::forward;
@@ -278,7 +339,7 @@ class Microbatcher {
   std::vector<std::vector<std::pair<AxisPlacement, TensorId>>> versions_;
   std::map<int64_t, std::vector<std::pair<Shape, AxisPlacement>>> cut_draws_;  ///< By node.
   HashMap<std::vector<uint64_t>, Local> locals_;
-  HashMap<std::vector<uint64_t>, std::shared_ptr<const Operation>> wholes_, takes_;
+  HashMap<std::vector<uint64_t>, std::shared_ptr<const Operation>> wholes_, takes_, scalings_;
 };
 
 }  // namespace
@@ -291,12 +352,12 @@ int64_t batch_size(const Graph& graph) {
   return 1;
 }
 
-MicrobatchModel one_microbatch(const Model& model, int microbatches) {
+MicrobatchModel one_microbatch(const Model& model, int microbatches, bool counts_alone) {
   return at_place([&] { return fmt::format("the step cannot be split into {} micro-batches", microbatches); },
                   [&] {
                     if (batch_size(model.graph) % microbatches != 0)
                       throw InputError("that does not divide the batch of {}", batch_size(model.graph));
-                    return Microbatcher(model, microbatches).run();
+                    return Microbatcher(model, microbatches, counts_alone).run();
                   });
 }
 

@@ -26,6 +26,7 @@ std::string describe(const Recipe& recipe) {
     parts.push_back(fmt::format("dropless experts at imbalance {:g}", *recipe.expert_imbalance));
   if (recipe.is_fused) parts.emplace_back("fused");
   if (recipe.microbatches > 1) parts.push_back(fmt::format("{} micro-batches", recipe.microbatches));
+  if (recipe.balances_microbatches) parts.emplace_back("experts balanced in each");
   if (recipe.recomputes()) parts.push_back("recompute " + describe_recomputation(recipe));
   return join(parts, ", ");
 }

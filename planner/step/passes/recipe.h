@@ -37,6 +37,8 @@ struct Recipe {
   Recompute others = Recompute::none;
   /// Set if mixtures of experts are raised to ragged tensors; see Ragged::imbalance.
   std::optional<double> expert_imbalance{};
+  /// A load-balancing loss is the mean of each micro-batch's own, and not that of the whole batch.
+  bool balances_microbatches = false;
 
   bool recomputes() const { return recomputed_blocks > 0 || others != Recompute::none; }
   /// The highest level that any block is at.
@@ -57,7 +59,8 @@ struct RecipeOptions {
   std::optional<int> microbatches = 1;
   std::optional<Recompute> recompute = Recompute::none;
   /// Published runs with a learned router are 4% to 20% slower than those with forced balance.
-  double expert_imbalance = 1.2;
+  double expert_imbalance = 1.1;
+  bool balances_microbatches = false;
 };
 
 constexpr std::array<std::string_view, 3> kOptimizerNames = {"none", "sgd", "adamw"};

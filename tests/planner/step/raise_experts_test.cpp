@@ -1,8 +1,10 @@
 #include "planner/cost/cost_model.h"
-#include "planner/io/text/files.h"
 #include "planner/plan/verify.h"
 #include "planner/step/passes/backward.h"
 #include "planner/step/passes/expert_ops.h"
+#include "runtime/check/inputs.h"
+#include "runtime/check/proof.h"
+#include "runtime/host/elements.h"
 #include "tests/support/catch.h"
 #include "tests/support/fixtures.h"
 #include "tests/support/listings.h"
@@ -11,15 +13,6 @@ using namespace dtplan;
 using namespace dtplan::test;
 
 namespace {
-
-/// With `before` in its text replaced by `after`.
-Model mixture(const std::string& before = "", const std::string& after = "") {
-  std::string text = io::read_text(source_path("tests/planner/step/listings/mixture.json"));
-  text.replace(text.find(before), before.size(), after);
-  Model model = model_from(text);
-  add_backward_pass(model);
-  return model;
-}
 
 PlannedProgram plan_mixture(const std::string& mesh, const std::string& strategy, RecipeOptions recipes = {},
                             uint64_t seed = 0) {
@@ -57,8 +50,7 @@ TEST_CASE("a mixture stays as written if anything depends on the order of its ro
 TEST_CASE("raised experts give the sorted graph's values under any plan and recipe") {
   for (int seed = 0; seed < 24; ++seed) {
     Dice dice(seed);
-    const std::string mesh =
-        dice.among(std::array{"ep=4", "ep=3", "dp=2,ep=2", "dp=3,ep=2", "dp=2,ep=2,tp=2"});
+    const std::string mesh = dice.among(std::array{"a=4", "a=3", "a=2,b=2", "dp=3,ep=2", "dp=2,ep=2,tp=2"});
     const std::string strategy =
         dice.among(std::array{"random", "random", "auto", "fsdp+ep", "zero1+tp+ep", "tp"});
     const RecipeOptions recipes{dice.among(std::array{Optimizer::none, Optimizer::sgd}), true,
@@ -113,4 +105,51 @@ TEST_CASE("a grouped matmul reads only the experts that have rows") {
   };
   // 4 tokens reach 8 experts, and 1,024 all 128. Reading their weights is what takes the time.
   CHECK(time(1024) / time(4) == Approx(16).epsilon(0.3));
+}
+
+TEST_CASE("an axis named ep splits the experts whatever the strategy, and only routed rows travel") {
+  const PlannedProgram planned = plan_mixture("ep=4", GENERATE("auto", "fsdp", "random"));
+  int matmuls = 0;
+  for (const Program::Command& command : planned.program.commands) {
+    const auto* op = command.as<Instruction::Op>();
+    if (op == nullptr || !planned.plan.graph().nodes[op->node].is(OpKind::expert_matmul)) continue;
+    ++matmuls;
+    CHECK(planned.plan.text(planned.plan.graph().nodes[op->node].inputs[1], op->strategy.inputs[1]) ==
+          PlacementText{"S(0)"});
+  }
+  CHECK(matmuls == 4);
+  // Padded, each exchange of rows would move four times its price.
+  const PlannedProgram exchanging = plan_mixture("ep=4", "ddp");
+  REQUIRE_THAT(collectives_of(exchanging), says("all_to_all"));
+  CHECK(run(exchanging).bytes_moved == Approx(exchanging.plan.summary.comm_bytes).epsilon(0.15));
+}
+
+TEST_CASE("a load-balancing loss is the whole batch's, unless it is asked to be each micro-batch's") {
+  // Two samples of two tokens, whose logits are their inputs.
+  Model model = model_from(R"({"inputs": [{"name": "x", "shape": [2, 2, 2], "dtype": "float32"},
+      {"name": "w", "shape": [2], "dtype": "float32", "kind": "parameter"}],
+    "ops": [{"op": "mul", "inputs": {"self": "x", "other": "w"}, "outputs": ["scores"]},
+            {"op": "topk", "inputs": {"self": "scores"}, "attrs": {"k": 1}, "outputs": ["best", "chosen"]},
+            {"op": "_to_copy", "inputs": {"self": "chosen"}, "attrs": {"dtype": "float32"}, "outputs": ["reals"]},
+            {"op": "histc", "inputs": {"self": "reals"}, "attrs": {"bins": 2, "min": 0, "max": 2}, "outputs": ["counts"]},
+            {"op": "sum", "inputs": {"self": "scores"}, "attrs": {"dim": [0, 1]}, "outputs": ["mass"]},
+            {"op": "dot", "inputs": {"self": "counts", "tensor": "mass"}, "outputs": ["loss"]}], "outputs": ["loss"]})");
+  add_backward_pass(model);
+  const NamedArrays inputs = {
+      {"x", runtime::array_of({{2, 2, 2}}, std::vector<double>{3, 1, 3, 1, 0, 2, 0, 2})},
+      {"w", runtime::array_of({{2}}, std::vector<double>{1, 1})}};
+  const auto results = [&](const RecipeOptions& recipes) {
+    PlanOptions options;
+    options.recipes = recipes;
+    const Program program = make_plan(model, Mesh::parse("a=2"), options).program;
+    const RunReport report = runtime::prove(program, runtime::gather_inputs(program, inputs, {}, 0), {}, 0);
+    CHECK(report.failures == kNoFailures);
+    return std::pair(runtime::numbers_of<double>(report.outputs.at("loss"))[0],
+                     runtime::numbers_of<double>(report.outputs.at("grad_w")));
+  };
+  // Counts of [2, 2] times a mass of [6, 6]; then twice [2, 0] times [6, 2], plus twice [0, 2] times [0, 4].
+  CHECK(results({.microbatches = std::nullopt}) == std::pair(24.0, std::vector{12.0, 12.0}));
+  CHECK(results({.microbatches = 2, .balances_microbatches = true}) ==
+        std::pair(40.0, std::vector{24.0, 16.0}));
+  CHECK_THROWS_WITH(results({.microbatches = 2}), says("--balance-loss microbatch"));
 }

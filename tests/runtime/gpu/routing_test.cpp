@@ -1,6 +1,7 @@
 #include "tests/runtime/gpu/support.h"
 #include "tests/support/catch.h"
 #include "tests/support/experts.h"
+#include "tests/support/listings.h"
 
 // These run on the double in CI, and on a GPU in scripts/gpu-check.
 using namespace dtplan;
@@ -28,4 +29,14 @@ TEST_CASE("tokens are routed to experts on GPU ranks", "[experts]") {
     CHECK(report.gpu->host_steps == 0);
     CHECK(report.bytes_moved == run(trial.planned).bytes_moved);
   }
+}
+
+TEST_CASE("ragged rows go to their experts over each transport", "[experts]") {
+  const Trial trial = step_trial(mixture(), "dp=2,ep=2", "fsdp+ep", {Optimizer::sgd, true, false, 2});
+  REQUIRE_THAT(collectives_of(trial.planned), says("all_to_all"));
+  CHECK(failures_of({trial}).empty());
+  const RunReport shared = run_trial(driver_under_test(), trial, {{1}});
+  CHECK(shared.failures == kNoFailures);
+  CHECK(shared.gpu->host_steps == 0);
+  CHECK(shared.bytes_moved == run(trial.planned).bytes_moved);
 }
