@@ -5,7 +5,6 @@ With --python, it also exports each through transformers, and sets that plan's s
 exits 1 unless every plan is expert-parallel, takes under 5 s to make, and is within 3% of its export's.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -13,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import ROOT, measure_once
+from harness import ROOT, SHARED_DATA, measure_once, parser_for
 from plan import EXPORT_8B, LOAD_IN_PYTHON, measure
 
 JOBS = (
@@ -26,18 +25,18 @@ MAX_SECONDS, MAX_DIFFERENCE = 5, 0.03
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument(
-        "configs", type=Path, help="the folder that has " + ", ".join(f"{job[0]}.json" for job in JOBS)
+        "--configs",
+        type=Path,
+        default=SHARED_DATA / "models/configs",
+        help="the folder that has " + ", ".join(f"{job[0]}.json" for job in JOBS),
     )
-    parser.add_argument("--binary", default=str(ROOT / "build/dtplan"))
     parser.add_argument("--python", help="one that has PyTorch and transformers")
     options = parser.parse_args()
     peer = measure([sys.executable, "-c", LOAD_IN_PYTHON, *EXPORT_8B]).wall_s
     print(f"# json.load takes {peer:.2f} s")
-    print(
-        f"{'model':14} {'mesh':10} {'wall, s':>7} {'/ peer':>6} {'step, s':>8} {'MFU':>6} {'GiB':>5} {'export':>7}"
-    )
+    print("model          mesh       wall, s / peer  step, s    MFU   GiB  export")
     misses = 0
     with tempfile.TemporaryDirectory() as scratch:
         plan, graph = f"{scratch}/plan.json", f"{scratch}/graph.json"

@@ -14,10 +14,9 @@ include(CheckCXXSourceCompiles)
 set(CMAKE_REQUIRED_FLAGS -fsanitize=thread)
 check_cxx_source_compiles("int main() {}" DTPLAN_HAS_TSAN)
 if(DTPLAN_HAS_TSAN AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
-  # All that threads share is compiled again. The scenarios reach it only through these files.
-  file(GLOB shared CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/symmetric/*.cpp)
-  add_executable(dtplan_symmetric_tsan on_threads.cpp ${shared}
-    ${PROJECT_SOURCE_DIR}/runtime/comm/thread_group.cpp ${PROJECT_SOURCE_DIR}/runtime/comm/bootstrap.cpp)
+  # All of the runtime that the scenarios reach is compiled again.
+  add_executable(dtplan_symmetric_tsan on_threads.cpp)
+  dtplan_add_unit(dtplan_symmetric_tsan runtime/host runtime/comm runtime/symmetric EXCEPT modules.cpp)
   target_compile_options(dtplan_symmetric_tsan PRIVATE -fsanitize=thread -O1 -g1)
   target_link_options(dtplan_symmetric_tsan PRIVATE -fsanitize=thread)
   target_link_libraries(dtplan_symmetric_tsan PRIVATE dtplan_symmetric_scenarios)
