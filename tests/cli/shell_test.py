@@ -73,7 +73,7 @@ class Shell(CommandCase):
         for line, expected in [
             ("dtplan che", ["check"]),
             ("dtplan -v check --tol", ["--tolerance"]),
-            ("dtplan plan --strategy fs", ["fsdp", "fsdp+tp"]),
+            ("dtplan plan --strategy fs", ["fsdp", "fsdp+tp", "fsdp+ep", "fsdp+tp+ep"]),
             ("dtplan plan x --cluster h2", ["h200"]),
             ("dtplan verify my", ["my plan.json"]),
             ("dtplan plan --threads my", []),

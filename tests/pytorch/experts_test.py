@@ -29,6 +29,7 @@ CONFIGS = [
         n_group=4,
         topk_group=2,
     ),
+    hf.Llama4TextConfig(**GROUPED, num_local_experts=EXPERTS, intermediate_size_mlp=24, attention_chunk_size=4),
 ]
 
 
@@ -94,7 +95,7 @@ class Experts(TestCase):
                 torch.manual_seed(0)
                 plain = skewed(hf.AutoModelForCausalLM.from_config(config))
                 model = self.check(plain, text_batch(8), device_mesh(ep=4), strategy="ddp+ep", microbatches=2)
-                name = "model.layers.1.mlp.experts.down_proj"
+                name = [name for name, _ in plain.named_parameters() if name.endswith("s.down_proj")][-1]
                 self.assertEqual(len(model.get_parameter(name).to_local()), EXPERTS // 4)
                 busy = plain.get_parameter(name).grad.flatten(1).any(1)
                 self.assertTrue(busy[0] and not busy[-1], busy)

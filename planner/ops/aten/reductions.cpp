@@ -54,8 +54,9 @@ Value histogram(const Call& c) {
   const Value high = most + margin;
   const Value inside = (x >= low) & (x <= high);
   const Value bin = minimum(cast(where(inside, (x - low) * bins / (high - low), 0), DType::int64), bins - 1);
-  return cast(scatter_combined({bins}, {prim::kIndexed}, {bin}, cast(inside, DType::int64), {}),
-              c["self"].dtype());
+  // Counted in the result's own kind of number, since a partial sum does not pass a cast between kinds.
+  const DType counts = is_floating(c["self"].dtype()) ? DType::float64 : DType::int64;
+  return cast(scatter_combined({bins}, {prim::kIndexed}, {bin}, cast(inside, counts), {}), c["self"].dtype());
 }
 
 void define_sums(Registry& r) {

@@ -35,8 +35,8 @@ std::vector<Sources> tensor_sources_with_draws(const Graph& graph) {
   return sources;
 }
 
-/// By tensor: whether it depends on the weights only through integers, such as a router's choices, and leads
-/// to the loss but to no buffer.
+/// By tensor: whether it is of the forward pass, depends on the weights only through integers, such as a
+/// router's choices, and leads to the loss but to no buffer.
 std::vector<bool> counts_in_loss(const Graph& graph, const std::vector<Sources>& sources) {
   std::vector<bool> is_count(graph.tensors.size()), feeds_loss(is_count), feeds_buffer(is_count);
   for (const Node& node : graph.nodes) {
@@ -44,8 +44,10 @@ std::vector<bool> counts_in_loss(const Graph& graph, const std::vector<Sources>&
     for_each_read(node, [&](TensorId input) {
       reads_only_counts = reads_only_counts && (is_count[input] || (sources[input] & kFromWeights) == 0);
     });
-    for (const TensorId output : node.outputs)
-      is_count[output] = reads_only_counts || !is_floating(graph.tensors[output].type.dtype);
+    for (const TensorId output : node.outputs) {
+      is_count[output] = node.phase == Phase::forward &&
+                         (reads_only_counts || !is_floating(graph.tensors[output].type.dtype));
+    }
   }
   for (const GraphOutput& output : graph.outputs) {
     if (output.gradient_of != kNone) feeds_loss[output.tensor] = true;

@@ -235,12 +235,12 @@ class ExpertRaising {
   }
 
   /// Equal calls share one operation, so that the search sees like layers as like.
-  experts::OperationPtr shared(experts::OperationPtr operation) {
+  experts::OperationPtr shared(const experts::OperationPtr& operation) {
     std::string key = operation->name;
     for (const Argument& argument : operation->arguments) key += to_string(argument.value);
     for (int slot = 0; slot < operation->body.input_count(); ++slot)
       key += to_string(operation->body.equations[slot].type);
-    return operations_.try_emplace(key, std::move(operation)).first->second;
+    return operations_.try_emplace(key, operation).first->second;
   }
 
   /// The slots of `spec` index `types`.
@@ -573,7 +573,7 @@ class ExpertRaising {
   }
 
   /// The same op, making the constant tensors that it took, since an op of their own could not know which
-  /// rows are routed. routed.
+  /// rows are routed.
   static experts::OperationPtr with_fills_inside(experts::OperationPtr operation, const Fills& fills) {
     if (operation == nullptr || fills.empty()) return operation;
     const Body& old = operation->body;
