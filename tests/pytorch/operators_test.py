@@ -51,9 +51,9 @@ def check(case, plan):
     returned = iter(results)
     for entry, role in zip(plan.document["outputs"], roles, strict=True):
         updated = "updates" in role and f"p_{role['updates']}".replace(".", "_")
-        found = whole(getattr(model, updated).detach() if updated else next(returned))
+        found = getattr(model, updated).detach() if updated else next(returned)
         if entry["name"] in case["expected"]:
-            yield found, tensor_of(case["expected"][entry["name"]], entry)
+            yield whole(found), tensor_of(case["expected"][entry["name"]], entry)
 
 
 class Operators(TestCase):

@@ -60,7 +60,10 @@ class LocalMove:
 
 def _as_bytes(flat: torch.Tensor) -> torch.Tensor:
     """Not every backend takes every dtype."""
-    return flat if flat.dtype in _PORTABLE_DTYPES else flat.view(torch.uint8)
+    if flat.dtype in _PORTABLE_DTYPES:
+        return flat
+    # One element is contiguous whatever its stride, but can be viewed only with a stride of 1.
+    return (flat.as_strided(flat.shape, [1] * flat.dim()) if flat.numel() <= 1 else flat).view(torch.uint8)
 
 
 def _combined_in(dtype: torch.dtype) -> torch.dtype:
