@@ -43,18 +43,17 @@ def main() -> int:
         for name, batch, mesh in JOBS:
             model = [str(options.configs / f"{name}.json"), "--batch", str(batch), "--seq", "4096"]
             command = [options.binary, "plan", "--mesh", mesh, "--optimizer", "adamw", "--fused", "-o", plan]
-            explain = [options.binary, "explain", plan, "--json"]
             wall = measure([*command, *model]).wall_s
-            own = json.loads(subprocess.check_output(explain))
-            summary, export = own["summary"], "-"
-            misses += wall > MAX_SECONDS or "expert-parallel" not in str(own["layout"])
+            summary, export = json.loads(Path(plan).read_text())["summary"], "-"
+            layout = json.loads(subprocess.check_output([options.binary, "explain", plan, "--json"]))["layout"]
+            misses += wall > MAX_SECONDS or "expert-parallel" not in str(layout)
             if options.python:
                 environment = os.environ | {"PYTHONPATH": str(ROOT / "python"), "DTPLAN": options.binary}
                 subprocess.check_output(
                     [options.python, "-m", "dtplan.export", *model, "-o", graph], env=environment
                 )
                 measure_once([*command, graph])
-                step = json.loads(subprocess.check_output(explain))["summary"]["step_time_us"]
+                step = json.loads(Path(plan).read_text())["summary"]["step_time_us"]
                 difference = step / summary["step_time_us"] - 1
                 export, misses = f"{difference:+.1%}", misses + (abs(difference) > MAX_DIFFERENCE)
             print(
