@@ -35,7 +35,7 @@ endfunction()
 
 # The planner's and the runtime's units, which the hardened builds share.
 function(dtplan_add_graph_units target)
-  dtplan_add_unit(${target} planner/base planner/ir planner/sharding planner/cost)
+  dtplan_add_unit(${target} planner/base planner/ir planner/sharding planner/schedule planner/cost)
   dtplan_add_unit(${target} COLD planner/ops/tracing planner/ops/registry planner/ops/aten planner/ops/exchanges)
   dtplan_add_unit(${target} COLD planner/ops/autograd)
   dtplan_add_unit(${target} planner/ops planner/models planner/step/passes planner/step planner/plan planner/plan/overlap)

@@ -34,6 +34,9 @@ class Backend {
   /// An all-to-all of the rows of the matrix `rows`, in the sizes that `table` gives; see RowExchange.
   /// Returns a matrix. Every rank of the exchange's group must make the same call, in the same order.
   virtual Array exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) = 0;
+  /// For the command's send: takes the shard of type `type` from rank `from` to rank `to`. Both make this
+  /// call, in the same order among their others; the sender gives the shard, and the receiver gets it.
+  virtual Array transfer(int command, const Array& shard, const TensorType& type, int from, int to) = 0;
   /// The bytes that this rank has received from others so far.
   virtual int64_t bytes_received() const = 0;
 

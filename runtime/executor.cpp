@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <utility>
 
+#include "planner/plan/segments.h"
 #include "planner/sharding/linearity.h"
 #include "planner/step/training_step.h"
 #include "runtime/host/elements.h"
@@ -128,7 +130,7 @@ class BodyRun {
   std::vector<Array> values_;
 };
 
-/// Runs the commands once for each micro-batch.
+/// Follows a step's tasks: runs this rank's, and receives what the others send it.
 class StepRun {
  public:
   StepRun(const Program& program, int rank, Backend& backend, const Observer& observer)
@@ -137,49 +139,87 @@ class StepRun {
         rank_(rank),
         backend_(backend),
         observer_(observer),
-        values_(program.values.size()),
-        claims_(values_.size()),
-        is_lasting_(values_.size()),
+        lasting_(program.values.size()),
         result_{std::vector<Array>(graph_.outputs.size()), std::vector<int64_t>(program.commands.size())} {}
 
   RankResult run(std::vector<Array> inputs, uint64_t seed) {
     for (int input = 0; input < count(inputs); ++input) {
       if (!inputs[input].storage) continue;
       kept_.push_back(meter_.claim(inputs[input].type.bytes()));
-      values_[input] = backend_.upload(std::exchange(inputs[input], {}));
-      is_lasting_[input] = true;
+      lasting_[input] = {backend_.upload(std::exchange(inputs[input], {})), {}};
     }
     const Array repeated = graph_.microbatches > 1 ? backend_.repeated_index() : Array{};
-    const int passes = repeated.storage ? 1 : graph_.microbatches;
-    for (int microbatch = 0; microbatch < passes; ++microbatch) {
-      const bool is_last = microbatch + 1 == passes;
-      set_index(microbatch, repeated);
-      for (int index = 0; index < count(program_.commands); ++index) {
-        const Program::Command& command = program_.commands[index];
-        if (is_last || !command.is_once) run_command(index, microbatch_seed(seed, microbatch));
-        for (const int value : command.frees) {
-          if (is_lasting_[value] && !is_last) continue;
-          values_[value] = {};
-          claims_[value] = {};
-        }
+    for (const Task& task : tasks_of(program_)) {
+      microbatch_ = task.microbatch;
+      const bool is_last = repeated.storage || microbatch_ + 1 == graph_.microbatches;
+      if (program_.pipeline_rank_of(task.segment()) == program_.mesh.pipeline_rank(rank_)) {
+        set_index(task.stage, repeated);
+        run_task(task, is_last, microbatch_seed(seed, microbatch_));
+      } else {
+        receive_from(task, is_last);
       }
+      if (repeated.storage) break;
     }
     result_.peak_bytes = meter_.peak();
     return std::move(result_);
   }
 
  private:
+  struct Shard {
+    Array array;
+    MemoryMeter::Claim claim;
+  };
+
+  /// The value in the micro-batch in hand.
+  Shard& shard_of(int value) { return lasting_[value] ? *lasting_[value] : shards_[{microbatch_, value}]; }
+
+  void run_task(const Task& task, bool is_last, uint64_t seed) {
+    for (const int index : program_.segments[task.segment()]) {
+      const Program::Command& command = program_.commands[index];
+      if (is_last || !command.is_once) run_command(index, seed);
+      for (const int value : command.frees) {
+        shards_.erase({microbatch_, value});
+        if (is_last) lasting_[value].reset();
+      }
+    }
+    // What only the update would read is needed of the last micro-batch alone.
+    const std::optional<Stages>& stages = program_.step->stages;
+    if (is_last || !stages || task.segment() != stages->timetable.last_repeated(task.stage)) return;
+    for (const int index : program_.segments[segment_of(task.stage, Pass::update)]) {
+      for (const int value : program_.commands[index].frees) shards_.erase({microbatch_, value});
+    }
+  }
+
+  void receive_from(const Task& task, bool is_last) {
+    for (const int index : program_.segments[task.segment()]) {
+      const Program::Command& command = program_.commands[index];
+      if (!command.send || (command.is_once && !is_last)) continue;
+      const auto& [tensor, placement] = program_.values[command.writes[0]];
+      if (!holds(program_, rank_, tensor) || !takes_part(placement, program_.mesh, rank_)) continue;
+      const int64_t received_before = backend_.bytes_received();
+      const int sender = program_.mesh.counterpart(rank_, program_.pipeline_rank_of(command.segment));
+      const TensorType type{region_of(command.writes[0]).shape(), graph_.tensors[tensor].type.dtype};
+      store(index, command.writes[0], backend_.transfer(index, {}, type, sender, rank_));
+      result_.bytes_received[index] += backend_.bytes_received() - received_before;
+    }
+  }
+
   Region region_of(int value) const {
     const auto& [tensor, placement] = program_.values[value];
     return {graph_.tensors[tensor].type.shape, placement, program_.mesh, rank_};
   }
 
-  void set_index(int64_t microbatch, const Array& repeated) {
+  void set_index(int stage, const Array& repeated) {
     for (int input = 0; input < count(graph_.inputs); ++input) {
-      if (graph_.inputs[input].kind != InputKind::microbatch_index) continue;
-      values_[input] = repeated.storage
-                           ? repeated
-                           : backend_.upload(array_of({{}, DType::int64}, std::vector{microbatch}));
+      const GraphInput& own = graph_.inputs[input];
+      if (own.kind != InputKind::microbatch_index ||
+          (program_.step->stages && program_.step->stages->stage_of_tensor[own.tensor] != stage))
+        continue;
+      // A view of it that an earlier task made keeps its own array.
+      lasting_[input] = {
+          repeated.storage ? repeated
+                           : backend_.upload(array_of({{}, DType::int64}, std::vector<int64_t>{microbatch_})),
+          {}};
     }
   }
 
@@ -188,8 +228,8 @@ class StepRun {
     const Operation& operation = *graph_.nodes[node].operation;
     std::vector<Array> results = BodyRun(operation.body, *command.sharded, program_.mesh, rank_, backend_)
                                      .run(operands, seed, graph_.nodes[node].origin);
-    if (!operation.accumulates || !values_[command.writes[0]].storage) return results;
-    const Array& sum = values_[command.writes[0]];
+    if (!operation.accumulates || !lasting_[command.writes[0]]) return results;
+    const Array& sum = lasting_[command.writes[0]]->array;
     operands.push_back(sum);
     const Region region = region_of(command.writes[0]);
     const Equation addition{prim::Map{prim::Function::add}, {0, 1}, operation.body.result_type(0)};
@@ -212,7 +252,8 @@ class StepRun {
 
     const int64_t received_before = backend_.bytes_received();
     std::vector<Array> operands;
-    for (const int value : command.reads) operands.push_back(value == kNone ? Array{} : values_[value]);
+    for (const int value : command.reads)
+      operands.push_back(value == kNone ? Array{} : shard_of(value).array);
     std::vector<Array> made;
     backend_.begin_command(index);
     const auto is_here = [&](int value) {
@@ -229,10 +270,15 @@ class StepRun {
     } else {
       const int output = command.as<Instruction::Output>()->index;
       result_.outputs[output] = backend_.download(operands[0]);
-      if (!replaces_input(graph_, graph_.outputs[output])) kept_.push_back(claims_[command.reads[0]]);
+      if (!replaces_input(graph_, graph_.outputs[output])) kept_.push_back(shard_of(command.reads[0]).claim);
     }
     at_place([&] { return describe_command(program_, index); },
              [&] { backend_.end_command(operands, made); });
+    if (command.send && !made.empty()) {
+      const int receiver = program_.mesh.counterpart(rank_, program_.pipeline_rank_of(command.send->to));
+      if (receiver != rank_) backend_.transfer(index, made[0], made[0].type, rank_, receiver);
+      if (receiver != rank_) made.clear();
+    }
     for (size_t result = 0; result < made.size(); ++result)
       store(index, command.writes[result], std::move(made[result]));
     result_.bytes_received[index] += backend_.bytes_received() - received_before;
@@ -246,15 +292,16 @@ class StepRun {
     }
     if (observer_) observer_(rank_, value, backend_.download(made));
     const auto* op = program_.commands[index].as<Instruction::Op>();
+    MemoryMeter::Claim claim;
     if (op != nullptr && op->is_view) {
-      claims_[value] = claims_[std::ranges::max(program_.commands[index].reads)];
+      claim = shard_of(std::ranges::max(program_.commands[index].reads)).claim;
     } else if (op == nullptr || !graph_.nodes[op->node].operation->accumulates || graph_.microbatches == 1) {
-      claims_[value] = meter_.claim(made.type.bytes());
-    } else if (!is_lasting_[value]) {
+      claim = meter_.claim(made.type.bytes());
+    } else if (!lasting_[value]) {
       kept_.push_back(meter_.claim(made.type.bytes()));
-      is_lasting_[value] = true;
+      lasting_[value].emplace();
     }
-    values_[value] = std::move(made);
+    shard_of(value) = {std::move(made), std::move(claim)};
   }
 
   const Program& program_;
@@ -263,10 +310,10 @@ class StepRun {
   Backend& backend_;
   const Observer& observer_;
   MemoryMeter meter_;
-  std::vector<Array> values_;
-  std::vector<MemoryMeter::Claim> claims_;  ///< By value.
-  std::vector<MemoryMeter::Claim> kept_;    ///< Those of inputs, sums and outputs, which the caller owns.
-  std::vector<bool> is_lasting_;            ///< By value: whether the next micro-batch needs it.
+  std::vector<std::optional<Shard>> lasting_;  ///< By value: inputs and sums, which all micro-batches share.
+  std::map<std::pair<int, int>, Shard> shards_;  ///< The others, by micro-batch and value.
+  std::vector<MemoryMeter::Claim> kept_;  ///< Those of inputs, sums and outputs, which the caller owns.
+  int microbatch_ = 0;
   RankResult result_;
 };
 

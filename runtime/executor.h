@@ -21,7 +21,8 @@ struct RankResult {
 uint64_t microbatch_seed(uint64_t seed, int microbatch);
 
 /// The SPMD interpreter: every rank runs the same commands in the same order, once for each micro-batch, on
-/// its own shards. `inputs` are this rank's; one that nothing reads may be left unallocated.
+/// its own shards; in a pipeline, the ranks of each stage do, as the schedule says. `inputs` are this rank's;
+/// one that nothing reads may be left unallocated.
 RankResult execute(const Program& program, int rank, Backend& backend, std::vector<Array> inputs,
                    uint64_t seed, const Observer& observer);
 

@@ -14,6 +14,9 @@ struct EmitFlags {
 std::string emitted_code(const EmitFlags& flags) {
   ProgressLine progress("reading the plan");
   const PricedPlan open = open_priced(flags.plan, 1, progress);
+  if (open.planned.plan.mesh.has_pipeline())
+    throw Rejection("{} has a pipeline, which --to {} cannot express; plan with --pipeline none", flags.plan,
+                    flags.target);
   const PlanIndex index(open.planned);
   return (flags.target == "jax" ? jax_code : torch_tp_code)(AxisRoles(index));
 }

@@ -142,7 +142,7 @@ class Run {
                         flags_.planning.threads(),
                         std::holds_alternative<Model>(document.contents) ? origin_ : document.origin));
     }
-    progress.show(fmt::format("running on {} {} ranks", flags_.replayed_rank ? 1 : plan.mesh.rank_count(),
+    progress.show(fmt::format("running on {} {} ranks", flags_.replayed_rank ? 1 : plan.mesh.gpu_count(),
                               driver_ != nullptr ? "GPU" : "CPU"));
     RunReport report = flags_.checks() ? prove(planned, document.weights) : only_time(planned);
     if (!flags_.save.empty() && leads()) io::write_safetensors(flags_.save, report.outputs);
@@ -153,7 +153,7 @@ class Run {
 
   void check_fits(const PlannedProgram& planned) const {
     const auto& [plan, program] = planned;
-    const int ranks = plan.mesh.rank_count();
+    const int ranks = plan.mesh.gpu_count();
     if (flags_.checks())
       runtime::check_runnable(program, {world_ ? world_->local_size() : 0, driver_ != nullptr});
     runtime::check_bodies(program);

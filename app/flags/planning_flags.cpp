@@ -59,6 +59,7 @@ void PlanningFlags::add_to(CLI::App& command) {
           ->transform(seconds_up_to()),
   };
   for (const CLI::Option* flag : recipe_.add_to(command)) search_flags_.push_back(flag);
+  for (const CLI::Option* flag : pipeline_.add_to(command)) search_flags_.push_back(flag);
   command.add_flag("--trace", trace_,
                    "Shows each op with its placements, its local shapes and the moves before it");
   add("--dim", dims_, "NAME=SIZE", "Gives a symbolic size of an export its value; may be repeated");
@@ -95,6 +96,7 @@ PlanOptions PlanningFlags::options(ProgressLine& progress, const Cluster& cluste
   if (!options.fits_gpu && lowercase(memory_) != "none") options.memory_limit = parse_bytes(memory_);
   options.is_explicit = explicit_;
   options.recipes = recipe_.options();
+  pipeline_.add_to(options.recipes);
   options.is_optimizer_outside = !recipe_.names_optimizer();
   options.is_for_pytorch = target_ == "torch";
   if (time_limit_ > 0) options.time_limit_s = time_limit_;
@@ -107,10 +109,10 @@ PlanOptions PlanningFlags::options(ProgressLine& progress, const Cluster& cluste
 PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLine& progress,
                                    ProblemObserver on_problem, const Guide& guide) const {
   const Plan* repriced = guide.where == Guide::Where::possible ? &guide.old->plan : nullptr;
-  if (repriced != nullptr && !model.mesh) model.mesh = repriced->mesh;
+  if (repriced != nullptr && !model.mesh) model.mesh = repriced->mesh.whole();
   if (!mesh_.empty()) model.mesh = io::open_mesh(mesh_);
   if (!model.mesh) throw InputError("{} has no mesh; give one, as in --mesh dp=8,tp=8", path.string());
-  const Mesh mesh = *model.mesh;
+  const Mesh mesh = pipeline_.apply(*model.mesh, guide.old != nullptr ? &guide.old->plan.mesh : nullptr);
   std::optional<Model> forward = train_ && guide.old != nullptr ? std::optional(model) : std::nullopt;
   prepare(model, path);
   if (forward && adopt_forward_order(*forward, model, guide.old->plan.source_model())) {

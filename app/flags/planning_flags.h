@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "app/flags/pipeline_flags.h"
 #include "app/flags/recipe_flags.h"
 #include "app/output/terminal.h"
 #include "planner/compare/following.h"
@@ -32,6 +33,7 @@ class PlanningFlags {
   void trace(const PlannedProgram& planned, bool is_json) const;
 
   uint64_t seed() const { return seed_; }
+  const PipelineFlags& pipeline() const { return pipeline_; }
   int threads() const { return threads_; }
 
  private:
@@ -39,6 +41,7 @@ class PlanningFlags {
   std::vector<std::string> pins_, dims_, rules_;
   io::ModelStep step_;
   RecipeFlags recipe_;
+  PipelineFlags pipeline_;
   bool train_ = false;
   bool explicit_ = false;
   bool trace_ = false;

@@ -217,7 +217,7 @@ std::string overview_text(const PlanIndex& index, const Overview& overview) {
   const Plan& plan = index.plan();
   const std::string title =
       fmt::format("{} ({} x {}), strategy {}: step {}, peak {} a rank{}", to_string(plan.mesh),
-                  plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy,
+                  plan.mesh.gpu_count(), plan.cluster.gpu.name, plan.strategy,
                   format_time(plan.summary.step_time), format_bytes(plan.summary.peak_memory_bytes),
                   plan.memory_limit ? " of " + format_bytes(*plan.memory_limit) : "");
   return io::printable(title) + "\n" + layout_text("layout", overview.layout) +

@@ -155,7 +155,7 @@ std::string gpu_times_text(const Program& program, const GpuMeasurement& measure
   add_memory("  as allocated", "", measured.arena_bytes);
   std::string text = format_table("<>>>", rows) + "\n";
   text += io::printable(fmt::format("Predicted for {} x {}. A step is {} launches a rank",
-                                    program.mesh.rank_count(), program.cluster.gpu.name, measured.launches));
+                                    program.mesh.gpu_count(), program.cluster.gpu.name, measured.launches));
   text += measured.timed_steps > 0
               ? fmt::format("; times are medians of {} steps, after a warm-up.\n", measured.timed_steps)
               : ".\n";

@@ -9,6 +9,7 @@
 #include "planner/base/text.h"
 #include "planner/compare/plan_words.h"
 #include "planner/explain/layer_names.h"
+#include "planner/explain/stage_summary.h"
 #include "planner/io/text/escapes.h"
 #include "planner/plan/throughput.h"
 #include "planner/problem/search_space.h"
@@ -60,8 +61,9 @@ std::string headline_table(const Plan& plan) {
   const Throughput rates = throughput(plan);
   Rows rows = {
       {"step time", format_time(summary.step_time),
-       fmt::format("compute {} + exposed communication {} (of {})", format_time(summary.compute),
-                   format_time(summary.exposed_comm()), format_time(summary.comm))},
+       fmt::format("compute {} + exposed communication {} (of {}){}", format_time(summary.compute),
+                   format_time(summary.exposed_comm()), format_time(summary.comm),
+                   plan.mesh.has_pipeline() ? " + waiting " + format_time(summary.mean_bubble) : "")},
       {"throughput", fmt::format("{:.{}f}", rates.per_second_per_gpu, rates.per_second_per_gpu < 100 ? 2 : 0),
        fmt::format("{} a second a GPU; MFU {:.1f}%", rates.counts_tokens ? "tokens" : "samples",
                    100 * rates.mfu)},
@@ -74,10 +76,14 @@ std::string headline_table(const Plan& plan) {
       {"", "",
        overhead_parts(summary, {Overhead::optimizer_state, Overhead::allocator_waste, Overhead::workspaces})},
       {"", "", overhead_parts(summary, {Overhead::nccl, Overhead::cuda_context})}};
+  if (plan.mesh.has_pipeline()) {
+    rows.insert(rows.begin() + 1, {"bubble", format_time(summary.bubble),
+                                   "the least busy ranks' wait for other stages; the times above are means"});
+  }
   if (!plan.recipe().is_plain()) rows.push_back({"recipe", "", describe(plan.recipe())});
   if (plan.is_cut_short)
     rows.push_back({"cut short", "", "the search ended early; a whole one may find a better plan"});
-  if (plan.strategy != "random" && plan.strategy != "eager" &&
+  if (plan.strategy != "random" && plan.strategy != "eager" && !plan.mesh.has_pipeline() &&
       (summary.lower_bound > 0 || !plan.is_cut_short)) {
     rows.push_back({"gap to bound", fmt::format("{:.2f}%", gap),
                     fmt::format("objective {}; {} of this step has less than {}",
@@ -101,7 +107,10 @@ std::string collective_table(const Program& program) {
   };
   std::vector<Total> totals;
   for (const Program::Command& command : program.commands) {
-    for (const Program::Collective& collective : command.collectives) {
+    std::vector<Program::Collective> moves = command.collectives;
+    if (command.send && command.send->time > 0)
+      moves.push_back({{}, command.send->time, command.send->total_bytes});
+    for (const Program::Collective& collective : moves) {
       const auto found = std::ranges::find(totals, collective.move, &Total::move);
       Total& total = found != totals.end() ? *found : totals.emplace_back(Total{collective.move});
       const int runs = command.runs(program.graph());
@@ -115,10 +124,12 @@ std::string collective_table(const Program& program) {
   constexpr int kMaxRows = 10;
   Rows rows = {{"collective", "axes", "calls", "bytes a rank", "time"}};
   for (const Total& total : std::span(totals).first(std::min(kMaxRows, count(totals)))) {
-    rows.push_back({std::string(to_string(total.move.kind)), join(program.mesh.names(total.move.axes), ","),
-                    std::to_string(total.calls),
-                    format_bytes(std::llround(total.bytes / program.mesh.rank_count())),
-                    format_time(total.time)});
+    rows.push_back({total.move.axes == 0 ? "send" : std::string(to_string(total.move.kind)),
+                    total.move.axes == 0 ? program.mesh.pipeline_axis().name
+                                         : join(program.mesh.names(total.move.axes), ","),
+                    std::to_string(ceil_div(total.calls, program.mesh.pipeline_size())),
+                    format_bytes(std::llround(total.bytes / program.mesh.gpu_count())),
+                    format_time(total.time / program.mesh.pipeline_size())});
   }
   const int hidden = count(totals) - kMaxRows;
   return format_table("<<>>>", rows) + (hidden > 0 ? fmt::format("and {} cheaper kinds\n", hidden) : "");
@@ -205,12 +216,30 @@ std::string weight_table(const Plan& plan, const Program& program) {
 
 }  // namespace
 
+std::string stage_table(const Program& program) {
+  constexpr int kRowsAtEachEnd = 8;
+  const std::vector<StageSummary> stages = summarise_stages(program);
+  if (stages.empty()) return "";
+  Rows rows = {{"stage", "rank", "forward", "backward", "in flight", "recompute", "rank's peak", "weights"}};
+  for (int index = 0; index < count(stages); ++index) {
+    const StageSummary& stage = stages[index];
+    if (std::min(index, count(stages) - 1 - index) < kRowsAtEachEnd) {
+      rows.push_back({std::to_string(index), std::to_string(stage.rank), format_time(stage.forward),
+                      format_time(stage.backward), std::to_string(stage.in_flight),
+                      to_string(stage.recompute), format_bytes(stage.peak_bytes), stage.modules});
+    } else if (index == kRowsAtEachEnd) {
+      rows.push_back({"...", "", "", "", "", "", "", ""});
+    }
+  }
+  return format_table(">>>>><><", rows) + "\n";
+}
+
 std::string summary_text(const Plan& plan, const Program& program) {
   const std::string title =
       fmt::format("{} ops on {} ({} x {}), strategy {}", plan.source_model().graph.nodes.size(),
-                  to_string(plan.mesh), plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy);
-  return io::printable(title) + "\n\n" + headline_table(plan) + "\n" + collective_table(program) +
-         weight_table(plan, program);
+                  to_string(plan.mesh), plan.mesh.gpu_count(), plan.cluster.gpu.name, plan.strategy);
+  return io::printable(title) + "\n\n" + headline_table(plan) + "\n" + stage_table(program) +
+         collective_table(program) + weight_table(plan, program);
 }
 
 std::string trace_text(const Program& program) {

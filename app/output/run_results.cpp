@@ -10,10 +10,10 @@ namespace {
 
 std::string run_title(const Plan& plan, const RunReport& report) {
   const char* verdict = !report.is_checked ? "not checked" : report.ok() ? "ok" : "FAILED";
-  std::string place = fmt::format("{} CPU ranks ({})", plan.mesh.rank_count(), to_string(plan.mesh));
+  std::string place = fmt::format("{} CPU ranks ({})", plan.mesh.gpu_count(), to_string(plan.mesh));
   if (const auto& gpu = report.gpu; gpu && gpu->replayed_rank) {
     place = fmt::format("rank {} alone of {} ({}), one {}, collectives skipped", *gpu->replayed_rank,
-                        plan.mesh.rank_count(), to_string(plan.mesh), gpu->device);
+                        plan.mesh.gpu_count(), to_string(plan.mesh), gpu->device);
   } else if (gpu) {
     place = fmt::format("{} ranks ({}), {} x {}, transport {}", gpu->ranks, to_string(plan.mesh), gpu->gpus,
                         gpu->device, gpu->transport);
@@ -38,11 +38,11 @@ std::string run_text(const Plan& plan, const Program& program, const RunReport& 
       {"bytes a rank", fmt::format("{} moved, {} priced, in {} collectives", report.bytes_moved,
                                    summary.comm_bytes, summary.collectives)},
       {"peak memory",
-       fmt::format("{} bytes held, {} planned{}", report.peak_bytes, padded_peak_bytes(program),
+       fmt::format("{} bytes held, {} planned{}", report.peak_bytes, std::ranges::max(padded_peaks(program)),
                    plan.recipe().expert_imbalance ? ", with ragged tensors padded" : "")},
       {"CPU time", fmt::format("{} sharded, {} unsharded", format_time(report.sharded_time),
                                format_time(report.unsharded_time))},
-      {"predicted", fmt::format("{} on {} x {}", format_time(summary.step_time), plan.mesh.rank_count(),
+      {"predicted", fmt::format("{} on {} x {}", format_time(summary.step_time), plan.mesh.gpu_count(),
                                 plan.cluster.gpu.name)}};
   if (!report.gpu) return run_title(plan, report) + format_table("<<", rows);
   rows.resize(3);

@@ -40,7 +40,7 @@ std::string ranking_text(const MeshRanking& ranking) {
   const Plan& plan = ranking.best.plan;
   std::string text =
       io::printable(fmt::format("{} ops on {} x {}, strategy {}", plan.source_model().graph.nodes.size(),
-                                plan.mesh.rank_count(), plan.cluster.gpu.name, plan.strategy)) +
+                                plan.mesh.gpu_count(), plan.cluster.gpu.name, plan.strategy)) +
       "\n\n" + table("mesh", ranking.meshes, ranking.meshes[0], false);
   for (const MeshRanking::Dismissed& other : ranking.dismissed)
     text += fmt::format("{} {}\n", to_string(other.mesh), other.reason);

@@ -142,8 +142,23 @@ std::vector<Strategy> strategies_of(const Plan& plan) {
   return strategies;
 }
 
+/// Whether `options`, which gave `fresh`, allow the old recipe's pipeline too.
+bool may_keep(const Recipe& old, const Pipeline& fresh, const RecipeOptions& options) {
+  return old.pipeline && old.pipeline->schedule.size() == fresh.schedule.size() &&
+         old.microbatches == options.microbatches.value_or(old.microbatches) &&
+         (!options.schedule || old.pipeline->kind == fresh.kind) &&
+         (!options.virtual_stages || old.pipeline->stages() == fresh.stages()) &&
+         (options.stage_layers.empty() || old.pipeline->starts == fresh.starts) &&
+         (!options.recompute ||
+          std::ranges::count(old.pipeline->recompute, *options.recompute) == old.pipeline->stages());
+}
+
 /// `fresh`, with the old choices wherever `options` leave one open.
 Recipe with_old_choices(Recipe fresh, const Recipe& old, const RecipeOptions& options) {
+  if (fresh.pipeline || old.pipeline) {
+    if (!fresh.pipeline || !may_keep(old, *fresh.pipeline, options)) return fresh;
+    fresh.pipeline = old.pipeline;
+  }
   if (!options.microbatches) fresh.microbatches = old.microbatches;
   fresh.balances_microbatches = options.balances_microbatches && fresh.microbatches > 1;
   if (options.recompute) return fresh;
@@ -205,6 +220,11 @@ PlannedProgram keep_all(const PlannedProgram& old, const Model& model, const Mes
   const Recipe& was = old.plan.recipe();
   options.recipes.microbatches = given.microbatches.value_or(was.microbatches);
   options.recipes.recompute = given.recompute.value_or(was.max_recompute());
+  if (was.pipeline && mesh.pipeline_size() == old.plan.mesh.pipeline_size() && !given.asks_for_pipeline() &&
+      !given.microbatches) {
+    options.recipes.schedule = was.pipeline->kind;
+    options.recipes.virtual_stages = was.pipeline->virtual_stages();
+  }
   const ProblemObserver on_problem = std::exchange(options.on_problem, {});
   const Plan fresh = make_plan(model, mesh, options).plan;  // For its bound.
   const bool has_same_blocks = match_graphs(old.plan.source_model(), fresh.source_model()).has_same_form;

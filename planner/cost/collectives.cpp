@@ -33,6 +33,7 @@ Spread spread_over_domains(const Mesh& mesh, AxisSet axes, int gpus) {
 }  // namespace
 
 std::vector<Spread> spread_of(const Mesh& mesh, AxisSet axes, const Cluster& cluster) {
+  if (mesh.has_pipeline()) return spread_of(mesh.whole(), mesh.in_whole(axes), cluster);
   std::vector<Spread> spread;
   for (const NetworkLevel& level : cluster.levels)
     spread.push_back(spread_over_domains(mesh, axes, level.gpus));

@@ -59,7 +59,14 @@ CostModel::CostModel(Mesh mesh, Cluster cluster) : mesh_(std::move(mesh)), clust
   auto groups = std::make_shared<std::vector<CollectiveModel>>();
   for (AxisSet axes = 0; axes < axis_bit(mesh_.axis_count()); ++axes)
     groups->emplace_back(cluster_, spread_of(mesh_, axes, cluster_));
+  if (mesh_.has_pipeline())
+    groups->emplace_back(cluster_, spread_of(mesh_.whole(), axis_bit(mesh_.pipeline_position()), cluster_));
   groups_ = std::move(groups);
+}
+
+Nanoseconds CostModel::send_time(int64_t bytes) const {
+  return whole_nanoseconds(
+      1e3 * groups_->back().estimate(MoveKind::permute, static_cast<double>(bytes)).microseconds);
 }
 
 OpCost CostModel::op_cost(const Body& body, const ShardedBody& sharded) const {

@@ -42,6 +42,8 @@ class CostModel {
 
   /// The sizes are those of the largest shard before and after.
   Nanoseconds move_time(const Move& move, int64_t bytes_before, int64_t bytes_after) const;
+  /// Of a rank's shard to its counterpart in another stage, over the slowest link that the pipeline has.
+  Nanoseconds send_time(int64_t bytes) const;
   /// A model in which a collective costs its share of a bucket of so many like it.
   CostModel in_buckets_of(int members) const;
   /// A model of this tensor's moves. If it is ragged, an all-to-all sends a token over the network once for
@@ -55,7 +57,7 @@ class CostModel {
   Cluster cluster_;
   int bucket_members_ = 1;
   Ragged ragged_{};
-  std::shared_ptr<const std::vector<CollectiveModel>> groups_;  ///< By AxisSet.
+  std::shared_ptr<const std::vector<CollectiveModel>> groups_;  ///< By AxisSet, and then the pipeline's.
 };
 
 }  // namespace dtplan

@@ -23,7 +23,7 @@ std::vector<CollectiveTotal> collective_totals(const PlanIndex& index) {
       CollectiveTotal& total =
           is_new ? totals.emplace_back(CollectiveTotal{collective.move, of, tensor}) : totals[place->second];
       total.calls += runs;
-      total.bytes += std::llround(collective.total_bytes * runs / index.plan().mesh.rank_count());
+      total.bytes += std::llround(collective.total_bytes * runs / index.plan().mesh.gpu_count());
       total.time += collective.time * runs;
       // A collective inside an op is never hidden.
       total.exposed += index.computing_node(id) != nullptr ? collective.time * runs : index.exposed(id);

@@ -34,6 +34,7 @@ enum class OpKind : uint8_t {
   dispatch,         ///< Makes a ragged tensor. These three are made by raise_experts().
   combine,          ///< Makes an ordinary tensor of ragged ones.
   expert_matmul,
+  send,  ///< Copies a tensor into another stage of a pipeline; made by with_stages().
 };
 
 enum class OpForm : uint8_t {

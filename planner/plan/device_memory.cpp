@@ -5,6 +5,7 @@
 #include <map>
 
 #include "planner/cost/collectives.h"
+#include "planner/plan/segments.h"
 
 namespace dtplan {
 namespace {
@@ -31,20 +32,6 @@ constexpr int kMaxPeerBuffers = 7;
 /// A permute sends to one peer, and receives from one.
 constexpr int kPeersOfPermute = 2;
 
-int64_t outside_state_bytes(const Program& program) {
-  if (!program.outside_state) return 0;
-  const Graph& graph = program.graph();
-  int64_t bytes = 0;
-  for (const int input : trained_inputs(graph)) {
-    const TensorType& type = graph.tensors[graph.inputs[input].tensor].type;
-    const Placement& placement = program.inputs[input];
-    const double own = state_per_parameter(*program.outside_state, type.dtype, placement, program.mesh) *
-                       static_cast<double>(local_bytes(type, placement, program.mesh));
-    bytes = checked_add(bytes, std::llround(std::min(std::ceil(own), 9e18)));
-  }
-  return bytes;
-}
-
 }  // namespace
 
 std::vector<int> trained_inputs(const Graph& graph) {
@@ -56,6 +43,21 @@ std::vector<int> trained_inputs(const Graph& graph) {
   std::ranges::sort(inputs);
   inputs.erase(std::unique(inputs.begin(), inputs.end()), inputs.end());
   return inputs;
+}
+
+std::vector<int64_t> outside_state_bytes(const Program& program) {
+  std::vector<int64_t> by_rank(program.mesh.pipeline_size());
+  if (!program.outside_state) return by_rank;
+  const Graph& graph = program.graph();
+  for (const int input : trained_inputs(graph)) {
+    const TensorType& type = graph.tensors[graph.inputs[input].tensor].type;
+    const Placement& placement = program.inputs[input];
+    const double own = state_per_parameter(*program.outside_state, type.dtype, placement, program.mesh) *
+                       static_cast<double>(local_bytes(type, placement, program.mesh));
+    int64_t& bytes = by_rank[pipeline_rank_of(program, graph.inputs[input].tensor)];
+    bytes = checked_add(bytes, std::llround(std::min(std::ceil(own), 9e18)));
+  }
+  return by_rank;
 }
 
 double state_per_parameter(const OutsideState& state, DType dtype, const Placement& placement,
@@ -84,19 +86,24 @@ int64_t nccl_bytes(const std::vector<Move>& collectives, const Mesh& mesh, const
                                                                : 0;
     communicators[move.axes] = std::max(communicators[move.axes], own.collectives + of_sends);
   }
+  if (mesh.has_pipeline()) {
+    const CommunicatorBytes own =
+        communicator_bytes(axis_bit(mesh.pipeline_position()), mesh.whole(), cluster);
+    communicators[0] = own.collectives + own.permute;
+  }
   int64_t bytes = communicators.empty() ? 0 : kFirstCommunicator - kCommunicatorOfTwo;
   for (const auto& [axes, own] : communicators) bytes += own;
   return bytes;
 }
 
-Overheads overheads_of(const Program& program, int64_t peak_bytes) {
+Overheads overheads_of(const Program& program, int64_t peak_bytes, int pipeline_rank) {
   std::vector<Move> collectives;
   for (const Program::Command& command : program.commands) {
     for (const Program::Collective& collective : command.collectives) {
       if (std::ranges::count(collectives, collective.move) == 0) collectives.push_back(collective.move);
     }
   }
-  const int64_t state = outside_state_bytes(program);
+  const int64_t state = outside_state_bytes(program)[pipeline_rank];
   const int64_t tensors = checked_add(peak_bytes, state);
   return {state, kWorkspaces, tensors / 100 * kWastePercent,
           nccl_bytes(collectives, program.mesh, program.cluster), kCudaContext};

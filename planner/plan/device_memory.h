@@ -28,7 +28,9 @@ CommunicatorBytes communicator_bytes(AxisSet axes, const Mesh& mesh, const Clust
 int64_t nccl_bytes(const std::vector<Move>& collectives, const Mesh& mesh, const Cluster& cluster);
 
 /// Of a program whose peak memory is known.
-Overheads overheads_of(const Program& program, int64_t peak_bytes);
+Overheads overheads_of(const Program& program, int64_t peak_bytes, int pipeline_rank);
+/// By rank of the pipeline.
+std::vector<int64_t> outside_state_bytes(const Program& program);
 
 /// The most that tensors may take on a GPU where NCCL takes `nccl`.
 int64_t room_for_tensors(const Gpu& gpu, int64_t nccl);

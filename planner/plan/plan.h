@@ -57,7 +57,8 @@ constexpr std::array<std::string_view, 5> kOverheadNames = {"optimizer_state", "
 /// Bytes by Overhead.
 using Overheads = std::array<int64_t, kOverheadNames.size()>;
 
-/// Bytes are per rank: memory on the fullest, and traffic as the mean that a rank receives.
+/// Bytes are per rank: memory on the fullest, and traffic as the mean that a rank receives. In a pipeline,
+/// compute and communication are means too, and the objective is the sum over its ranks.
 struct Summary {
   Nanoseconds step_time = 0;    ///< Of the simulated Timeline.
   Nanoseconds objective = 0;    ///< What the search adds up; see ShardedStep::background_weight.
@@ -70,6 +71,8 @@ struct Summary {
   int64_t fallback_ops = 0;
   MemoryParts memory{};  ///< At the peak.
   Overheads overheads{};
+  /// How long ranks wait for other stages: the least busy, and the mean.
+  Nanoseconds bubble = 0, mean_bubble = 0;
 
   int64_t overhead(Overhead kind) const { return overheads[static_cast<size_t>(kind)]; }
   /// What a memory limit counts: the peak, and the state of an optimizer that runs after the step.
@@ -77,7 +80,7 @@ struct Summary {
   /// All that the fullest GPU holds.
   int64_t device_memory_bytes() const;
   /// What communication adds to the step, after overlap.
-  Nanoseconds exposed_comm() const { return step_time - compute; }
+  Nanoseconds exposed_comm() const { return step_time - compute - mean_bubble; }
   bool operator==(const Summary&) const = default;
 };
 

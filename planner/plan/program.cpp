@@ -129,6 +129,17 @@ class Lowering {
     return command;
   }
 
+  Program::Send send(const Node& node, const Placement& placement) const {
+    const Stages& stages = *plan_.step->stages;
+    const int to = segment_of(stages.stage_of_tensor[node.outputs[0]], Pass::update);
+    if (stages.rank_of_tensor(node.inputs[0]) == stages.rank_of_tensor(node.outputs[0])) return {to, 0, 0};
+    const TensorType& type = graph_.tensors[node.outputs[0]].type;
+    const int copies = plan_.mesh.group_size(axes_of_kind(placement, AxisPlacement::replicate) |
+                                             axes_of_kind(placement, AxisPlacement::partial));
+    return {to, costs_.send_time(local_bytes(type, placement, plan_.mesh)),
+            static_cast<double>(type.bytes()) * copies};
+  }
+
   Program::Command command_for(const Instruction::Op& op) {
     const Node& node = graph_.nodes[op.node];
     if (op.is_view && !node.body().is_view()) throw Rejection("it is marked as a view, but it computes");
@@ -141,6 +152,7 @@ class Lowering {
     }
     for (int result = 0; result < count(node.outputs); ++result)
       command.writes.push_back(write(node.outputs[result], op.strategy.outputs[result]));
+    if (node.is(OpKind::send)) command.send = send(node, op.strategy.outputs[0]);
     program_.summary.fallback_ops += node.operation->is_fallback() ? 1 : 0;
     return command;
   }
@@ -194,12 +206,18 @@ Nanoseconds Program::Command::time() const {
 }
 
 int64_t Program::Command::comm_bytes(const Mesh& mesh) const {
-  double total = 0;
+  double total = send ? send->total_bytes : 0;
   for (const Collective& collective : collectives) total += collective.total_bytes;
   return static_cast<int64_t>(std::ceil(total / mesh.rank_count()));
 }
 
-Program lower(const Plan& plan) { return Lowering(plan).run(); }
+Program lower(const Plan& plan) {
+  const int ranks = plan.step->stages ? plan.step->stages->timetable.ranks : 1;
+  if (ranks != plan.mesh.pipeline_size())
+    throw Rejection("the schedule is for {} ranks, but the pipeline has {}", ranks,
+                    plan.mesh.pipeline_size());
+  return Lowering(plan).run();
+}
 
 void record_program(const Program& program, Nanoseconds lower_bound, Plan& plan) {
   static_cast<ShardedStep&>(plan) = program;

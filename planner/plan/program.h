@@ -9,7 +9,8 @@
 namespace dtplan {
 
 /// A plan with every name resolved and every line priced: all that it takes to simulate or to execute the
-/// step. It is SPMD: each rank runs the same commands on its own shards.
+/// step. It is SPMD: each rank runs the same commands on its own shards. In a pipeline it runs those of its
+/// stages, a segment at a time, as the schedule says.
 struct Program : ShardedStep {
   /// A tensor in one placement.
   struct Value {
@@ -21,6 +22,12 @@ struct Program : ShardedStep {
     Nanoseconds time;
     double total_bytes;      ///< Over all ranks.
     bool is_routed = false;  ///< The data decides what moves, so its bytes are an estimate.
+  };
+  /// What a dtplan.send op does with its result, beside the sender's compute.
+  struct Send {
+    int to;              ///< The first segment that reads it.
+    Nanoseconds time;    ///< 0 between two stages of one rank.
+    double total_bytes;  ///< Over all ranks.
   };
   struct Command {
     Instruction::Action action = Instruction::Output{};
@@ -34,6 +41,8 @@ struct Program : ShardedStep {
     bool is_once = false;
     /// A collective that is sent in one bucket with that of the command before. Its time is what it adds.
     bool joins_bucket = false;
+    int segment = 0;
+    std::optional<Send> send{};
 
     template <class Kind>
     const Kind* as() const {
@@ -52,6 +61,12 @@ struct Program : ShardedStep {
   std::vector<Command> commands{};
   /// Everything but the lower bound, which only a search can give.
   Summary summary{};
+  std::vector<std::vector<int>> segments{};  ///< Each one's commands, ascending.
+
+  /// Which of the pipeline's ranks runs a segment; 0 with no pipeline.
+  int pipeline_rank_of(int segment) const {
+    return step->stages ? step->stages->timetable.rank_of[stage_of(segment)] : 0;
+  }
 };
 
 /// Throws a Rejection that names the instruction if an op's placements are illegal, a move is not the one

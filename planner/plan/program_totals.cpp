@@ -6,6 +6,7 @@
 #include "planner/plan/device_memory.h"
 #include "planner/plan/memory_profile.h"
 #include "planner/plan/program.h"
+#include "planner/plan/segments.h"
 #include "planner/plan/timeline.h"
 #include "planner/step/training_step.h"
 
@@ -98,6 +99,7 @@ Nanoseconds price_in_buckets(const CostModel& costs, Program& program) {
       counted = own.time(typical);
       command.joins_bucket = last != kNone && last == index - 1 && bucket.move == own.move &&
                              program.commands[last].is_once == command.is_once &&
+                             program.commands[last].segment == command.segment &&
                              made_at[command.reads[0]] < first && bucket.takes(own, costs);
       command.collectives[0].time =
           command.joins_bucket
@@ -117,6 +119,7 @@ Nanoseconds price_in_buckets(const CostModel& costs, Program& program) {
 
 void add_up(const CostModel& costs, Program& program) {
   mark_once(program);
+  mark_segments(program);
   mark_last_uses(program);
   Summary summary;
   summary.fallback_ops = program.summary.fallback_ops;
@@ -126,15 +129,23 @@ void add_up(const CostModel& costs, Program& program) {
       sum = checked_add(sum, checked_mul(each, command.runs(program.graph())));
     };
     add(summary.compute, command.compute);
-    add(summary.comm, command.time() - command.compute);
+    add(summary.comm, command.time() - command.compute + (command.send ? command.send->time : 0));
     add(summary.comm_bytes, command.comm_bytes(program.mesh));
     add(summary.collectives, count(command.collectives));
   }
-  summary.step_time = simulate(program).step_time;
+  const int ranks = program.mesh.pipeline_size();
+  for (int64_t* sum : {&summary.compute, &summary.comm, &summary.comm_bytes, &summary.collectives})
+    *sum /= ranks;
+  const Timeline timeline = simulate(program);
+  summary.step_time = timeline.step_time;
+  for (const Nanoseconds busy : timeline.tasks.busy) {
+    summary.bubble = std::max(summary.bubble, summary.step_time - busy);
+    summary.mean_bubble += (summary.step_time - busy) / ranks;
+  }
   const MemoryProfile profile = memory_profile(program);
   if (!profile.in_use.empty()) summary.memory = profile.in_use[profile.peak_command];
   summary.peak_memory_bytes = total(summary.memory);
-  summary.overheads = overheads_of(program, summary.peak_memory_bytes);
+  summary.overheads = overheads_of(program, summary.peak_memory_bytes, profile.fullest_rank);
   program.summary = summary;
 }
 

@@ -45,7 +45,7 @@ Throughput throughput(const Graph& source, Nanoseconds step_time, const Mesh& me
     if (live[index])
       flops += memoized(known, node.operation.get(), [&] { return contraction_flops(node.body()); });
   }
-  const double gpu_seconds = 1e-9 * static_cast<double>(step_time) * mesh.rank_count();
+  const double gpu_seconds = 1e-9 * static_cast<double>(step_time) * mesh.gpu_count();
   result.per_second_per_gpu = items / gpu_seconds;
   if (cluster.gpu.peak_half_tflops > 0)
     result.mfu = flops / (gpu_seconds * 1e12 * cluster.gpu.peak_half_tflops);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace dtplan {
 namespace {
@@ -9,24 +10,42 @@ namespace {
 /// One micro-batch.
 class Simulation {
  public:
-  Simulation(const Program& program, bool is_last) : program_(program), ready_(program.values.size()) {
-    for (int index = 0, end = 0; index < count(program.commands); index = end) {
-      for (end = index + 1; end < count(program.commands) && program.commands[end].joins_bucket;) ++end;
-      if (program.commands[index].is_once && !is_last) continue;
-      const bool is_move = program.commands[index].as<Instruction::Redistribution>() != nullptr;
-      if (is_move && !program.commands[index].collectives.empty()) {
-        issue_bucket(index, end);
-      } else {
-        compute(index);
-      }
-    }
+  Simulation(const Program& program, bool is_last)
+      : program_(program), costs_(program.segments.size()), ready_(program.values.size()) {
+    std::vector<int> order(costs_.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, flow_order);
+    for (const int segment : order) run(segment, is_last);
   }
 
   Nanoseconds end() const { return std::ranges::max(free_at_); }
+  const std::vector<SegmentCost>& costs() const { return costs_; }
   std::vector<Timeline::Span> take_spans() { return std::move(spans_); }
 
  private:
   Nanoseconds& free_at(Lane lane) { return free_at_[static_cast<int>(lane)]; }
+
+  void run(int segment, bool is_last) {
+    const Nanoseconds start = host_ = end();
+    free_at_.fill(start);
+    SegmentCost& cost = costs_[segment];
+    for (const int index : program_.segments[segment]) {
+      const Program::Command& command = program_.commands[index];
+      if (command.joins_bucket || (command.is_once && !is_last)) continue;
+      if (command.as<Instruction::Redistribution>() != nullptr && !command.collectives.empty()) {
+        int after = index + 1;
+        while (after < count(program_.commands) && program_.commands[after].joins_bucket) ++after;
+        issue_bucket(index, after);
+      } else {
+        compute(index);
+      }
+      if (command.send)
+        cost.sends.push_back({command.send->to, free_at(Lane::compute) - start, command.send->time});
+    }
+    // What the last micro-batch reduces is not needed before the update.
+    cost.time = (is_last ? free_at(Lane::compute) : end()) - start;
+    cost.trailing = end() - start - cost.time;
+  }
 
   /// When the host has issued one more thing. It runs ahead of the GPU as far as it can.
   Nanoseconds issued(double microseconds) { return host_ += std::llround(1e3 * std::min(microseconds, 1e9)); }
@@ -79,6 +98,7 @@ class Simulation {
   }
 
   const Program& program_;
+  std::vector<SegmentCost> costs_;
   std::vector<Nanoseconds> ready_;  ///< By value.
   std::array<Nanoseconds, kLanes> free_at_{};
   Nanoseconds host_ = 0;
@@ -89,18 +109,20 @@ class Simulation {
 
 Lane lane_of(AxisSet axes, const Mesh& mesh, const Cluster& cluster) {
   int span = 1;  // Of the consecutive ranks that hold a group.
-  for (int axis = mesh.axis_count() - 1, ranks = 1; axis >= 0; --axis) {
-    ranks *= mesh.axes()[axis].size;
-    if (has_axis(axes, axis)) span = ranks;
+  for (int axis = mesh.axis_count() - 1; axis >= 0; --axis) {
+    if (has_axis(axes, axis)) span = mesh.stride(axis) * mesh.size(axis);
   }
   const int domain = cluster.levels.front().gpus;
-  return domain == 0 || mesh.rank_count() <= domain || domain % span == 0 ? Lane::node : Lane::network;
+  return domain == 0 || mesh.gpu_count() <= domain || domain % span == 0 ? Lane::node : Lane::network;
 }
 
 Timeline simulate(const Program& program) {
   Simulation last(program, true);
   Timeline timeline{last.take_spans(), 0, last.end()};
-  if (const int others = program.graph().microbatches - 1; others > 0) {
+  if (const std::optional<Stages>& stages = program.step->stages) {
+    timeline.tasks = replay(stages->timetable, Simulation(program, false).costs(), last.costs());
+    timeline.step_time = timeline.tasks.step_time;
+  } else if (const int others = program.graph().microbatches - 1; others > 0) {
     timeline.earlier_microbatch = Simulation(program, false).end();
     timeline.step_time = checked_add(timeline.step_time, checked_mul(timeline.earlier_microbatch, others));
   }

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "planner/plan/program.h"
+#include "planner/schedule/replay.h"
 
 namespace dtplan {
 
@@ -32,13 +33,17 @@ struct Timeline {
   std::vector<Span> spans;
   Nanoseconds earlier_microbatch = 0;  ///< What each of the others takes.
   Nanoseconds step_time = 0;
+  /// Of a pipeline. Its `spans` are then one micro-batch's way through the stages, with no waits between
+  /// them.
+  Replay tasks{};
 };
 
 /// A discrete-event simulation of one rank, in program order. Each command starts at
 ///
 ///     max(its lane is free, its operands are ready, the host has issued it)
 ///
-/// and compute is slowed by Gpu::overlap_slowdown while a collective runs beside it.
+/// and compute is slowed by Gpu::overlap_slowdown while a collective runs beside it. In a pipeline, each
+/// segment is simulated so, and the schedule is replayed with those times.
 Timeline simulate(const Program& program);
 
 }  // namespace dtplan

@@ -84,6 +84,8 @@ void check_prices(const Plan& plan, const Program& program) {
   check_time("summary.step_time_us", claimed.step_time, actual.step_time);
   check_time("summary.objective_us", claimed.objective, actual.objective);
   check_time("summary.compute_us", claimed.compute, actual.compute);
+  check_time("summary.bubble_us", claimed.bubble, actual.bubble);
+  check_time("summary.mean_bubble_us", claimed.mean_bubble, actual.mean_bubble);
   check_time("summary.comm_us", claimed.comm, actual.comm);
   check_count("summary.comm_bytes", claimed.comm_bytes, actual.comm_bytes);
   check_count("summary.collectives", claimed.collectives, actual.collectives);

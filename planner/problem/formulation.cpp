@@ -55,6 +55,8 @@ Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
     }
   }
   std::ranges::stable_sort(transfers_, {}, &Transfer::job);
+  rank_starts_ = {0, time_steps()};
+  if (space.step().stages) lay_out_by_rank();
   accesses_.resize(accessed_.size());
   parallel_for(count(accessed_), threads,
                [&](int id) { accesses_[id] = std::make_unique<Access>(space, accessed_[id]); });
@@ -77,8 +79,9 @@ void Formulation::reserve(const OutsideState& state) {
     const auto pin = space_.pins().tensors.find(tensor);
     const Placement placement =
         pin != space_.pins().tensors.end() ? pin->second : Placement(space_.mesh().axis_count());
+    const int rank = space_.step().stages ? space_.step().stages->rank_of_tensor(tensor) : 0;
     holdings_.push_back(
-        {input_ports_[input], tensor, 0, time_steps(),
+        {input_ports_[input], tensor, rank_starts_[rank], rank_starts_[rank + 1],
          state_per_parameter(state, graph.tensors[tensor].type.dtype, placement, space_.mesh())});
   }
 }
@@ -265,7 +268,7 @@ void Formulation::add_transfer(Port source, Port target, TensorId tensor, int jo
   const int reader = nodes_[target.node].op;
   const bool must_be_local =
       is_explicit_ && (reader == kNone || !space_.graph().nodes[reader].is(OpKind::redistribute));
-  transfers_.push_back({source, target, tensor, access_id(tensor), job, must_be_local, 0,
+  transfers_.push_back({source, target, tensor, access_id(tensor), job, must_be_local, job, job + 1, 0, 1,
                         runs(space_.op_order().jobs()[job].node), space_.step().is_background[tensor]});
 }
 

@@ -125,7 +125,15 @@ class AnytimeSearch {
 }  // namespace
 
 PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options) {
-  model.mesh = mesh;
+  if (options.recipes.asks_for_pipeline() && !mesh.has_pipeline()) {
+    throw InputError(
+        "--schedule, --virtual-stages and --stage-layers need a pipeline, and mesh {} has none; name an axis "
+        "pp, or give --pipeline AXIS",
+        to_string(mesh));
+  }
+  if (options.is_explicit && mesh.has_pipeline())
+    throw InputError("--explicit allows no sends between stages; give --pipeline none");
+  model.mesh = mesh.whole();
   return AnytimeSearch(std::move(model), mesh, options).run();
 }
 

@@ -208,12 +208,14 @@ std::optional<RecipeSearch::Trial> RecipeSearch::attempt(const Recipe& recipe,
   logging::debug("{}", doing);
   if (options_.on_progress) options_.on_progress(doing);
   auto planner = std::make_unique<StepPlanner>(steps_.step(recipe), mesh_, options_, terms_.groups);
-  const int level = steps_.level_of(recipe);
-  const double in_one_part =
-      static_cast<double>(planner->least_compute()) / splitting_cost(recipe.microbatches) -
-      launches(level, recipe.microbatches);
-  const double share = std::max(in_one_part / steps_.size(level).compute, 1.0 / mesh_.rank_count());
-  compute_share_ = std::min(share, compute_share_.value_or(share));
+  if (!recipe.pipeline) {
+    const int level = steps_.level_of(recipe);
+    const double in_one_part =
+        static_cast<double>(planner->least_compute()) / splitting_cost(recipe.microbatches) -
+        launches(level, recipe.microbatches);
+    const double share = std::max(in_one_part / steps_.size(level).compute, 1.0 / mesh_.rank_count());
+    compute_share_ = std::min(share, compute_share_.value_or(share));
+  }
   // More micro-batches than needed would overstate it.
   if (to_beat && trials_.empty() && recipe.microbatches == counts_[0] && least_compute() > *to_beat)
     return std::nullopt;
@@ -261,7 +263,49 @@ void RecipeSearch::screen(std::optional<Nanoseconds> to_beat) {
   terms_.must_find = false;
 }
 
+/// Each plan corrects the estimates: one that needed more memory lessens the room that they count on, and one
+/// that had enough gives the ratio of simulated to estimated time.
+void RecipeSearch::try_pipelines() {
+  // The least by which the room shrinks, so that the next proposal differs; and how far the estimates of
+  // memory may be too high.
+  constexpr double kShrink = 0.93, kDoubt = 1.25;
+  constexpr int kMaxFailures = 4;
+  if (!pipelines_) pipelines_.emplace(steps_, mesh_, options_);
+  double bias = 1;
+  bool has_doubted = false;
+  for (int plans = 0, failures = 0;
+       plans < terms_.budget.max_plans && failures < kMaxFailures && !is_out_of_time();) {
+    const std::optional<PipelineRecipes::Proposal> next = pipelines_->next();
+    if (!next && trials_.empty() && !std::exchange(has_doubted, true)) {
+      pipelines_->scale_room(kDoubt);
+      continue;
+    }
+    if (!next || bias * next->step_time * (1 + terms_.budget.least_gain) >= static_cast<double>(fastest_))
+      break;
+    logging::debug("estimated {} in {}", format_time(std::llround(next->step_time)),
+                   format_bytes(std::llround(next->bytes)));
+    const Trial trial = attempt(next->recipe).value();
+    ++(trial.fits ? plans : failures);
+    const double ratio = static_cast<double>(fastest_) / std::max(1.0, next->step_time);
+    if (!trial.fits) {
+      const double room = static_cast<double>(limit_.value_or(0));
+      pipelines_->scale_room(
+          std::clamp(room / static_cast<double>(trial.least_memory), kShrink * kShrink, kShrink));
+    } else if (trial.is_short_of_memory && ratio * kShrink > 1) {
+      pipelines_->scale_room(kShrink);
+    } else {
+      bias = ratio;
+    }
+  }
+  if (has_plan() || is_out_of_time()) return;
+  const Recipe leanest = pipelines_->leanest();
+  if (best_ && best_->recipe() == leanest) return;
+  best_.reset();
+  attempt(leanest);
+}
+
 void RecipeSearch::try_recipes(std::optional<Nanoseconds> to_beat) {
+  if (mesh_.has_pipeline()) return try_pipelines();
   // After so many recipes that do not fit, check that the leanest does before planning those in between.
   constexpr int kFailuresBeforeFitCheck = 2;
   int plans = 0;
@@ -364,7 +408,7 @@ PlannedProgram RecipeSearch::finish_as_draft(const RecipeSearch& full) {
 }
 
 void RecipeSearch::refine_best() {
-  const bool recomputes = has_plan() && steps_.level_of(best_->recipe()) > 0;
+  const bool recomputes = has_plan() && !mesh_.has_pipeline() && steps_.level_of(best_->recipe()) > 0;
   if (recomputes) recompute_fewer_blocks();
   best_->must_tie_with(fastest_);
   best_->refine(solve_options());

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "planner/search/deadline.h"
-#include "planner/search/step_catalog.h"
+#include "planner/search/pipeline_recipes.h"
 #include "planner/search/step_planner.h"
 
 namespace dtplan {
@@ -17,7 +17,8 @@ namespace dtplan {
 ///     compute + slowdown * traffic + (1 - slowdown) * max(0, traffic - kHidingShare * compute)
 ///
 /// It passes over recipes that cannot fit, or whose estimate does not beat the best plan by the budget's
-/// least gain. The estimate is no bound, so a faster recipe can be missed.
+/// least gain. The estimate is no bound, so a faster recipe can be missed. On a mesh with a pipeline, it
+/// plans what PipelineRecipes proposes.
 class RecipeSearch {
  public:
   /// When to stop planning recipes.
@@ -81,6 +82,7 @@ class RecipeSearch {
   /// Runs `work` until the deadline cancels it. Returns whether there is time left.
   bool in_time(const std::function<void()>& work);
   void try_recipes(std::optional<Nanoseconds> to_beat);
+  void try_pipelines();
   void refine_best();
   bool is_preferred(const StepPlanner& planner) const;
   /// The bytes that the step's tensors may take, over all ranks.
@@ -122,6 +124,7 @@ class RecipeSearch {
   /// The bytes of the optimizer's state outside the step, and of that part of it that whole weights
   /// replicate.
   double state_ = 0, state_like_weights_ = 0;
+  std::optional<PipelineRecipes> pipelines_;
   std::unique_ptr<StepPlanner> best_;
   Nanoseconds fastest_ = INT64_MAX;  ///< Under any recipe.
   bool is_cut_short_ = false, is_persisting_ = false;

@@ -97,6 +97,31 @@ const StepSize& StepCatalog::size(int level) {
   return memoized(sizes_, level, [&] { return measure(*step(recipe(level, 1)), cluster_); });
 }
 
+Recipe StepCatalog::recipe(const ScheduleShape& shape, std::vector<int> starts,
+                           const std::vector<int>& levels) {
+  Recipe made = recipe(0, shape.microbatches);
+  made.recompute = Recompute::none;
+  made.recomputed_blocks = 0;
+  made.pipeline = {shape.kind, std::move(starts), {}, make_schedule(shape)};
+  for (const int level : levels) made.pipeline->recompute.push_back(recipe(level, 1).recompute);
+  return made;
+}
+
+const std::vector<int>& StepCatalog::layer_starts(bool is_fine) {
+  const std::scoped_lock lock(mutex_);
+  return memoized(layer_starts_, is_fine, [&] { return dtplan::layer_starts(model(), is_fine); });
+}
+
+const std::vector<LayerSize>& StepCatalog::layer_sizes(bool is_fine, int level) {
+  const std::scoped_lock lock(mutex_);
+  return memoized(layer_sizes_, {is_fine, level}, [&] {
+    const std::vector<int>& starts = layer_starts(is_fine);
+    const Recipe apart =
+        recipe({ScheduleKind::zb_h1, count(starts), 1, 1}, starts, std::vector(starts.size(), level));
+    return dtplan::layer_sizes(*with_recipe(plain_, apart), cluster_);
+  });
+}
+
 int64_t StepCatalog::divisible_batch() const { return has_gradients(source()) ? batch_size(source()) : 1; }
 
 bool StepCatalog::can_split(int microbatches) {

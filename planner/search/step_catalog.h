@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "planner/plan/plan.h"
+#include "planner/search/layers.h"
 
 namespace dtplan {
 
@@ -36,6 +37,11 @@ class StepCatalog {
   Recipe recipe(int level, int microbatches);
   const StepSize& size(int level);
 
+  /// `starts` and `levels` are by stage.
+  Recipe recipe(const ScheduleShape& shape, std::vector<int> starts, const std::vector<int>& levels);
+  const std::vector<int>& layer_starts(bool is_fine);
+  const std::vector<LayerSize>& layer_sizes(bool is_fine, int level);
+
   /// The batch of a training step; 1 for any other graph.
   int64_t divisible_batch() const;
   bool can_split(int microbatches);
@@ -55,6 +61,8 @@ class StepCatalog {
   std::optional<int> blocks_;
   std::map<int, bool> splits_;
   std::map<int, StepSize> sizes_;
+  std::map<bool, std::vector<int>> layer_starts_;
+  std::map<std::pair<bool, int>, std::vector<LayerSize>> layer_sizes_;
   std::vector<StepPtr> steps_;
 };
 

@@ -102,6 +102,10 @@ double StepPlanner::background_weight() const {
   return rounded_weight(1 - (1 - setting_.cluster.gpu.overlap_slowdown) * std::min(1.0, room / traffic));
 }
 
+double StepPlanner::busy_time(const Summary& summary) const {
+  return static_cast<double>(summary.step_time - summary.mean_bubble) * setting_.mesh.pipeline_size();
+}
+
 ShortlistSolution StepPlanner::solve(const Shortlists* allowed, const SolveOptions& options) {
   ShortlistSolution found = allowed == nullptr
                                 ? solve_freely(formulation_, options)
@@ -111,6 +115,12 @@ ShortlistSolution StepPlanner::solve(const Shortlists* allowed, const SolveOptio
 }
 
 void StepPlanner::note_peak(const Solution& solution) {
+  if (setting_.mesh.has_pipeline()) {
+    // Only a lowered plan's memory is exact. A choice that fits is lowered in any case.
+    if (!solution.fits && !solution.choice.empty() && solution.peak < static_cast<double>(least_memory_))
+      offer(realise(solution));
+    return;
+  }
   if (solution.peak < static_cast<double>(least_memory_)) least_memory_ = static_cast<int64_t>(solution.peak);
 }
 
@@ -118,15 +128,18 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
   if (options_.is_explicit && solution.cost >= Formulation::kUnaskedCollective)
     blame_unasked_move(formulation_, solution.choice, setting_);
   Program program = lower(read_back(formulation_, solution.choice, setting_));
-  // The search and the lowering count by separate routes, so each checks the other.
+  // The search and the lowering count by separate routes, so each checks the other. The search does not
+  // follow a schedule task by task, so its figure for a pipeline's memory may be off either way.
   constexpr double kRounding = 1e-12;
   const Summary& summary = program.summary;
   if (std::abs(static_cast<double>(summary.objective) - solution.cost) > 1 + kRounding * solution.cost ||
-      static_cast<double>(summary.peak_memory_bytes) > solution.peak * (1 + kRounding)) {
+      (!setting_.mesh.has_pipeline() &&
+       static_cast<double>(summary.peak_memory_bytes) > solution.peak * (1 + kRounding))) {
     throw std::logic_error(
         fmt::format("the search priced {} ns and {} bytes, but the plan comes to {} ns and {} bytes",
                     solution.cost, solution.peak, summary.objective, summary.peak_memory_bytes));
   }
+  if (setting_.mesh.has_pipeline()) least_memory_ = std::min(least_memory_, summary.tensor_bytes());
   const std::optional<int64_t> limit = tensor_limit(options_, summary.overhead(Overhead::nccl));
   // A plan that does not fit is only a guide to others, and shows what they might do with room to prefetch.
   const bool is_over = limit && summary.tensor_bytes() > *limit;
@@ -166,6 +179,10 @@ std::optional<StepPlanner::Candidate> StepPlanner::made_to_fit(Candidate candida
   options.cutoff = solver::kUnlimited;
   while (!candidate.fits()) {
     options.memory_limit = std::min(as_limit(candidate.memory_limit), candidate.solution.peak - 1);
+    if (setting_.mesh.has_pipeline()) {
+      const int64_t excess = candidate.program.summary.tensor_bytes() - candidate.memory_limit.value_or(0);
+      options.memory_limit = std::max(0.0, candidate.solution.peak - static_cast<double>(excess));
+    }
     const Solution solution = solve(&lists, options).solution;
     if (!solution.fits) return std::nullopt;
     candidate = realise(solution);
@@ -194,15 +211,16 @@ bool StepPlanner::break_ties_near(const Candidate& centre, Nanoseconds fastest,
   constexpr double kShareOfAllowance = 0.75;
   const auto time = static_cast<double>(centre.time());
   const double allowance = (1 + kStepTie) * static_cast<double>(fastest) - time;
+  const double ranks = setting_.mesh.pipeline_size();  // The objective is a sum over them.
   TradeOff near(
       formulation_, options_, centre.solution, centre.program,
       is_free() ? states_near(formulation_, found_.shortlists, centre.solution.choice, leaders_) : allowed_,
       leaders_, effort);
   for (const Likeness likeness : {Likeness::in_all, Likeness::in_storage, Likeness::none}) {
-    const auto [points, budget] = near.frontier(likeness, kShareOfAllowance * allowance);
+    const auto [points, budget] = near.frontier(likeness, kShareOfAllowance * allowance * ranks);
     // A centre that does not fit was simulated with more room to prefetch than any real plan has.
     const double slowest =
-        centre.fits() ? time + allowance : (1 + kStepTie) * time + budget - centre.solution.cost;
+        centre.fits() ? time + allowance : (1 + kStepTie) * time + (budget - centre.solution.cost) / ranks;
     // The objective and the simulation differ, so a choice just over the budget may tie, and one within it
     // may not. After a miss, only cheaper ones are tried.
     double most = !fits() && likeness == Likeness::none ? solver::kUnlimited : (1 + kStepTie / 2) * budget;
@@ -214,7 +232,7 @@ bool StepPlanner::break_ties_near(const Candidate& centre, Nanoseconds fastest,
       const bool ties = candidate.is_settled = excess <= 0 && candidate.fits();
       offer(std::move(candidate));
       if (ties) return true;
-      most = solution.cost - std::max(1.0, excess / 2);
+      most = solution.cost - std::max(1.0, ranks * excess / 2);
     }
     if ((centre.fits() && centre.likeness <= likeness) || effort.is_out_of_time()) break;
   }
@@ -242,7 +260,7 @@ void StepPlanner::add_headroom(const Candidate& tight, const Shortlists* allowed
   options.on_progress = nullptr;
   options.cutoff = solver::kUnlimited;
   options.memory_limit = kShareOfLimit * as_limit(tight.memory_limit);
-  if (static_cast<double>(tight.time()) < kMisjudged * tight.solution.cost ||
+  if (busy_time(tight.program.summary) < kMisjudged * tight.solution.cost ||
       tight.solution.peak <= options.memory_limit || options.effort.is_out_of_time())
     return;
   if (const Solution solution = solve(allowed, options).solution; solution.fits) offer(realise(solution));
@@ -256,11 +274,12 @@ void StepPlanner::try_presets(SolveOptions options) {
     constexpr double kMargin = 1.002;
     const double overcounted =
         setting_.background_weight - rounded_weight(setting_.cluster.gpu.overlap_slowdown);
-    const auto time = static_cast<double>(summary().step_time);
+    const double time = busy_time(summary());
+    const double ranks = setting_.mesh.pipeline_size();
     options.cutoff = kMargin * std::max(time / (1 + kStepTie), ties_.front().solution.cost) +
-                     std::max(0.0, overcounted) * static_cast<double>(summary().comm);
+                     std::max(0.0, overcounted) * ranks * static_cast<double>(summary().comm);
     // The more of a step is communication, the less the objective says of it.
-    const auto exposed = static_cast<double>(summary().exposed_comm());
+    const double exposed = ranks * static_cast<double>(summary().exposed_comm());
     options.cutoff += 2 * exposed * exposed / std::max(1.0, time);
     if (found_.solution.lower_bound >= options.cutoff) return;
   }
@@ -303,7 +322,8 @@ void StepPlanner::search(SolveOptions options, std::optional<Nanoseconds> to_bea
     const Appraisal own = appraise(formulation_, choice, options.effort.threads);
     searched_limit_ = most;
     found_ = {{choice, own.cost, own.peak, own.cost, own.peak <= most}, allowed_};
-    least_memory_ = static_cast<int64_t>(own.peak);
+    if (!setting_.mesh.has_pipeline()) least_memory_ = static_cast<int64_t>(own.peak);
+    note_peak(found_.solution);
   }
   if (!found_.solution.fits) return;
   is_short_of_memory_ = is_searched() && is_tight(found_.solution, options.memory_limit);
@@ -384,8 +404,8 @@ PlannedProgram StepPlanner::finish() {
 }
 
 PlannedProgram StepPlanner::adopt(Solution solution) {
-  least_memory_ = static_cast<int64_t>(solution.peak);
-  if (solution.fits) offer(realise(solution));
+  if (!setting_.mesh.has_pipeline()) least_memory_ = static_cast<int64_t>(solution.peak);
+  if (solution.fits || setting_.mesh.has_pipeline()) offer(realise(solution));
   found_.solution = std::move(solution);
   found_.solution.bound_lines.clear();
   return take_best();

@@ -82,6 +82,8 @@ class StepPlanner {
   bool is_free() const { return options_.strategy == "auto"; }
   bool is_searched() const { return options_.strategy != "eager" && options_.strategy != "random"; }
   double background_weight() const;
+  /// What the objective stands for: the time that a pipeline's ranks are busy, added up.
+  double busy_time(const Summary& summary) const;
   /// Solves within `allowed`, or over all states if that is null.
   ShortlistSolution solve(const Shortlists* allowed, const solver::SolveOptions& options);
   /// Lowers, overlaps and simulates a solution, and checks that the lowering agrees with the solver's

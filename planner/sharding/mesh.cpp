@@ -84,6 +84,40 @@ Mesh Mesh::parse(std::string_view text) {
   return Mesh(has_names ? named_axes(text) : unnamed_axes(text));
 }
 
+Mesh Mesh::with_pipeline(std::string_view name) const {
+  const auto found = std::ranges::find(axes_, name, &MeshAxis::name);
+  if (found == axes_.end())
+    throw InputError("mesh {} has no axis '{}'{}", to_string(*this), name,
+                     did_you_mean(name, names(~AxisSet{0})));
+  Mesh mesh = *this;
+  if (found->size == 1) return mesh;
+  const auto position = found - axes_.begin();
+  mesh.pipeline_ = *found;
+  mesh.pipeline_position_ = static_cast<int>(position);
+  mesh.pipeline_stride_ = strides_[position];
+  if (axis_count() == 1) {
+    mesh.axes_[0].size = 1;  // A placement needs an entry.
+  } else {
+    mesh.axes_.erase(mesh.axes_.begin() + position);
+    mesh.strides_.erase(mesh.strides_.begin() + position);
+  }
+  return mesh;
+}
+
+Mesh Mesh::whole() const {
+  if (!has_pipeline()) return *this;
+  std::vector<MeshAxis> axes = axes_;
+  if (axes[0].name == pipeline_.name) axes.clear();
+  axes.insert(axes.begin() + pipeline_position_, pipeline_);
+  return Mesh(std::move(axes));
+}
+
+AxisSet Mesh::in_whole(AxisSet axes) const {
+  if (!has_pipeline()) return axes;
+  const AxisSet before = axis_bit(pipeline_position_) - 1;
+  return (axes & before) | (axes & ~before) << 1;
+}
+
 int Mesh::group_size(AxisSet axes) const {
   int ranks = 1;
   for (int axis = 0; axis < axis_count(); ++axis) {
@@ -124,7 +158,8 @@ std::vector<std::string> Mesh::names(AxisSet axes) const {
 
 std::string to_string(const Mesh& mesh) {
   std::vector<std::string> parts;
-  for (const MeshAxis& axis : mesh.axes()) parts.push_back(fmt::format("{}={}", axis.name, axis.size));
+  const Mesh whole = mesh.whole();
+  for (const MeshAxis& axis : whole.axes()) parts.push_back(fmt::format("{}={}", axis.name, axis.size));
   return join(parts, ",");
 }
 

@@ -21,6 +21,8 @@ struct MeshAxis {
 };
 
 /// Ranks are numbered row-major, so neighbours along the last axis are neighbours in the cluster.
+/// One axis may be set apart to hold a pipeline's stages. Nothing is sharded along it, so it is not among
+/// axes(), and placements have no entry for it; but ranks keep the numbers that they have in the whole mesh.
 class Mesh {
  public:
   /// Throws unless the axes have distinct names and positive sizes, within the limits.
@@ -31,7 +33,10 @@ class Mesh {
   const std::vector<MeshAxis>& axes() const { return axes_; }
   int axis_count() const { return count(axes_); }
   int size(int axis) const { return axes_[axis].size; }
+  int stride(int axis) const { return strides_[axis]; }
+  /// Those that run one stage.
   int rank_count() const { return group_size(~AxisSet{0}); }
+  int gpu_count() const { return rank_count() * pipeline_size(); }
   int coordinate(int rank, int axis) const { return rank / strides_[axis] % size(axis); }
 
   int group_size(AxisSet axes) const;
@@ -41,9 +46,27 @@ class Mesh {
   int group_leader(int rank, AxisSet axes) const;
   std::vector<std::string> names(AxisSet axes) const;
 
+  /// Sets the named axis apart, unless its size is 1. Throws if there is none.
+  Mesh with_pipeline(std::string_view name) const;
+  /// With that axis among the others again.
+  Mesh whole() const;
+  /// The same axes, as whole() numbers them.
+  AxisSet in_whole(AxisSet axes) const;
+  bool has_pipeline() const { return pipeline_.size > 1; }
+  const MeshAxis& pipeline_axis() const { return pipeline_; }
+  int pipeline_size() const { return pipeline_.size; }
+  int pipeline_position() const { return pipeline_position_; }  ///< In whole().
+  int pipeline_rank(int rank) const { return rank / pipeline_stride_ % pipeline_.size; }
+  /// The rank that is to the pipeline's rank `other` what `rank` is to its own.
+  int counterpart(int rank, int other) const {
+    return rank + (other - pipeline_rank(rank)) * pipeline_stride_;
+  }
+
   bool operator==(const Mesh&) const = default;
 
  private:
+  MeshAxis pipeline_;
+  int pipeline_position_ = 0, pipeline_stride_ = 1;
   std::vector<MeshAxis> axes_;
   std::vector<int> strides_;
 };

@@ -63,7 +63,7 @@ double elements_kept(const Shape& shape, const Placement& from, const Placement&
   }
   std::map<std::pair<int, int>, double> shared_along;  // By dim, and the first rank with these shards.
   double kept = 0;
-  for (int rank = 0; rank < mesh.rank_count(); ++rank) {
+  for (const int rank : mesh.group(0, ~AxisSet{0})) {
     double elements = takes_part(to, mesh, rank) ? 1 : 0;
     for (int dim = 0; dim < count(shape); ++dim) {
       const int like = mesh.group_leader(rank, ~splitting[dim]);

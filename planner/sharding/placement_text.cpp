@@ -84,9 +84,18 @@ AxisPlacement parse_entry(const std::string& written, const TensorType& type, co
 }
 
 Placement parse_entries(const PlacementText& text, const TensorType& type, const Mesh& mesh) {
+  if (mesh.has_pipeline() && count(text) == mesh.axis_count() + 1) {
+    PlacementText in_stage = text;
+    in_stage.erase(in_stage.begin() + mesh.pipeline_position());
+    if (parse_entry(text[mesh.pipeline_position()], type, mesh.pipeline_axis()).is_replicate())
+      return parse_entries(in_stage, type, mesh);
+    throw InputError(
+        "placement {} is not R along {}, which holds a pipeline; give --pipeline none to shard along it",
+        to_string(text), mesh.pipeline_axis().name);
+  }
   if (count(text) != mesh.axis_count()) {
     throw InputError("placement {} has {} entries, but mesh {} has {} axes; give one entry an axis",
-                     to_string(text), text.size(), to_string(mesh), mesh.axis_count());
+                     to_string(text), text.size(), to_string(mesh), mesh.whole().axis_count());
   }
   Placement placement;
   for (const std::string& entry : text)

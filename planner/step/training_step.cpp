@@ -11,15 +11,19 @@
 namespace dtplan {
 namespace {
 
-Model apply_recipe(const Model& source, const Recipe& recipe) {
+Model apply_recipe(const Model& source, const Recipe& recipe, std::optional<Stages>& stages) {
   MicrobatchModel step = recipe.microbatches > 1
                              ? one_microbatch(source, recipe.microbatches, recipe.balances_microbatches)
                              : MicrobatchModel{source, std::vector<bool>(source.graph.outputs.size())};
   const bool recomputes = recipe.is_fused || recipe.recomputes();
   if (recomputes && has_gradients(source.graph)) step.model = with_recomputation(step.model, recipe);
-  if (recipe.is_fused) step.model = with_fused_chains(step.model);
+  if (recipe.is_fused) step.model = with_fused_chains(step.model, recipe.pipeline);
   const bool ends_as_it_is = recipe.microbatches == 1 && recipe.optimizer == Optimizer::none;
   Model model = ends_as_it_is ? std::move(step.model) : with_sums_and_updates(std::move(step), recipe);
+  if (const std::optional<Pipeline>& pipeline = recipe.pipeline) {
+    stages = Stages{Timetable(pipeline->schedule, pipeline->stages(), recipe.microbatches)};
+    model = with_stages(model, *pipeline, *stages);
+  }
   if (recipe.expert_imbalance) experts::mark_ragged(model.graph, *recipe.expert_imbalance);
   return model;
 }
@@ -41,6 +45,11 @@ std::vector<TensorRole> tensor_roles(const Graph& graph, const std::vector<Tenso
     roles[root[output.tensor]] = is_parameter ? TensorRole::updated_parameter : TensorRole::optimizer_state;
     // An update's first operand is the gradient.
     mark_gradient(graph.nodes[graph.tensors[output.tensor].producer].inputs[0]);
+  }
+  // A tied weight's gradient is the total of sums that its stages exchange.
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (node->phase == Phase::update && roles[node->outputs[0]] == TensorRole::gradient)
+      for_each_read(*node, mark_gradient);
   }
   for (const Node& node : graph.nodes) {
     if (node.operation->accumulates && roles[node.outputs[0]] == TensorRole::gradient)
@@ -88,17 +97,17 @@ StepPtr analyse(std::shared_ptr<const Model> source, std::shared_ptr<const Model
                 const Recipe& recipe) {
   if (recipe.expert_imbalance && !routed)
     throw InputError("the recipe routes experts, but the graph has none that can be; plan again");
-  auto model =
-      recipe.is_plain()
-          ? source
-          : std::make_shared<const Model>(apply_recipe(recipe.expert_imbalance ? *routed : *source, recipe));
+  std::optional<Stages> stages;
+  auto model = recipe.is_plain() ? source
+                                 : std::make_shared<const Model>(apply_recipe(
+                                       recipe.expert_imbalance ? *routed : *source, recipe, stages));
   const Graph& graph = model->graph;
   std::vector<TensorId> roots = storage_roots(graph);
   std::vector<TensorRole> roles = tensor_roles(graph, roots);
   std::vector<bool> is_background = background_tensors(graph, roots, roles);
   return std::make_shared<const TrainingStep>(
       TrainingStep{std::move(source), std::move(routed), recipe, std::move(model), std::move(roots),
-                   std::move(roles), std::move(is_background), typical_bucket(graph)});
+                   std::move(roles), std::move(is_background), typical_bucket(graph), std::move(stages)});
 }
 
 }  // namespace

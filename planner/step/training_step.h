@@ -2,6 +2,7 @@
 
 #include "planner/models/model.h"
 #include "planner/step/passes/recipe.h"
+#include "planner/step/passes/stages.h"
 
 namespace dtplan {
 
@@ -35,6 +36,12 @@ struct TrainingStep {
   /// The number of collectives on weights or gradients that the objective assumes to share one bucket, and so
   /// one latency.
   int typical_bucket;
+
+  std::optional<Stages> stages{};  ///< If the recipe has a pipeline.
+
+  /// See Stages::original_input.
+  int original_input(int input) const { return stages ? stages->original_input[input] : input; }
+  int original_output(int output) const { return stages ? stages->original_output[output] : output; }
 
   const Graph& graph() const { return model->graph; }
 };

@@ -117,11 +117,18 @@ const Array* find_in(const NamedArrays& arrays, const std::string& name) {
 }  // namespace
 
 std::vector<Seeding> input_seedings(const ShardedStep& sharded) {
-  const std::vector<int64_t> bounds = index_bounds(sharded.graph());
+  const std::vector<GraphInput>& inputs = sharded.graph().inputs;
+  std::vector<int64_t> bounds = index_bounds(sharded.graph());
+  for (int index = 0; index < count(inputs); ++index) {
+    int64_t& bound = bounds[inputs[sharded.step->original_input(index)].tensor];
+    bound = std::min(bound, bounds[inputs[index].tensor]);
+  }
   std::vector<Seeding> seedings;
   for (int index = 0; index < count(sharded.inputs); ++index) {
-    const GraphInput& input = sharded.graph().inputs[index];
-    seedings.push_back(input.kind == InputKind::optimizer_state
+    const GraphInput& input = inputs[index];
+    const int original = sharded.step->original_input(index);
+    seedings.push_back(original != index ? Seeding(seedings[original])
+                       : input.kind == InputKind::optimizer_state
                            ? state_seeding(optimizer_state(sharded.graph(), index), index, seedings)
                            : seeding_of(sharded, index, bounds[input.tensor]));
   }
@@ -135,11 +142,19 @@ std::vector<Array> gather_inputs(const ShardedStep& sharded, const NamedArrays& 
   const std::vector<bool> needed = needed_tensors(graph);
   const std::vector<Seeding> seedings = input_seedings(sharded);
   std::vector<Array> inputs(graph.inputs.size());
+  std::vector<bool> is_copied(inputs.size());
+  for (int index = 0; index < count(inputs); ++index) {
+    if (sharded.step->original_input(index) != index) is_copied[sharded.step->original_input(index)] = true;
+  }
   std::vector<std::string> seeded_weights;
   for (int index = 0; index < count(inputs); ++index) {
     const GraphInput& input = graph.inputs[index];
     const Tensor& tensor = graph.tensors[input.tensor];
-    if (!needed[input.tensor]) continue;
+    if (const int original = sharded.step->original_input(index); original != index) {
+      inputs[index] = inputs[original];
+      continue;
+    }
+    if (!needed[input.tensor] && !is_copied[index]) continue;
     const bool is_derived = index >= count(sharded.source_model().graph.inputs);
     const Array* found = find_in(given, tensor.name);
     if (found == nullptr) found = find_in(given, graph.label(input));

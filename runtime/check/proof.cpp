@@ -6,6 +6,7 @@
 
 #include "planner/base/text.h"
 #include "planner/plan/memory_profile.h"
+#include "planner/plan/segments.h"
 #include "runtime/check/comparison.h"
 #include "runtime/check/rounding_noise.h"
 #include "runtime/check/unsharded.h"
@@ -28,7 +29,8 @@ class Proof {
     for (const Tensor& tensor : graph_.tensors)
       share_ = std::max(share_, is_floating(tensor.type.dtype) ? Tolerance::share_for(tensor.type.dtype) : 0);
     for (int input = 0; input < count(inputs); ++input) {
-      if (graph_.inputs[input].kind == InputKind::microbatch_index && single_.graph().microbatches == 1)
+      if (program.step->original_input(input) != input ||
+          (graph_.inputs[input].kind == InputKind::microbatch_index && single_.graph().microbatches == 1))
         continue;
       if (inputs[input].storage)
         note_scale(single_.graph().inputs[single_inputs_.size()].tensor, inputs[input]);
@@ -102,15 +104,24 @@ class Proof {
     return complaint;
   }
 
+  /// `shards` are by rank of the whole mesh.
+  std::vector<Array> replicas_of(std::vector<Array> shards, TensorId tensor,
+                                 const Placement& placement) const {
+    const Mesh& mesh = program_.mesh;
+    for (const int rank : mesh.group(0, ~AxisSet{0}))
+      shards[rank] = Array(shards[mesh.counterpart(rank, pipeline_rank_of(program_, tensor))]);
+    return assemble(shards, graph_.tensors[tensor].type.shape, placement, mesh);
+  }
+
   void check_outputs(const cpu::MeshRun& sharded, const std::vector<Array>& wanted) {
     for (size_t index = 0; index < graph_.outputs.size(); ++index) {
       const TensorId tensor = graph_.outputs[index].tensor;
       std::vector<Array> shards;
       for (const RankResult& rank : sharded.ranks) shards.push_back(rank.outputs[index]);
-      const std::vector<Array> replicas =
-          assemble(shards, graph_.tensors[tensor].type.shape, program_.outputs[index], program_.mesh);
-      report_.outputs.emplace(graph_.outputs[index].name, replicas[0]);
-      const std::string complaint = complaint_about(index, replicas, wanted[index]);
+      const std::vector<Array> replicas = replicas_of(std::move(shards), tensor, program_.outputs[index]);
+      const int original = program_.step->original_output(static_cast<int>(index));
+      report_.outputs.emplace(graph_.outputs[original].name, replicas[0]);
+      const std::string complaint = complaint_about(original, replicas, wanted[original]);
       if (complaint.empty() || !report_.ok()) continue;
       report_.failures.push_back(fmt::format("output '{}' differs from the unsharded run: {}",
                                              graph_.outputs[index].name, complaint));
@@ -136,7 +147,7 @@ class Proof {
       wanted[single_.values[value].tensor] = whole;
     });
     std::vector<std::vector<Array>> shards(program_.values.size(),
-                                           std::vector<Array>(program_.mesh.rank_count()));
+                                           std::vector<Array>(program_.mesh.gpu_count()));
     launcher_.run([&](int rank, int value, const Array& shard) { shards[value][rank] = shard; });
     for (int index = 0; index < count(program_.commands); ++index) {
       for (const int value : program_.commands[index].writes) {
@@ -145,7 +156,7 @@ class Proof {
         if (same == single_.graph().by_name.end()) continue;
         const Array& whole = wanted[same->second];
         if (!whole.storage || whole.type != graph_.tensors[tensor].type) continue;
-        for (const Array& replica : assemble(shards[value], whole.shape(), placement, program_.mesh)) {
+        for (const Array& replica : replicas_of(shards[value], tensor, placement)) {
           const std::string complaint = compare(replica, whole, {share_, scales_[same->second]}).complaint;
           if (complaint.empty()) continue;
           report_.failures.insert(
@@ -163,7 +174,7 @@ class Proof {
     // Another library's float64 special functions differ this much.
     constexpr double kOtherLibraryShare = 1e-6;
     bool has_failed = false;
-    for (size_t output = 0; output < graph_.outputs.size(); ++output) {
+    for (size_t output = 0; output < single_.graph().outputs.size(); ++output) {
       const std::string& name = single_.graph().outputs[output].name;
       if (!expected.contains(name)) continue;
       const std::string complaint =
@@ -178,7 +189,7 @@ class Proof {
     bool has_failed = false;
     for (int index = 0; index < count(program_.commands); ++index) {
       int64_t moved = 0;
-      double priced = 0;
+      double priced = program_.commands[index].send ? program_.commands[index].send->total_bytes : 0;
       for (const RankResult& rank : sharded.ranks) moved += rank.bytes_received[index];
       // Routed rows are priced as if they spread evenly. All of them may stay, or all may leave.
       double max_routed = 0;
@@ -204,15 +215,19 @@ class Proof {
       report_.failures.push_back(fmt::format("{} moved {} bytes, but was priced at {}",
                                              describe_command(program_, index), moved, priced));
     }
+    report_.bytes_moved /= program_.mesh.pipeline_size();
   }
 
   /// It is less than planned only where tensors lie on different submeshes, which a plan counts together.
   void check_memory(const cpu::MeshRun& sharded) {
-    for (const RankResult& rank : sharded.ranks)
-      report_.peak_bytes = std::max(report_.peak_bytes, rank.peak_bytes);
-    if (const int64_t planned = padded_peak_bytes(program_); report_.peak_bytes > planned) {
-      report_.failures.push_back(
-          fmt::format("a rank held {} bytes, but the plan's peak is {}", report_.peak_bytes, planned));
+    const std::vector<int64_t> planned = padded_peaks(program_);
+    bool has_failed = false;
+    for (int rank = 0; rank < count(sharded.ranks); ++rank) {
+      const int64_t held = sharded.ranks[rank].peak_bytes, most = planned[program_.mesh.pipeline_rank(rank)];
+      report_.peak_bytes = std::max(report_.peak_bytes, held);
+      if (held > most && !std::exchange(has_failed, true))
+        report_.failures.push_back(
+            fmt::format("a rank held {} bytes, but the plan's peak is {}", held, most));
     }
   }
 

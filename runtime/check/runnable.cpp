@@ -11,7 +11,7 @@ namespace dtplan::runtime {
 
 double process_bytes_to_prove(const Program& program, const Hosting& hosting) {
   const Graph& graph = program.graph();
-  const double ranks = program.mesh.rank_count();
+  const double ranks = program.mesh.gpu_count();
   const double own_ranks = hosting.local_processes > 0 ? 1 : ranks;
   double whole = 0;   // The inputs, and both runs' outputs.
   double shards = 0;  // Of the inputs for its own ranks, and of the outputs from all.
@@ -41,9 +41,9 @@ void check_runnable(const Program& program, const Hosting& hosting) {
         processes == 1 ? "" : fmt::format(" in each of the node's {} processes", processes),
         format_bytes(std::llround(available)), processes == 1 ? "" : " for each");
   }
-  if (hosting.local_processes == 0 && program.mesh.rank_count() > limits::kCpuRanks) {
+  if (hosting.local_processes == 0 && program.mesh.gpu_count() > limits::kCpuRanks) {
     throw MachineError("the mesh has {} ranks, and at most {} run as threads; use a smaller one",
-                       program.mesh.rank_count(), limits::kCpuRanks);
+                       program.mesh.gpu_count(), limits::kCpuRanks);
   }
   check_bodies(program);
 }

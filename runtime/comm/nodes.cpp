@@ -19,7 +19,7 @@ std::vector<int> nodes_of_ranks(Bootstrap& ranks, int local_rank) {
 
 int planned_nodes(const Program& program) {
   const int each = ranks_a_node(program.cluster);
-  return each == 0 ? 1 : static_cast<int>(ceil_div(program.mesh.rank_count(), each));
+  return each == 0 ? 1 : static_cast<int>(ceil_div(program.mesh.gpu_count(), each));
 }
 
 std::string split_node_complaint(const Program& program, const std::vector<int>& nodes) {

@@ -97,6 +97,21 @@ Array CpuBackend::exchange_rows(const RowExchange& exchange, const Array& rows, 
   return result;
 }
 
+Array CpuBackend::transfer(int /*command*/, const Array& shard, const TensorType& type, int from, int to) {
+  const bool receives = !shard.storage;
+  const Group group = {std::min(from, to), std::max(from, to)};
+  const int peer = member_index(group, receives ? from : to);
+  std::vector pieces(2, Array::allocate({{0}, type.dtype}));
+  std::vector expected(2, pieces[0].type);
+  if (receives) {
+    expected[peer] = type;
+    bytes_received_ += type.bytes();
+  } else {
+    pieces[peer] = shard;
+  }
+  return collectives_.exchange({group, 1 - peer, "send between stages"}, pieces, expected)[peer];
+}
+
 Array CpuBackend::redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) {
   if (move.kind == MoveKind::local) return move_locally(shard, move.axes, from, to);
   const Meeting meeting = meeting_for(to_string(move.kind), move.axes, from);

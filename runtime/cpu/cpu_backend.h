@@ -14,6 +14,7 @@ class CpuBackend : public Backend {
   Array compute(const Launch& launch) override;
   Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) override;
   Array exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) override;
+  Array transfer(int command, const Array& shard, const TensorType& type, int from, int to) override;
   int64_t bytes_received() const override { return bytes_received_; }
 
  private:

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "planner/base/parallel.h"
+#include "planner/plan/segments.h"
 #include "runtime/comm/thread_group.h"
 #include "runtime/cpu/blas.h"
 #include "runtime/cpu/cpu_backend.h"
@@ -23,7 +24,7 @@ void load_libraries(const Program& program) {
 std::vector<Array> scatter_inputs(const Program& program, const std::vector<Array>& inputs, int rank) {
   std::vector<Array> shards(inputs.size());
   for (size_t input = 0; input < inputs.size(); ++input) {
-    if (inputs[input].storage)
+    if (inputs[input].storage && holds(program, rank, program.graph().inputs[input].tensor))
       shards[input] = scatter_shard(inputs[input], program.inputs[input], program.mesh, rank);
   }
   return shards;
@@ -32,8 +33,8 @@ std::vector<Array> scatter_inputs(const Program& program, const std::vector<Arra
 int64_t largest_message(const Program& program) {
   int64_t largest = 1;
   for (const Program::Command& command : program.commands) {
-    if (command.collectives.empty()) continue;
-    if (!command.sharded) {
+    if (command.collectives.empty() && !command.send) continue;
+    if (!command.sharded || command.send) {
       for (const int value : {command.reads[0], command.writes[0]}) {
         const auto& [tensor, placement] = program.values[value];
         largest = std::max(
@@ -55,7 +56,7 @@ int64_t largest_message(const Program& program) {
 
 MeshRun run_on_threads(const Program& program, const std::vector<Array>& inputs, uint64_t seed,
                        const Observer& observer, const RankOptions& options) {
-  const int ranks = program.mesh.rank_count();
+  const int ranks = program.mesh.gpu_count();
   load_libraries(program);
   std::vector<std::vector<Array>> shards(ranks);
   parallel_for(ranks, available_threads(),

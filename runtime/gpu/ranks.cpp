@@ -5,6 +5,7 @@
 #include <set>
 
 #include "planner/base/text.h"
+#include "planner/plan/segments.h"
 #include "planner/step/passes/structure.h"
 #include "runtime/comm/nodes.h"
 #include "runtime/gpu/device/transports.h"
@@ -22,7 +23,8 @@ std::string describe(const Program& program, const CallSite& site) {
   return fmt::format("the {} of {}", to_string(move, program.mesh), command);
 }
 
-/// By the axes that they run along, which puts them in one order on all ranks.
+/// By the axes that they run along, and then the pairs that a pipeline sends between, which puts them in one
+/// order on all ranks.
 std::vector<Group> groups_of(const Program& program, int rank) {
   std::set<AxisSet> used;
   for (const Program::Command& command : program.commands) {
@@ -30,6 +32,14 @@ std::vector<Group> groups_of(const Program& program, int rank) {
   }
   std::vector<Group> groups;
   for (const AxisSet axes : used) groups.push_back(program.mesh.group(rank, axes));
+  std::set<Group> pairs;
+  for (const Program::Command& command : program.commands) {
+    if (!command.send) continue;
+    const int from = program.mesh.counterpart(rank, program.pipeline_rank_of(command.segment));
+    const int to = program.mesh.counterpart(rank, program.pipeline_rank_of(command.send->to));
+    if (from != to && (rank == from || rank == to)) pairs.insert({std::min(from, to), std::max(from, to)});
+  }
+  groups.insert(groups.end(), pairs.begin(), pairs.end());
   return groups;
 }
 
@@ -114,12 +124,13 @@ Watch watch_for(const RankContext& context, const Program& program, int rank) {
           [&](const CallSite& site) { return describe(program, site); }};
 }
 
-std::vector<Array> seeded_shards(const Program& program, GpuBackend& backend, uint64_t seed) {
+std::vector<Array> seeded_shards(const Program& program, int rank, GpuBackend& backend, uint64_t seed) {
   const std::vector<bool> needed = needed_tensors(program.graph());
   const std::vector<Seeding> seedings = input_seedings(program);
   std::vector<Array> shards(seedings.size());
   for (int input = 0; input < count(shards); ++input) {
-    if (needed[program.graph().inputs[input].tensor])
+    if (const TensorId tensor = program.graph().inputs[input].tensor;
+        needed[tensor] && holds(program, rank, tensor))
       shards[input] = backend.seeded(input, seedings[input], seed);
   }
   return shards;
@@ -131,11 +142,11 @@ RankResult record(CommandBuffer& recording, Device& device, const Program& progr
                   const std::vector<Array>* inputs, uint64_t seed, const Observer& observer) {
   GpuBackend backend(program, rank, recording, device);
   backend.leaves_outputs_on_device = inputs == nullptr;
-  recording.microbatches = program.graph().microbatches;
-  RankResult result = execute(
-      program, rank, backend,
-      inputs != nullptr ? cpu::scatter_inputs(program, *inputs, rank) : seeded_shards(program, backend, seed),
-      seed, observer);
+  recording.microbatches = program.step->stages ? 1 : program.graph().microbatches;
+  RankResult result = execute(program, rank, backend,
+                              inputs != nullptr ? cpu::scatter_inputs(program, *inputs, rank)
+                                                : seeded_shards(program, rank, backend, seed),
+                              seed, observer);
   recording.update_in_place();
   return result;
 }
@@ -143,8 +154,8 @@ RankResult record(CommandBuffer& recording, Device& device, const Program& progr
 GpuRun run_on_gpus(Driver& driver, const Program& program, const std::vector<Array>* inputs,
                    const RunOptions& options, const Observer& observer) {
   GpuRun run;
-  run.results.ranks.resize(program.mesh.rank_count());
-  on_every_rank(driver, program.mesh.rank_count(), options.pool, [&](const RankContext& context) {
+  run.results.ranks.resize(program.mesh.gpu_count());
+  on_every_rank(driver, program.mesh.gpu_count(), options.pool, [&](const RankContext& context) {
     const int rank = context.ranks.rank();
     if (const std::string complaint = split_node_complaint(program, context.nodes); !complaint.empty())
       throw InputError("{}", complaint);

@@ -101,8 +101,9 @@ double host_bytes_to_run(const Program& program) {
       largest_inner = std::max(largest_inner, static_cast<double>(element_count(local)));
     }
   }
-  return program.mesh.rank_count() * (kViewCopies * static_cast<double>(padded_peak_bytes(program)) +
-                                      kBytesAnInnerElement * largest_inner);
+  return program.mesh.gpu_count() *
+         (kViewCopies * static_cast<double>(std::ranges::max(padded_peaks(program))) +
+          kBytesAnInnerElement * largest_inner);
 }
 
 double available_node_bytes(const fs::path& root) {

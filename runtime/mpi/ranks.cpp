@@ -22,7 +22,7 @@ std::unique_ptr<cpu::Collectives> symmetric_collectives(World& world, int64_t bu
 }  // namespace
 
 void check_job(World& world, const Program& program) {
-  if (const int ranks = program.mesh.rank_count(); ranks != world.size()) {
+  if (const int ranks = program.mesh.gpu_count(); ranks != world.size()) {
     throw InputError("the mesh {} has {} ranks, and {} processes were launched; launch {} with '-n {}'",
                      to_string(program.mesh), ranks, world.size(), ranks, ranks);
   }

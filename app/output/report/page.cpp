@@ -150,7 +150,7 @@ io::Json memory_json(const PlanIndex& index) {
 io::Json setting_json(const Plan& plan) {
   const Throughput rates = throughput(plan);
   return {{"axes", io::to_json(plan.mesh).at("axes")},
-          {"ranks", plan.mesh.rank_count()},
+          {"ranks", plan.mesh.gpu_count()},
           {"gpu", plan.cluster.gpu.name},
           {"strategy", plan.strategy},
           {"ops", plan.source_model().graph.nodes.size()},

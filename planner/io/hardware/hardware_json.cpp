@@ -120,7 +120,8 @@ Mesh mesh_from_json(const Field& field) {
 
 Json to_json(const Mesh& mesh) {
   Json axes = Json::array();
-  for (const MeshAxis& axis : mesh.axes()) axes.push_back({{"name", axis.name}, {"size", axis.size}});
+  const Mesh whole = mesh.whole();
+  for (const MeshAxis& axis : whole.axes()) axes.push_back({{"name", axis.name}, {"size", axis.size}});
   return {{"axes", axes}};
 }
 

@@ -31,7 +31,7 @@ Summary summary_from(const Field& field) {
   field.allow_only({"step_time_us", "objective_us", "lower_bound_us", "compute_us", "comm_us", "comm_bytes",
                     "collectives", "peak_memory_bytes", "fallback_ops", "exposed_comm_us",
                     "tokens_per_s_per_gpu", "samples_per_s_per_gpu", "mfu", "memory_bytes",
-                    "device_memory_bytes", "overhead_bytes"});
+                    "device_memory_bytes", "overhead_bytes", "bubble_us", "mean_bubble_us"});
   MemoryParts memory{};
   field["memory_bytes"].allow_only({"parameters", "gradients", "optimizer_state", "activations", "buffers"});
   for (size_t kind = 0; kind < memory.size(); ++kind)
@@ -42,6 +42,7 @@ Summary summary_from(const Field& field) {
     for (size_t kind = 0; kind < overheads.size(); ++kind)
       overheads[kind] = (*listed)[std::string(kOverheadNames[kind])].integer();
   }
+  const auto time_if_given = [&](const char* key) { return field.find(key) ? time_from(field[key]) : 0; };
   return {time_from(field["step_time_us"]),
           time_from(field["objective_us"]),
           time_from(field["lower_bound_us"]),
@@ -52,7 +53,9 @@ Summary summary_from(const Field& field) {
           field["peak_memory_bytes"].integer(),
           field["fallback_ops"].integer(),
           memory,
-          overheads};
+          overheads,
+          time_if_given("bubble_us"),
+          time_if_given("mean_bubble_us")};
 }
 
 AxisSet axes_from(const Field& names, const Mesh& mesh) {
@@ -237,6 +240,8 @@ Json to_json(const Summary& summary) {
           {"peak_memory_bytes", summary.peak_memory_bytes},
           {"fallback_ops", summary.fallback_ops},
           {"exposed_comm_us", to_microseconds(summary.exposed_comm())},
+          {"bubble_us", to_microseconds(summary.bubble)},
+          {"mean_bubble_us", to_microseconds(summary.mean_bubble)},
           {"memory_bytes", memory},
           {"device_memory_bytes", summary.device_memory_bytes()},
           {"overhead_bytes", overheads}};
@@ -257,7 +262,8 @@ Plan plan_from_json(const Field& document) {
   // clang-format off
   document.allow_only({"format", "summary", "mesh", "cluster", "memory_limit_bytes", "strategy", "seed",
                        "narrowed", "explicit", "weights", "inputs", "outputs", "steps", "graph", "recipe",
-                       "background_weight", "origin", "adamw_state", "fits_gpu", "cut_short"});
+                       "background_weight", "origin", "adamw_state", "fits_gpu", "cut_short",
+                       "pipeline_axis"});
   // clang-format on
   Plan plan{{make_step(model_from_json(document["graph"]),
                        document.find("recipe") ? recipe_from_json(document["recipe"]) : Recipe{}),
@@ -268,6 +274,8 @@ Plan plan_from_json(const Field& document) {
   }
   if (plan.model().mesh && plan.model().mesh != plan.mesh)
     throw Rejection("mesh: the plan's graph has another, {}", to_string(*plan.model().mesh));
+  if (const std::optional<Field> axis = document.find("pipeline_axis"))
+    plan.mesh = as_claim(*axis, [&] { return plan.mesh.with_pipeline(axis->text()); });
   if (document.find("memory_limit_bytes")) plan.memory_limit = document["memory_limit_bytes"].integer();
   plan.strategy = document["strategy"].text();
   if (document.find("seed")) plan.seed = document["seed"].integer();
@@ -301,6 +309,7 @@ std::string plan_to_json(const Plan& plan, const std::string& weights, int threa
   out.add("summary", summary_json(plan));
   if (!origin.is_null()) out.add("origin", origin);
   out.add("mesh", to_json(plan.mesh));
+  if (plan.mesh.has_pipeline()) out.add("pipeline_axis", plan.mesh.pipeline_axis().name);
   out.add("cluster", to_json(plan.cluster));
   out.add("memory_limit_bytes", plan.memory_limit ? Json(*plan.memory_limit) : Json());
   if (plan.fits_gpu) out.add("fits_gpu", true);

@@ -141,6 +141,7 @@ class ProgramWriter {
       return Json{{"name", program_.mesh.axes()[axis].name}, {"size", program_.mesh.size(axis)}};
     });
     out.add("microbatches", graph_.microbatches);
+    if (program_.step->stages) out.add("pipeline", pipeline());
     out.add_list("inputs", count(graph_.inputs), 1, [&](int index) { return input(index); });
     std::map<std::string, Json> samples = sample_dims(program_.source_model(), program_.mesh);
     out.add_list("outputs", count(graph_.outputs), 1, [&](int index) {
@@ -161,6 +162,21 @@ class ProgramWriter {
   }
 
  private:
+  Json pipeline() const {
+    const Stages& stages = *program_.step->stages;
+    Json tasks = Json::array(), value_stages = Json::array();
+    for (const Task& task : stages.timetable.order) tasks.push_back({task.segment(), task.microbatch});
+    for (const Program::Value& value : program_.values)
+      value_stages.push_back(stages.stage_of_tensor[value.tensor]);
+    return {{"axis", program_.mesh.pipeline_axis().name},
+            {"size", program_.mesh.pipeline_size()},
+            {"rank_of_stage", stages.timetable.rank_of},
+            {"tasks", tasks},
+            {"stage_of_value", value_stages},
+            {"original_input", stages.original_input},
+            {"original_output", stages.original_output}};
+  }
+
   Json input(int index) const {
     const GraphInput& input = graph_.inputs[index];
     const char* const held = input.kind == InputKind::microbatch_index ? "microbatch" : "state";
@@ -229,6 +245,8 @@ class ProgramWriter {
       result["name"] = graph_.outputs[output].name;
     }
     result["is_once"] = command.is_once;
+    if (program_.step->stages) result["segment"] = command.segment;
+    if (command.send) result["sends_to"] = command.send->to;
     result["reads"] = Json::array();
     for (const int value : command.reads) result["reads"].push_back(index_or_null(value));
     result["writes"] = command.writes;

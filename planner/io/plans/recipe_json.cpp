@@ -11,14 +11,17 @@ constexpr std::array<std::string_view, 2> kPrecisionNames = {"pure", "mixed"};
 constexpr std::array<std::string_view, 2> kBalanceNames = {"batch", "microbatch"};
 
 template <class Choice, size_t Size>
+Choice choice_from(const Field& field, const std::array<std::string_view, Size>& names) {
+  const auto found = std::ranges::find(names, lowercase(field.text()));
+  if (found == names.end())
+    field.fail("'{}' is not one of {}", field.text(), join({names.begin(), names.end()}, ", "));
+  return static_cast<Choice>(found - names.begin());
+}
+
+template <class Choice, size_t Size>
 void read_choice(const Field& object, std::string_view key, const std::array<std::string_view, Size>& names,
                  Choice& choice) {
-  const std::optional<Field> field = object.find(key);
-  if (!field) return;
-  const auto found = std::ranges::find(names, lowercase(field->text()));
-  if (found == names.end())
-    field->fail("'{}' is not one of {}", field->text(), join({names.begin(), names.end()}, ", "));
-  choice = static_cast<Choice>(found - names.begin());
+  if (const std::optional<Field> field = object.find(key)) choice = choice_from<Choice>(*field, names);
 }
 
 void read_count(const Field& object, std::string_view key, int least, int most, int& number) {
@@ -27,6 +30,34 @@ void read_count(const Field& object, std::string_view key, int least, int most, 
   if (field->integer() < least || field->integer() > most)
     field->fail("{} is not between {} and {}", field->integer(), least, most);
   number = static_cast<int>(field->integer());
+}
+
+Json pipeline_json(const Pipeline& pipeline) {
+  Json stages = Json::array(), tasks = Json::array();
+  for (int stage = 0; stage < pipeline.stages(); ++stage)
+    stages.push_back(
+        {{"first_op", pipeline.starts[stage]}, {"recompute", to_string(pipeline.recompute[stage])}});
+  for (const std::vector<Task>& row : pipeline.schedule) tasks.push_back(to_string(row));
+  return {{"schedule", to_string(pipeline.kind)}, {"stages", stages}, {"tasks", tasks}};
+}
+
+Pipeline pipeline_from(const Field& field) {
+  field.allow_only({"schedule", "stages", "tasks"});
+  Pipeline pipeline{choice_from<ScheduleKind>(field["schedule"], kScheduleNames), {}, {}, {}};
+  for (const Field& stage : field["stages"].items()) {
+    stage.allow_only({"first_op", "recompute"});
+    const bool is_first = pipeline.starts.empty();
+    int start = is_first ? 0 : pipeline.starts.back();
+    read_count(stage, "first_op", start, is_first ? 0 : INT32_MAX, start);
+    pipeline.starts.push_back(start);
+    pipeline.recompute.push_back(choice_from<Recompute>(stage["recompute"], kRecomputeNames));
+  }
+  if (pipeline.starts.empty() || pipeline.stages() > kMaxStages)
+    field["stages"].fail("give 1 to {} stages", kMaxStages);
+  for (const Field& row : field["tasks"].items())
+    pipeline.schedule.push_back(
+        at_place([&] { return row.path(); }, [&] { return parse_tasks(row.text()); }));
+  return pipeline;
 }
 
 }  // namespace
@@ -41,12 +72,13 @@ Json to_json(const Recipe& recipe) {
                {"other_blocks", to_string(recipe.others)}};
   if (recipe.expert_imbalance) json["expert_imbalance"] = *recipe.expert_imbalance;
   if (recipe.balances_microbatches) json["balance_loss"] = "microbatch";
+  if (recipe.pipeline) json["pipeline"] = pipeline_json(*recipe.pipeline);
   return json;
 }
 
 Recipe recipe_from_json(const Field& field) {
   field.allow_only({"optimizer", "precision", "fused", "microbatches", "recompute", "recomputed_blocks",
-                    "other_blocks", "expert_imbalance", "balance_loss"});
+                    "other_blocks", "expert_imbalance", "balance_loss", "pipeline"});
   Recipe recipe;
   read_choice(field, "optimizer", kOptimizerNames, recipe.optimizer);
   read_choice(field, "precision", kPrecisionNames, recipe.is_mixed);
@@ -61,6 +93,7 @@ Recipe recipe_from_json(const Field& field) {
     if (!(given->real() >= 1 && given->real() <= kMaxExpertImbalance))
       given->fail("it must be from 1 to {}", kMaxExpertImbalance);
   }
+  if (field.find("pipeline")) recipe.pipeline = pipeline_from(field["pipeline"]);
   return recipe;
 }
 

@@ -67,6 +67,12 @@ class AsyncReshardFinder {
       reshard.kind =
           accumulates(graph_.tensors[root].producer) ? AsyncReshard::of_sum : AsyncReshard::of_result;
     reshard.after = touched_at_[root];
+    // A weight that was gathered in an earlier task would be held for every micro-batch in flight.
+    if (reshard.kind == AsyncReshard::of_weight) {
+      const auto first = std::ranges::lower_bound(program_.commands, program_.commands[begin].segment, {},
+                                                  &Program::Command::segment);
+      reshard.after = std::max(reshard.after, static_cast<int>(first - program_.commands.begin()) - 1);
+    }
     Nanoseconds longest = -1;
     for (int index = begin; index < end; ++index) {
       const Program::Command& command = program_.commands[index];

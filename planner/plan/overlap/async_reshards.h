@@ -24,7 +24,7 @@ struct AsyncReshard {
   bool is_once = false;
 };
 
-/// In the order of the commands.
+/// In the order of the commands, which must be those of one stage.
 std::vector<AsyncReshard> find_reshards(const Program& program);
 
 }  // namespace dtplan

@@ -6,9 +6,10 @@
 #include <tuple>
 #include <vector>
 
+#include "planner/plan/device_memory.h"
 #include "planner/plan/memory_profile.h"
 #include "planner/plan/overlap/async_reshards.h"
-#include "planner/plan/program.h"
+#include "planner/plan/segments.h"
 
 namespace dtplan {
 namespace {
@@ -17,8 +18,7 @@ namespace {
 /// earlier or is awaited later holds its buffers over more commands, and takes from their headroom.
 class Headroom {
  public:
-  Headroom(const Program& program, std::optional<int64_t> memory_limit,
-           const std::vector<AsyncReshard>& reshards);
+  Headroom(const Program& program, std::vector<int64_t> free, const std::vector<AsyncReshard>& reshards);
 
   /// The furthest command from `from` towards `wanted` up to which `bytes` more fit.
   int reach(int from, int wanted, int64_t bytes, AsyncReshard::Kind kind) const;
@@ -36,11 +36,9 @@ int pool_of(AsyncReshard::Kind kind) { return kind == AsyncReshard::of_weight ? 
 /// does not, since its result waits for the optimizer anyway.
 bool is_capped(AsyncReshard::Kind kind, int step) { return kind != AsyncReshard::of_sum || step > 0; }
 
-Headroom::Headroom(const Program& program, std::optional<int64_t> memory_limit,
-                   const std::vector<AsyncReshard>& reshards) {
-  const int64_t room =
-      memory_limit.value_or(INT64_MAX / 2) - program.summary.overhead(Overhead::optimizer_state);
-  for (const MemoryParts& parts : memory_profile(program).in_use) free_.push_back(room - total(parts));
+Headroom::Headroom(const Program& program, std::vector<int64_t> free,
+                   const std::vector<AsyncReshard>& reshards)
+    : free_(std::move(free)) {
   free_.push_back(free_.back());
   // Two of the largest in flight keep a lane busy. More would only raise the peak.
   constexpr int64_t kShareOfPeak = 50;
@@ -77,12 +75,12 @@ constexpr double kMargin = 1.2;
 /// Gives each command a place: the op of the old order before which it now runs.
 class Placer {
  public:
-  Placer(const CostModel& costs, const Program& program, std::optional<int64_t> memory_limit,
+  Placer(const CostModel& costs, const Program& program, std::vector<int64_t> free,
          std::vector<AsyncReshard> reshards)
       : costs_(costs),
         program_(program),
         reshards_(std::move(reshards)),
-        headroom_(program, memory_limit, reshards_) {
+        headroom_(program, std::move(free), reshards_) {
     std::vector<bool> is_in_reshard(program.commands.size());
     for (const AsyncReshard& reshard : reshards_) {
       for (const int index : reshard.ahead) is_in_reshard[index] = true;
@@ -335,15 +333,40 @@ class Placer {
   int issued_ = 0;
 };
 
+/// Puts the commands in the order in which one micro-batch goes through the stages.
+void sort_by_segment(Program& program) {
+  const std::vector<int> segments = segments_of_commands(program);
+  for (size_t index = 0; index < segments.size(); ++index) program.commands[index].segment = segments[index];
+  std::ranges::stable_sort(program.commands, {},
+                           [](const Program::Command& command) { return flow_order(command.segment); });
+}
+
 }  // namespace
 
 Program overlap_communication(Program program, const CostModel& costs, std::optional<int64_t> memory_limit) {
-  std::vector<AsyncReshard> reshards = find_reshards(program);
-  if (reshards.empty()) return program;
+  const auto communicates = [](const Program::Command& command) { return !command.collectives.empty(); };
+  if (std::ranges::none_of(program.commands, communicates)) return program;
+  const MemoryProfile profile = memory_profile(program);
+  const std::vector<int64_t> state = outside_state_bytes(program);
   Program overlapped{static_cast<const ShardedStep&>(program), program.values, {}, program.summary};
-  overlapped.commands.reserve(program.commands.size());
-  for (const int index : Placer(costs, program, memory_limit, std::move(reshards)).run())
-    overlapped.commands.push_back(program.commands[index]);
+  std::vector<Program::Command> commands;
+  commands.reserve(program.commands.size());
+  for (int stage = 0; stage < count(program.segments) / kPasses; ++stage) {
+    overlapped.commands.clear();  // Meanwhile it is the program of one stage.
+    std::vector<int64_t> free;
+    for (int segment = segment_of(stage, Pass::forward); stage_of(segment) == stage; ++segment) {
+      const int64_t room = memory_limit.value_or(INT64_MAX / 2) - state[program.pipeline_rank_of(segment)];
+      for (const int index : program.segments[segment]) {
+        overlapped.commands.push_back(program.commands[index]);
+        free.push_back(room - total(profile.in_use[index]));
+      }
+    }
+    if (free.empty()) continue;
+    for (const int index : Placer(costs, overlapped, std::move(free), find_reshards(overlapped)).run())
+      commands.push_back(std::move(overlapped.commands[index]));
+  }
+  overlapped.commands = std::move(commands);
+  if (program.step->stages) sort_by_segment(overlapped);
   add_up(costs, overlapped);
   const bool is_better = overlapped.summary.step_time < program.summary.step_time &&
                          overlapped.summary.tensor_bytes() <= memory_limit.value_or(INT64_MAX);

@@ -14,8 +14,9 @@ namespace {
 /// its last member's place.
 class Chains {
  public:
-  explicit Chains(const Model& model)
+  Chains(const Model& model, const std::optional<Pipeline>& pipeline)
       : graph_(model.graph),
+        pipeline_(pipeline),
         live_(live_nodes(graph_)),
         sources_(tensor_sources(graph_)),
         roots_(storage_roots(graph_)),
@@ -69,6 +70,10 @@ class Chains {
     if (is_pinned_[operand] || (may_be_partial_[producer] && !may_be_partial_[reader]) ||
         (graph_.nodes[producer].phase == Phase::forward) != (node.phase == Phase::forward))
       return false;
+    if (pipeline_ && node.phase == Phase::forward && sources_[operand] == kActivation &&
+        std::min(node.origin, graph_.nodes[producer].origin) != kNone &&
+        pipeline_->stage_of_origin(node.origin) != pipeline_->stage_of_origin(graph_.nodes[producer].origin))
+      return false;
     // Masks and labels are small, and are cut and shifted in ways that would keep the whole chain unsharded.
     const int64_t elements = element_count(graph_.tensors[operand].type.shape);
     return sources_[operand] == kActivation ||
@@ -103,6 +108,7 @@ class Chains {
   }
 
   const Graph& graph_;
+  const std::optional<Pipeline>& pipeline_;
   std::vector<bool> live_;
   std::vector<Sources> sources_;
   std::vector<TensorId> roots_;
@@ -185,9 +191,9 @@ class Kernel {
 
 }  // namespace
 
-Model with_fused_chains(const Model& model) {
+Model with_fused_chains(const Model& model, const std::optional<Pipeline>& pipeline) {
   const Graph& graph = model.graph;
-  const Chains chains(model);
+  const Chains chains(model, pipeline);
   Rewriter out(model);
   HashMap<std::vector<uint64_t>, std::shared_ptr<const Operation>> operations;
   for (int index = 0; index < count(graph.nodes); ++index) {
@@ -202,7 +208,7 @@ Model with_fused_chains(const Model& model) {
     std::vector<Rewriter::Result> results;
     for (const TensorId result : kernel.results()) results.push_back(out.same_as(result));
     const std::vector<TensorId> made =
-        out.add(operation, std::move(inputs), results, last.module, last.phase);
+        out.add(operation, std::move(inputs), results, last.module, last.phase, last.origin);
     for (size_t result = 0; result < made.size(); ++result) out.bind(kernel.results()[result], made[result]);
   }
   out.copy_outputs();

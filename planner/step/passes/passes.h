@@ -23,7 +23,7 @@ Model with_recomputation(const Model& model, const Recipe& recipe);
 
 /// Greedy producer-consumer fusion, in program order: merges each chain of pointwise ops and reductions into
 /// one op, as a compiler would, so that what stays inside a chain takes no memory and no traffic. A chain
-/// stops where a collective may be wanted.
-Model with_fused_chains(const Model& model);
+/// stops where a collective may be wanted, and at the end of a stage.
+Model with_fused_chains(const Model& model, const std::optional<Pipeline>& pipeline = {});
 
 }  // namespace dtplan

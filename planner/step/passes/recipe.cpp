@@ -2,13 +2,31 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "planner/base/text.h"
 
 namespace dtplan {
 
+int Pipeline::stage_of_origin(int node) const {
+  return static_cast<int>(std::ranges::upper_bound(starts, node) - starts.begin()) - 1;
+}
+
+Recompute Recipe::max_recompute() const {
+  if (pipeline) return std::ranges::max(pipeline->recompute);
+  return recomputed_blocks > 0 ? recompute : others;
+}
+
 std::string describe_recomputation(const Recipe& recipe) {
+  if (recipe.pipeline && recipe.recomputes()) {
+    std::vector<std::string> parts;
+    for (const Recompute level : {Recompute::full, Recompute::selective, Recompute::pointwise}) {
+      if (const auto stages = std::ranges::count(recipe.pipeline->recompute, level); stages > 0)
+        parts.push_back(fmt::format("{} in {} stage{}", to_string(level), stages, stages == 1 ? "" : "s"));
+    }
+    return join(parts, " and ");
+  }
   if (recipe.recomputed_blocks == 0) return to_string(recipe.others);
   return fmt::format(
       "{} in {} block{}{}", to_string(recipe.recompute), recipe.recomputed_blocks,
@@ -26,6 +44,9 @@ std::string describe(const Recipe& recipe) {
     parts.push_back(fmt::format("dropless experts at imbalance {:g}", *recipe.expert_imbalance));
   if (recipe.is_fused) parts.emplace_back("fused");
   if (recipe.microbatches > 1) parts.push_back(fmt::format("{} micro-batches", recipe.microbatches));
+  if (recipe.pipeline)
+    parts.push_back(
+        fmt::format("{} over {} stages", to_string(recipe.pipeline->kind), recipe.pipeline->stages()));
   if (recipe.balances_microbatches) parts.emplace_back("experts balanced in each");
   if (recipe.recomputes()) parts.push_back("recompute " + describe_recomputation(recipe));
   return join(parts, ", ");

@@ -5,11 +5,14 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "planner/schedule/schedule.h"
 
 namespace dtplan {
 
-/// A bound on input, far above real use.
-constexpr int kMaxMicrobatches = 4096;
+/// Bounds on input, far above real use.
+constexpr int kMaxMicrobatches = 4096, kMaxStages = 1024;
 constexpr double kMaxExpertImbalance = 1024;
 
 enum class Optimizer : uint8_t { none, sgd, adamw };
@@ -21,6 +24,20 @@ enum class Recompute : uint8_t {
   pointwise,  ///< Keeps the results of matmuls and of attention.
   selective,  ///< Keeps those of attention and of every second matmul.
   full,       ///< Keeps only the block's input.
+};
+
+/// The stages of a pipeline, and when they run.
+struct Pipeline {
+  ScheduleKind kind;  ///< What made `schedule`.
+  /// By stage: the first of the user's graph's forward nodes that it has. They do not fall, and begin at 0.
+  std::vector<int> starts;
+  std::vector<Recompute> recompute;  ///< By stage.
+  Schedule schedule;
+
+  int stages() const { return count(starts); }
+  int virtual_stages() const { return stages() / count(schedule); }
+  int stage_of_origin(int node) const;
+  bool operator==(const Pipeline&) const = default;
 };
 
 /// How a graph becomes the step that runs. See make_step().
@@ -39,14 +56,16 @@ struct Recipe {
   std::optional<double> expert_imbalance{};
   /// A load-balancing loss is the mean of each micro-batch's own, and not that of the whole batch.
   bool balances_microbatches = false;
+  /// With one, its stages say what is recomputed.
+  std::optional<Pipeline> pipeline{};
 
-  bool recomputes() const { return recomputed_blocks > 0 || others != Recompute::none; }
+  bool recomputes() const { return max_recompute() != Recompute::none; }
   /// The highest level that any block is at.
-  Recompute max_recompute() const { return recomputed_blocks > 0 ? recompute : others; }
+  Recompute max_recompute() const;
   /// Whether the step is the graph itself.
   bool is_plain() const {
     return optimizer == Optimizer::none && !is_fused && microbatches == 1 && !recomputes() &&
-           !expert_imbalance;
+           !expert_imbalance && !pipeline;
   }
   bool operator==(const Recipe&) const = default;
 };
@@ -61,6 +80,13 @@ struct RecipeOptions {
   /// Published runs with a learned router are 4% to 20% slower than those with forced balance.
   double expert_imbalance = 1.1;
   bool balances_microbatches = false;
+  /// The rest are for a mesh with a pipeline.
+  std::optional<ScheduleKind> schedule{};
+  std::optional<int> virtual_stages{};
+  std::vector<int>
+      stage_layers{};  ///< By stage; the first also has what comes before them, and the last the head.
+
+  bool asks_for_pipeline() const { return schedule || virtual_stages || !stage_layers.empty(); }
 };
 
 constexpr std::array<std::string_view, 3> kOptimizerNames = {"none", "sgd", "adamw"};

@@ -17,7 +17,14 @@ class CheckpointPolicy {
         sources_(tensor_sources(graph_)),
         roots_(storage_roots(graph_)),
         layers_seen_(blocks_.count),
-        is_kept_(graph_.tensors.size(), true) {
+        is_kept_(graph_.tensors.size(), true),
+        stages_(graph_.nodes.size()) {
+    for (int index = 0, stage = 0; recipe.pipeline && index < count(stages_); ++index) {
+      // What is made late for its first reader, such as a mask, keeps an early origin.
+      if (const int origin = graph_.nodes[index].origin; origin != kNone)
+        stage = std::max(stage, recipe.pipeline->stage_of_origin(origin));
+      stages_[index] = stage;
+    }
     for (int index = 0; index < count(graph_.nodes) && graph_.nodes[index].phase == Phase::forward; ++index) {
       const Node& node = graph_.nodes[index];
       const bool keeps = keeps_results(index);
@@ -37,6 +44,7 @@ class CheckpointPolicy {
   Recompute level(int node) const {
     const int block = blocks_.of_node[node];
     if (block == kNone) return Recompute::none;
+    if (recipe_.pipeline) return recipe_.pipeline->recompute[stages_[node]];
     return block < recipe_.recomputed_blocks ? recipe_.recompute : recipe_.others;
   }
 
@@ -64,7 +72,9 @@ class CheckpointPolicy {
 
   bool keeps_operand(int reader, TensorId root) const {
     const int producer = graph_.tensors[root].producer;
-    if (producer == kNone || blocks_.of_node[producer] != blocks_.of_node[reader]) return true;
+    if (producer == kNone || blocks_.of_node[producer] != blocks_.of_node[reader] ||
+        stages_[producer] != stages_[reader])
+      return true;
     // No contraction can make its operand inside its own kernel.
     return level(reader) == Recompute::none && !is_fusible(graph_.nodes[reader], sources_);
   }
@@ -76,6 +86,7 @@ class CheckpointPolicy {
   std::vector<TensorId> roots_;
   std::vector<int> layers_seen_;  ///< By block.
   std::vector<bool> is_kept_;     ///< By root.
+  std::vector<int> stages_;       ///< By forward node.
 };
 
 class Recomputation {

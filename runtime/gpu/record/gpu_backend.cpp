@@ -64,6 +64,7 @@ Lazy GpuBackend::varying(std::vector<int64_t> by_microbatch) {
 }
 
 Lazy GpuBackend::seed_by_microbatch(uint64_t seed) {
+  if (program_.step->stages) return parameter(static_cast<int64_t>(seed));
   std::vector<int64_t> seeds;
   for (int microbatch = 0; !seed_ && microbatch < program_.graph().microbatches; ++microbatch)
     seeds.push_back(static_cast<int64_t>(microbatch_seed(seed, microbatch)));
@@ -71,6 +72,7 @@ Lazy GpuBackend::seed_by_microbatch(uint64_t seed) {
 }
 
 Array GpuBackend::repeated_index() {
+  if (program_.step->stages) return {};
   std::vector<int64_t> indices(program_.graph().microbatches);
   std::iota(indices.begin(), indices.end(), 0);
   return as_array(microbatch_ = varying(std::move(indices)));
@@ -202,7 +204,7 @@ Array GpuBackend::redistribute(const Array& shard, const Move& move, const Regio
   for (size_t index = first; index < calls.size(); ++index) {
     if (const auto* bucket = std::get_if<CollectiveBatch>(&calls[index].work))
       bytes_received_ +=
-          bucket->front().bytes_received() * program_.commands[outer.command].runs(program_.graph());
+          bucket->front().bytes_received() * (outer.is_once ? 1 : recorder_.recording().microbatches);
   }
   recorder_.site = outer;
   return as_array(result);
@@ -220,6 +222,27 @@ Array GpuBackend::exchange_rows(const RowExchange& exchange, const Array& rows, 
     buffer->is_output = true;
     recorder_.recording().routed.push_back({outer, exchange, where_is(sizes).place});
   }
+  return as_array(output);
+}
+
+Array GpuBackend::transfer(int command, const Array& shard, const TensorType& type, int from, int to) {
+  const bool receives = rank_ == to;
+  const Group group = {std::min(from, to), std::max(from, to)};
+  const int member = member_index(group, rank_);
+  std::vector<Stretch> sends(2), arrivals(2);
+  (receives ? arrivals : sends)[1 - member].bytes = type.bytes();
+  const TensorType nothing{{0}, type.dtype};
+  const Lazy input = receives ? recorder_.new_tensor(nothing) : recorder_.dense(as_lazy(shard));
+  const Lazy output = recorder_.new_tensor(receives ? type : nothing);
+  recorder_.site = {
+      .command = command,
+      .bytes = type.bytes(),
+      .stream = recorder_.recording().uses_network_stream ? Stream::network : Stream::communication};
+  recorder_.add(CollectiveBatch{{Collective::exchange, group, member, type.dtype, sends, arrivals}}, {input},
+                {output});
+  bucket_ = -1;
+  bytes_received_ += output->type.bytes();
+  note_tensors(program_.commands[command].writes, {output});
   return as_array(output);
 }
 

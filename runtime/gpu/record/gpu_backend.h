@@ -8,7 +8,8 @@
 namespace dtplan::runtime::gpu {
 
 /// Records what the executor asks of it. Its arrays stand for expressions, and what download() gives is
-/// filled in only when the command buffer has been replayed.
+/// filled in only when the command buffer has been replayed. It records one micro-batch, or all of a
+/// pipeline's tasks.
 class GpuBackend : public Backend {
  public:
   GpuBackend(const Program& program, int rank, CommandBuffer& recording, Device& device)
@@ -25,6 +26,7 @@ class GpuBackend : public Backend {
   Array compute(const Launch& launch) override;
   Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) override;
   Array exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) override;
+  Array transfer(int command, const Array& shard, const TensorType& type, int from, int to) override;
   /// Over all micro-batches, and without the routed rows; see CommandBuffer::Routed.
   int64_t bytes_received() const override { return bytes_received_; }
   Array repeated_index() override;
