@@ -23,11 +23,17 @@ std::string rank_meshes(const SearchFlags& flags, const CLI::App& command) {
   io::Origin origin = traced_to_graph(document, origin_of(command, flags.graph));
   flags.planning.prepare(document.model(), flags.graph);
   const PlanOptions options = flags.planning.options(progress);
-  const MeshRanking ranking = io::in_file(
-      flags.graph, [&] { return search_meshes(std::move(document.model()), options, flags.search); });
+  MeshSearchOptions search = flags.search;
+  const PipelineFlags& pipeline = flags.planning.pipeline();
+  if (!pipeline.axis().empty()) search.pipeline_axis = pipeline.forbids_pipeline() ? "" : pipeline.axis();
+  const MeshRanking ranking =
+      io::in_file(flags.graph, [&] { return search_meshes(std::move(document.model()), options, search); });
   flags.planning.trace(ranking.best, flags.json);
   if (!flags.output.empty()) {
-    std::erase_if(origin.options, [](const io::Origin::Option& option) { return option.flag == "--mesh"; });
+    std::erase_if(origin.options, [&](const io::Origin::Option& option) {
+      return option.flag == "--mesh" ||
+             (option.flag == "--pipeline" && !ranking.best.plan.mesh.has_pipeline());
+    });
     origin.options.insert(origin.options.begin(), {"--mesh", to_string(ranking.best.plan.mesh)});
     io::write_text(flags.output, io::plan_text(ranking.best.plan, document.weights,
                                                io::folder_of_output(flags.output), options.threads, origin));

@@ -2,6 +2,7 @@
 #include "app/output/diff_results.h"
 #include "app/output/explain_results.h"
 #include "planner/explain/rank_grid.h"
+#include "planner/explain/stage_summary.h"
 #include "planner/io/plans/plan_json.h"
 
 namespace dtplan::app {
@@ -93,8 +94,20 @@ io::Json overview_json(const PlanIndex& index, const Overview& overview) {
                     {"tensors", own.tensors},
                     {"bytes", own.bytes}};
   };
+  const auto stage = [](const StageSummary& own) {
+    return io::Json{{"rank", own.rank},
+                    {"weights", own.modules},
+                    {"weight_bytes", own.weight_bytes},
+                    {"recompute", to_string(own.recompute)},
+                    {"forward_us", to_microseconds(own.forward)},
+                    {"backward_us", to_microseconds(own.backward)},
+                    {"in_flight", own.in_flight},
+                    {"peak_memory_bytes", own.peak_bytes},
+                    {"waiting_us", to_microseconds(own.waiting)}};
+  };
   return {
       {"layout", layout_json(overview.layout)},
+      {"stages", list_of(summarise_stages(index.program()), stage)},
       {"summary", io::to_json(index.plan().summary)},
       {"collectives", list_of(overview.collectives, collective)},
       {"peak_at", overview.peak_tensor == kNone ? io::Json() : io::Json(index.label(overview.peak_tensor))},

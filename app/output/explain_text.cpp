@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "app/output/explain_results.h"
+#include "app/output/plan_results.h"
 #include "app/output/text_table.h"
 #include "planner/base/text.h"
 #include "planner/compare/plan_words.h"
@@ -221,6 +222,7 @@ std::string overview_text(const PlanIndex& index, const Overview& overview) {
                   format_time(plan.summary.step_time), format_bytes(plan.summary.peak_memory_bytes),
                   plan.memory_limit ? " of " + format_bytes(*plan.memory_limit) : "");
   return io::printable(title) + "\n" + layout_text("layout", overview.layout) +
+         (plan.mesh.has_pipeline() ? section("stages", stage_table(index.program(), INT32_MAX)) : "") +
          collectives_text(index, overview) + peak_text(index, overview);
 }
 

@@ -216,30 +216,30 @@ std::string weight_table(const Plan& plan, const Program& program) {
 
 }  // namespace
 
-std::string stage_table(const Program& program) {
-  constexpr int kRowsAtEachEnd = 8;
+std::string stage_table(const Program& program, int rows_at_each_end) {
   const std::vector<StageSummary> stages = summarise_stages(program);
-  if (stages.empty()) return "";
   Rows rows = {{"stage", "rank", "forward", "backward", "in flight", "recompute", "rank's peak", "weights"}};
   for (int index = 0; index < count(stages); ++index) {
     const StageSummary& stage = stages[index];
-    if (std::min(index, count(stages) - 1 - index) < kRowsAtEachEnd) {
+    if (std::min(index, count(stages) - 1 - index) < rows_at_each_end) {
       rows.push_back({std::to_string(index), std::to_string(stage.rank), format_time(stage.forward),
                       format_time(stage.backward), std::to_string(stage.in_flight),
                       to_string(stage.recompute), format_bytes(stage.peak_bytes), stage.modules});
-    } else if (index == kRowsAtEachEnd) {
+    } else if (index == rows_at_each_end) {
       rows.push_back({"...", "", "", "", "", "", "", ""});
     }
   }
-  return format_table(">>>>><><", rows) + "\n";
+  return format_table(">>>>><><", rows);
 }
 
 std::string summary_text(const Plan& plan, const Program& program) {
+  constexpr int kStagesAtEachEnd = 4;
+  const std::string stages = plan.mesh.has_pipeline() ? stage_table(program, kStagesAtEachEnd) + "\n" : "";
   const std::string title =
       fmt::format("{} ops on {} ({} x {}), strategy {}", plan.source_model().graph.nodes.size(),
                   to_string(plan.mesh), plan.mesh.gpu_count(), plan.cluster.gpu.name, plan.strategy);
-  return io::printable(title) + "\n\n" + headline_table(plan) + "\n" + stage_table(program) +
-         collective_table(program) + weight_table(plan, program);
+  return io::printable(title) + "\n\n" + headline_table(plan) + "\n" + stages + collective_table(program) +
+         weight_table(plan, program);
 }
 
 std::string trace_text(const Program& program) {

@@ -17,12 +17,16 @@ std::string table(const char* heading, const std::vector<RankedMesh>& plans, con
     const Summary& summary = plan.summary;
     const double slower = static_cast<double>(summary.step_time - best.summary.step_time) /
                           static_cast<double>(std::max<Nanoseconds>(best.summary.step_time, 1));
-    rows.push_back({by_limit ? format_bytes(plan.memory_limit.value_or(0)) : to_string(plan.mesh),
-                    format_time(summary.step_time), fmt::format("{:+.1f}%", 100 * slower),
-                    format_time(summary.exposed_comm()), format_bytes(summary.peak_memory_bytes),
-                    fmt::format("{:.0f}", plan.rates.per_second_per_gpu),
-                    fmt::format("{:.1f}%", 100 * plan.rates.mfu), std::to_string(plan.recipe.microbatches),
-                    describe_recomputation(plan.recipe)});
+    rows.push_back(
+        {by_limit ? format_bytes(plan.memory_limit.value_or(0)) : to_string(plan.mesh),
+         format_time(summary.step_time), fmt::format("{:+.1f}%", 100 * slower),
+         format_time(summary.exposed_comm()), format_bytes(summary.peak_memory_bytes),
+         fmt::format("{:.0f}", plan.rates.per_second_per_gpu), fmt::format("{:.1f}%", 100 * plan.rates.mfu),
+         std::to_string(plan.recipe.microbatches),
+         describe_recomputation(plan.recipe) +
+             (plan.recipe.pipeline ? fmt::format("; {} over {} stages", to_string(plan.recipe.pipeline->kind),
+                                                 plan.recipe.pipeline->stages())
+                                   : "")});
   }
   return format_table("<>>>>>>><", rows);
 }

@@ -258,6 +258,11 @@ class LayoutReader {
   }
 
   void say_recipe() {
+    if (const std::optional<Pipeline>& pipeline = plan_.recipe().pipeline) {
+      phrases_.push_back({fmt::format("pipeline over {}: {} stages, {}, with a bubble of {}",
+                                      plan_.mesh.pipeline_axis().name, pipeline->stages(),
+                                      to_string(pipeline->kind), format_time(plan_.summary.bubble))});
+    }
     if (plan_.recipe().recomputes())
       phrases_.push_back({"recomputation: " + describe_recomputation(plan_.recipe())});
     if (graph_.microbatches > 1) phrases_.push_back({fmt::format("{} micro-batches", graph_.microbatches)});

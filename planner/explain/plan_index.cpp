@@ -114,7 +114,8 @@ void PlanIndex::find_gradients_and_states() {
     const std::vector<TensorId>& operands = graph().nodes[graph().tensors[output.tensor].producer].inputs;
     mark(operands[0], input_of(operands[1]));
     const TensorId updated = graph().inputs[output.updates].tensor;
-    const std::string& name = graph().tensors[updated].name;
+    const std::string& name =
+        graph().tensors[graph().inputs[plan().step->original_input(output.updates)].tensor].name;
     if (updated != operands[1])
       tensors_[updated].state_label = label(operands[1]) + name.substr(name.rfind('@'));
   }

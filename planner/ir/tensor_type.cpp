@@ -70,14 +70,16 @@ Shape broadcast_shapes(const Shape& a, const Shape& b) {
   return result;
 }
 
-void check_shape(const Shape& shape) {
+void check_shape(const Shape& shape, bool is_stored) {
+  // A value inside a fused op is never stored, and may have a dim more, such as a grouped matmul's experts.
+  const int64_t most = limits::kTensorElements << (is_stored ? 0 : 8);
   if (count(shape) > limits::kTensorRank) {
     throw InputError("a tensor has {} dims; the limit is {}", shape.size(), limits::kTensorRank);
   }
   int64_t elements = 1;
   for (const int64_t size : shape) {
     if (size < 0) throw InputError("shape {} has a negative size", to_string(shape));
-    if (size > limits::kTensorElements / elements) {
+    if (size > most / elements) {
       throw InputError("shape {} is too large; the limit is 2^48 elements", to_string(shape));
     }
     elements *= std::max<int64_t>(size, 1);

@@ -22,7 +22,7 @@ std::string to_string(const Shape& shape);
 /// The shape that NumPy broadcasting gives; throws if there is none.
 Shape broadcast_shapes(const Shape& a, const Shape& b);
 /// Throws unless the sizes are non-negative and within the limits.
-void check_shape(const Shape& shape);
+void check_shape(const Shape& shape, bool is_stored = true);
 /// Maps a dim in [-rank, rank) to [0, rank). As in PyTorch, a scalar accepts 0 and -1.
 int wrap_dim(int64_t dim, int rank);
 

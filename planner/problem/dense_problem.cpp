@@ -101,7 +101,7 @@ class DenseBuilder {
           const int from = state(transfer.source, i);
           const int to = state(transfer.target, j);
           if (measure == kCopyBytes)
-            return from == to ? 0 : weight * static_cast<double>(access.view().bytes(to));
+            return from == to ? 0 : std::ceil(weight * static_cast<double>(access.view().bytes(to)));
           if (access.direct(to) == from) return 0.0;
           if (measure == kPenalty) return access.communicates(from, to) ? Formulation::kUnaskedCollective : 0;
           return measure == kTime ? weight * access.time(from, to) : access.bytes_made(from, to);
@@ -125,9 +125,9 @@ class DenseBuilder {
   void add_transfer(const Transfer& transfer) {
     problem_.costs.push_back(pair_term(kTime, transfer));
     if (transfer.must_be_local) problem_.costs.push_back(pair_term(kPenalty, transfer));
-    problem_.usages.push_back({pair_term(kBytesMade, transfer), transfer.time_step, transfer.time_step + 1});
-    if (transfer.copy_end > transfer.copy_begin)
-      problem_.usages.push_back({pair_term(kCopyBytes, transfer), transfer.copy_begin, transfer.copy_end});
+    problem_.usages.push_back({pair_term(kBytesMade, transfer), transfer.job, transfer.job + 1});
+    if (transfer.copy_end > transfer.job + 1)
+      problem_.usages.push_back({pair_term(kCopyBytes, transfer), transfer.job + 1, transfer.copy_end});
   }
 
   const Formulation& formulation_;

@@ -55,8 +55,7 @@ Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
     }
   }
   std::ranges::stable_sort(transfers_, {}, &Transfer::job);
-  rank_starts_ = {0, time_steps()};
-  if (space.step().stages) lay_out_by_rank();
+  if (space.step().stages) scale_to_fullest_rank();
   accesses_.resize(accessed_.size());
   parallel_for(count(accessed_), threads,
                [&](int id) { accesses_[id] = std::make_unique<Access>(space, accessed_[id]); });
@@ -79,11 +78,44 @@ void Formulation::reserve(const OutsideState& state) {
     const auto pin = space_.pins().tensors.find(tensor);
     const Placement placement =
         pin != space_.pins().tensors.end() ? pin->second : Placement(space_.mesh().axis_count());
-    const int rank = space_.step().stages ? space_.step().stages->rank_of_tensor(tensor) : 0;
-    holdings_.push_back(
-        {input_ports_[input], tensor, rank_starts_[rank], rank_starts_[rank + 1],
-         state_per_parameter(state, graph.tensors[tensor].type.dtype, placement, space_.mesh())});
+    holdings_.push_back({input_ports_[input], tensor, 0, time_steps(),
+                         lasting_share_ * state_per_parameter(state, graph.tensors[tensor].type.dtype,
+                                                              placement, space_.mesh())});
   }
+}
+
+void Formulation::scale_to_fullest_rank() {
+  const Graph& graph = space_.graph();
+  const Stages& stages = *space_.step().stages;
+  const std::vector<OpOrder::Job>& jobs = space_.op_order().jobs();
+  const auto is_late = [&](const OpOrder::Job& job) {
+    return job.node != kNone && pass_of(stages.segment_of_node[job.node]) != Pass::forward;
+  };
+  const auto turn = static_cast<int>(std::ranges::find_if(jobs, is_late) - jobs.begin());
+  const auto lasts = [&](int end) { return end == time_steps(); };
+  const auto is_saved = [&](int begin, int end) { return begin <= turn && turn < end && !lasts(end); };
+  // Whole tensors' bytes, which is as if all were sharded alike.
+  std::vector<double> lasting(stages.timetable.ranks), saved(lasting);
+  double all_lasting = 1, all_saved = 1;
+  for (const Holding& holding : holdings_) {
+    const TensorType& type = graph.tensors[holding.tensor].type;
+    const double bytes = static_cast<double>(type.bytes()) * type.ragged.density();
+    const int stage = stages.stage_of_tensor[holding.tensor];
+    if (lasts(holding.end)) {
+      lasting[stages.timetable.rank_of[stage]] += bytes;
+      all_lasting += bytes;
+    } else if (is_saved(holding.begin, holding.end)) {
+      saved[stages.timetable.rank_of[stage]] += bytes * stages.timetable.in_flight[stage];
+      all_saved += bytes;
+    }
+  }
+  lasting_share_ = std::ranges::max(lasting) / all_lasting;
+  const double saved_share = std::ranges::max(saved) / all_saved;
+  const auto share = [&](int begin, int end) {
+    return lasts(end) ? lasting_share_ : is_saved(begin, end) ? saved_share : 1;
+  };
+  for (Holding& holding : holdings_) holding.copies = share(holding.begin, holding.end);
+  for (Transfer& transfer : transfers_) transfer.copies = share(transfer.job + 1, transfer.copy_end);
 }
 
 bool Formulation::outlives_microbatch(TensorId root) const {
@@ -268,7 +300,7 @@ void Formulation::add_transfer(Port source, Port target, TensorId tensor, int jo
   const int reader = nodes_[target.node].op;
   const bool must_be_local =
       is_explicit_ && (reader == kNone || !space_.graph().nodes[reader].is(OpKind::redistribute));
-  transfers_.push_back({source, target, tensor, access_id(tensor), job, must_be_local, job, job + 1, 0, 1,
+  transfers_.push_back({source, target, tensor, access_id(tensor), job, must_be_local, 0,
                         runs(space_.op_order().jobs()[job].node), space_.step().is_background[tensor]});
 }
 

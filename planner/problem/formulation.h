@@ -21,8 +21,10 @@ using Shortlists = std::vector<std::vector<int>>;
 /// There is a node for each input, op and output. A tensor with several readers also gets holders: nodes that
 /// pick a placement to keep it in, so that a move which serves several readers is made and charged once.
 /// A time step is a job. A buffer lives to the end of the last job that reads it; inputs live throughout.
-/// In a pipeline, each rank has a range of time steps to itself, in which its stages' jobs follow each other,
-/// and what a forward pass saves counts once for each micro-batch in flight.
+///
+/// In a pipeline, the memory stands for that of the fullest rank. Whatever lasts the step counts at that
+/// rank's share of it, and what forward passes save counts at its share of those, with the micro-batches in
+/// flight. Like layers then stay alike in every stage, and are solved once. It is exact if they choose alike.
 class Formulation {
  public:
   /// The big-M penalty for a collective that an explicit graph does not ask for. In nanoseconds it is hours,
@@ -48,11 +50,11 @@ class Formulation {
     int access;
     int job;
     bool must_be_local;
-    int time_step;
-    /// If the placements differ, so many results live beside their source in time steps [begin, end).
-    int copy_begin, copy_end = 0, copies = 1;
+    /// If the placements differ, the result lives beside its source from after the job until this time step.
+    int copy_end = 0;
     int runs = 1;  ///< In one step.
     bool is_background = false;
+    double copies = 1;  ///< What that result's bytes are multiplied by.
   };
   /// A buffer in `port`'s placement, during time steps [begin, end).
   struct Holding {
@@ -129,14 +131,14 @@ class Formulation {
   Port add_side_holder(Port source, TensorId root, Uses uses);
   void add_transfer(Port source, Port target, TensorId tensor, int job);
   void add_holding(Port port, TensorId tensor, int begin, int end);
-  /// Turns the times of holdings and transfers from jobs into the time steps of their ranks.
-  void lay_out_by_rank();
+  void scale_to_fullest_rank();
   int access_id(TensorId tensor);
   int kind_id(int subject, int list);
 
   SearchSpace& space_;
   bool is_explicit_;
   double background_weight_ = 1;
+  double lasting_share_ = 1;
   std::vector<ChoiceNode> nodes_;
   std::vector<Transfer> transfers_;
   std::vector<Holding> holdings_;
@@ -149,7 +151,6 @@ class Formulation {
   std::vector<std::unique_ptr<Access>> accesses_;
   std::vector<Port> input_ports_, input_holders_, output_ports_;
   std::vector<int> job_nodes_;
-  std::vector<int> rank_starts_;  ///< The first time step of each rank of the pipeline, and then the end.
 };
 
 }  // namespace dtplan

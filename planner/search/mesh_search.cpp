@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "planner/base/log.h"
 #include "planner/base/parallel.h"
 #include "planner/search/memory_limit.h"
 #include "planner/search/presets/presets.h"
@@ -58,12 +59,11 @@ class MeshSearch {
     domain_ = domain == 0 ? search.gpus : domain;
     const Preset* preset = find_preset(options.strategy);
     wanted_axes_ = preset != nullptr ? preset->axes_needed() : kNone;
+    splits_experts_ = preset != nullptr && preset->has_expert_axis;
   }
 
   MeshRanking run() {
-    if (wanted_axes_ != 3) screen(coarse_meshes());
-    if (search_.max_axes >= 3 && (wanted_axes_ == kNone || wanted_axes_ == 3)) screen(fine_meshes());
-    if (leaders_.empty() && !is_cut_short_) screen({mesh_of({search_.gpus})});
+    screen_all();
     if (is_cut_short_ && (leaders_.empty() || !best().fits())) deadline_.fail_for_want_of_a_plan();
     if (options_.on_progress) options_.on_progress("refining the best plan");
     refine_leaders();
@@ -98,16 +98,111 @@ class MeshSearch {
     bool has_broken_ties = false;
   };
 
+  struct Estimated {
+    Mesh mesh;
+    double step_time;
+  };
+
+  void screen_all() {
+    // The estimates' error. Meshes of the other kind are planned if they are estimated to be this near.
+    constexpr double kNear = 1.1;
+    std::vector<Estimated> pipelines = best_estimates(pipelined_meshes());
+    const auto screen_pipelines = [&] {
+      std::vector<Mesh> meshes;
+      for (const auto& [mesh, time] : std::exchange(pipelines, {})) {
+        if (leaders_.empty() || !best().fits() || time < static_cast<double>(best().rank().second))
+          meshes.push_back(mesh);
+      }
+      screen(meshes);
+    };
+    if (options_.recipes.asks_for_pipeline()) {
+      if (pipelines.empty())
+        throw Rejection(
+            "no pipeline of that kind is estimated to fit on {} GPUs; give more, or try a mesh with 'dtplan "
+            "plan'",
+            search_.gpus);
+      return screen_pipelines();
+    }
+    std::vector<Mesh> coarse = wanted_axes_ == 3 ? std::vector<Mesh>{} : coarse_meshes();
+    if (!pipelines.empty() && best_estimates(coarse, kNear * pipelines[0].step_time).empty()) {
+      screen_pipelines();
+      if (!leaders_.empty() && best().fits()) {
+        for (const Mesh& mesh : coarse) dismissed_.push_back({mesh, "is estimated to be over 10% slower"});
+        return;
+      }
+    }
+    screen(coarse);
+    if (search_.max_axes >= 3 && (wanted_axes_ == kNone || wanted_axes_ == 3)) screen(fine_meshes());
+    screen_pipelines();
+    if (leaders_.empty() && !is_cut_short_) screen({mesh_of({search_.gpus})});
+  }
+
+  /// The pipeline is outermost, since it sends the least. Inside it is a data axis, and perhaps one for
+  /// tensors or for experts.
+  std::vector<Mesh> pipelined_meshes() {
+    const bool is_asked = options_.recipes.asks_for_pipeline();
+    if (search_.pipeline_axis.empty() || options_.is_explicit ||
+        (!is_asked && (search_.gpus <= domain_ || wanted_axes_ != kNone || options_.strategy != "auto" ||
+                       steps_.divisible_batch() < 2)))
+      return {};
+    const int experts = steps_.fewest_experts();
+    std::vector<Mesh> meshes;
+    for (int ranks = 2; ranks <= std::min(search_.gpus, count(steps_.layer_starts(is_asked))); ++ranks) {
+      const int rest = search_.gpus / ranks;
+      for (int inner = 1; inner <= std::min(rest, std::max(experts, domain_)) && search_.gpus % ranks == 0;
+           ++inner) {
+        if (rest % inner != 0 || (experts > 0 && experts % inner != 0)) continue;
+        std::vector<MeshAxis> axes = {
+            {search_.pipeline_axis, ranks}, {"dp", rest / inner}, {experts > 0 ? "ep" : "tp", inner}};
+        std::erase_if(axes, [](const MeshAxis& axis) { return axis.size == 1; });
+        if (count(axes) <= search_.max_axes)
+          meshes.push_back(Mesh(axes).with_pipeline(search_.pipeline_axis));
+      }
+    }
+    return meshes;
+  }
+
+  /// A wave of the fastest, in order, of those that are estimated to take less than `to_beat`.
+  std::vector<Estimated> best_estimates(const std::vector<Mesh>& meshes, double to_beat = INFINITY) {
+    std::vector<std::pair<const Mesh*, std::unique_ptr<PipelineRecipes>>> open;
+    std::optional<InputError> obstacle;
+    for (const Mesh& mesh : meshes) {
+      try {
+        open.emplace_back(&mesh, std::make_unique<PipelineRecipes>(steps_, mesh, serial_));
+      } catch (const InputError& error) {  // The flags do not suit so many ranks.
+        if (!obstacle) obstacle = error;
+      }
+    }
+    if (open.empty() && obstacle && options_.recipes.asks_for_pipeline()) throw InputError(*obstacle);
+    std::ranges::stable_sort(open, {}, [](const auto& one) { return one.second->least_time(); });
+    std::vector<Estimated> best;
+    for (const auto& [mesh, recipes] : open) {
+      const auto proposal = deadline_.is_up() && !best.empty()
+                                ? std::nullopt
+                                : recipes->next(count(best) == kWave ? best.back().step_time : to_beat);
+      if (!proposal) continue;
+      logging::debug("{} is estimated at {}", to_string(*mesh),
+                     format_time(std::llround(proposal->step_time)));
+      best.insert(std::ranges::upper_bound(best, proposal->step_time, {}, &Estimated::step_time),
+                  {*mesh, proposal->step_time});
+      if (count(best) > kWave) best.pop_back();
+    }
+    return best;
+  }
+
   /// Those whose inner axis is nearest to a node come first, as the likeliest to win.
   std::vector<Mesh> coarse_meshes() const {
-    std::vector<int> inners =
-        search_.max_axes > 1 && wanted_axes_ != 1 ? proper_divisors(search_.gpus) : std::vector<int>{};
+    std::vector<int> inners = search_.max_axes > 1 && (wanted_axes_ != 1 || splits_experts_)
+                                  ? proper_divisors(search_.gpus)
+                                  : std::vector<int>{};
     std::ranges::stable_sort(inners, {},
                              [&](int inner) { return std::max(inner, domain_) / std::min(inner, domain_); });
     std::vector<Mesh> meshes;
     for (const int inner : inners) meshes.push_back(mesh_of({search_.gpus / inner, inner}));
     if (wanted_axes_ != 2 || preset_named(options_.strategy).is_pure_tp() || meshes.empty())
       meshes.insert(meshes.begin() + std::min(1, count(meshes)), mesh_of({search_.gpus}));
+    if (const int experts = steps_.fewest_experts(); splits_experts_ && experts > 0 && meshes.size() > 1)
+      std::erase_if(meshes, [&](const Mesh& mesh) { return mesh.axes().back().size > experts; });
     return meshes;
   }
 
@@ -124,7 +219,8 @@ class MeshSearch {
       }
       return meshes;
     }
-    if (leaders_.empty() || !best().fits() || best().mesh.axis_count() != 2) return meshes;
+    if (leaders_.empty() || !best().fits() || best().mesh.axis_count() != 2 || best().mesh.has_pipeline())
+      return meshes;
     const Summary& summary = best().search.best().summary();
     if (static_cast<double>(summary.exposed_comm()) < kLittleExposed * static_cast<double>(summary.step_time))
       return meshes;
@@ -148,7 +244,7 @@ class MeshSearch {
       std::vector<std::unique_ptr<Entrant>> wave(std::min(kWave, count(meshes) - first));
       parallel_for(count(wave), options_.threads, [&](int index) {
         const Mesh& mesh = meshes[first + index];
-        const bool is_costly = mesh.axis_count() > 2 && wanted_axes_ == kNone;
+        const bool is_costly = (mesh.axis_count() > 2 || mesh.has_pipeline()) && wanted_axes_ == kNone;
         const RecipeSearch::Terms terms{is_costly ? kOnce
                                         : to_beat ? kLater
                                                   : kFirst,
@@ -243,6 +339,7 @@ class MeshSearch {
   Deadline deadline_;
   StepCatalog steps_;
   int domain_;
+  bool splits_experts_;                            ///< A preset does, along the last axis.
   int wanted_axes_;                                ///< By a preset; kNone for any other.
   std::vector<std::unique_ptr<Entrant>> leaders_;  ///< The best so far, which are refined at the end.
   std::vector<RankedMesh> meshes_;
@@ -259,7 +356,7 @@ MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSea
   MeshRanking ranking = MeshSearch(model, options, search).run();
   // As from make_plan(), the plan's graph names its mesh.
   auto& [plan, program] = ranking.best;
-  model.mesh = plan.mesh;
+  model.mesh = plan.mesh.whole();
   plan.step = program.step = make_step(std::move(model), plan.recipe());
   return ranking;
 }

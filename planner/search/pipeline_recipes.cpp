@@ -62,6 +62,7 @@ std::vector<ScheduleShape> PipelineRecipes::shapes_for(int microbatches, std::st
   std::vector<ScheduleShape> shapes;
   for (int index = 0; index < count(kScheduleNames); ++index) {
     const auto kind = static_cast<ScheduleKind>(index);
+    if (ranks == 1 && kind != ScheduleKind::one_f_one_b) continue;
     const int least = kind == ScheduleKind::interleaved || kind >= ScheduleKind::zb_v ? 2 : 1;
     const int most =
         kind == ScheduleKind::interleaved ? std::clamp(layers / ranks, 2, kMaxVirtualStages) : least;
@@ -150,7 +151,7 @@ LayerLoad PipelineRecipes::load_of(const LayerSize& size, const Entry& entry) co
   const AxisSet expert_axes = named != mesh_.axes().end()
                                   ? axis_bit(static_cast<int>(named - mesh_.axes().begin()))
                               : is_fixed && fixed.expert_axis != kNone ? axis_bit(fixed.expert_axis)
-                                                                     : tensor_axes;
+                                                                       : tensor_axes;
 
   // Attention and an MLP each gather their input and scatter their result, in both passes.
   double exchanges = std::min(4, size.matmuls) * time_of(MoveKind::all_gather, sample_axes,
@@ -195,7 +196,7 @@ LayerLoad PipelineRecipes::load_of(const LayerSize& size, const Entry& entry) co
     for (LayerLoad::Storage* storage : {&load.fast, &load.lean}) {
       const AxisSet sharded = storage == &load.lean ? all : 0;
       is_fixed ? add(*storage, fixed.sharding_axes, fixed.gradient_axes, fixed.state_axes)
-            : add(*storage, sharded, sharded, all);
+               : add(*storage, sharded, sharded, all);
     }
     load.transient += share * state.gradients / std::max(1, size.matmuls / 2);
   }
@@ -254,10 +255,10 @@ bool PipelineRecipes::drops(int microbatches) {
   return true;
 }
 
-std::optional<PipelineRecipes::Proposal> PipelineRecipes::next() {
+std::optional<PipelineRecipes::Proposal> PipelineRecipes::next(double to_beat) {
   while (true) {
     Entry& first = *std::ranges::min_element(entries_, {}, &Entry::time);
-    if (std::isinf(first.time)) return std::nullopt;
+    if (first.time >= to_beat) return std::nullopt;
     if (!first.balance) {
       first.balance = balance(first, room_);
       first.time =

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <map>
 
 #include "planner/search/planner.h"
@@ -13,7 +14,8 @@ namespace dtplan {
 /// with even stages and ample memory, and is balanced only when it comes first.
 ///
 /// The layers' loads are estimates. They take the outer axes to split the samples, and the others to split
-/// each sample as tensor parallelism does. What is proposed is then planned and simulated.
+/// each sample as tensor parallelism does. What is proposed is then planned and simulated. A mesh with no
+/// pipeline is estimated as one stage, to compare with.
 class PipelineRecipes {
  public:
   struct Proposal {
@@ -25,8 +27,10 @@ class PipelineRecipes {
   /// The arguments must outlive this. Throws if the flags ask for a pipeline that cannot be.
   PipelineRecipes(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options);
 
-  /// The fastest that is estimated to fit, and that has not been proposed.
-  std::optional<Proposal> next();
+  /// The fastest that is estimated to fit, and that has not been proposed, if it takes less than `to_beat`.
+  std::optional<Proposal> next(double to_beat = INFINITY);
+  /// No proposal is estimated to take less.
+  double least_time() const { return std::ranges::min_element(entries_, {}, &Entry::time)->time; }
   /// The one that needs the least memory, whatever the limit.
   Recipe leanest();
   /// From now on, takes a rank to have so many times the room.

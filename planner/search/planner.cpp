@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 
+#include "planner/base/text.h"
 #include "planner/search/memory_limit.h"
 #include "planner/search/presets/presets.h"
 #include "planner/search/recipe_search.h"
@@ -70,6 +71,7 @@ class AnytimeSearch {
         steps_(std::move(model), recipes_in_step(options), options.cluster) {}
 
   PlannedProgram run() {
+    check_expert_axis();
     warn_of_misfit(options_.strategy, steps_.source(), mesh_);
     if (options_.time_limit_s) {
       for (const AxisGroups& view : views_) draft(view, kUsual);
@@ -91,6 +93,21 @@ class AnytimeSearch {
   }
 
  private:
+  void check_expert_axis() const {
+    const int experts = steps_.fewest_experts();
+    const Preset* preset = find_preset(options_.strategy);
+    for (int axis = 0; axis < mesh_.axis_count() && experts > 0; ++axis) {
+      const auto& [name, size] = mesh_.axes()[axis];
+      if (size > experts &&
+          (lowercase(name) == "ep" || (preset != nullptr && preset->on(mesh_).expert_axis == axis))) {
+        throw InputError(
+            "axis {} has {} ranks, too many to split {} experts; give an axis ep of at most {}, and the "
+            "other ranks to another axis",
+            name, size, experts, experts);
+      }
+    }
+  }
+
   static Nanoseconds step_of(const RecipeSearch& search) { return search.best().summary().step_time; }
 
   /// A small graph's draft takes a fifth of a second, which would slow its search on three axes by a third.

@@ -6,6 +6,7 @@
 #include "planner/base/log.h"
 #include "planner/cost/cost_model.h"
 #include "planner/step/passes/microbatches.h"
+#include "planner/step/passes/passes.h"
 #include "planner/step/passes/structure.h"
 #include "planner/step/training_step.h"
 
@@ -63,6 +64,7 @@ StepCatalog::StepCatalog(Model source, const RecipeOptions& options, Cluster clu
       options_(options),
       cluster_(std::move(cluster)),
       levels_{options.recompute.value_or(Recompute::none)} {
+  separates_losses_ = options.is_fused && has_several_losses(plain_->graph());
   if (!options.recompute && has_gradients(plain_->graph()))
     levels_ = {Recompute::none, Recompute::pointwise, Recompute::selective, Recompute::full};
   if (levels_[0] != Recompute::none && blocks() == 0)
@@ -84,6 +86,7 @@ Recipe StepCatalog::recipe(int level, int microbatches) {
   Recipe recipe{options_.optimizer, options_.is_mixed || options_.optimizer == Optimizer::none,
                 options_.is_fused, microbatches};
   recipe.balances_microbatches = options_.balances_microbatches && microbatches > 1;
+  recipe.separates_losses = separates_losses_;
   if (plain_->routed) recipe.expert_imbalance = options_.expert_imbalance;
   if (levels_[level] != Recompute::none && blocks() > 0) {
     recipe.recompute = levels_[level];
@@ -120,6 +123,16 @@ const std::vector<LayerSize>& StepCatalog::layer_sizes(bool is_fine, int level) 
         recipe({ScheduleKind::zb_h1, count(starts), 1, 1}, starts, std::vector(starts.size(), level));
     return dtplan::layer_sizes(*with_recipe(plain_, apart), cluster_);
   });
+}
+
+int StepCatalog::fewest_experts() const {
+  int64_t fewest = 0;
+  for (const Node& node : model().graph.nodes) {
+    if (!node.is(OpKind::dispatch)) continue;
+    const int64_t experts = *node.operation->arguments[0].value.as<int64_t>();
+    fewest = fewest == 0 ? experts : std::min(fewest, experts);
+  }
+  return static_cast<int>(fewest);
 }
 
 int64_t StepCatalog::divisible_batch() const { return has_gradients(source()) ? batch_size(source()) : 1; }

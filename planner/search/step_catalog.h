@@ -42,6 +42,8 @@ class StepCatalog {
   const std::vector<int>& layer_starts(bool is_fine);
   const std::vector<LayerSize>& layer_sizes(bool is_fine, int level);
 
+  /// Of any mixture that has been raised; 0 if there is none.
+  int fewest_experts() const;
   /// The batch of a training step; 1 for any other graph.
   int64_t divisible_batch() const;
   bool can_split(int microbatches);
@@ -57,6 +59,7 @@ class StepCatalog {
   RecipeOptions options_;
   Cluster cluster_;
   std::vector<Recompute> levels_;
+  bool separates_losses_ = false;
   std::recursive_mutex mutex_;
   std::optional<int> blocks_;
   std::map<int, bool> splits_;

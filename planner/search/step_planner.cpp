@@ -223,7 +223,8 @@ bool StepPlanner::break_ties_near(const Candidate& centre, Nanoseconds fastest,
         centre.fits() ? time + allowance : (1 + kStepTie) * time + (budget - centre.solution.cost) / ranks;
     // The objective and the simulation differ, so a choice just over the budget may tie, and one within it
     // may not. After a miss, only cheaper ones are tried.
-    double most = !fits() && likeness == Likeness::none ? solver::kUnlimited : (1 + kStepTie / 2) * budget;
+    double most = !fits() && (likeness == Likeness::none || ranks > 1) ? solver::kUnlimited
+                                                                       : (1 + kStepTie / 2) * budget;
     for (const auto& [solution, nccl] : points) {
       if (solution.cost > most) continue;
       if (centre.fits() && solution.choice == centre.solution.choice) return true;
@@ -231,7 +232,8 @@ bool StepPlanner::break_ties_near(const Candidate& centre, Nanoseconds fastest,
       const double excess = static_cast<double>(candidate.time()) - slowest;
       const bool ties = candidate.is_settled = excess <= 0 && candidate.fits();
       offer(std::move(candidate));
-      if (ties) return true;
+      // In a pipeline, layers that choose differently leave one rank full, and others with room.
+      if (ties || (ranks > 1 && !centre.fits() && fits())) return true;
       most = solution.cost - std::max(1.0, ranks * excess / 2);
     }
     if ((centre.fits() && centre.likeness <= likeness) || effort.is_out_of_time()) break;

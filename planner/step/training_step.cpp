@@ -17,7 +17,7 @@ Model apply_recipe(const Model& source, const Recipe& recipe, std::optional<Stag
                              : MicrobatchModel{source, std::vector<bool>(source.graph.outputs.size())};
   const bool recomputes = recipe.is_fused || recipe.recomputes();
   if (recomputes && has_gradients(source.graph)) step.model = with_recomputation(step.model, recipe);
-  if (recipe.is_fused) step.model = with_fused_chains(step.model, recipe.pipeline);
+  if (recipe.is_fused) step.model = with_fused_chains(step.model, recipe);
   const bool ends_as_it_is = recipe.microbatches == 1 && recipe.optimizer == Optimizer::none;
   Model model = ends_as_it_is ? std::move(step.model) : with_sums_and_updates(std::move(step), recipe);
   if (const std::optional<Pipeline>& pipeline = recipe.pipeline) {

@@ -89,6 +89,17 @@ class Experts(TestCase):
         assert_close(gradients(model), gradients(plain), rtol=1e-3, atol=2e-5)
         return model
 
+    def check_own_balance(self, plain, mesh):
+        flags = ["--balance-loss", "microbatch"]
+        model = dtplan.parallelize(copy.deepcopy(plain), mesh, microbatches=2, flags=flags)
+        ids = text_batch(8)["input_ids"]
+        mask = torch.ones_like(ids)
+        mask[1::2, 2:] = 0
+        for batch in ({"input_ids": ids}, {"input_ids": ids, "attention_mask": mask}):
+            halves = [plain(**{name: tensor[half::2] for name, tensor in batch.items()}) for half in (0, 1)]
+            result = model(**{name: own_rows(tensor) for name, tensor in batch.items()}, labels=own_rows(ids))
+            assert_close(result.aux_loss, (halves[0].aux_loss + halves[1].aux_loss) / 2)
+
     def test_a_rank_holds_only_its_own_experts(self):
         def work():
             for config in CONFIGS:
@@ -111,6 +122,8 @@ class Experts(TestCase):
 
             plain.config.output_router_logits = True
             self.check(plain, text_batch(4), mesh, strategy="fsdp+tp+ep", returns=["loss"])
+
+            self.check_own_balance(plain, mesh)
 
             batch = {"x": torch.randn(8, 3, 16)}
             for options in (

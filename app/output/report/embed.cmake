@@ -13,7 +13,7 @@ endfunction()
 dtplan_read_page_files(page page.html)
 dtplan_read_page_files(styles theme.css page.css)
 dtplan_read_page_files(scripts
-  elements.js data.js headline.js chart.js timeline.js modules.js tables.js inspector.js search.js main.js)
+  elements.js data.js headline.js chart.js timeline.js schedule.js modules.js tables.js inspector.js search.js main.js)
 string(REPLACE "{{styles}}" "${styles}" page "${page}")
 string(REPLACE "{{scripts}}" "${scripts}" page "${page}")
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/report_page.cpp @ONLY CONTENT

@@ -24,7 +24,7 @@ function showHeadline() {
   const { summary, setting } = plan;
   document.title = `${plan.title} \u00b7 dtplan`;
   fill(byId("title"), plan.title);
-  fill(byId("setting"), [axes.map((axis) => `${axis.name}=${axis.size}`).join(", "),
+  fill(byId("setting"), [setting.mesh.map((axis) => `${axis.name}=${axis.size}`).join(", "),
     `${formatCount(setting.ranks)} \u00d7 ${setting.gpu}`, `${formatCount(setting.ops)} ops`,
     `strategy ${setting.strategy}`, setting.recipe].filter(Boolean).join("\u2002\u00b7\u2002"));
   fill(byId("layout"), plan.layout.map((phrase) => el("li", {}, chip(phrase.role ?? "grey", phrase.text))));

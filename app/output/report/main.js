@@ -34,5 +34,6 @@ showPeak();
 showCollectives();
 showInspector();
 showTimeline();
+showSchedule();
 showSearch();
 followAddress();

@@ -4,6 +4,7 @@
 
 #include "app/output/explain_results.h"
 #include "planner/explain/layer_names.h"
+#include "planner/explain/stage_summary.h"
 #include "planner/explain/subjects.h"
 #include "planner/io/hardware/hardware_json.h"
 #include "planner/io/plans/plan_json.h"
@@ -147,9 +148,30 @@ io::Json memory_json(const PlanIndex& index) {
   return {{"kinds", kMemoryKindNames}, {"changes", changes}};
 }
 
+/// By rank, five numbers a task: the gap before it and its length, in nanoseconds, its stage, pass and
+/// micro-batch.
+io::Json schedule_json(const PlanIndex& index) {
+  const Timetable& table = index.plan().step->stages->timetable;
+  std::vector<std::vector<int64_t>> ranks(table.ranks);
+  std::vector<Nanoseconds> ends(table.ranks);
+  for (size_t at = 0; at < table.order.size(); ++at) {
+    const auto [stage, pass, microbatch] = table.order[at];
+    const auto [start, end] = index.timeline().tasks.spans[at];
+    const int rank = table.rank_of[stage];
+    ranks[rank].insert(ranks[rank].end(), {start - std::exchange(ends[rank], end), end - start, stage,
+                                           static_cast<int>(pass), microbatch});
+  }
+  std::vector<std::string> stages;
+  for (const StageSummary& stage : summarise_stages(index.program())) stages.push_back(stage.modules);
+  return {{"ranks", ranks}, {"stages", stages}};
+}
+
 io::Json setting_json(const Plan& plan) {
   const Throughput rates = throughput(plan);
-  return {{"axes", io::to_json(plan.mesh).at("axes")},
+  io::Json axes = io::Json::array();
+  for (const MeshAxis& axis : plan.mesh.axes()) axes.push_back({{"name", axis.name}, {"size", axis.size}});
+  return {{"axes", axes},
+          {"mesh", io::to_json(plan.mesh).at("axes")},
           {"ranks", plan.mesh.gpu_count()},
           {"gpu", plan.cluster.gpu.name},
           {"strategy", plan.strategy},
@@ -188,6 +210,7 @@ std::string report_page(const PlannedProgram& planned, const std::string& title,
                               {"refusal", rival.refusal}});
   }
   data["timeline"] = timeline_json(index, listing);
+  if (planned.plan.mesh.has_pipeline()) data["schedule"] = schedule_json(index);
   data["memory"] = memory_json(index);
   data["aliases"] = aliases_json(index, listing);
   add_subjects(roles, listing, options, data);

@@ -141,7 +141,7 @@ function showTimeline() {
   document.addEventListener("themechange", redraw);
 
   const { microbatches, earlier_microbatch_us: earlier, kinds } = plan.timeline;
-  fill(byId("step-note"), microbatches > 1
+  fill(byId("step-note"), plan.schedule ? "The last micro-batch's way through the stages, without its waits." : microbatches > 1
     ? `The last of ${microbatches} micro-batches. Each one before it takes ${formatTime(earlier)}.`
     : "Click a span to explain it. Double-click or Ctrl-scroll zooms, and a drag pans.");
   fill(byId("span-legend"), el("li", {}, "Lanes:"), legendItems([...new Set(kinds.map(([kind]) => kind))].sort((a, b) =>

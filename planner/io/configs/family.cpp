@@ -149,6 +149,8 @@ Family Families::resolve(const Entry& entry, const Entry* outer) const {
     for (int index = 0; index < end; ++index) {
       if (entries_[index].model_type == lowercase(base->text())) parent = &entries_[index];
     }
+    if (parent == nullptr && std::ranges::count(model_types(), lowercase(base->text())) > 0)
+      base->fail("'{}' is this family or a later one; name one that comes before it", base->text());
     if (parent == nullptr || base->text().empty())
       base->fail("no earlier family has the type '{}'{}", base->text(),
                  did_you_mean(base->text(), model_types()));

@@ -72,18 +72,20 @@ Json to_json(const Recipe& recipe) {
                {"other_blocks", to_string(recipe.others)}};
   if (recipe.expert_imbalance) json["expert_imbalance"] = *recipe.expert_imbalance;
   if (recipe.balances_microbatches) json["balance_loss"] = "microbatch";
+  if (recipe.separates_losses) json["losses_apart"] = true;
   if (recipe.pipeline) json["pipeline"] = pipeline_json(*recipe.pipeline);
   return json;
 }
 
 Recipe recipe_from_json(const Field& field) {
   field.allow_only({"optimizer", "precision", "fused", "microbatches", "recompute", "recomputed_blocks",
-                    "other_blocks", "expert_imbalance", "balance_loss", "pipeline"});
+                    "other_blocks", "expert_imbalance", "balance_loss", "losses_apart", "pipeline"});
   Recipe recipe;
   read_choice(field, "optimizer", kOptimizerNames, recipe.optimizer);
   read_choice(field, "precision", kPrecisionNames, recipe.is_mixed);
   read_choice(field, "balance_loss", kBalanceNames, recipe.balances_microbatches);
   recipe.is_fused = field.flag_or("fused", false);
+  recipe.separates_losses = field.flag_or("losses_apart", false);
   read_count(field, "microbatches", 1, kMaxMicrobatches, recipe.microbatches);
   read_choice(field, "recompute", kRecomputeNames, recipe.recompute);
   read_count(field, "recomputed_blocks", 0, INT32_MAX, recipe.recomputed_blocks);

@@ -19,7 +19,7 @@ Value Value::literal(prim::Constant constant, DType dtype) {
 }
 
 Value Value::emit(Primitive primitive, const std::vector<Value>& operands, TensorType type) {
-  check_shape(type.shape);
+  check_shape(type.shape, false);
   std::deque<Equation>& equations = Trace::current().equations_;
   Equation& equation = equations.emplace_back(Equation{std::move(primitive), {}, std::move(type)});
   for (const Value& operand : operands) equation.operands.push_back(operand.id_);
@@ -49,6 +49,7 @@ Trace& Trace::current() {
 }
 
 Body Trace::finish(const std::vector<Value>& results) {
+  for (const Value& result : results) check_shape(result.shape());
   body_.equations.assign(std::make_move_iterator(equations_.begin()),
                          std::make_move_iterator(equations_.end()));
   for (const Value& result : results) body_.results.push_back(result.id());

@@ -57,11 +57,10 @@ void RelaxedGraph::relax_links(const solver::Multipliers& multipliers) {
     // An input that is handed back as its own gradient. Leaving a cost out keeps the bound true.
     if (transfer.source.node == transfer.target.node) continue;
     const double weight = formulation_.weight(transfer);
-    const MoveGraph::Tolls tolls{
-        multiplier_during(multipliers, transfer.time_step, transfer.time_step + 1) / weight,
-        transfer.must_be_local ? Formulation::kUnaskedCollective / weight : 0};
+    const MoveGraph::Tolls tolls{multiplier_during(multipliers, transfer.job, transfer.job + 1) / weight,
+                                 transfer.must_be_local ? Formulation::kUnaskedCollective / weight : 0};
     const double copy_multiplier =
-        transfer.copies * multiplier_during(multipliers, transfer.copy_begin, transfer.copy_end) / weight;
+        transfer.copies * multiplier_during(multipliers, transfer.job + 1, transfer.copy_end) / weight;
     const std::array key = {static_cast<double>(transfer.access),
                             static_cast<double>(transfer.source.list),
                             static_cast<double>(transfer.target.list),

@@ -14,9 +14,10 @@ namespace {
 /// its last member's place.
 class Chains {
  public:
-  Chains(const Model& model, const std::optional<Pipeline>& pipeline)
+  Chains(const Model& model, const Recipe& recipe)
       : graph_(model.graph),
-        pipeline_(pipeline),
+        pipeline_(recipe.pipeline),
+        separates_losses_(recipe.separates_losses),
         live_(live_nodes(graph_)),
         sources_(tensor_sources(graph_)),
         roots_(storage_roots(graph_)),
@@ -76,6 +77,8 @@ class Chains {
       return false;
     // Masks and labels are small, and are cut and shifted in ways that would keep the whole chain unsharded.
     const int64_t elements = element_count(graph_.tensors[operand].type.shape);
+    // A mesh axis splits only what is tied together by its dims, so it would leave the other loss whole.
+    if (separates_losses_ && elements == 1) return false;
     return sources_[operand] == kActivation ||
            std::ranges::all_of(node.body().equations, [&](const Equation& equation) {
              return element_count(equation.type.shape) <= elements;
@@ -109,6 +112,7 @@ class Chains {
 
   const Graph& graph_;
   const std::optional<Pipeline>& pipeline_;
+  bool separates_losses_;
   std::vector<bool> live_;
   std::vector<Sources> sources_;
   std::vector<TensorId> roots_;
@@ -191,9 +195,27 @@ class Kernel {
 
 }  // namespace
 
-Model with_fused_chains(const Model& model, const std::optional<Pipeline>& pipeline) {
+bool has_several_losses(const Graph& graph) {
+  const std::vector<bool> live = live_nodes(graph);
+  const std::vector<Sources> sources = tensor_sources(graph);
+  const auto is_scalar = [&](TensorId tensor) {
+    return element_count(graph.tensors[tensor].type.shape) == 1;
+  };
+  int losses = 0;
+  for (int index = 0; index < count(graph.nodes) && graph.nodes[index].phase == Phase::forward; ++index) {
+    const Node& node = graph.nodes[index];
+    bool reduces = false;
+    for_each_read(node, [&](TensorId input) {
+      reduces = reduces || (sources[input] == kActivation && !is_scalar(input));
+    });
+    losses += live[index] && reduces && is_scalar(node.outputs[0]) ? 1 : 0;
+  }
+  return losses > 1;
+}
+
+Model with_fused_chains(const Model& model, const Recipe& recipe) {
   const Graph& graph = model.graph;
-  const Chains chains(model, pipeline);
+  const Chains chains(model, recipe);
   Rewriter out(model);
   HashMap<std::vector<uint64_t>, std::shared_ptr<const Operation>> operations;
   for (int index = 0; index < count(graph.nodes); ++index) {

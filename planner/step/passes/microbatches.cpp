@@ -64,6 +64,41 @@ std::vector<bool> counts_in_loss(const Graph& graph, const std::vector<Sources>&
   return is_count;
 }
 
+/// What the forward pass does with a scalar that it works out from the batch alone, such as a number of
+/// tokens.
+struct ScalarUse {
+  bool divides_counts = false;  ///< It reaches an op that reads counts.
+  bool serves_others = false;   ///< It reaches an op that leads to no such op.
+};
+
+/// By tensor.
+std::vector<ScalarUse> scalar_uses(const Graph& graph, const std::vector<Sources>& sources,
+                                   const std::vector<bool>& is_count) {
+  const std::vector<bool> live = live_nodes(graph);
+  std::vector<ScalarUse> uses(graph.tensors.size());
+  std::vector<bool> meets_counts(graph.tensors.size());
+  for (int index = count(graph.nodes) - 1; index >= 0; --index) {
+    const Node& node = graph.nodes[index];
+    if (!live[index] || node.phase != Phase::forward) continue;
+    ScalarUse own = uses[node.outputs[0]];
+    bool reads_counts = false;
+    for_each_read(node, [&](TensorId input) {
+      reads_counts = reads_counts || (is_count[input] && sources[input] == kActivation);
+    });
+    const bool meets = reads_counts || std::ranges::any_of(node.outputs, [&](TensorId output) -> bool {
+                         return meets_counts[output];
+                       });
+    if (sources[node.outputs[0]] == kActivation) own = {reads_counts, !meets};
+    for_each_read(node, [&](TensorId input) {
+      meets_counts[input] = meets_counts[input] || meets;
+      if (sources[input] != kFromBatch || element_count(graph.tensors[input].type.shape) != 1) return;
+      uses[input] = {uses[input].divides_counts || own.divides_counts,
+                     uses[input].serves_others || own.serves_others};
+    });
+  }
+  return uses;
+}
+
 /// Activations are made in order, a micro-batch's worth. Anything else (masks, labels, views of weights) is
 /// made when it is first read, whole or cut as its reader needs it.
 class Microbatcher {
@@ -75,6 +110,8 @@ class Microbatcher {
         sources_(tensor_sources_with_draws(graph_)),
         is_count_(counts_in_loss(graph_, sources_)),
         counts_alone_(counts_alone),
+        scalar_uses_(counts_alone ? scalar_uses(graph_, sources_, is_count_)
+                                  : std::vector<ScalarUse>(graph_.tensors.size())),
         out_(model),
         placements_(graph_.tensors.size()),
         versions_(graph_.tensors.size()) {
@@ -202,6 +239,7 @@ class Microbatcher {
     const Node& node = graph_.nodes[index];
     const std::vector<Demand> demands = demands_on(node);
     if (demands.empty()) return;
+    if (scalar_uses_[node.outputs[0]].divides_counts) return count_in_microbatch(index, demands);
     const Local& cut = local(node, demands, kNone);
     const bool makes_activation =
         std::ranges::any_of(node.outputs, [&](TensorId output) { return sources_[output] == kActivation; });
@@ -215,6 +253,21 @@ class Microbatcher {
           placements_[output] == AxisPlacement::pending({Reduction::sum}))
         scale_to_batch(output, node);
     }
+  }
+
+  /// What a micro-batch's own counts are divided by, such as the tokens that are not padding, is its own too.
+  void count_in_microbatch(int index, const std::vector<Demand>& demands) {
+    const Node& node = graph_.nodes[index];
+    const Local& cut = local(node, demands, 0);
+    if (!cut.operation || cut.results[0].second != AxisPlacement::pending({Reduction::sum}) ||
+        scalar_uses_[node.outputs[0]].serves_others) {
+      throw InputError(
+          "{} scales the load-balancing loss, and cannot be taken over a micro-batch; make it a "
+          "floating-point sum that nothing else uses",
+          graph_.describe(index));
+    }
+    emit(index, cut);
+    scale_to_batch(node.outputs[0], node);
   }
 
   void scale_to_batch(TensorId counts, const Node& node) {
@@ -333,6 +386,7 @@ class Microbatcher {
   std::vector<Sources> sources_;
   std::vector<bool> is_count_;
   bool counts_alone_;
+  std::vector<ScalarUse> scalar_uses_;
   Rewriter out_;
   TensorId index_ = kNone;
   Phase phase_ = Phase::forward;

@@ -24,6 +24,8 @@ Model with_recomputation(const Model& model, const Recipe& recipe);
 /// Greedy producer-consumer fusion, in program order: merges each chain of pointwise ops and reductions into
 /// one op, as a compiler would, so that what stays inside a chain takes no memory and no traffic. A chain
 /// stops where a collective may be wanted, and at the end of a stage.
-Model with_fused_chains(const Model& model, const std::optional<Pipeline>& pipeline = {});
+Model with_fused_chains(const Model& model, const Recipe& recipe = {});
+/// Whether the forward pass reduces activations to a scalar more than once; see Recipe::separates_losses.
+bool has_several_losses(const Graph& graph);
 
 }  // namespace dtplan

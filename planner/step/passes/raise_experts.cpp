@@ -21,6 +21,8 @@ bool has_only(const Body& body) {
   });
 }
 
+bool is_grouped_matmul(const Node& node) { return AtenCall(node).is({"_grouped_mm"}); }
+
 class ExpertRaising {
  public:
   explicit ExpertRaising(const Model& model)
@@ -42,6 +44,13 @@ class ExpertRaising {
     if (const auto held = std::ranges::find_if(routers_, is_held_up); held != routers_.end()) {
       logging::warn("the experts that '{}' chooses are planned as they are written, and cannot be split: {}",
                     graph_.tensors[held->indices].name, held->obstacle);
+    }
+    if (const auto grouped = std::ranges::find_if(graph_.nodes, is_grouped_matmul);
+        grouped != graph_.nodes.end() && !grouped->module.empty() &&
+        std::ranges::none_of(routers_, &Router::has_weights)) {
+      logging::warn(
+          "the experts of {} are planned as they are written, and cannot be split: no topk chooses them",
+          grouped->module);
     }
     if (std::ranges::none_of(routers_, &Router::is_raised)) return std::nullopt;
 
@@ -259,23 +268,37 @@ class ExpertRaising {
   /// Returns whether the node is understood. If so, what it reads need not stay as written.
   bool interpret(const Node& node) {
     const AtenCall call(node);
-    if (call.is({"topk"})) add_router(node, call);
+    if (call.is({"topk"})) add_router(node.outputs[1], node);
+    if (call.is({"cat", "concat"}) && joins_maxima(node, call))
+      add_router(node.outputs[0], graph_.nodes[graph_.tensors[node.inputs[0]].producer]);
     const auto has_fact = [&](TensorId input) { return role_of(input) != none; };
     if (std::ranges::none_of(node.inputs, has_fact) || node.outputs.empty()) return false;
     return follow_indices(node, call) || follow_takes(node, call) || follow_matmuls(node, call) ||
            follow_batched(node, call) || follow_rows(node, call);
   }
 
-  void add_router(const Node& node, const AtenCall& call) {
-    const TensorType& scores = type_of(node.inputs[0]);
-    const TensorType& indices = type_of(node.outputs[1]);
-    const double dim = call.number("dim", -1);
+  /// Whether it puts the places of several maxima side by side, which is topk spelled out.
+  bool joins_maxima(const Node& node, const AtenCall& call) const {
+    const TensorType& joined = type_of(node.outputs[0]);
+    const double dim = call.number("dim", 0);
+    return joined.dtype == DType::int64 && joined.rank() > 1 && joined.shape.back() == count(node.inputs) &&
+           (dim == -1 || dim == joined.rank() - 1) && std::ranges::all_of(node.inputs, [&](TensorId input) {
+             const int producer = graph_.tensors[input].producer;
+             return producer != kNone && AtenCall(graph_.nodes[producer]).is({"max", "argmax"});
+           });
+  }
+
+  /// `chooser` reads the scores.
+  void add_router(TensorId chosen, const Node& chooser) {
+    const TensorType& scores = type_of(chooser.inputs[0]);
+    const TensorType& indices = type_of(chosen);
+    const double dim = AtenCall(chooser).number("dim", -1);
     if (scores.rank() < 2 || (dim != -1 && dim != scores.rank() - 1) || scores.shape.back() < 2 ||
         indices.bytes() == 0)
       return;
-    facts_[node.outputs[1]] = {choices, count(routers_)};
-    routers_.push_back({node.outputs[1], element_count(indices.shape) / indices.shape.back(),
-                        indices.shape.back(), scores.shape.back()});
+    facts_[chosen] = {choices, count(routers_)};
+    routers_.push_back({chosen, element_count(indices.shape) / indices.shape.back(), indices.shape.back(),
+                        scores.shape.back()});
   }
 
   /// Integer arithmetic on the choices.
@@ -652,7 +675,9 @@ class ExpertRaising {
 }  // namespace
 
 std::optional<Model> raise_experts(const Model& model) {
-  if (std::ranges::none_of(model.graph.nodes, [](const Node& node) { return AtenCall(node).is({"topk"}); }))
+  if (std::ranges::none_of(model.graph.nodes, [](const Node& node) {
+        return AtenCall(node).is({"topk", "_grouped_mm"});
+      }))
     return std::nullopt;
   return ExpertRaising(model).run();
 }

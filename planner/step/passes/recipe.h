@@ -56,6 +56,8 @@ struct Recipe {
   std::optional<double> expert_imbalance{};
   /// A load-balancing loss is the mean of each micro-batch's own, and not that of the whole batch.
   bool balances_microbatches = false;
+  /// No fused chain goes through a scalar, so that the chains of several losses stay apart.
+  bool separates_losses = false;
   /// With one, its stages say what is recomputed.
   std::optional<Pipeline> pipeline{};
 

@@ -58,7 +58,7 @@ class StageChooser {
 
   /// A reduction of a weight is not cheap: its result would be repeated by copying the whole weight.
   bool is_cheap(const Node& node, const std::vector<bool>& is_free) const {
-    bool cheap = !is_heavy(node.body()) && !node.operation->accumulates && node.phase != Phase::update;
+    bool cheap = !node.operation->accumulates && node.phase != Phase::update;
     Sources all = 0;
     for_each_read(node, [&](TensorId input) {
       const bool shrinks =
@@ -66,7 +66,7 @@ class StageChooser {
       cheap = cheap && is_free[input] && (sources_[input] != kFromWeights || !shrinks);
       all |= sources_[input];
     });
-    return cheap && all != kActivation;
+    return cheap && all != kActivation && (all == 0 || !is_heavy(node.body()));
   }
 
   /// A tensor's anchor is what ties its readers to a stage: the weight or activation that it is, looks at or
@@ -118,9 +118,11 @@ class StageChooser {
     static constexpr TensorId kSeveral = -2;
     int floor = 0;               ///< The earliest stage from which all that can still be done.
     TensorId parameter = kNone;  ///< Whose gradient it leads to.
+    bool reads_saved = false;    ///< Whether it needs more of the forward pass's tensors.
 
     void include(const Onward& other) {
       floor = std::max(floor, other.floor);
+      reads_saved = reads_saved || other.reads_saved;
       if (other.parameter != kNone)
         parameter = parameter == kNone || parameter == other.parameter ? other.parameter : kSeveral;
     }
@@ -144,9 +146,13 @@ class StageChooser {
       if (!live_[index] || node.phase != Phase::backward) continue;
       Onward& own = of_node[index];
       for (const TensorId output : node.outputs) own.include(of_tensor[output]);
-      if (!is_repeated_[index])
-        for_each_anchor(node, [&](TensorId anchor) { own.include({first_with(anchor)}); });
-      for_each_read(node, [&](TensorId input) { of_tensor[input].include(own); });
+      Onward before = own;
+      for_each_anchor(node, [&](TensorId anchor) {
+        if (!is_repeated_[index] && !is_gradient(anchor)) before.include({first_with(anchor), kNone, true});
+      });
+      for_each_read(node, [&](TensorId input) { of_tensor[input].include(before); });
+      // A matmul may be a weight's gradient itself.
+      own = {before.floor, own.parameter, is_heavy(node.body()) ? own.reads_saved : before.reads_saved};
     }
     return of_node;
   }
@@ -162,7 +168,8 @@ class StageChooser {
       });
       int stage = ceiling;
       for_each_anchor(node, [&](TensorId anchor) { stage = std::min(stage, latest_with(anchor, ceiling)); });
-      if (onward[index].parameter >= 0) stage = latest_with(onward[index].parameter, stage);
+      if (onward[index].parameter >= 0 && !onward[index].reads_saved)
+        stage = latest_with(onward[index].parameter, stage);
       stages_[index] = std::max(stage, std::min(onward[index].floor, ceiling));
     }
   }
@@ -408,6 +415,12 @@ class StageWriter {
     const bool is_late =
         is_gradient && (maker_of(output.tensor) != stage || stage_sums_.contains(output.tensor));
     output.tensor = use(output.tensor, segment_of(stage, is_late ? Pass::update : Pass::forward));
+    if (const TensorId made = output.tensor; is_late && pass_of(segment_that_makes(made)) != Pass::update) {
+      // An output is handed over as soon as it is made, and this stage has its backward pass still to run.
+      const Tensor tensor = out_.graph().tensors[made];
+      output.tensor = add(summing("dtplan.receive", tensor.type, 1, tensor.type.dtype), {made},
+                          {{tensor.name + "@received"}}, {}, segment_of(stage, Pass::update))[0];
+    }
     if (is_copy) {
       int& input = is_gradient ? output.gradient_of : output.updates;
       input = input_index_.at(use(graph_.inputs[input].tensor, segment_of(stage, Pass::forward)));

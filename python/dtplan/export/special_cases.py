@@ -57,9 +57,11 @@ def _bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: i
     """Takes `minlength` for the length. A larger value is an index out of range when the plan runs."""
     if minlength == 0:
         raise InputError("the length of bincount's result depends on the data; give it as minlength")
-    terms = torch.ones_like(x, dtype=torch.int64) if weights is None else weights
-    terms = terms if weights is None or terms.dtype == torch.float32 else terms.double()
-    return terms.new_zeros(minlength).index_add(0, x.long(), terms)
+    # Only floating-point sums may be split over micro-batches.
+    terms = torch.ones_like(x, dtype=torch.float64) if weights is None else weights
+    terms = terms if terms.dtype == torch.float32 else terms.double()
+    counts = terms.new_zeros(minlength).index_add(0, x.long(), terms)
+    return counts.long() if weights is None else counts
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

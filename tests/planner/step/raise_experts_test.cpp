@@ -124,6 +124,46 @@ TEST_CASE("an axis named ep splits the experts whatever the strategy, and only r
   CHECK(run(exchanging).bytes_moved == Approx(exchanging.plan.summary.comm_bytes).epsilon(0.15));
 }
 
+TEST_CASE("a micro-batch's own load-balancing loss is divided by its own tokens") {
+  const auto loss_of = [](const std::string& other_divisor) {
+    Model model = model_from(R"({"inputs": [{"name": "x", "shape": [2, 2, 2], "dtype": "float32"},
+      {"name": "mask", "shape": [2, 2, 1], "dtype": "float32"},
+      {"name": "w", "shape": [2], "dtype": "float32", "kind": "parameter"}],
+    "ops": [{"op": "mul", "inputs": ["x", "w"], "outputs": ["scores"]},
+            {"op": "ge", "inputs": {"self": "scores"}, "attrs": {"other": 2}, "outputs": ["chosen"]},
+            {"op": "mul", "inputs": ["chosen", "mask"], "outputs": ["real"]},
+            {"op": "sum", "inputs": {"self": "real"}, "attrs": {"dim": [0, 1]}, "outputs": ["counts"]},
+            {"op": "sum", "inputs": {"self": "scores"}, "attrs": {"dim": [0, 1]}, "outputs": ["mass"]},
+            {"op": "sum", "inputs": ["mask"], "outputs": ["tokens"]},
+            {"op": "sum", "inputs": ["mask"], "outputs": ["labels"]},
+            {"op": "div", "inputs": ["counts", "tokens"], "outputs": ["shares"]},
+            {"op": "div", "inputs": ["mass", "tokens"], "outputs": ["means"]},
+            {"op": "dot", "inputs": ["shares", "means"], "outputs": ["balance"]},
+            {"op": "sum", "inputs": ["scores"], "outputs": ["total"]},
+            {"op": "div", "inputs": ["total", ")" +
+                             other_divisor + R"("], "outputs": ["main"]},
+            {"op": "add", "inputs": ["main", "balance"], "outputs": ["loss"]}], "outputs": ["loss"]})");
+    add_backward_pass(model);
+    const NamedArrays inputs = {
+        {"x", runtime::array_of({{2, 2, 2}}, std::vector<double>{3, 1, 3, 1, 0, 2, 0, 2})},
+        {"mask", runtime::array_of({{2, 2, 1}}, std::vector<double>{1, 1, 1, 0})},
+        {"w", runtime::array_of({{2}}, std::vector<double>{1, 1})}};
+    PlanOptions options;
+    options.recipes = {.microbatches = 2, .balances_microbatches = true};
+    const Program program = make_plan(model, Mesh::parse("a=1"), options).program;
+    return runtime::numbers_of<double>(
+        runtime::prove(program, runtime::gather_inputs(program, inputs, {}, 0), {}, 0).outputs.at("loss"))[0];
+  };
+  // 12 over 3 labels, and the mean of [1, 0] times [3, 1] and of [0, 1] times [0, 4].
+  CHECK(loss_of("labels") == Approx(4 + 3.5));
+  CHECK_THROWS_WITH(loss_of("tokens"), says("that nothing else uses"));
+}
+
+TEST_CASE("an axis with more ranks than there are experts is refused") {
+  CHECK_THROWS_WITH(plan_mixture("ep=16", "auto"), says("too many to split 8 experts"));
+  CHECK_THROWS_WITH(plan_mixture("dp=16", "fsdp+ep"), says("too many to split 8 experts"));
+}
+
 TEST_CASE("a load-balancing loss is the whole batch's, unless it is asked to be each micro-batch's") {
   // Two samples of two tokens, whose logits are their inputs.
   Model model = model_from(R"({"inputs": [{"name": "x", "shape": [2, 2, 2], "dtype": "float32"},

@@ -40,3 +40,14 @@ TEST_CASE("ragged rows go to their experts over each transport", "[experts]") {
   CHECK(shared.gpu->host_steps == 0);
   CHECK(shared.bytes_moved == run(trial.planned).bytes_moved);
 }
+
+TEST_CASE("a pipeline's stages send to each other over each transport", "[pipeline]") {
+  PlanOptions options;
+  options.strategy = "fsdp";
+  options.recipes = {.optimizer = Optimizer::sgd, .microbatches = 2, .schedule = ScheduleKind::zb_h1};
+  const Trial trial{"zb-h1", make_plan(mixture(), Mesh::parse("dp=2,pp=2").with_pipeline("pp"), options)};
+  CHECK(failures_of({trial}).empty());
+  const RunReport shared = run_trial(driver_under_test(), trial, {{1}});
+  CHECK(shared.failures == kNoFailures);
+  CHECK(shared.bytes_moved == run(trial.planned).bytes_moved);
+}
