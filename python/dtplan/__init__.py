@@ -11,7 +11,7 @@ Or step by step, to look at the plan or to keep it:
 All planning is done by the dtplan binary. `plan` needs no PyTorch.
 """
 
-from dtplan.bridge import apply, pad_across_ranks, parallelize
+from dtplan.bridge import apply, full_state_dict, pad_across_ranks, parallelize
 from dtplan.errors import Error, InputError, MachineError, Rejection
 from dtplan.export import export
 from dtplan.planning import Plan, plan
@@ -24,6 +24,7 @@ __all__ = [
     "Rejection",
     "apply",
     "export",
+    "full_state_dict",
     "pad_across_ranks",
     "parallelize",
     "plan",

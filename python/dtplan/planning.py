@@ -90,6 +90,12 @@ class Plan:
         return {axis["name"]: axis["size"] for axis in self.document["mesh"]["axes"]}
 
     @property
+    def pipeline_axis(self) -> str | None:
+        """The mesh axis that holds its stages. Placements have no entry for it."""
+        axis: str | None = self.document.get("pipeline_axis")
+        return axis
+
+    @property
     def placements(self) -> dict[str, list[str]]:
         """How each parameter, buffer and batch input is held, by its name in the model."""
         paths = {entry["name"]: entry.get("path") for entry in self.document["graph"]["inputs"]}
@@ -114,12 +120,15 @@ def as_file(source: Plan | StrPath) -> Iterator[Path]:
         yield Path(folder, "plan.json")
 
 
+def axis_names(mesh: DeviceMesh) -> list[str]:
+    return list(mesh.mesh_dim_names or (f"axis{axis}" for axis in range(mesh.ndim)))
+
+
 def _mesh_flag(mesh: DeviceMesh | Mapping[str, int] | StrPath) -> str:
     if isinstance(mesh, str | os.PathLike):
         return os.fspath(mesh)
     if not isinstance(mesh, Mapping):
-        names = mesh.mesh_dim_names or [f"axis{axis}" for axis in range(mesh.ndim)]
-        mesh = dict(zip(names, mesh.shape, strict=True))
+        mesh = dict(zip(axis_names(mesh), mesh.shape, strict=True))
     return ",".join(f"{name}={size}" for name, size in mesh.items())
 
 
@@ -134,6 +143,10 @@ def plan(
     optimizer: str | None = None,
     microbatches: int | str | None = None,
     recompute: str | None = None,
+    pipeline: str | None = None,
+    schedule: str | None = None,
+    virtual_stages: int | None = None,
+    stage_layers: str | Sequence[int] | None = None,
     time_limit: float | None = None,
     target: str = "torch",
     flags: Sequence[str] = (),
@@ -150,6 +163,10 @@ def plan(
         optimizer: Whose state to leave room for: "adamw", the default, "sgd" or "none". You make and step it.
         microbatches: How many parts a call runs its batch in. By default, as few as fit.
         recompute: "none", "pointwise", "selective" or "full". By default, as little as fits.
+        pipeline: The mesh axis that holds a pipeline's stages, or "none". By default the one named "pp".
+        schedule: "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v" or "dualpipe-v". By default the fastest.
+        virtual_stages: How many stages a rank runs.
+        stage_layers: Each stage's number of layers, as [1, 2, 2, 0] or "1,2x2,0".
         time_limit: Seconds. With it, two calls may give different plans.
         target: "torch" keeps to what `apply` can run; "dtplan" lifts that.
         flags: Any other flags of `dtplan plan`.
@@ -166,6 +183,12 @@ def plan(
         "optimizer": optimizer,
         "microbatches": microbatches,
         "recompute": recompute,
+        "pipeline": pipeline,
+        "schedule": schedule,
+        "virtual-stages": virtual_stages,
+        "stage-layers": stage_layers
+        if isinstance(stage_layers, str | None)
+        else ",".join(map(str, stage_layers)),
         "time-limit": time_limit,
         "target": target,
     }

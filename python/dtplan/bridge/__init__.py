@@ -32,7 +32,8 @@ def parallelize(
 
     Each rank then passes its own rows, as under FSDP. A scalar result is that of the whole batch, and one
     with a batch dim is the rank's own rows. The first call is planned, and so is any that differs from the
-    earlier ones.
+    earlier ones. `model.step(**batch)` runs the forward and backward passes, and returns the loss. A mesh dim
+    named "pp" holds a pipeline.
 
     Args:
         model: Its parameters become DTensors with the first rank's values, under the same names.
@@ -75,6 +76,13 @@ def pad_across_ranks(loader: DataLoader[Any], device_mesh: DeviceMesh) -> Iterat
     return padded_batches(loader, Ranks(device_mesh))
 
 
+def full_state_dict(model: torch.nn.Module) -> dict[str, Any]:
+    """The plain model's state dict, with the weights on every rank's CPU. Every rank must make this call."""
+    from dtplan.bridge.saving import gathered
+
+    return dict(gathered(model.state_dict(), keeps=True))
+
+
 def apply(model: Module, plan: Plan | StrPath, device_mesh: DeviceMesh) -> Module:
     """Shards `model` in place, and returns it. Every rank of the mesh must make this call.
 
@@ -100,9 +108,7 @@ def apply(model: Module, plan: Plan | StrPath, device_mesh: DeviceMesh) -> Modul
     if least != greatest:
         raise InputError("the ranks have different plans; plan once, and give every rank that file")
     state.check_can_be_sharded(model)
-    layouts = state.planned_layouts(model, given.state)
-    state.check_all_known(model, {entry["name"] for entry in given.document["inputs"]})
-    state.distribute(model, layouts, ranks)
+    given.distribute(model, ranks)
     plans = Plans(ranks, {}, plan if isinstance(plan, Plan) else Plan.load(plan))
     model.forward = PlannedForward(Capturer(model, ranks, plans, {"returns": given.returns()}, given))
     return model

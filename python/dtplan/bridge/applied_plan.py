@@ -7,13 +7,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtplan import names
-from dtplan.bridge import agreement, state
+from dtplan.bridge import agreement, staged_state, state
 from dtplan.bridge.batch import WholeBatch
 from dtplan.bridge.call import Backward, Call, Planned
-from dtplan.bridge.executable import Executable
 from dtplan.bridge.layout import Layout
 from dtplan.bridge.program import Json
 from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.staged_executable import executable_for
+from dtplan.bridge.stages import stages_along
 from dtplan.errors import InputError
 
 
@@ -48,6 +49,9 @@ class AppliedPlan:
         read = {value for entry in document["commands"] for value in entry["reads"]}
         read |= {entry[role] for entry in document["outputs"] for role in ("gradient_of", "updates")}
         inputs = list(enumerate(zip(document["inputs"], layouts, strict=True)))
+        if pipeline := document.get("pipeline"):  # The stages' copies of inputs come last.
+            inputs = inputs[: max(pipeline["original_input"]) + 1]
+        self._inputs = [one["name"] for _, (one, _) in inputs if one["kind"] != "microbatch"]
         self._arguments = {one["name"]: layout for _, (one, layout) in inputs if one["kind"] == "argument"}
         #: By path, the layouts of the model's own tensors.
         self.state = {
@@ -77,7 +81,8 @@ class AppliedPlan:
         return tensors[0] if len(tensors) == 1 else tensors
 
     def check_mesh(self, mesh: DeviceMesh) -> None:
-        planned = [(axis["name"], axis["size"]) for axis in self.document["mesh"]]
+        axes = self.document["pipeline"]["mesh"] if "pipeline" in self.document else self.document["mesh"]
+        planned = [(axis["name"], axis["size"]) for axis in axes]
         given = list(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
         if [size for _, size in planned] != list(mesh.shape) or (
             given != planned and dict(given) == dict(planned)
@@ -86,6 +91,17 @@ class AppliedPlan:
                 f"the plan is for the mesh {dict(planned)}, not {dict(given) or tuple(mesh.shape)}; "
                 "give dtplan.plan the same mesh"
             )
+
+    def distribute(self, model: torch.nn.Module, ranks: Ranks) -> None:
+        layouts = state.planned_layouts(model, self.state)
+        state.check_all_known(model, {entry["name"] for entry in self.document["inputs"]})
+        pipeline = self.document.get("pipeline")
+        state.distribute(model, state.fsdp_layouts(model, ranks) if pipeline else layouts, ranks)
+        if pipeline:
+            inputs = self.document["inputs"]
+            readers = {inputs[at]["name"]: own for at, own in staged_state.copies(self.document).items()}
+            tensors = {path: getattr(*state.owner_of(model, path)) for path in self.state}
+            staged_state.place(tensors, readers, stages_along(ranks, pipeline["position"]))
 
     def check_arguments(self, given: Mapping[str, torch.Tensor]) -> None:
         if given.keys() != self._arguments.keys():
@@ -101,8 +117,7 @@ class AppliedPlan:
         batch = WholeBatch(ranks)
         plain = {name: one for name, one in given.items() if type(one) is torch.Tensor}
         agreement.check_same(plain, batch.remedy, ranks)
-        inputs = [entry["name"] for entry in self.document["inputs"] if entry["kind"] != "microbatch"]
-        executable = Executable(self.document, inputs, (), ranks)
+        executable = executable_for(self.document, self._inputs, (), ranks)
         losses = executable.returned[:1] if self.trains else []
         planned = Planned(executable, Backward(frozenset(losses), True), {})
         tensors = given | {path: getattr(*state.owner_of(model, path)) for path in self.state}

@@ -22,6 +22,7 @@ from dtplan.bridge.guards import Guard, UnguardableError
 from dtplan.bridge.layout import Cut
 from dtplan.bridge.plans import DynamicScalars, Plans
 from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.step import IS_STEP
 from dtplan.errors import InputError
 from dtplan.export.graph import Graph, reads_of
 from dtplan.export.tracing import Request, Slot, Trace, cotangent_of, tables_of
@@ -84,7 +85,7 @@ class Capturer:
     ) -> None:
         """With no `applied` plan, each rank passes its own rows. `request` has fields of a Request."""
         self.model, self.forward, self.ranks, self.applied = model, model.forward, ranks, applied
-        self.is_tracing = False
+        self.is_tracing, self.is_pipelined = False, plans.pipeline_axis is not None
         #: The weights may be resharded until the first training plan has placed them.
         self.may_reshard = applied is None
         self._plans, self._request = plans, request
@@ -106,6 +107,8 @@ class Capturer:
         """Also returns the real tensors that the graph's inputs stand for."""
         batch, shapes = self._batch(arguments.tensors())
         request = Request(self.ranks.device, shapes, self._backward_from, **self._request)
+        if IS_STEP.get() and request.returns is None and not self.applied:
+            request = dataclasses.replace(request, returns=names.of_results(["loss", 0]))
 
         def traced() -> tuple[Trace, Graph]:
             try:
@@ -154,9 +157,9 @@ class Capturer:
         """For a backward pass that starts elsewhere than was guessed."""
         trace = capture.trace
         graph, _ = agreement.run_on_all(lambda: trace.graph(*backward), bool, self.ranks)
-        self._backwards[tuple(trace.differentiable)] = backward
         self.may_reshard = False  # Autograd holds the weights by now.
         planned = self._planned(trace, backward, graph, tensors)
+        self._backwards[tuple(trace.differentiable)] = backward
         planned.executable.batch_dims |= capture.planned.executable.batch_dims
         capture.planned, capture.digest = planned, agreement.digest((graph.text(), capture.batch.rows))
         return planned
@@ -269,7 +272,7 @@ class Capturer:
         reshards = self.may_reshard and bool(backward.wanted)
         executable = self._plans.executable(graph, {} if reshards else state.pins_of(held), late)
         if reshards:
-            state.reshard(held, executable.layouts)
+            executable.place(held)
             self.may_reshard = False
             self._plans.cache(executable, graph, state.pins_of(held))
         return Planned(executable, backward, scalars)

@@ -27,6 +27,8 @@ class Command(NamedTuple):
     view: Run | None = None  #: Of an op that needs no data, and so waits for none.
     accumulates: bool = False  #: Its result is added to that of the micro-batches before.
     output: int = -1
+    segment: int = 0  #: In a pipeline, its stage and pass.
+    receiver: int | None = None  #: The pipeline's rank that it sends its result to, if that is another.
 
 
 class _Future:

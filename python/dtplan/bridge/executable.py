@@ -10,7 +10,7 @@ from dtplan.bridge.commands import Values
 from dtplan.bridge.layout import Cut, Layout
 from dtplan.bridge.program import Json, Program
 from dtplan.bridge.ranks import Ranks
-from dtplan.bridge.state import as_planned, storage_id
+from dtplan.bridge.state import as_planned, check_has_values, reshard, storage_id
 from dtplan.errors import InputError
 
 Tensors = Mapping[str, torch.Tensor]
@@ -23,6 +23,7 @@ class Executable:
         self._names = inputs
         self._outputs: list[Json] = document["outputs"]
         self._program = Program(document, ranks, [self._index[name] for name in late])
+        self._output_layouts = self._program.output_layouts
         self._is_batch = [entry["kind"] == "argument" for entry in document["inputs"]]
         #: For each output that has one, the part of a dim that runs over the batch's samples.
         self.batch_dims = {one["name"]: Cut(*one["samples"]) for one in self._outputs if one["samples"]}
@@ -41,6 +42,10 @@ class Executable:
         self.has_float16 = any(layout.dtype == torch.float16 for layout in self._program.layouts)
         self.uses_rng = self._program.rng.is_used
 
+    def place(self, tensors: Tensors) -> None:
+        """Lays the model's tensors out as this plan reads them."""
+        reshard(tensors, self.layouts)
+
     def is_batch(self, name: str) -> bool:
         return name in self._index and bool(self._is_batch[self._index[name]])
 
@@ -58,8 +63,7 @@ class Executable:
         """The inputs' shards. One that the plan updates is copied, as the backward pass may read it."""
         shards = {}
         for name, layout in self.layouts.items():
-            if tensors[name].is_meta:
-                raise InputError(f"'{name}' is on the meta device; call to_empty(), and load its values")
+            check_has_values(name, tensors[name])
             shard = batch.shard(as_planned(tensors[name]), layout, self._samples_of(name))
             shards[name] = shard.clone() if name in self.updated else shard
         if self.updated:
@@ -95,7 +99,7 @@ class Executable:
             if isinstance(value, torch.Tensor)
         }
         for output, shard in sorted(made.items()):
-            entry, layout = self._outputs[output], self._program.output_layouts[output]
+            entry, layout = self._outputs[output], self._output_layouts[output]
             if entry["updates"] is not None:
                 target = as_planned(tensors[name := self._names[entry["updates"]]])
                 target.copy_(batch.like(target, shard, layout, self._samples_of(name)))
@@ -115,17 +119,23 @@ class Executable:
     def backward(
         self, values: Values, seed: int, scale: torch.Tensor | float, tensors: Tensors, batch: WholeBatch
     ) -> dict[str, torch.Tensor]:
-        shards: dict[str, torch.Tensor] = {}
-
-        def deliver(output: int, shard: torch.Tensor) -> None:
-            # Scaling also gives each gradient a storage of its own.
-            name = self._names[self._outputs[output]["gradient_of"]]
-            shards[name] = torch.mul(
-                shard, scale, out=shard.new_empty(shard.shape, dtype=self.layouts[name].dtype)
-            )
-
-        self._program.backward(values, seed, deliver)
+        made = self._scaled_gradients(values, seed, scale)
+        shards = {self._names[self._outputs[output]["gradient_of"]]: shard for output, shard in made.items()}
         return {
             name: batch.like(tensors[name], shard, self.layouts[name], self._samples_of(name))
             for name, shard in shards.items()
         }
+
+    def _scaled_gradients(
+        self, values: Values, seed: int, scale: torch.Tensor | float
+    ) -> dict[int, torch.Tensor]:
+        """Runs the backward part, and gives its outputs."""
+        shards: dict[int, torch.Tensor] = {}
+
+        def deliver(output: int, shard: torch.Tensor) -> None:
+            # Scaling also gives each gradient a storage of its own.
+            dtype = self.layouts[self._names[self._outputs[output]["gradient_of"]]].dtype
+            shards[output] = torch.mul(shard, scale, out=shard.new_empty(shard.shape, dtype=dtype))
+
+        self._program.backward(values, seed, deliver)
+        return shards

@@ -283,6 +283,8 @@ def _for_sharded_models(original: Method, wrapper: Method) -> Method:
     @functools.wraps(original)
     def method(trainer: Any, *args: Any, **options: Any) -> Any:
         if any(module in optimizers.MODELS for module in trainer.model.modules()):
+            if any(getattr(module.forward, "is_pipelined", False) for module in trainer.model.modules()):
+                raise InputError("Trainer does not go with a pipeline; write a loop that calls `model.step`")
             return wrapper(original, trainer, *args, **options)
         return original(trainer, *args, **options)
 

@@ -19,6 +19,7 @@ from dtplan.bridge.batch import IS_REPLICATED
 from dtplan.bridge.call import Call
 from dtplan.bridge.capture import Capture, Capturer, Tensors
 from dtplan.bridge.guards import VALUES, Guard, UnguardableError, Unguarded, key_of, torch_modes
+from dtplan.bridge.step import IS_STEP, Step
 from dtplan.export.placeholders import Missing, keep
 from dtplan.export.tracing import Result, Slot, tables_of
 
@@ -84,10 +85,13 @@ class PlannedForward(Unguarded):
         model = capturer.model
         self.__signature__ = inspect.signature(model.forward)
         self.__name__ = self.__qualname__ = "forward"
+        self.is_pipelined = capturer.is_pipelined
         self._capturer, self._ranks, self._cache = capturer, capturer.ranks, _CaptureCache()
         #: The id and version of each replicated tensor of the model, when the ranks last agreed on it.
         self._versions: dict[str, tuple[int, int]] = {}
         model._call_impl = self.call_with_hooks
+        if not hasattr(model, "step"):
+            model.step = Step(model)
         optimizers.MODELS.add(model)
         saving.adapt(model)
         hugging_face.adapt(model)
@@ -115,7 +119,12 @@ class PlannedForward(Unguarded):
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         capturer, arguments = self._capturer, names.Arguments(self.__signature__, args, kwargs)
         leaves = arguments.leaves()
-        modes = function is capturer.forward, IS_REPLICATED.get(), torch_modes(self._ranks.device.type)
+        modes = (
+            function is capturer.forward,
+            IS_REPLICATED.get(),
+            IS_STEP.get(),
+            torch_modes(self._ranks.device.type),
+        )
         key = modes, key_of(leaves)
         valid = self._cache.valid(key, leaves)
         capture = next((entry.capture for entry in valid if entry.is_reusable), None)

@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dtplan.bridge.stages import is_elsewhere, stages_of
+
 #: The sharded models. No mark on a parameter would last, since `Module.to` swaps its attributes away.
 MODELS: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 _REPLACEMENTS = WeakIdKeyDictionary()
@@ -21,10 +23,17 @@ def shard_like(parameter: DTensor, state: dict[str, Any]) -> None:
     for key, value in state.items():
         if key == "step" or not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
             continue
+        if stages_of(parameter):
+            if isinstance(value, DTensor) and not stages_of(value):  # It is from before the first plan.
+                value = value.full_tensor()
+            if is_elsewhere(parameter):
+                continue
         is_sharded = isinstance(value, DTensor)
         state[key] = (
             value.redistribute(mesh, placements) if is_sharded else distribute_tensor(value, mesh, placements)
         )
+    if is_elsewhere(parameter):
+        state.clear()
 
 
 def _follow(optimizer: torch.optim.Optimizer, *_: object) -> None:

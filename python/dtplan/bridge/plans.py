@@ -6,7 +6,7 @@ import json
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,11 @@ from dtplan.bridge import agreement
 from dtplan.bridge.executable import Executable
 from dtplan.bridge.program import Json
 from dtplan.bridge.ranks import Ranks
-from dtplan.errors import InputError
+from dtplan.bridge.same_stages import options_like
+from dtplan.bridge.staged_executable import executable_for, refuse_cotangents
+from dtplan.errors import InputError, Rejection
 from dtplan.export.graph import Graph
-from dtplan.planning import Plan, as_file, plan
+from dtplan.planning import Plan, as_file, axis_names, plan
 
 #: Enough for the lengths of a bucketed data set. Each holds a few MB of the host's memory.
 _MAX_CACHED = 64
@@ -31,6 +33,10 @@ _FIRST_WARNING = 8
 def lowered(chosen: Plan | Any) -> Json:
     with as_file(chosen) as path:
         document: Json = json.loads(binary.run(["lower", path]))
+    if pipeline := document.get("pipeline"):  # The document's own mesh is a stage's.
+        whole = chosen if isinstance(chosen, Plan) else Plan.load(chosen)
+        pipeline["mesh"] = whole.document["mesh"]["axes"]
+        pipeline["position"] = list(whole.mesh).index(pipeline["axis"])
     return document
 
 
@@ -79,6 +85,16 @@ class Plans:
         self._ranks = ranks
         self._given = given
         self._options = dict(_options_of(given) if given else options)
+        axes = axis_names(ranks.mesh)
+        if given and (given.pipeline_axis or "pp" in axes):
+            axis = given.pipeline_axis
+            self._options["pipeline"] = axes[list(given.mesh).index(axis)] if axis else "none"
+        named = self._options.get("pipeline") or "pp"
+        self.pipeline_axis = (
+            axes.index(named) if named in axes and ranks.mesh.size(axes.index(named)) > 1 else None
+        )
+        #: Options that keep the weights on their stages, once a plan has placed them. The first is the best.
+        self._same_stages: list[dict[str, Any]] = []
         self._cached: collections.OrderedDict[int, Executable] = collections.OrderedDict()
         self._made = 0
         #: What the optimizer's state leaves of a rank's limit, once there is a training plan.
@@ -86,12 +102,14 @@ class Plans:
 
     def executable(self, graph: Graph, pins: Mapping[str, list[str]], late: set[str]) -> Executable:
         """Every rank must ask for the same graph. The `late` inputs are given only to the backward pass."""
+        if self.pipeline_axis is not None:
+            refuse_cotangents(late)
         key = agreement.digest((graph.text(), pins))
         if key not in self._cached:
             document, limit = agreement.run_on_first(
                 lambda: self._planned(graph, pins, bool(late)), self._ranks
             )
-            self._cached[key] = Executable(
+            self._cached[key] = executable_for(
                 document, [entry["name"] for entry in graph.inputs], late, self._ranks
             )
             self._inference_limit = limit if graph.has_recorded_backward else self._inference_limit
@@ -120,16 +138,24 @@ class Plans:
     def _planned(
         self, graph: Graph, pins: Mapping[str, list[str]], one_microbatch: bool
     ) -> tuple[Json, int | None]:
+        if self._given and self._given.pipeline_axis and not self._same_stages:
+            self._same_stages = options_like(self._given, lowered(self._given), None)
         if self._given and _is_for(self._given, graph):
             chosen = self._given
         else:
             chosen = self._search(graph, pins, one_microbatch)
+        document = lowered(chosen)
+        if graph.has_recorded_backward and not self._same_stages:
+            self._same_stages = options_like(chosen, document, self._options.get("stage_layers"))
         limit = chosen.document["memory_limit_bytes"]
         state = chosen.summary.get("overhead_bytes", {}).get("optimizer_state", 0)
-        return lowered(chosen), None if limit is None else limit - state
+        return document, None if limit is None else limit - state
 
     def _search(self, graph: Graph, pins: Mapping[str, list[str]], one_microbatch: bool) -> Plan:
         graph, options = graph.copy(), dict(self._options)
+        if (axis := self.pipeline_axis) is not None:  # Weights that are not on stages yet move for each call.
+            axes = self._ranks.mesh.ndim
+            pins = {name: pin for name, pin in pins.items() if len(pin) < axes or pin[axis] == "R"}
         graph.inputs = [
             one | {"placement": pins[one["name"]]} if one["name"] in pins else one for one in graph.inputs
         ]
@@ -148,6 +174,11 @@ class Plans:
         cluster = json.dumps(self._given.document["cluster"]) if self._given else ""
         with _in_a_file(graph.text()) as path, _in_a_file(cluster) as cluster_path:
             options |= {"cluster": cluster_path} if cluster else {}
+            for same in self._same_stages:
+                with suppress(InputError, Rejection):
+                    return plan(path, self._ranks.mesh, **options | same)
+            if self.pipeline_axis is not None and (self._same_stages or not graph.has_recorded_backward):
+                options |= dict.fromkeys(["schedule", "virtual_stages", "stage_layers", "microbatches"])
             try:
                 return plan(path, self._ranks.mesh, **options)
             except InputError:

@@ -15,7 +15,9 @@ from dtplan.bridge.moves import COLLECTIVES, LocalMove
 from dtplan.bridge.ragged import RaggedMove
 from dtplan.bridge.ranks import Ranks
 from dtplan.bridge.rng import CounterRng
+from dtplan.bridge.schedule import Schedule, Task
 from dtplan.bridge.source import Source, listed
+from dtplan.bridge.stages import stages_along
 from dtplan.errors import InputError
 
 Json = dict[str, Any]
@@ -25,6 +27,9 @@ class Program:
     def __init__(self, document: Json, ranks: Ranks, late: Collection[int] = ()) -> None:
         """The `late` inputs are given only to the backward part."""
         document = precision.widened(document)
+        pipeline = document.get("pipeline")
+        stages = stages_along(ranks, pipeline["position"]) if pipeline else None
+        ranks = stages.within if stages else ranks
         self._ranks, self._device = ranks, ranks.device
         self.rng = CounterRng(ranks)
         layouts = [Layout.read(entry) for entry in document["layouts"]]
@@ -47,14 +52,31 @@ class Program:
             lambda kind, moves, axes, is_wide: COLLECTIVES[kind](moves, axes, ranks, is_wide)
         )
         self._local_move = functools.cache(lambda source, target: LocalMove(source, target, ranks))
+        self._schedule = Schedule(document["pipeline"], self.layouts, stages) if stages else None
         commands = [self._command(bucket) for bucket in self._buckets(document["commands"])]
+        self._lasting = {*range(len(document["inputs"])), *(c.writes[0] for c in commands if c.accumulates)}
         outputs = (entry for entry in document["commands"] if "output" in entry)
         self.output_layouts = {entry["output"]: self.layouts[entry["reads"][0]] for entry in outputs}
-        self._split_at_loss(commands, document, set(late))
-
-    def _split_at_loss(self, commands: list[Command], document: Json, late: set[int]) -> None:
-        """The forward part ends with the last op that the loss needs. Only the last micro-batch is cut."""
         returned = {index for index, entry in enumerate(document["outputs"]) if entry["gradient_of"] is None}
+        if self._schedule:
+            self._split_at_gradients(commands, returned, self._schedule)
+        else:
+            self._split_at_loss(commands, returned, set(late))
+
+    def _split_at_gradients(self, commands: list[Command], returned: set[int], schedule: Schedule) -> None:
+        """The forward part is a pipeline's whole schedule. The backward part only delivers the gradients."""
+        waits = awaited(commands)
+        is_early = [command.output == -1 or command.output in returned for command in commands]
+        gradients = compress(commands, (not early for early in is_early))
+        self._backward = Segment((one for one in gradients if schedule.is_own(one.segment)), waits)
+        self._training = schedule.tasks(
+            list(compress(commands, is_early)), waits, self._lasting, self._backward.reads
+        )
+        inference = list(compress(commands, needed_for(returned, commands)))
+        self._inference = schedule.tasks(inference, waits, self._lasting, set())
+
+    def _split_at_loss(self, commands: list[Command], returned: set[int], late: set[int]) -> None:
+        """The forward part ends with the last op that the loss needs. Only the last micro-batch is cut."""
         needed = needed_for(returned, commands)
         ops = (at for at, command in enumerate(commands) if command.is_op and not command.view)
         last = max((at for at in ops if needed[at]), default=-1)
@@ -71,34 +93,36 @@ class Program:
             )
         waits = awaited(commands)
         self._backward = Segment(compress(commands, (not early for early in is_early)), waits)
-        lasting = [*range(len(document["inputs"])), *(c.writes[0] for c in commands if c.accumulates)]
 
-        def repeated(wanted: list[Command]) -> Segment:
-            return Segment((command for command in wanted if not command.is_once), waits, lasting)
+        def tasks(wanted: list[Command], final: Segment) -> list[Task]:
+            earlier = Segment((command for command in wanted if not command.is_once), waits, self._lasting)
+            segments = [*[earlier] * (self._microbatches - 1), final]
+            return [Task(segment.run, microbatch) for microbatch, segment in enumerate(segments)]
 
         inference = list(compress(commands, needed))
-        self._training = (
-            repeated(commands),
-            Segment(compress(commands, is_early), waits, self._backward.reads),
-        )
-        self._inference = repeated(inference), Segment(inference, waits)
+        self._training = tasks(commands, Segment(compress(commands, is_early), waits, self._backward.reads))
+        self._inference = tasks(inference, Segment(inference, waits))
 
     def forward(self, values: Values, seed: int, deliver: Deliver, for_backward: bool) -> None:
         """`values` starts as the inputs' shards, and ends as what `backward` needs."""
-        earlier, last = self._training if for_backward else self._inference
-        for index in range(self._microbatches):
+        in_flight: dict[int, Values] = {}  # The values of the other micro-batches.
+        current = 0
+        for task in self._training if for_backward else self._inference:
+            if task.microbatch != current:
+                in_flight[current] = {value: values.pop(value) for value in values.keys() - self._lasting}
+                values.update(in_flight.pop(current := task.microbatch, {}))
             for at in self._index_inputs:
-                values[at] = torch.full((), index, device=self._device)
-            self._run(earlier if index + 1 < self._microbatches else last, values, seed + index, deliver)
+                values[at] = torch.full((), current, device=self._device)
+            self._run(task, values, seed, deliver)
 
     def backward(self, values: Values, seed: int, deliver: Deliver) -> None:
-        self._run(self._backward, values, seed + self._microbatches - 1, deliver)
+        self._run(Task(self._backward.run, self._microbatches - 1), values, seed, deliver)
 
-    def _run(self, segment: Segment, values: Values, seed: int, deliver: Deliver) -> None:
-        self.rng.seed = seed
+    def _run(self, task: Task, values: Values, seed: int, deliver: Deliver) -> None:
+        self.rng.seed = seed + task.microbatch
         # Autograd has no part in it, and keeping track of views would double what they cost.
         with torch.autocast(self._device.type, enabled=False), torch._C._AutoDispatchBelowADInplaceOrView():
-            segment.run(values, deliver)
+            task.run(values, deliver)
 
     def is_read(self, value: int) -> bool:
         return value in self._read
@@ -108,7 +132,8 @@ class Program:
             source = self.layouts[entry["reads"][0]]
             along = source.placement[entry["axes"][0]]
             reduction = along if isinstance(along, str) else None
-            return entry["move"], entry["axes"], entry["is_once"], source.dtype, reduction, "is_wide" in entry
+            when = entry["is_once"], entry.get("segment")
+            return entry["move"], entry["axes"], when, source.dtype, reduction, "is_wide" in entry
 
         bucket: list[Json] = []
         for entry in entries:
@@ -124,10 +149,16 @@ class Program:
         writes = [value for member in bucket for value in member["writes"]]
         label = f"{entry.get('move', 'the step')} of '{entry['name']}'"
         command = Command(None, reads, writes, label, entry["is_once"], output=entry.get("output", -1))
+        command = command._replace(segment=entry.get("segment", 0))
         if "output" in entry:
             return command
         if "kernel" in entry:
-            return self._op(command, self._kernels[entry["kernel"]], entry["stream"])
+            op = self._op(command, self._kernels[entry["kernel"]], entry["stream"])
+            return (
+                self._schedule.sending(op, entry["sends_to"])
+                if self._schedule and "sends_to" in entry
+                else op
+            )
         moves = tuple((self.layouts[a], self.layouts[b]) for a, b in zip(reads, writes, strict=True))
         if moves[0][0].experts:
             return self._ragged_move(command, entry, *moves[0])

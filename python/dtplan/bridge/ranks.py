@@ -20,7 +20,7 @@ _MADE: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup
 )
 
 
-def _new_group(ranks: list[int], backend: str) -> dist.ProcessGroup:
+def new_group(ranks: list[int], backend: str) -> dist.ProcessGroup:
     """Only its members take part. `dist.new_group` would name it by how many groups each rank has made, which
     differs once a script has made one of its own, and its members would then never meet.
     """
@@ -73,7 +73,7 @@ class Ranks:
     @functools.cached_property
     def cpu_group(self) -> dist.ProcessGroup:
         """Every rank, over the CPU. A message on it waits for no GPU."""
-        return _new_group(sorted(self._places), "gloo")
+        return new_group(sorted(self._places), "gloo")
 
     def everyone(self) -> Group:
         return self.group(range(self.mesh.ndim))
@@ -95,4 +95,4 @@ class Ranks:
         ranks = sorted(self.mesh.mesh[window].flatten().tolist())
         if len(ranks) == dist.get_world_size():
             return dist.group.WORLD
-        return _new_group(ranks, dist.get_backend())
+        return new_group(ranks, dist.get_backend())

@@ -14,7 +14,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from dtplan.bridge import agreement
+from dtplan.bridge.layout import Layout
 from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.stages import stages_of
 from dtplan.errors import InputError
 
 #: How long a rank that saves waits for the others. Their own collectives time out later.
@@ -26,6 +28,8 @@ _BARRIER_COUNTS: "weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Count
 
 
 def ranks_of(tensors: Mapping[str, Any]) -> Ranks | None:
+    if stages := next(filter(None, map(stages_of, tensors.values())), None):
+        return stages.ranks
     return next((Ranks(one.device_mesh) for one in tensors.values() if isinstance(one, DTensor)), None)
 
 
@@ -35,7 +39,14 @@ def gathered(value: Any, keeps: bool) -> Any:
         return {key: gathered(item, keeps) for key, item in value.items()}
     if not isinstance(value, DTensor):
         return value
-    whole = value.detach().full_tensor()
+    if stages := stages_of(value):
+        source = stages.holders([value])[0][0]
+        layout = Layout(tuple(value.shape), value.dtype, (None,) * value.device_mesh.ndim)
+        whole = stages.broadcast(
+            value.detach().full_tensor() if source == stages.own else None, layout, source
+        )
+    else:
+        whole = value.detach().full_tensor()
     return whole.cpu() if keeps else None
 
 
@@ -94,6 +105,10 @@ def _save_adapter(model: torch.nn.Module, *args: Any, **options: Any) -> None:
     if (ranks := ranks_of(options.get("state_dict") or model.state_dict())) is None:
         save(model, *args, **options)
         return
+    if any(map(stages_of, model.parameters())):
+        raise InputError(
+            "PEFT cannot gather an adapter from a pipeline's stages; save dtplan.full_state_dict"
+        )
     _store_barrier(ranks)
     call.arguments.setdefault("is_main_process", dist.get_rank() == ranks.first)
     # If only the writer failed at this, the others would wait for it to gather.

@@ -16,13 +16,14 @@ from dtplan.bridge import agreement, optimizers
 from dtplan.bridge.layout import Cut, Layout
 from dtplan.bridge.pieces import Piece
 from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.stages import is_elsewhere
 from dtplan.errors import InputError
 from dtplan.export.tracing import tables_of
 
 #: What to_empty() leaves in every byte of a buffer, so that one which nothing fills can be told.
 _UNFILLED = 0xA5
 #: By id, the meshes that models were sharded over.
-_MESHES: "weakref.WeakValueDictionary[int, DeviceMesh]" = weakref.WeakValueDictionary()
+MESHES: "weakref.WeakValueDictionary[int, DeviceMesh]" = weakref.WeakValueDictionary()
 _SHARED_STORAGE = (
     "'{}' and '{}' share storage but are two tensors; tie them by assigning one to the other, as in "
     "`a.weight = b.weight`, or clone one"
@@ -36,7 +37,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def _assign_data(tensor: DTensor, value: torch.Tensor) -> None:
     """`tensor.data = value`, which PyTorch applies to a DTensor's wrapper and not to its shard."""
-    is_ours = tensor.device_mesh in _MESHES.values()
+    is_ours = tensor.device_mesh in MESHES.values()
     if is_ours and not (
         isinstance(value, DTensor)
         and (value.device_mesh, value.placements) == (tensor.device_mesh, tensor.placements)
@@ -190,10 +191,14 @@ class _AwaitingValues(torch.Tensor):
             return made
 
 
+def check_has_values(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta:
+        raise InputError(f"'{name}' is on the meta device; call to_empty(), and load its values")
+
+
 def check_filled(tensors: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
-        if tensor.is_meta:
-            raise InputError(f"'{name}' is on the meta device; call to_empty(), and load its values")
+        check_has_values(name, tensor)
         is_marked = getattr(tensor, "_may_be_unfilled", False)
         if is_marked and bool((tensor.reshape(-1).view(torch.uint8) == _UNFILLED).all()):
             raise InputError(
@@ -207,10 +212,10 @@ def check_replicas(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> None:
     """Ranks that initialise a model after to_empty() may each draw their own values."""
     own = {}
     for name, tensor in tensors.items():
-        if isinstance(tensor, DTensor) and Replicate() in tensor.placements:
+        if isinstance(tensor, DTensor) and Replicate() in tensor.placements and not is_elsewhere(tensor):
             shard = [
                 at
-                for at, one in zip(ranks.place.coordinates, tensor.placements, strict=True)
+                for at, one in zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
                 if one != Replicate()
             ]
             own[name, *shard] = int(agreement.checksum(tensor._local_tensor))
@@ -228,12 +233,16 @@ def pins_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, list[str]]:
     return {name: list(map(str, one.placements)) for name, one in tensors.items() if isinstance(one, DTensor)}
 
 
-def reshard(tensors: Mapping[str, torch.Tensor], layouts: Mapping[str, Layout]) -> None:
-    """Each parameter stays the same object, with its hooks and its place in an optimizer."""
+def check_own_storage(tensors: Mapping[str, torch.Tensor]) -> None:
     owners: dict[int, str] = {}
     for name, one in tensors.items():
         if isinstance(one, DTensor) and (other := owners.setdefault(storage_id(one), name)) != name:
             raise InputError(_SHARED_STORAGE.format(other, name))
+
+
+def reshard(tensors: Mapping[str, torch.Tensor], layouts: Mapping[str, Layout]) -> None:
+    """Each parameter stays the same object, with its hooks and its place in an optimizer."""
+    check_own_storage(tensors)
     for name, parameter in tensors.items():
         if name not in layouts or not isinstance(parameter, DTensor):
             continue
@@ -264,7 +273,7 @@ def _on_whole_gradient(
     hook: Callable[[torch.Tensor], torch.Tensor | None], gradient: DTensor | None
 ) -> DTensor | None:
     """A hook that was written for a plain tensor. It may change that in place."""
-    if gradient is None:
+    if gradient is None or is_elsewhere(gradient):
         return None
     changed = hook(whole := gradient.full_tensor())
     mesh = gradient.device_mesh
@@ -274,7 +283,7 @@ def _on_whole_gradient(
 
 def distribute(model: torch.nn.Module, planned: dict[int, Layout], ranks: Ranks) -> None:
     """Every parameter becomes a DTensor, as optimizers need. A replicated buffer stays a plain tensor."""
-    _MESHES[id(ranks.mesh)] = ranks.mesh
+    MESHES[id(ranks.mesh)] = ranks.mesh
     DTensor.data = property(torch.Tensor.data.__get__, _assign_data)
     awaits_values = any(parameter.is_meta for parameter in model.parameters())
     # The old tensor is held only while another name is tied to it, so a rank never holds two whole models.
