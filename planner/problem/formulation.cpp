@@ -212,7 +212,10 @@ void Formulation::add_job_node(int job) {
     return;
   }
   job_nodes_[job] = count(nodes_);
-  nodes_.push_back({space_.strategies(node).size(), kind_id(space_.strategies_id(node), kNone), job, node});
+  // Nodes of a kind share their costs, and one op may run both in each micro-batch and once, as a send does.
+  const int kind =
+      kind_id(space_.strategies_id(node), runs(node) == space_.graph().microbatches ? kNone : kNone - 1);
+  nodes_.push_back({space_.strategies(node).size(), kind, job, node});
 }
 
 void Formulation::connect_input(int input) {

@@ -71,6 +71,8 @@ void add_activations(const TrainingStep& step, const std::vector<int>& last_use,
         pass_of(stages.segment_of_node[last_use[tensor]]) != Pass::forward) {
       sizes[stages.stage_of_tensor[tensor]].saved += bytes;
     } else if (!is_sent) {
+      if (pass_of(made_in) == Pass::backward && stages.segment_of_node[last_use[tensor]] > made_in)
+        sizes[stage_of(made_in)].deferred += bytes;
       change[producer] += bytes;
       change[last_use[tensor] + 1] -= bytes;
     }

@@ -18,10 +18,11 @@ struct LayerSize {
   };
   std::array<double, 3> compute{}, ops{};  ///< By Pass, but for the update.
   State dense, experts;
-  double saved = 0;                  ///< From its forward pass for its backward pass.
-  double transient = 0;              ///< The most that it holds beside that.
-  double sent = 0;                   ///< To later layers.
-  int matmuls = 0;                   ///< Of weights, in its forward pass.
+  double saved = 0;      ///< From its forward pass for its backward pass.
+  double deferred = 0;   ///< From its backward pass for its weights' gradients, recomputed tensors too.
+  double transient = 0;  ///< The most that it holds beside that.
+  double sent = 0;       ///< To later layers.
+  int matmuls = 0;       ///< Of weights, in its forward pass.
   std::optional<TensorType> routed;  ///< The rows that it dispatches to experts.
 };
 

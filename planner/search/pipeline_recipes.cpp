@@ -171,6 +171,7 @@ LayerLoad PipelineRecipes::load_of(const LayerSize& size, const Entry& entry) co
   // What is recomputed makes its exchanges again, and shows as more ops than the forward pass had.
   load.time[1] += exchanges * std::clamp(size.compute[1] / std::max(1.0, size.compute[0]), 0.0, 2.0);
   load.saved = size.saved / parts;
+  load.deferred = size.deferred / parts;
   load.transient = size.transient / parts;
   load.send = mesh_.has_pipeline() && size.sent > 0
                   ? static_cast<double>(costs_.send_time(std::llround(size.sent / parts)))

@@ -19,6 +19,7 @@ void include(LayerLoad& sum, const LayerLoad& more, double in_flight = 1) {
     (sum.*storage).once += (more.*storage).once;
   }
   sum.saved += in_flight * more.saved;
+  sum.deferred += more.deferred;
   sum.transient = std::max(sum.transient, more.transient);
   sum.send = more.send;
 }
@@ -34,6 +35,21 @@ StageBalancer::StageBalancer(const Timetable& table, Loads loads, int levels, do
       slowdown_(overlap_slowdown),
       stages_of_(table.ranks) {
   for (int stage = 0; stage < table.stages(); ++stage) stages_of_[table.rank_of[stage]].push_back(stage);
+  backlogs_.resize(table.stages());
+  std::vector<Backlog> now(table.stages());
+  std::vector<int> put_off(table.ranks), most(table.ranks, 1);
+  for (const auto& [stage, pass, microbatch] : table.order) {
+    if (!table.splits_backward || pass == Pass::update) continue;
+    const int rank = table.rank_of[stage];
+    const int change = pass == Pass::weight_gradient ? -1 : 1;
+    now[stage].in_flight += pass == Pass::backward ? 0 : change;
+    if (pass == Pass::forward) continue;
+    now[stage].put_off += change;
+    put_off[rank] += change;
+    if (put_off[rank] <= most[rank]) continue;
+    most[rank] = put_off[rank];
+    for (const int own : stages_of_[rank]) backlogs_[own] = now[own];
+  }
 }
 
 LayerLoad StageBalancer::stage_load(const std::vector<int>& firsts, int stage, int level) const {
@@ -53,9 +69,15 @@ StageBalancer::RankLoad StageBalancer::rank_load(const std::vector<int>& firsts,
   RankLoad best{};
   for (int level = 0; level < levels_; ++level) {
     LayerLoad sum;
-    for (const int stage : stages_of_[rank])
-      include(sum, stage_load(firsts, stage, level), table_.in_flight[stage]);
-    const double bytes = sum.lean.bytes + sum.saved + sum.transient;
+    double in_backlog = 0, one_deferred = 0;
+    for (const int stage : stages_of_[rank]) {
+      const LayerLoad own = stage_load(firsts, stage, level);
+      include(sum, own, table_.in_flight[stage]);
+      in_backlog += backlogs_[stage].in_flight * own.saved + backlogs_[stage].put_off * own.deferred;
+      if (table_.splits_backward) one_deferred = std::max(one_deferred, own.deferred);
+    }
+    const double bytes =
+        sum.lean.bytes + std::max(sum.saved + std::max(sum.transient, one_deferred), in_backlog);
     const double share =
         std::clamp((room_ - bytes) / std::max(1.0, sum.fast.bytes - sum.lean.bytes), 0.0, 1.0);
     const RankLoad own{level, hidden(whole_time(sum), std::lerp(sum.lean.traffic, sum.fast.traffic, share)),

@@ -16,8 +16,8 @@ struct LayerLoad {
   };
   std::array<double, 3> time{};  ///< By Pass, but for the update.
   Storage fast, lean;
-  double saved = 0, transient = 0;
-  double send = 0;  ///< The time of what it sends on.
+  double saved = 0, deferred = 0, transient = 0;  ///< See LayerSize.
+  double send = 0;                                ///< The time of what it sends on.
 };
 
 /// Layers dealt out to stages.
@@ -61,7 +61,13 @@ class StageBalancer {
   std::pair<std::array<double, 3>, int> score(const std::vector<int>& firsts) const;
   void improve(std::vector<int>& firsts) const;
 
+  /// The micro-batches that a stage holds when its rank has put off the most weight gradients.
+  struct Backlog {
+    int in_flight = 0, put_off = 0;
+  };
+
   const Timetable& table_;
+  std::vector<Backlog> backlogs_;  ///< By stage.
   Loads loads_;
   int levels_;
   double room_, slowdown_;

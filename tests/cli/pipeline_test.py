@@ -21,7 +21,7 @@ def tangle(dice):
     ops = []
 
     def add(op, *operands, **attrs):
-        ops.append({"op": op, "inputs": list(operands), "attrs": attrs, "outputs": [f"t{len(ops) + 1}"]})
+        ops.append({"op": op, "inputs": dict(zip(["self", "mat2" if op == "mm" else "other"], operands, strict=False)), "attrs": attrs, "outputs": [f"t{len(ops) + 1}"]})
         return ops[-1]["outputs"][0]
 
     last = add("mm", "t0", "w0")
@@ -34,11 +34,11 @@ def tangle(dice):
 
 class Proofs(CommandCase):
     def test_every_schedule_gives_pytorchs_loss_and_gradients(self):
-        for graph in (LLAMA, GPT2):
+        for graph, batch in ((LLAMA, 4), (GPT2, 6)):
             values = [graph.with_suffix(f".{kind}.safetensors") for kind in ("inputs", "expected")]
             for schedule in SCHEDULES:
                 with self.subTest(graph=graph.name, schedule=schedule):
-                    flags = ["--mesh", "pp=2,tp=2", "--schedule", schedule, "--microbatches", 4, "--strategy", "tp"]
+                    flags = ["--mesh", "pp=2,tp=2", "--schedule", schedule, "--microbatches", batch, "--strategy", "tp"]
                     report = self.dtplan("run", graph, *flags, "--inputs", values[0], "--expect", values[1])
                     self.assertIn("with the expected values", report.stdout)
 
@@ -50,7 +50,8 @@ class Proofs(CommandCase):
             schedule = SCHEDULES[seed // 4 % 6]
             meshes = ["pp=2", "dp=2,pp=2", "pp=2,a=3", "a=2,pp=2,b=2"] + ["pp=3,a=2"] * (schedule != "dualpipe-v")
             flags = ["--mesh", dice.choice(meshes), "--schedule", schedule, "--seed", seed, "--strategy", "random"]
-            flags += ["--microbatches", 4 if schedule == "dualpipe-v" else dice.choice([1, 2, 4])]
+            batch = 6 if seed % 4 == 1 else 4
+            flags += ["--microbatches", batch if schedule == "dualpipe-v" else dice.choice([1, 2, batch])]
             flags += ["--optimizer", dice.choice(["none", "sgd", "adamw"]), *["--fused"] * dice.randint(0, 1)]
             flags += ["--recompute", dice.choice(["none", "selective", "full"])]
             with self.subTest(graph=seed % 4, flags=flags):
@@ -58,7 +59,7 @@ class Proofs(CommandCase):
                 self.dtplan("verify", "plan.json")
 
     def test_a_tied_weights_gradient_crosses_once_a_step(self):
-        flags = ["--mesh", "pp=2", "--schedule", "1f1b", "--microbatches", 4, "--optimizer", "adamw"]
+        flags = ["--mesh", "pp=2", "--schedule", "1f1b", "--microbatches", 3, "--optimizer", "adamw"]
         sends = [line for line in self.dtplan("plan", GPT2, *flags, "--trace").stdout.splitlines() if "send(" in line]
         self.assertEqual(sum("@gradient" in line for line in sends), 2, sends)
 

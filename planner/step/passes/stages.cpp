@@ -44,7 +44,8 @@ class StageChooser {
     return graph_.tensors[tensor].producer == kNone ? kNone : stages_[graph_.tensors[tensor].producer];
   }
   bool is_gradient(TensorId tensor) const {
-    return made_in(tensor) != kNone && graph_.nodes[graph_.tensors[tensor].producer].phase == Phase::backward;
+    const int producer = graph_.tensors[tensor].producer;
+    return producer != kNone && graph_.nodes[producer].phase == Phase::backward;
   }
   void have_at_hand(TensorId tensor, int stage) {
     std::vector<int>& list = at_hand_[tensor];
@@ -277,8 +278,10 @@ class StageWriter {
 
   void emit(const Node& node, int segment) {
     std::vector<TensorId> inputs;
+    // An update names its parameter, though it reads only the master weights.
     for (int slot = 0; slot < count(node.inputs); ++slot)
-      inputs.push_back(node.body().reads[slot] ? use(node.inputs[slot], segment) : kNone);
+      inputs.push_back(
+          node.body().reads[slot] || node.phase == Phase::update ? use(node.inputs[slot], segment) : kNone);
     std::vector<Rewriter::Result> results;
     for (const TensorId output : node.outputs) results.push_back(out_.same_as(output));
     const std::vector<TensorId> made = add(node.operation, std::move(inputs), results, node, segment);
@@ -408,6 +411,13 @@ class StageWriter {
     return true;
   }
 
+  bool is_received(TensorId made) const {
+    const int producer = out_.graph().tensors[made].producer;
+    if (producer == kNone) return false;
+    const Node& node = out_.graph().nodes[producer];
+    return node.body().is_view() ? is_received(node.viewed()) : node.is(OpKind::send);
+  }
+
   void add_output(int index, int stage, bool is_copy) {
     GraphOutput output = graph_.outputs[index];
     const bool is_gradient = output.gradient_of != kNone;
@@ -415,7 +425,7 @@ class StageWriter {
     const bool is_late =
         is_gradient && (maker_of(output.tensor) != stage || stage_sums_.contains(output.tensor));
     output.tensor = use(output.tensor, segment_of(stage, is_late ? Pass::update : Pass::forward));
-    if (const TensorId made = output.tensor; is_late && pass_of(segment_that_makes(made)) != Pass::update) {
+    if (const TensorId made = output.tensor; is_late && is_received(made)) {
       // An output is handed over as soon as it is made, and this stage has its backward pass still to run.
       const Tensor tensor = out_.graph().tensors[made];
       output.tensor = add(summing("dtplan.receive", tensor.type, 1, tensor.type.dtype), {made},

@@ -129,20 +129,20 @@ TEST_CASE("a micro-batch's own load-balancing loss is divided by its own tokens"
     Model model = model_from(R"({"inputs": [{"name": "x", "shape": [2, 2, 2], "dtype": "float32"},
       {"name": "mask", "shape": [2, 2, 1], "dtype": "float32"},
       {"name": "w", "shape": [2], "dtype": "float32", "kind": "parameter"}],
-    "ops": [{"op": "mul", "inputs": ["x", "w"], "outputs": ["scores"]},
+    "ops": [{"op": "mul", "inputs": {"self": "x", "other": "w"}, "outputs": ["scores"]},
             {"op": "ge", "inputs": {"self": "scores"}, "attrs": {"other": 2}, "outputs": ["chosen"]},
-            {"op": "mul", "inputs": ["chosen", "mask"], "outputs": ["real"]},
+            {"op": "mul", "inputs": {"self": "chosen", "other": "mask"}, "outputs": ["real"]},
             {"op": "sum", "inputs": {"self": "real"}, "attrs": {"dim": [0, 1]}, "outputs": ["counts"]},
             {"op": "sum", "inputs": {"self": "scores"}, "attrs": {"dim": [0, 1]}, "outputs": ["mass"]},
-            {"op": "sum", "inputs": ["mask"], "outputs": ["tokens"]},
-            {"op": "sum", "inputs": ["mask"], "outputs": ["labels"]},
-            {"op": "div", "inputs": ["counts", "tokens"], "outputs": ["shares"]},
-            {"op": "div", "inputs": ["mass", "tokens"], "outputs": ["means"]},
-            {"op": "dot", "inputs": ["shares", "means"], "outputs": ["balance"]},
-            {"op": "sum", "inputs": ["scores"], "outputs": ["total"]},
-            {"op": "div", "inputs": ["total", ")" +
-                             other_divisor + R"("], "outputs": ["main"]},
-            {"op": "add", "inputs": ["main", "balance"], "outputs": ["loss"]}], "outputs": ["loss"]})");
+            {"op": "sum", "inputs": {"self": "mask"}, "outputs": ["tokens"]},
+            {"op": "sum", "inputs": {"self": "mask"}, "outputs": ["labels"]},
+            {"op": "div", "inputs": {"self": "counts", "other": "tokens"}, "outputs": ["shares"]},
+            {"op": "div", "inputs": {"self": "mass", "other": "tokens"}, "outputs": ["means"]},
+            {"op": "dot", "inputs": {"self": "shares", "tensor": "means"}, "outputs": ["balance"]},
+            {"op": "sum", "inputs": {"self": "scores"}, "outputs": ["total"]},
+            {"op": "div", "inputs": {"self": "total", "other": ")" +
+                             other_divisor + R"("}, "outputs": ["main"]},
+            {"op": "add", "inputs": {"self": "main", "other": "balance"}, "outputs": ["loss"]}], "outputs": ["loss"]})");
     add_backward_pass(model);
     const NamedArrays inputs = {
         {"x", runtime::array_of({{2, 2, 2}}, std::vector<double>{3, 1, 3, 1, 0, 2, 0, 2})},
