@@ -78,7 +78,7 @@ class Plans(CommandCase):
         self.plan("--mesh", "pp=4", "--stage-layers", "2,3x2,0")
         firsts = [stage["weights"].split(" ")[0] for stage in self.stages()]
         layers = [f"model.layers.{at}.input_layernorm" for at in (2, 5)]
-        self.assertEqual(firsts, ["model.embed_tokens", *layers, "model.norm"])
+        self.assertEqual(firsts, ["model.embed_tokens", *layers, "lm_head"])
 
     def test_the_bubble_shrinks_as_the_formulas_say(self):
         def bubble(schedule):

@@ -4,7 +4,6 @@
 #include "tests/support/catch.h"
 
 using namespace dtplan;
-using namespace dtplan::test;
 
 namespace {
 
