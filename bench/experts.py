@@ -45,7 +45,9 @@ def main() -> int:
             command = [options.binary, "plan", "--mesh", mesh, "--optimizer", "adamw", "--fused", "-o", plan]
             wall = measure([*command, *model]).wall_s
             summary, export = json.loads(Path(plan).read_text())["summary"], "-"
-            layout = json.loads(subprocess.check_output([options.binary, "explain", plan, "--json"]))["layout"]
+            layout = json.loads(subprocess.check_output([options.binary, "explain", plan, "--json"]))[
+                "layout"
+            ]
             misses += wall > MAX_SECONDS or "expert-parallel" not in str(layout)
             if options.python:
                 environment = os.environ | {"PYTHONPATH": str(ROOT / "python"), "DTPLAN": options.binary}

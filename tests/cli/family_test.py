@@ -79,7 +79,7 @@ class FamilyTest(CommandCase):
             (family(model_type=None), '0.json: "model_type" is missing'),
             (family(setings={}), "did you mean 'settings'?"),
             (family(base="lama"), "base: no earlier family has the type 'lama'; did you mean 'llama'?"),
-            (family(base="own"), "base: no earlier family has the type 'own'"),
+            (family(base="own"), "base: 'own' is this family or a later one"),
             (family(base="gemma3"), "only wraps a decoder; use 'gemma3_text'"),
             (family(decoder={"key": "k", "model_type": "x"}), "decoder.model_type: no family has the type"),
             (

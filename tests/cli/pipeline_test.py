@@ -9,19 +9,44 @@ from command_case import EXAMPLES, CommandCase
 LLAMA, GPT2 = (EXAMPLES / f"tiny/{name}-train.pt2" for name in ("llama", "gpt2"))
 LLAMA_8B = [EXAMPLES / "llama3-8b.config.json", "--layers", 8, "--batch", 16, "--seq", 4096]
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "dualpipe-v"]
-MIXTURE = {"model_type": "qwen3_moe", "vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 3, "head_dim": 4}
-MIXTURE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 8, "torch_dtype": "float32"}
-MIXTURE |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "tie_word_embeddings": True}
+MIXTURE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 64,
+    "hidden_size": 16,
+    "num_hidden_layers": 3,
+    "head_dim": 4,
+}
+MIXTURE |= {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 8,
+    "torch_dtype": "float32",
+}
+MIXTURE |= {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "tie_word_embeddings": True,
+}
 
 
 def tangle(dice):
     """No repeated blocks: any op may read any earlier tensor and any weight, and the loss has a penalty."""
     inputs = [{"name": "t0", "shape": [4, 6], "dtype": "float32"}]
-    inputs += [{"name": f"w{at}", "shape": [6, 6], "dtype": "float32", "kind": "parameter"} for at in range(5)]
+    inputs += [
+        {"name": f"w{at}", "shape": [6, 6], "dtype": "float32", "kind": "parameter"} for at in range(5)
+    ]
     ops = []
 
     def add(op, *operands, **attrs):
-        ops.append({"op": op, "inputs": dict(zip(["self", "mat2" if op == "mm" else "other"], operands, strict=False)), "attrs": attrs, "outputs": [f"t{len(ops) + 1}"]})
+        ops.append(
+            {
+                "op": op,
+                "inputs": dict(zip(["self", "mat2" if op == "mm" else "other"], operands, strict=False)),
+                "attrs": attrs,
+                "outputs": [f"t{len(ops) + 1}"],
+            }
+        )
         return ops[-1]["outputs"][0]
 
     last = add("mm", "t0", "w0")
@@ -38,7 +63,16 @@ class Proofs(CommandCase):
             values = [graph.with_suffix(f".{kind}.safetensors") for kind in ("inputs", "expected")]
             for schedule in SCHEDULES:
                 with self.subTest(graph=graph.name, schedule=schedule):
-                    flags = ["--mesh", "pp=2,tp=2", "--schedule", schedule, "--microbatches", batch, "--strategy", "tp"]
+                    flags = [
+                        "--mesh",
+                        "pp=2,tp=2",
+                        "--schedule",
+                        schedule,
+                        "--microbatches",
+                        batch,
+                        "--strategy",
+                        "tp",
+                    ]
                     report = self.dtplan("run", graph, *flags, "--inputs", values[0], "--expect", values[1])
                     self.assertIn("with the expected values", report.stdout)
 
@@ -48,8 +82,19 @@ class Proofs(CommandCase):
             dice = random.Random(seed)
             graphs = [[LLAMA], [GPT2], mixture, [self.write("tangle.json", tangle(dice)), "--train"]]
             schedule = SCHEDULES[seed // 4 % 6]
-            meshes = ["pp=2", "dp=2,pp=2", "pp=2,a=3", "a=2,pp=2,b=2"] + ["pp=3,a=2"] * (schedule != "dualpipe-v")
-            flags = ["--mesh", dice.choice(meshes), "--schedule", schedule, "--seed", seed, "--strategy", "random"]
+            meshes = ["pp=2", "dp=2,pp=2", "pp=2,a=3", "a=2,pp=2,b=2"] + ["pp=3,a=2"] * (
+                schedule != "dualpipe-v"
+            )
+            flags = [
+                "--mesh",
+                dice.choice(meshes),
+                "--schedule",
+                schedule,
+                "--seed",
+                seed,
+                "--strategy",
+                "random",
+            ]
             batch = 6 if seed % 4 == 1 else 4
             flags += ["--microbatches", batch if schedule == "dualpipe-v" else dice.choice([1, 2, batch])]
             flags += ["--optimizer", dice.choice(["none", "sgd", "adamw"]), *["--fused"] * dice.randint(0, 1)]
@@ -60,7 +105,11 @@ class Proofs(CommandCase):
 
     def test_a_tied_weights_gradient_crosses_once_a_step(self):
         flags = ["--mesh", "pp=2", "--schedule", "1f1b", "--microbatches", 3, "--optimizer", "adamw"]
-        sends = [line for line in self.dtplan("plan", GPT2, *flags, "--trace").stdout.splitlines() if "send(" in line]
+        sends = [
+            line
+            for line in self.dtplan("plan", GPT2, *flags, "--trace").stdout.splitlines()
+            if "send(" in line
+        ]
         self.assertEqual(sum("@gradient" in line for line in sends), 2, sends)
 
 
@@ -97,7 +146,9 @@ class Plans(CommandCase):
 
     def test_the_least_memory_that_a_refusal_names_is_enough(self):
         refusal = self.dtplan("plan", *LLAMA_8B, "--mesh", "pp=2,dp=2", "--memory", "1GB", status=1).stderr
-        self.dtplan("plan", *LLAMA_8B, "--mesh", "pp=2,dp=2", "--memory", refusal.split("--memory ")[1].split(",")[0])
+        self.dtplan(
+            "plan", *LLAMA_8B, "--mesh", "pp=2,dp=2", "--memory", refusal.split("--memory ")[1].split(",")[0]
+        )
 
     def test_other_commands_read_it(self):
         self.plan("--mesh", "stage=2,dp=2", "--pipeline", "stage", "--schedule", "zb-v")

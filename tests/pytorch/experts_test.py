@@ -29,7 +29,9 @@ CONFIGS = [
         n_group=4,
         topk_group=2,
     ),
-    hf.Llama4TextConfig(**GROUPED, num_local_experts=EXPERTS, intermediate_size_mlp=24, attention_chunk_size=4),
+    hf.Llama4TextConfig(
+        **GROUPED, num_local_experts=EXPERTS, intermediate_size_mlp=24, attention_chunk_size=4
+    ),
 ]
 
 

@@ -293,7 +293,7 @@ Plan plan_from_json(const Field& document) {
       throw Rejection("{} does not follow from {}; plan again", claim->path(),
                       std::string_view(key) == "device_memory_bytes"
                           ? "summary.peak_memory_bytes and summary.overhead_bytes"
-                          : "summary.step_time_us, summary.compute_us and the graph");
+                          : "summary.step_time_us, summary.compute_us, summary.mean_bubble_us and the graph");
   }
   const PlanReader reader(plan);
   plan.inputs = reader.boundary(document["inputs"], plan.graph().inputs);
