@@ -88,6 +88,13 @@ class Launched(CommandCase):
                 self.assertGreater(report["bytes_moved"], 0)
                 self.assertEqual(report["bytes_moved"], report["summary"]["comm_bytes"])
 
+    def test_a_pipeline_sends_between_processes(self):
+        flags = ["--mesh", "dp=2,pp=2", "--schedule", "zb-v", "--microbatches", 2, "--strategy", "fsdp"]
+        flags += ["--inputs", INPUTS, "--expect", EXPECTED, "--json"]
+        report = json.loads(self.finish(self.launch("-n", 4, BINARY, "run", TINY, *flags), 0)[0])
+        self.assertTrue(report["ok"])
+        self.assertEqual(report["bytes_moved"], report["summary"]["comm_bytes"])
+
     def test_wrong_values_fail_the_job(self):
         _, err = self.finish(self.launch("-n", 4, *RUN, "--expect", EXPECTED), 1)
         self.assertIn("differs from the expected values", err)

@@ -190,6 +190,13 @@ class Plans(CommandCase):
             with self.subTest(reason):
                 self.assertIn(reason, self.dtplan("plan", *LLAMA_8B, *flags, status=2).stderr)
 
+    def test_search_gives_experts_an_axis_of_their_own(self):
+        job = [self.write("config.json", MIXTURE), "--batch", 8, "--seq", 8, "--gpus", 8, "--no-trade-off"]
+        meshes = [
+            one["mesh"]["axes"] for one in self.answer("search", *job, "--strategy", "fsdp+ep")["meshes"]
+        ]
+        self.assertTrue(meshes and all(axes[-1]["size"] <= 4 for axes in meshes), meshes)
+
     def test_search_keeps_to_a_schedule_that_is_asked_for(self):
         flags = ["--gpus", 16, "--optimizer", "adamw", "--no-trade-off", "--cluster", "a100"]
         ranking = self.answer("search", *LLAMA_8B, *flags, "--schedule", "1f1b")

@@ -50,7 +50,7 @@ def skewed(model):
                 weight.zero_()
         for name, bias in model.named_buffers():
             if name.endswith("correction_bias"):  # Groups of experts compete, so a low score is not enough.
-                bias[0], bias[-1] = 1, -1
+                bias[0], bias[2], bias[-1] = 1, 0.1, -1  # Opposite pairs' scores would all add up to 1.
     return model
 
 
@@ -126,6 +126,11 @@ class Experts(TestCase):
             self.check(plain, text_batch(4), mesh, strategy="fsdp+tp+ep", returns=["loss"])
 
             self.check_own_balance(plain, mesh)
+
+            # Its router takes two maxima in turn, which without noise are the same on any mesh.
+            config = hf.PhimoeConfig(**GROUPED, num_local_experts=EXPERTS)
+            plain = hf.AutoModelForCausalLM.from_config(config).eval()
+            self.check(plain, text_batch(8), mesh, strategy="ddp+ep", microbatches=2)
 
             batch = {"x": torch.randn(8, 3, 16)}
             for options in (

@@ -151,7 +151,7 @@ class PythonState(TestCase):
     def test_a_number_that_keeps_changing_is_planned_twice(self):
         def work():
             plain, sharded = twins(lambda net, x, count: net.trunk(x).square().sum() / count)
-            with counting(plans, "Executable") as made:
+            with counting(plans, "executable_for") as made:
                 for count in (12, 5, 7, 9.5):
                     step(plain, sharded, batch(), count)
             self.assertEqual(made.call_count, 2)

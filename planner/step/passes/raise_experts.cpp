@@ -270,11 +270,19 @@ class ExpertRaising {
     const AtenCall call(node);
     if (call.is({"topk"})) add_router(node.outputs[1], node);
     if (call.is({"cat", "concat"}) && joins_maxima(node, call))
-      add_router(node.outputs[0], graph_.nodes[graph_.tensors[node.inputs[0]].producer]);
+      add_router(node.outputs[0], *maximum_behind(node.inputs[0]));
     const auto has_fact = [&](TensorId input) { return role_of(input) != none; };
     if (std::ranges::none_of(node.inputs, has_fact) || node.outputs.empty()) return false;
     return follow_indices(node, call) || follow_takes(node, call) || follow_matmuls(node, call) ||
            follow_batched(node, call) || follow_rows(node, call);
+  }
+
+  /// The op that found these places of maxima, through any views; else null.
+  const Node* maximum_behind(TensorId tensor) const {
+    if (graph_.tensors[tensor].producer == kNone) return nullptr;
+    const Node& node = graph_.nodes[graph_.tensors[tensor].producer];
+    if (node.body().is_view()) return maximum_behind(node.viewed());
+    return AtenCall(node).is({"max", "argmax"}) ? &node : nullptr;
   }
 
   /// Whether it puts the places of several maxima side by side, which is topk spelled out.
@@ -282,10 +290,8 @@ class ExpertRaising {
     const TensorType& joined = type_of(node.outputs[0]);
     const double dim = call.number("dim", 0);
     return joined.dtype == DType::int64 && joined.rank() > 1 && joined.shape.back() == count(node.inputs) &&
-           (dim == -1 || dim == joined.rank() - 1) && std::ranges::all_of(node.inputs, [&](TensorId input) {
-             const int producer = graph_.tensors[input].producer;
-             return producer != kNone && AtenCall(graph_.nodes[producer]).is({"max", "argmax"});
-           });
+           (dim == -1 || dim == joined.rank() - 1) &&
+           std::ranges::all_of(node.inputs, [&](TensorId input) { return maximum_behind(input) != nullptr; });
   }
 
   /// `chooser` reads the scores.
