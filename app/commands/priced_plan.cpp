@@ -52,6 +52,7 @@ PricedPlan open_priced(const std::string& path, int threads, ProgressLine& progr
   Summary recorded = plan.summary;
   Program program = io::in_file(path, [&] { return reprice(plan); });
   if (recorded.overheads == Overheads{}) recorded.overheads = plan.summary.overheads;  // As in 0.1.0's plans.
+  recorded.step_floor = plan.summary.step_floor;
   if (recorded != plan.summary)
     logging::warn("{} records other costs than this dtplan gives it; these are this dtplan's", path);
 

@@ -55,8 +55,8 @@ void add_search_command(CLI::App& app) {
       ->required()
       ->transform(count_between(1, limits::kRanks));
   add_value(command, "--axes", "N", flags->search.max_axes,
-            "The most axes that a mesh may have; by default 3")
-      ->transform(count_between(1, 3));
+            "The most axes that a mesh may have; by default 5")
+      ->transform(count_between(1, 5));
   command.add_flag("!--no-trade-off", flags->search.traces_memory,
                    "Does not plan the best mesh again in less memory");
   flags->planning.add_to(command);

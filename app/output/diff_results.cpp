@@ -169,6 +169,7 @@ DiffTable totals_table(const PlanDiff& diff) {
                           was == is ? "same" : fmt::format("{:+}", checked_add(is, -was))});
   };
   add("step time", Metric::time, before.step_time, after.step_time);
+  if (before.bubble != 0 || after.bubble != 0) add("  bubble", Metric::time, before.bubble, after.bubble);
   add("communicated", Metric::comm_bytes, before.comm_bytes, after.comm_bytes);
   add("peak memory", Metric::memory, before.peak_memory_bytes, after.peak_memory_bytes);
   for (size_t kind = 0; kind < kMemoryKindNames.size(); ++kind) {

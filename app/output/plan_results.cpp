@@ -80,13 +80,20 @@ std::string headline_table(const Plan& plan) {
     rows.insert(rows.begin() + 1, {"bubble", format_time(summary.bubble),
                                    "the least busy ranks' wait for other stages; the times above are means"});
   }
+  if (summary.step_floor > 0) {
+    rows.insert(
+        rows.begin() + 1,
+        {"floor", format_time(summary.step_floor),
+         fmt::format("no plan on this mesh is faster, whatever its recipe; this takes {:.2f} times that",
+                     static_cast<double>(summary.step_time) / static_cast<double>(summary.step_floor))});
+  }
   if (!plan.recipe().is_plain()) rows.push_back({"recipe", "", describe(plan.recipe())});
   if (plan.is_cut_short)
     rows.push_back({"cut short", "", "the search ended early; a whole one may find a better plan"});
   if (plan.strategy != "random" && plan.strategy != "eager" && !plan.mesh.has_pipeline() &&
       (summary.lower_bound > 0 || !plan.is_cut_short)) {
     rows.push_back({"gap to bound", fmt::format("{:.2f}%", gap),
-                    fmt::format("objective {}; {} of this step has less than {}",
+                    fmt::format("of the solver's objective, {}; {} of this recipe has less than {}",
                                 format_time(summary.objective), rivals, format_time(summary.lower_bound))});
   }
   if (summary.fallback_ops > 0)

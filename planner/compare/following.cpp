@@ -37,6 +37,7 @@ void copy_steps(const Plan& old, const GraphMatch& match, Plan& plan) {
           plan.outputs[match.outputs.to_new[output]] = old.outputs[output]);
 
   plan.instructions = old.instructions;
+  plan.bucket_latencies = old.bucket_latencies;
   const Overloaded renumber{
       [&](Instruction::Op& op) {
         const Node& node = old.graph().nodes[op.node];

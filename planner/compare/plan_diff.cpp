@@ -135,6 +135,7 @@ PlanDiff::Side side_of(const Plan& plan) {
 bool is_stale(const PlanDiff::Side& side) {
   Summary recorded = side.summary;
   recorded.lower_bound = side.priced_now.lower_bound;
+  recorded.step_floor = side.priced_now.step_floor;
   return recorded != side.priced_now;
 }
 

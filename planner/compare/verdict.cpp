@@ -7,6 +7,27 @@
 
 namespace dtplan {
 
+namespace {
+
+/// Whether a better search has spent memory or traffic on a faster step, for a job that is as it was. The
+/// first release's baselines have no floor, and their configs now give other graphs.
+bool is_planners_trade(const PlanDiff& diff) {
+  const PlanDiff::Side& before = diff.before;
+  const PlanDiff::Side& after = diff.after;
+  const auto has_default_limit = [](const PlanDiff::Side& side) {
+    return side.fits_gpu || side.memory_limit == side.cluster.gpu.memory_bytes;
+  };
+  return (1 + kStepTie) * static_cast<double>(after.summary.step_time) <
+             static_cast<double>(before.priced_now.step_time) &&
+         (!diff.graph.any || before.summary.step_floor == 0) && before.mesh == after.mesh &&
+         before.cluster.name == after.cluster.name && before.cluster.levels == after.cluster.levels &&
+         before.strategy == after.strategy && before.recipe == after.recipe &&
+         (before.memory_limit == after.memory_limit ||
+          (has_default_limit(before) && has_default_limit(after)));
+}
+
+}  // namespace
+
 int64_t amount_of(const Summary& summary, Metric metric) {
   return metric == Metric::time         ? summary.step_time
          : metric == Metric::comm_bytes ? summary.comm_bytes
@@ -46,6 +67,12 @@ Verdict judge(std::string baseline, PlanDiff diff, const Tolerances& tolerances)
     const auto before = static_cast<double>(amount_of(diff.before.summary, metric));
     const auto after = static_cast<double>(amount_of(diff.after.summary, metric));
     if (100 * (after - before) > tolerances.percent(metric) * before) verdict.grown.push_back(metric);
+  }
+  if (!verdict.grown.empty() && verdict.grown.front() != Metric::time && is_planners_trade(diff)) {
+    verdict.grown.clear();
+    verdict.note =
+        "this dtplan finds a faster plan of the same job, which takes more memory or traffic; renew the "
+        "baseline with --update";
   }
   verdict.has_new_fallback = diff.after.summary.fallback_ops > diff.before.summary.fallback_ops ||
                              std::ranges::any_of(diff.changes, &Change::is_new_fallback);

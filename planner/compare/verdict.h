@@ -36,7 +36,7 @@ struct Verdict {
   std::optional<PlanDiff> diff{};
   std::vector<Metric> grown{};  ///< Past their tolerances.
   bool has_new_fallback = false;
-  std::string note{};  ///< Why there is no diff, or why it has no changes.
+  std::string note{};  ///< Why there is no diff, why it has no changes, or why its growth is allowed.
 };
 
 /// The changes come out ranked by the first metric that grew.

@@ -72,7 +72,20 @@ double attention_ns(const Gpu& gpu, const Matmul& scores, double flops, double t
   return flops * (touched + kIdleKeys / scores.columns) / (flops_per_ns(gpu, width) * gpu.attention_share);
 }
 
-double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local) {
+/// Starting a tile and storing it take as long as this much more depth.
+double idle_depth_of(const Matmul& matmul, int width) {
+  constexpr double kOfOneByte = 256;
+  return std::min(matmul.depth, kOfOneByte / (width * width));
+}
+
+/// As if its tiles filled every wave.
+double ideal_matmul_ns(const Gpu& gpu, const Matmul& matmul, int width) {
+  return 2 * matmul.batch * matmul.rows * matmul.columns * (matmul.depth + idle_depth_of(matmul, width)) /
+         flops_per_ns(gpu, width);
+}
+
+double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local,
+                     decltype(matmul_ns)* time_of) {
   if (!body.contains<prim::Contract>() && !body.contains<prim::Linalg>() && !body.contains<prim::Custom>())
     return 0;
   const std::vector<int> widths = significant_widths(body);
@@ -91,7 +104,7 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
       if (!scores) scores = {matmul, width};
       attention_flops += matmul.flops();
     } else {
-      time += matmul_ns(gpu, matmul, width) * body.dense_share;
+      time += time_of(gpu, matmul, width) * body.dense_share;
     }
   }
   if (!scores) return time;
@@ -167,11 +180,10 @@ double matmul_ns(const Gpu& gpu, const Matmul& matmul, int width) {
   };
   constexpr std::array<Tile, 6> kTiles = {
       {{256, 128, 1}, {128, 256, 1}, {128, 128, 0.92}, {128, 64, 0.75}, {64, 128, 0.75}, {64, 64, 0.55}}};
-  constexpr double kIdleDepth = 256;  // Starting a tile and storing it, over the operands' width.
-  constexpr double kMinSplit = 512;   // Of the depth, where too few tiles are split along it.
+  constexpr double kMinSplit = 512;  // Of the depth, where too few tiles are split along it.
   if (matmul.flops() == 0) return 0;
   const double processors = gpu.multiprocessors;
-  const double idle_depth = std::min(matmul.depth, kIdleDepth / (width * width));
+  const double idle_depth = idle_depth_of(matmul, width);
   double least = std::numeric_limits<double>::infinity();
   for (const Tile& tile : kTiles) {
     const double tiles =
@@ -189,7 +201,14 @@ double kernel_ns(const Gpu& gpu, double arithmetic_ns, double bytes) {
 }
 
 double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local) {
-  return kernel_ns(gpu, arithmetic_ns(gpu, body, local), traffic(body, local));
+  return kernel_ns(gpu, arithmetic_ns(gpu, body, local, matmul_ns), traffic(body, local));
+}
+
+double least_kernel_ns(const Gpu& gpu, const Body& body) {
+  std::vector<Shape> whole;
+  for (const Equation& equation : body.equations) whole.push_back(equation.type.shape);
+  return std::max(arithmetic_ns(gpu, body, whole, ideal_matmul_ns),
+                  traffic(body, whole) / gpu.memory_gb_per_s);
 }
 
 }  // namespace dtplan

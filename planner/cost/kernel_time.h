@@ -29,4 +29,7 @@ double kernel_ns(const Gpu& gpu, double arithmetic_ns, double bytes);
 /// The body as one fused kernel, on values of the shapes `local`.
 double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local);
 
+/// The least that the body's shards take in all, however it is split, without their launches.
+double least_kernel_ns(const Gpu& gpu, const Body& body);
+
 }  // namespace dtplan

@@ -261,7 +261,7 @@ RouteTree::RouteTree(const MoveGraph& graph, const std::vector<Start>& starts)
       }
     }
   }
-  times_.assign(least.begin(), least.begin() + graph.size());
+  times_ = std::move(least);
 }
 
 double RouteTree::bytes_made(int to) const {

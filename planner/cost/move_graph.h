@@ -92,10 +92,16 @@ class RouteTree {
   double time(int to) const { return times_[to]; }
   /// The sizes of all the buffers that the route makes, the last included.
   double bytes_made(int to) const;
+  struct Leg {
+    Move move;
+    int64_t bytes_before, bytes_after;
+    double time;
+  };
   /// From the last move to the first.
   template <class Visit>
-  void for_each_move(int to, Visit&& visit) const {
-    for (; previous_[to] >= 0; to = previous_[to]) visit(graph_.move(fares_[to]));
+  void for_each_leg(int to, Visit&& visit) const {
+    for (int from = previous_[to]; from >= 0; to = from, from = previous_[to])
+      visit(Leg{graph_.move(fares_[to]), graph_.bytes(from), graph_.bytes(to), times_[to] - times_[from]});
   }
   int start(int to) const;
   /// From its start to `to`, both included.

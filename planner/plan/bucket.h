@@ -13,20 +13,18 @@ struct Bucket {
   Bucket with(const Bucket& other) const {
     return {move, checked_add(bytes_before, other.bytes_before), checked_add(bytes_after, other.bytes_after)};
   }
-  /// Whether latency is a large part of its time.
-  bool is_small(const CostModel& costs) const {
-    // Below this, latency is over a fifth of the time, and is worth sharing. A larger bucket saves little
-    // more, and makes its first member wait longer.
-    constexpr int kLatencies = 5;
-    return time(costs) < kLatencies * costs.move_time(move, 1, 1);
+  /// See ShardedStep::bucket_latencies. A larger bucket shares its latency more widely, and makes its first
+  /// member wait longer.
+  bool is_small(const CostModel& costs, int latencies) const {
+    return time(costs) < latencies * costs.move_time(move, 1, 1);
   }
   /// Whether `other` should join: always if this is small, and otherwise if `other` is small and hardly
   /// delays it.
-  bool takes(const Bucket& other, const CostModel& costs) const {
+  bool takes(const Bucket& other, const CostModel& costs, int latencies) const {
     // A delay of at most 1/50 of the bucket's time.
     constexpr int kShare = 50;
-    return is_small(costs) ||
-           (other.is_small(costs) && with(other).time(costs) - time(costs) <= time(costs) / kShare);
+    return is_small(costs, latencies) || (other.is_small(costs, latencies) &&
+                                          with(other).time(costs) - time(costs) <= time(costs) / kShare);
   }
 };
 

@@ -73,6 +73,7 @@ struct Summary {
   Overheads overheads{};
   /// How long ranks wait for other stages: the least busy, and the mean.
   Nanoseconds bubble = 0, mean_bubble = 0;
+  Nanoseconds step_floor = 0;  ///< See step_floor().
 
   int64_t overhead(Overhead kind) const { return overheads[static_cast<size_t>(kind)]; }
   /// What a memory limit counts: the peak, and the state of an optimizer that runs after the step.
@@ -92,6 +93,8 @@ struct OutsideState {
   bool operator==(const OutsideState&) const = default;
 };
 
+constexpr int kUsualBucketLatencies = 5, kMaxBucketLatencies = 1000;
+
 /// A training step on a mesh: what a Plan and its Program have in common.
 struct ShardedStep {
   StepPtr step;
@@ -102,6 +105,8 @@ struct ShardedStep {
   std::optional<OutsideState> outside_state{};
   std::vector<Placement> inputs{};   ///< Parallel to the graph's inputs.
   std::vector<Placement> outputs{};  ///< Parallel to the graph's outputs.
+  /// A bucket of collectives grows until it takes this many times its latency.
+  int bucket_latencies = kUsualBucketLatencies;
 
   const Model& model() const { return *step->model; }
   const Graph& graph() const { return step->graph(); }

@@ -6,6 +6,7 @@
 #include "planner/base/overloaded.h"
 #include "planner/base/text.h"
 #include "planner/cost/cost_model.h"
+#include "planner/plan/step_floor.h"
 
 namespace dtplan {
 namespace {
@@ -227,6 +228,7 @@ void record_program(const Program& program, Nanoseconds lower_bound, Plan& plan)
     plan.instructions.push_back({command.action, command.time(), command.comm_bytes(program.mesh)});
   plan.summary = program.summary;
   plan.summary.lower_bound = std::clamp<Nanoseconds>(lower_bound, 0, program.summary.objective);
+  plan.summary.step_floor = step_floor(plan);
 }
 
 std::string describe_command(const Program& program, int index) {

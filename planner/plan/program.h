@@ -59,7 +59,7 @@ struct Program : ShardedStep {
 
   std::vector<Value> values{};  ///< The graph's inputs come first.
   std::vector<Command> commands{};
-  /// Everything but the lower bound, which only a search can give.
+  /// Everything but the lower bound and the floor, which record_program() adds.
   Summary summary{};
   std::vector<std::vector<int>> segments{};  ///< Each one's commands, ascending.
 

@@ -100,7 +100,8 @@ Nanoseconds price_in_buckets(const CostModel& costs, Program& program) {
       command.joins_bucket = last != kNone && last == index - 1 && bucket.move == own.move &&
                              program.commands[last].is_once == command.is_once &&
                              program.commands[last].segment == command.segment &&
-                             made_at[command.reads[0]] < first && bucket.takes(own, costs);
+                             made_at[command.reads[0]] < first &&
+                             bucket.takes(own, costs, program.bucket_latencies);
       command.collectives[0].time =
           command.joins_bucket
               ? std::clamp<Nanoseconds>(bucket.with(own).time(costs) - bucket.time(costs), 0, own.time(costs))

@@ -5,6 +5,7 @@
 
 #include "planner/base/log.h"
 #include "planner/base/text.h"
+#include "planner/plan/step_floor.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {
@@ -93,7 +94,8 @@ void check_prices(const Plan& plan, const Program& program) {
   for (size_t kind = 0; kind < actual.memory.size(); ++kind)
     check_count(fmt::format("summary.memory_bytes.{}", kMemoryKindNames[kind]), claimed.memory[kind],
                 actual.memory[kind]);
-  // The first release's plans record none.
+  // The first release's plans record no floor and no overheads.
+  if (claimed.step_floor != 0) check_time("summary.step_floor_us", claimed.step_floor, step_floor(plan));
   for (size_t kind = 0; kind < actual.overheads.size() && claimed.overheads != Overheads{}; ++kind)
     check_count(fmt::format("summary.overhead_bytes.{}", kOverheadNames[kind]), claimed.overheads[kind],
                 actual.overheads[kind]);

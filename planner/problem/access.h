@@ -26,10 +26,14 @@ class Access {
   double bytes_made(int from, int to) const;
   bool communicates(int from, int to) const;
   template <class Visit>
-  void for_each_move(int from, int to, Visit&& visit) const {
+  void for_each_leg(int from, int to, Visit&& visit) const {
     if (direct(to) == from) return;
-    root_.from(from).for_each_move(via(from, to), visit);
-    if (direct(to) < 0) through_views(from).for_each_move(to, visit);
+    root_.from(from).for_each_leg(via(from, to), visit);
+    if (direct(to) < 0) through_views(from).for_each_leg(to, visit);
+  }
+  template <class Visit>
+  void for_each_move(int from, int to, Visit&& visit) const {
+    for_each_leg(from, to, [&](const RouteTree::Leg& leg) { visit(leg.move); });
   }
 
   /// Each includes its two ends. The views are applied between them.

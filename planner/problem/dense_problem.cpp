@@ -14,7 +14,9 @@ using Transfer = Formulation::Transfer;
 /// Lists the terms first and fills the distinct tables afterwards, on several threads.
 class DenseBuilder {
  public:
-  DenseBuilder(const Formulation& formulation, const Shortlists& shortlists) : formulation_(formulation) {
+  DenseBuilder(const Formulation& formulation, const Shortlists& shortlists,
+               const Formulation::Prices* prices)
+      : formulation_(formulation), prices_(prices) {
     HashMap<std::vector<int>, int> ids;
     HashMap<int, int> whole_ids;
     const auto id_of = [&](const std::vector<int>& states) {
@@ -52,15 +54,15 @@ class DenseBuilder {
   }
 
  private:
-  enum Measure : int { kOpTime, kOwnBytes, kTime, kPenalty, kBytesMade, kCopyBytes, kToll };
+  enum Measure : int { kOpTime, kOwnBytes, kTime, kPenalty, kBytesMade, kCopyBytes, kToll, kPrice };
 
   const std::vector<int>& listed(int node) const { return lists_[list_of_node_[node]]; }
   int state(const Port& port, int index) const { return formulation_.states(port)[listed(port.node)[index]]; }
 
   template <class Cell>
-  Term term(Measure measure, int subject, Port rows, Port columns, Cell cell, double weight = 1) {
+  Term term(int measure, int subject, Port rows, Port columns, Cell cell, double weight = 1) {
     const bool is_unary = rows.node == kNone;
-    const std::array key = {static_cast<int>(measure),
+    const std::array key = {measure,
                             subject,
                             rows.list,
                             is_unary ? kNone : list_of_node_[rows.node],
@@ -78,8 +80,28 @@ class DenseBuilder {
 
   Term op_term(int node) {
     const Formulation::ChoiceNode& own = formulation_.nodes()[node];
-    return term(kOpTime, own.kind, {}, {node},
-                [=, this](int, int index) { return formulation_.op_cost(own.op, listed(node)[index]); });
+    const double weight = prices_ != nullptr ? prices_->of_compute(prices_->period(own.job, kNone)) : 1;
+    return term(
+        kOpTime, own.kind, {}, {node},
+        [=, this](int, int index) {
+          return std::round(weight * formulation_.op_cost(own.op, listed(node)[index]));
+        },
+        weight);
+  }
+
+  Term price_term(const Transfer& transfer) {
+    const int period = prices_->period(transfer.job, transfer.tensor);
+    const bool is_activation = formulation_.space().roles()[transfer.tensor] == TensorRole::activation;
+    return term(
+        kPrice + 2 * period + (is_activation ? 1 : 0), transfer.access, transfer.source, transfer.target,
+        [&transfer, period, is_activation, this](int i, int j) {
+          double price = 0;
+          formulation_.access(transfer).for_each_leg(
+              state(transfer.source, i), state(transfer.target, j),
+              [&](const RouteTree::Leg& leg) { price += prices_->of_move(period, is_activation, leg); });
+          return std::round(transfer.runs * price);
+        },
+        transfer.runs);
   }
 
   Term holding_term(const Formulation::Holding& holding) {
@@ -123,7 +145,7 @@ class DenseBuilder {
   }
 
   void add_transfer(const Transfer& transfer) {
-    problem_.costs.push_back(pair_term(kTime, transfer));
+    problem_.costs.push_back(prices_ != nullptr ? price_term(transfer) : pair_term(kTime, transfer));
     if (transfer.must_be_local) problem_.costs.push_back(pair_term(kPenalty, transfer));
     problem_.usages.push_back({pair_term(kBytesMade, transfer), transfer.job, transfer.job + 1});
     if (transfer.copy_end > transfer.job + 1)
@@ -131,6 +153,7 @@ class DenseBuilder {
   }
 
   const Formulation& formulation_;
+  const Formulation::Prices* prices_;
   std::vector<std::vector<int>> lists_;
   std::vector<int> list_of_node_;
   HashMap<double, int> weight_ids_;
@@ -141,8 +164,9 @@ class DenseBuilder {
 
 }  // namespace
 
-solver::Problem Formulation::problem(const Shortlists& shortlists, int threads, const Tolls& tolls) const {
-  return DenseBuilder(*this, shortlists).build(threads, tolls);
+solver::Problem Formulation::problem(const Shortlists& shortlists, int threads, const Tolls& tolls,
+                                     const Prices* prices) const {
+  return DenseBuilder(*this, shortlists, prices).build(threads, tolls);
 }
 
 }  // namespace dtplan

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -108,9 +109,18 @@ class Formulation {
   /// By AxisSet.
   using Tolls = std::vector<Toll>;
 
+  /// Another objective than the usual one, over the same routes.
+  struct Prices {
+    /// The period of the step that a job's op is in, or one of its transfers.
+    std::function<int(int job, TensorId moved)> period;
+    std::function<double(int period)> of_compute;  ///< What an op's time is multiplied by.
+    std::function<double(int period, bool is_activation, const RouteTree::Leg&)> of_move;
+  };
+
   /// The dense problem over the states listed, which it numbers from 0. With tolls, its last costs are those
   /// of each transfer's.
-  solver::Problem problem(const Shortlists& shortlists = {}, int threads = 1, const Tolls& tolls = {}) const;
+  solver::Problem problem(const Shortlists& shortlists = {}, int threads = 1, const Tolls& tolls = {},
+                          const Prices* prices = nullptr) const;
 
  private:
   using Uses = std::span<const OpOrder::Use>;

@@ -90,14 +90,18 @@ class Pairing {
     }
   }
 
-  std::vector<int> leaders() const {
-    std::vector<int> leaders(nodes_.size(), kNone);
-    for (int node = 0; node < count(leaders); ++node) {
-      if (leaders[node] != kNone) continue;
-      leaders[node] = node;
-      for (const std::vector<int>* onward : {&next_, &previous_}) {
-        for (int other = (*onward)[node]; other != kNone && leaders[other] == kNone; other = (*onward)[other])
-          leaders[other] = node;
+  std::vector<int> leaders(int runs) const {
+    std::vector<int> leaders = solver::indices(nodes_.size());
+    std::vector<int> chain;
+    for (int head = 0; head < count(leaders); ++head) {
+      if (previous_[head] != kNone) continue;
+      chain.clear();
+      for (int node = head; node != kNone; node = next_[node]) chain.push_back(node);
+      for (int run = 0; run < runs; ++run) {
+        const std::span members(chain.begin() + run * count(chain) / runs,
+                                chain.begin() + (run + 1) * count(chain) / runs);
+        const auto first = std::ranges::min_element(members);
+        for (const int node : members) leaders[node] = *first;
       }
     }
     return leaders;
@@ -126,11 +130,11 @@ class Pairing {
 
 }  // namespace
 
-std::vector<int> like_layers(const Formulation& formulation, const Shortlists& allowed) {
+std::vector<int> like_layers(const Formulation& formulation, const Shortlists& allowed, int runs) {
   Pairing pairing(formulation, allowed);
   pairing.pair_repeats(weights_by_first_use(formulation));
   pairing.grow();
-  return pairing.leaders();
+  return pairing.leaders(runs);
 }
 
 }  // namespace dtplan

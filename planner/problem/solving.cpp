@@ -7,10 +7,14 @@ namespace dtplan {
 solver::Solution solve_within(const Formulation& formulation, const Shortlists& shortlists,
                               const solver::SolveOptions& options) {
   solver::Solution solution = solver::solve(formulation.problem(shortlists, options.effort.threads), options);
-  for (int node = 0; node < count(solution.choice) && !shortlists.empty(); ++node) {
-    if (!shortlists[node].empty()) solution.choice[node] = shortlists[node][solution.choice[node]];
-  }
+  renumber(shortlists, solution.choice);
   return solution;
+}
+
+void renumber(const Shortlists& shortlists, solver::Choice& choice) {
+  for (int node = 0; node < count(choice) && !shortlists.empty(); ++node) {
+    if (!shortlists[node].empty()) choice[node] = shortlists[node][choice[node]];
+  }
 }
 
 Appraisal appraise(const Formulation& formulation, const solver::Choice& choice, int threads) {

@@ -9,12 +9,16 @@ namespace dtplan {
 struct ShortlistSolution {
   solver::Solution solution;  ///< Its choice is numbered among all of each node's states.
   Shortlists shortlists;      ///< Those within which it was found.
+  /// Bounds that hold only for choices that keep to LayerRuns.
+  std::vector<solver::Solution::BoundLine> lines_of_runs{};
 };
 
 /// Solves the dense problem over `shortlists`. The choice is numbered among all of each node's states, but
 /// the bound holds only for those listed.
 solver::Solution solve_within(const Formulation& formulation, const Shortlists& shortlists,
                               const solver::SolveOptions& options);
+/// From places in the shortlists to states.
+void renumber(const Shortlists& shortlists, solver::Choice& choice);
 
 /// No limit becomes solver::kUnlimited.
 inline double as_limit(std::optional<int64_t> bytes) {

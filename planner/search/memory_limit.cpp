@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "planner/base/text.h"
 #include "planner/plan/device_memory.h"
 #include "planner/search/presets/presets.h"
 
@@ -43,6 +44,8 @@ std::optional<int64_t> expected_limit(const PlanOptions& options, const Mesh& me
     run |= axis_bit(axis);
     collectives.insert(collectives.end(),
                        {{MoveKind::all_reduce, axis_bit(axis)}, {MoveKind::all_reduce, run}});
+    if (lowercase(mesh.axes()[axis].name) == "ep")
+      collectives.push_back({MoveKind::all_to_all, axis_bit(axis)});
   }
   return tensor_limit(options, nccl_bytes(collectives, mesh, options.cluster));
 }

@@ -5,9 +5,11 @@
 
 #include "planner/base/log.h"
 #include "planner/base/parallel.h"
+#include "planner/plan/step_floor.h"
 #include "planner/search/memory_limit.h"
-#include "planner/search/presets/presets.h"
+#include "planner/search/mesh_shapes.h"
 #include "planner/search/recipe_search.h"
+#include "planner/step/passes/microbatches.h"
 
 namespace dtplan {
 namespace {
@@ -17,32 +19,72 @@ constexpr int kWave = 2;
 /// The beam's width is this over the graph's ops, and at least 2, so that refining takes about as long for
 /// any graph.
 constexpr int kOpsToRefine = 30'000;
-/// A recipe is planned for a gain of one tie. Later meshes get fewer plans, as they have a time to beat, and
-/// a free search on three axes gets one, as each is slow.
-constexpr RecipeSearch::Budget kFirst{0.005, 4}, kLater{0.005, 3}, kOnce{0, 1};
+/// A recipe is planned for a gain of 1%. A mesh gets the work of a few plans of a small graph, and the best
+/// gets more at the end.
+constexpr RecipeSearch::Budget kEach{0.01, 150'000}, kOnce{0, 0};
 
-Mesh mesh_of(const std::vector<int>& sizes) {
-  if (sizes.size() == 1) return Mesh({{"all", sizes[0]}});
-  if (sizes.size() == 2) return Mesh({{"outer", sizes[0]}, {"inner", sizes[1]}});
-  return Mesh({{"outer", sizes[0]}, {"middle", sizes[1]}, {"inner", sizes[2]}});
-}
-
-std::vector<int> proper_divisors(int number) {
-  std::vector<int> divisors;
-  for (int divisor = 2; divisor < number; ++divisor) {
-    if (number % divisor == 0) divisors.push_back(divisor);
-  }
-  return divisors;
-}
-
-RankedMesh ranked(const ShardedStep& plan, const Summary& summary, std::optional<int64_t> memory_limit) {
-  return {plan.mesh, plan.recipe(), summary,
-          throughput(plan.source_model().graph, summary.step_time, plan.mesh, plan.cluster), memory_limit};
+/// In the units of StepPlanner::work(). It is a few seconds' up to 512 GPUs; a larger job is worth a longer
+/// wait.
+int64_t work_for(int gpus) {
+  return 400'000 * std::llround(std::pow(std::clamp(gpus, 512, 16'384) / 512, 0.6));
 }
 
 RankedMesh ranked(const StepPlanner& planner) {
-  return ranked(planner.setting(), planner.summary(), planner.memory_limit());
+  const Program& program = planner.program();
+  RankedMesh made{
+      named_by_roles(planner), program.recipe(), program.summary,
+      throughput(program.source_model().graph, program.summary.step_time, program.mesh, program.cluster),
+      planner.memory_limit()};
+  made.summary.step_floor = step_floor(program);
+  return made;
 }
+
+/// Whatever their names.
+bool have_one_shape(const Mesh& a, const Mesh& b) {
+  return a.pipeline_size() == b.pipeline_size() &&
+         std::ranges::equal(a.axes(), b.axes(), {}, &MeshAxis::size, &MeshAxis::size);
+}
+
+/// Meshes, in the order of their estimates, which are worked out only as far as it takes to find the first.
+class MeshQueue {
+ public:
+  struct Entry {
+    Mesh mesh;
+    double estimate;
+  };
+
+  /// The arguments must outlive this. A mesh that the flags do not suit is left out; if all are, it throws.
+  MeshQueue(const std::vector<Mesh>& meshes, StepCatalog& steps, const PlanOptions& options) {
+    std::optional<InputError> obstacle;
+    for (const Mesh& mesh : meshes) {
+      try {
+        open_.emplace_back(&mesh, std::make_unique<PipelineRecipes>(steps, mesh, options));
+      } catch (const InputError& error) {
+        if (!obstacle) obstacle = error;
+      }
+    }
+    if (open_.empty() && obstacle) throw InputError(*obstacle);
+  }
+
+  /// The first, if its estimate is under `most`.
+  std::optional<Entry> take(double most) {
+    while (!open_.empty()) {
+      const auto first =
+          std::ranges::min_element(open_, {}, [](const auto& one) { return one.second->least_time(); });
+      const Entry entry{*first->first, first->second->least_time()};
+      if (entry.estimate >= most) break;
+      if (first->second->sharpen()) continue;
+      open_.erase(first);
+      logging::debug("{} is estimated at {}", to_string(entry.mesh),
+                     format_time(std::llround(entry.estimate)));
+      return entry;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  std::vector<std::pair<const Mesh*, std::unique_ptr<PipelineRecipes>>> open_;
+};
 
 class MeshSearch {
  public:
@@ -52,14 +94,10 @@ class MeshSearch {
         search_(search),
         max_leaders_(std::max(2, kOpsToRefine / (1 + count(model.graph.nodes)))),
         deadline_(options, count(model.graph.nodes)),
-        steps_(std::move(model), recipes_in_step(options), options.cluster) {
+        steps_(std::move(model), recipes_in_step(options), options.cluster),
+        shapes_(steps_, options, search) {
     serial_.threads = 1;
     serial_.on_progress = nullptr;
-    const int domain = options.cluster.levels.front().gpus;
-    domain_ = domain == 0 ? search.gpus : domain;
-    const Preset* preset = find_preset(options.strategy);
-    wanted_axes_ = preset != nullptr ? preset->axes_needed() : kNone;
-    splits_experts_ = preset != nullptr && preset->has_expert_axis;
   }
 
   MeshRanking run() {
@@ -70,15 +108,16 @@ class MeshSearch {
     std::vector<RankedMesh> leaner;
     if (search_.traces_memory && best().fits()) leaner = leaner_plans(best());
     if (options_.time_limit_s) best().search.persist();
+    std::erase_if(meshes_, [&](const RankedMesh& one) { return have_one_shape(one.mesh, best().mesh); });
+    std::ranges::stable_sort(meshes_, {}, [](const RankedMesh& one) { return one.summary.step_time; });
+    if (best().fits()) meshes_.insert(meshes_.begin(), ranked(best().search.best()));
     MeshRanking ranking{best().search.finish(), std::move(meshes_), std::move(leaner), std::move(dismissed_)};
     Plan& plan = ranking.best.plan;
     if (is_cut_short_ && !std::exchange(plan.is_cut_short, true) && !deadline_.is_interrupted())
       deadline_.warn_of_early_end();
-    *std::ranges::find(ranking.meshes, plan.mesh, &RankedMesh::mesh) =
-        ranked(plan, plan.summary, plan.memory_limit);
-    std::ranges::stable_sort(ranking.meshes, {}, [&](const RankedMesh& one) {
-      return std::pair(one.mesh != plan.mesh, one.summary.step_time);
-    });
+    plan.mesh = ranking.best.program.mesh = ranking.meshes[0].mesh;
+    ranking.meshes[0].summary = plan.summary;
+    for (RankedMesh& lean : ranking.leaner) lean.mesh = plan.mesh;
     return ranking;
   }
 
@@ -98,157 +137,81 @@ class MeshSearch {
     bool has_broken_ties = false;
   };
 
-  struct Estimated {
-    Mesh mesh;
-    double step_time;
-  };
+  bool has_plan() const { return !leaders_.empty() && best().fits(); }
+  double best_time() const { return has_plan() ? static_cast<double>(best().rank().second) : INFINITY; }
+  bool has_work_left() const { return work_ < work_for(search_.gpus); }
 
   void screen_all() {
-    // The estimates' error. Meshes of the other kind are planned if they are estimated to be this near.
-    constexpr double kNear = 1.1;
-    std::vector<Estimated> pipelines = best_estimates(pipelined_meshes());
-    const auto screen_pipelines = [&] {
-      std::vector<Mesh> meshes;
-      for (const auto& [mesh, time] : std::exchange(pipelines, {})) {
-        if (leaders_.empty() || !best().fits() || time < static_cast<double>(best().rank().second))
-          meshes.push_back(mesh);
-      }
-      screen(meshes);
-    };
-    if (options_.recipes.asks_for_pipeline()) {
-      if (pipelines.empty())
-        throw Rejection(
-            "no pipeline of that kind is estimated to fit on {} GPUs; give more, or try a mesh with 'dtplan "
-            "plan'",
-            search_.gpus);
-      return screen_pipelines();
-    }
-    std::vector<Mesh> coarse = wanted_axes_ == 3 ? std::vector<Mesh>{} : coarse_meshes();
-    if (!pipelines.empty() && best_estimates(coarse, kNear * pipelines[0].step_time).empty()) {
-      screen_pipelines();
-      if (!leaders_.empty() && best().fits()) {
-        for (const Mesh& mesh : coarse) dismissed_.push_back({mesh, "is estimated to be over 10% slower"});
-        return;
-      }
-    }
-    screen(coarse);
-    if (search_.max_axes >= 3 && (wanted_axes_ == kNone || wanted_axes_ == 3)) screen(fine_meshes());
-    screen_pipelines();
-    if (leaders_.empty() && !is_cut_short_) screen({mesh_of({search_.gpus})});
-  }
-
-  /// The pipeline is outermost, since it sends the least. Inside it is a data axis, and perhaps one for
-  /// tensors or for experts.
-  std::vector<Mesh> pipelined_meshes() {
     const bool is_asked = options_.recipes.asks_for_pipeline();
-    if (search_.pipeline_axis.empty() || options_.is_explicit ||
-        (!is_asked && (search_.gpus <= domain_ || wanted_axes_ != kNone || options_.strategy != "auto" ||
-                       steps_.divisible_batch() < 2)))
-      return {};
-    const int experts = steps_.fewest_experts();
-    std::vector<Mesh> meshes;
-    for (int ranks = 2; ranks <= std::min(search_.gpus, count(steps_.layer_starts(is_asked))); ++ranks) {
-      const int rest = search_.gpus / ranks;
-      for (int inner = 1; inner <= std::min(rest, std::max(experts, domain_)) && search_.gpus % ranks == 0;
-           ++inner) {
-        if (rest % inner != 0 || (experts > 0 && experts % inner != 0)) continue;
-        std::vector<MeshAxis> axes = {
-            {search_.pipeline_axis, ranks}, {"dp", rest / inner}, {experts > 0 ? "ep" : "tp", inner}};
-        std::erase_if(axes, [](const MeshAxis& axis) { return axis.size == 1; });
-        if (count(axes) <= search_.max_axes)
-          meshes.push_back(Mesh(axes).with_pipeline(search_.pipeline_axis));
-      }
+    std::vector<Mesh> plain = is_asked ? std::vector<Mesh>{} : shapes_.plain();
+    std::vector<Mesh> all = shapes_.pipelined();
+    if (!all.empty()) {
+      all.insert(all.begin(), plain.begin(), plain.end());
+      screen_by_estimates(all, plain);
     }
-    return meshes;
+    if (is_asked && leaders_.empty() && !is_cut_short_) {
+      throw Rejection(
+          "no pipeline of that kind is estimated to fit on {} GPUs; give more, or try a mesh with 'dtplan "
+          "plan'",
+          search_.gpus);
+    }
+    screen(plain);
+    divide_axes();
   }
 
-  /// A wave of the fastest, in order, of those that are estimated to take less than `to_beat`.
-  std::vector<Estimated> best_estimates(const std::vector<Mesh>& meshes, double to_beat = INFINITY) {
-    std::vector<std::pair<const Mesh*, std::unique_ptr<PipelineRecipes>>> open;
-    std::optional<InputError> obstacle;
-    for (const Mesh& mesh : meshes) {
-      try {
-        open.emplace_back(&mesh, std::make_unique<PipelineRecipes>(steps_, mesh, serial_));
-      } catch (const InputError& error) {  // The flags do not suit so many ranks.
-        if (!obstacle) obstacle = error;
+  /// Leaves in `plain` those that are still to be planned.
+  void screen_by_estimates(const std::vector<Mesh>& all, std::vector<Mesh>& plain) {
+    // How far an estimate may be too high. Small graphs' are the worst, as latencies rule them, so their
+    // meshes with no pipeline are all planned.
+    constexpr double kDoubt = 1.05;
+    constexpr int kFewOps = 5000;
+    MeshQueue queue(all, steps_, serial_);
+    is_estimated_ = true;
+    for (int waves = 0; (has_work_left() || !has_plan() || waves < 2) && !is_cut_short_; ++waves) {
+      std::vector<Mesh> wave;
+      while (count(wave) < kWave) {
+        const std::optional<MeshQueue::Entry> next = queue.take(kDoubt * best_time());
+        if (!next) break;
+        wave.push_back(next->mesh);
+        std::erase(plain, next->mesh);
       }
+      if (wave.empty()) break;
+      screen(wave);
     }
-    if (open.empty() && obstacle && options_.recipes.asks_for_pipeline()) throw InputError(*obstacle);
-    std::ranges::stable_sort(open, {}, [](const auto& one) { return one.second->least_time(); });
-    std::vector<Estimated> best;
-    for (const auto& [mesh, recipes] : open) {
-      const auto proposal = deadline_.is_up() && !best.empty()
-                                ? std::nullopt
-                                : recipes->next(count(best) == kWave ? best.back().step_time : to_beat);
-      if (!proposal) continue;
-      logging::debug("{} is estimated at {}", to_string(*mesh),
-                     format_time(std::llround(proposal->step_time)));
-      best.insert(std::ranges::upper_bound(best, proposal->step_time, {}, &Estimated::step_time),
-                  {*mesh, proposal->step_time});
-      if (count(best) > kWave) best.pop_back();
-    }
-    return best;
-  }
-
-  /// Those whose inner axis is nearest to a node come first, as the likeliest to win.
-  std::vector<Mesh> coarse_meshes() const {
-    std::vector<int> inners = search_.max_axes > 1 && (wanted_axes_ != 1 || splits_experts_)
-                                  ? proper_divisors(search_.gpus)
-                                  : std::vector<int>{};
-    std::ranges::stable_sort(inners, {},
-                             [&](int inner) { return std::max(inner, domain_) / std::min(inner, domain_); });
-    std::vector<Mesh> meshes;
-    for (const int inner : inners) meshes.push_back(mesh_of({search_.gpus / inner, inner}));
-    if (wanted_axes_ != 2 || preset_named(options_.strategy).is_pure_tp() || meshes.empty())
-      meshes.insert(meshes.begin() + std::min(1, count(meshes)), mesh_of({search_.gpus}));
-    if (const int experts = steps_.fewest_experts(); splits_experts_ && experts > 0 && meshes.size() > 1)
-      std::erase_if(meshes, [&](const Mesh& mesh) { return mesh.axes().back().size > experts; });
-    return meshes;
+    if (!has_plan() || deadline_.is_up() || count(steps_.source().nodes) < kFewOps) return;
+    for (const Mesh& mesh : std::exchange(plain, {}))
+      dismissed_.push_back({mesh, "is estimated to be slower"});
   }
 
   /// A free plan can treat two axes as one, so a finer mesh is worth its longer search only if it divides the
   /// best so far, and that one leaves much communication exposed.
-  std::vector<Mesh> fine_meshes() const {
-    // A third axis saves only communication, so with less of the step exposed it has little to gain.
+  void divide_axes() {
+    // A further axis saves only communication, so with less of the step exposed it has little to gain.
     constexpr double kLittleExposed = 0.05;
-    std::vector<Mesh> meshes;
-    if (wanted_axes_ == 3) {
-      for (const int inner : proper_divisors(search_.gpus)) {
-        for (const int middle : inner <= domain_ ? proper_divisors(search_.gpus / inner) : std::vector<int>{})
-          meshes.push_back(mesh_of({search_.gpus / inner / middle, middle, inner}));
-      }
-      return meshes;
+    // It makes a plan take about eight times as long, and two meshes are planned.
+    constexpr int kGrowth = 16;
+    for (double before = INFINITY; has_plan() && (1 + kStepTie) * best_time() < before && !is_cut_short_;) {
+      const StepPlanner& planner = best().search.best();
+      before = best_time();
+      if (static_cast<double>(planner.summary().exposed_comm()) < kLittleExposed * before ||
+          kGrowth * planner.work() > work_for(search_.gpus))
+        return;
+      const int64_t samples =
+          std::max<int64_t>(1, batch_size(steps_.source()) / planner.recipe().microbatches);
+      screen(shapes_.finer(best().mesh, samples));
     }
-    if (leaders_.empty() || !best().fits() || best().mesh.axis_count() != 2 || best().mesh.has_pipeline())
-      return meshes;
-    const Summary& summary = best().search.best().summary();
-    if (static_cast<double>(summary.exposed_comm()) < kLittleExposed * static_cast<double>(summary.step_time))
-      return meshes;
-    const int outer = best().mesh.size(0);
-    const int inner = best().mesh.size(1);
-    if (const std::vector<int> parts = proper_divisors(outer); !parts.empty())
-      meshes.push_back(mesh_of({outer / parts[parts.size() / 2], parts[parts.size() / 2], inner}));
-    if (const std::vector<int> parts = proper_divisors(inner); !parts.empty()) {
-      const int part = inner > domain_ && inner % domain_ == 0 ? domain_ : parts[0];
-      meshes.push_back(mesh_of({outer, inner / part, part}));
-    }
-    return meshes;
   }
 
   void screen(const std::vector<Mesh>& meshes) {
     for (int first = 0; first < count(meshes); first += kWave) {
       if (options_.on_progress) options_.on_progress("planning on " + to_string(meshes[first]));
       std::optional<Nanoseconds> to_beat;
-      if (!leaders_.empty() && best().fits()) to_beat = best().rank().second;
+      if (has_plan()) to_beat = best().rank().second;
       const bool is_first = leaders_.empty() && dismissed_.empty();
       std::vector<std::unique_ptr<Entrant>> wave(std::min(kWave, count(meshes) - first));
       parallel_for(count(wave), options_.threads, [&](int index) {
         const Mesh& mesh = meshes[first + index];
-        const bool is_costly = (mesh.axis_count() > 2 || mesh.has_pipeline()) && wanted_axes_ == kNone;
-        const RecipeSearch::Terms terms{is_costly ? kOnce
-                                        : to_beat ? kLater
-                                                  : kFirst,
-                                        is_first && index == 0};
+        const RecipeSearch::Terms terms{kEach, is_first && index == 0, {}, is_estimated_};
         wave[index] = std::make_unique<Entrant>(mesh, steps_, serial_, deadline_, terms);
         wave[index]->search.screen(to_beat);
       });
@@ -261,6 +224,7 @@ class MeshSearch {
   }
 
   void enter(std::unique_ptr<Entrant> entrant) {
+    work_ += entrant->search.work();
     is_cut_short_ = is_cut_short_ || entrant->search.is_cut_short();
     if (entrant->search.is_cut_short() && !entrant->fits()) {
       dismissed_.push_back({entrant->mesh, deadline_.is_interrupted() ? "was not planned: interrupted"
@@ -268,8 +232,7 @@ class MeshSearch {
       return;
     }
     if (entrant->search.is_pruned()) {
-      dismissed_.push_back(
-          {entrant->mesh, "computes for at least " + format_time(entrant->search.least_compute())});
+      dismissed_.push_back({entrant->mesh, "has no recipe that could be faster"});
       return;
     }
     const StepPlanner& planner = entrant->search.best();
@@ -299,13 +262,22 @@ class MeshSearch {
   }
 
   void refine_leaders() {
-    parallel_for(std::min(count(leaders_), max_leaders_), options_.threads,
-                 [&](int index) { leaders_[index]->search.refine(); });
+    const double to_beat = best_time();
+    parallel_for(std::min(count(leaders_), max_leaders_), options_.threads, [&](int index) {
+      // About the most that the rest of the search has been seen to gain, beside what is exposed.
+      constexpr double kMostGain = 0.05;
+      RecipeSearch& search = leaders_[index]->search;
+      if (index > 0 &&
+          (1 - kMostGain - search.best().exposed()) * static_cast<double>(search.best().fastest()) > to_beat)
+        return;
+      if (search.has_plan()) search.screen_further(work_for(search_.gpus) / 3);
+      search.refine();
+    });
     break_ties();
     for (const std::unique_ptr<Entrant>& leader : leaders_) {
       if (!leader->fits()) continue;
       std::erase_if(dismissed_, [&](const MeshRanking::Dismissed& one) { return one.mesh == leader->mesh; });
-      std::erase_if(meshes_, [&](const RankedMesh& one) { return one.mesh == leader->mesh; });
+      std::erase_if(meshes_, [&](const RankedMesh& one) { return have_one_shape(one.mesh, leader->mesh); });
       meshes_.push_back(ranked(leader->search.best()));
     }
     leaders_.resize(1);
@@ -321,7 +293,7 @@ class MeshSearch {
       options.fits_gpu = false;
       options.memory_limit = static_cast<int64_t>(
           kShares[index] * static_cast<double>(best.search.best().summary().tensor_bytes()));
-      RecipeSearch search(steps_, best.mesh, options, deadline_, {kOnce});
+      RecipeSearch search(steps_, best.mesh, options, deadline_, {kOnce, false, {}, is_estimated_});
       search.screen();
       if (search.has_plan()) plans[index] = ranked(search.best());
     });
@@ -338,13 +310,12 @@ class MeshSearch {
   int max_leaders_;
   Deadline deadline_;
   StepCatalog steps_;
-  int domain_;
-  bool splits_experts_;                            ///< A preset does, along the last axis.
-  int wanted_axes_;                                ///< By a preset; kNone for any other.
+  MeshShapes shapes_;
+  int64_t work_ = 0;
   std::vector<std::unique_ptr<Entrant>> leaders_;  ///< The best so far, which are refined at the end.
   std::vector<RankedMesh> meshes_;
   std::vector<MeshRanking::Dismissed> dismissed_;
-  bool is_cut_short_ = false;
+  bool is_cut_short_ = false, is_estimated_ = false;
 };
 
 }  // namespace

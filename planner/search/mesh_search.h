@@ -9,7 +9,7 @@ namespace dtplan {
 
 struct MeshSearchOptions {
   int gpus = 1;
-  int max_axes = 3;
+  int max_axes = 5;                  ///< With the pipeline's.
   std::string pipeline_axis = "pp";  ///< Empty for no pipelines.
   bool traces_memory = true;         ///< Whether to plan the best mesh again in less memory.
 };
@@ -33,11 +33,10 @@ struct MeshRanking {
   std::vector<Dismissed> dismissed;
 };
 
-/// A beam search over meshes. Screens each ordered factorisation of the number of GPUs into one or two axes,
-/// and then the finer meshes that could still beat the best of those. A mesh is pruned if its compute alone
-/// takes longer than the best step so far, and only the leaders are refined. On more than one node, meshes
-/// with a pipeline are ranked by PipelineRecipes' estimates, and the first two are planned if they may win.
-/// Throws a Rejection if the model fits on none.
+/// A best-first search over meshes; see MeshShapes. On more than one node they are planned in the order of
+/// PipelineRecipes' estimates, while one may win and there is work to spend. The best then has an axis
+/// divided, for as long as that gains. Only the leaders are refined. Axes are named for what their plans do
+/// with them. Throws a Rejection if the model fits on none.
 MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSearchOptions& search);
 
 }  // namespace dtplan

@@ -159,9 +159,12 @@ LayerLoad PipelineRecipes::load_of(const LayerSize& size, const Entry& entry) co
   if (size.routed && mesh_.group_size(expert_axes) > 1) {
     const auto bytes =
         std::llround(static_cast<double>(size.routed->bytes()) * size.routed->ragged.density() / parts);
+    const Ragged& ragged = size.routed->ragged;
     exchanges +=
-        2 * static_cast<double>(
-                costs_.moving(*size.routed).move_time({MoveKind::all_to_all, expert_axes}, bytes, bytes));
+        2 * memoized(all_to_alls_, {expert_axes, bytes, ragged.experts, ragged.choices}, [&] {
+          return static_cast<double>(
+              costs_.moving(*size.routed).move_time({MoveKind::all_to_all, expert_axes}, bytes, bytes));
+        });
   }
   LayerLoad load;
   for (size_t pass = 0; pass < load.time.size(); ++pass)
@@ -239,6 +242,7 @@ Balance PipelineRecipes::balance(const Entry& entry, double room) {
 }
 
 Recipe PipelineRecipes::recipe_of(const ScheduleShape& shape, const Balance& balance) {
+  if (!mesh_.has_pipeline()) return steps_.recipe(balance.levels[0], shape.microbatches);
   const std::vector<int>& starts = steps_.layer_starts(is_fine(shape));
   std::vector<int> firsts;
   for (int stage = 0; stage < shape.stages(); ++stage)
@@ -256,16 +260,19 @@ bool PipelineRecipes::drops(int microbatches) {
   return true;
 }
 
-std::optional<PipelineRecipes::Proposal> PipelineRecipes::next(double to_beat) {
+bool PipelineRecipes::sharpen() {
+  Entry& first = *std::ranges::min_element(entries_, {}, &Entry::time);
+  if (first.balance) return false;
+  first.balance = balance(first, room_);
+  first.time = first.balance->bytes <= room_ ? first.balance->step_time * handicap(first.shape) : INFINITY;
+  return true;
+}
+
+std::optional<PipelineRecipes::Proposal> PipelineRecipes::next() {
   while (true) {
+    if (sharpen()) continue;
     Entry& first = *std::ranges::min_element(entries_, {}, &Entry::time);
-    if (first.time >= to_beat) return std::nullopt;
-    if (!first.balance) {
-      first.balance = balance(first, room_);
-      first.time =
-          first.balance->bytes <= room_ ? first.balance->step_time * handicap(first.shape) : INFINITY;
-      continue;
-    }
+    if (std::isinf(first.time)) return std::nullopt;
     if (drops(first.shape.microbatches)) continue;
     first.time = INFINITY;
     Recipe recipe = recipe_of(first.shape, *first.balance);

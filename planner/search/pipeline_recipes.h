@@ -27,10 +27,12 @@ class PipelineRecipes {
   /// The arguments must outlive this. Throws if the flags ask for a pipeline that cannot be.
   PipelineRecipes(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options);
 
-  /// The fastest that is estimated to fit, and that has not been proposed, if it takes less than `to_beat`.
-  std::optional<Proposal> next(double to_beat = INFINITY);
+  /// The fastest that is estimated to fit, and that has not been proposed.
+  std::optional<Proposal> next();
   /// No proposal is estimated to take less.
   double least_time() const { return std::ranges::min_element(entries_, {}, &Entry::time)->time; }
+  /// Balances the shape that has that time. Returns false if it had been, so that the time is final.
+  bool sharpen();
   /// The one that needs the least memory, whatever the limit.
   Recipe leanest();
   /// From now on, takes a rank to have so many times the room.
@@ -67,6 +69,7 @@ class PipelineRecipes {
   std::vector<Entry> entries_;
   std::vector<Recipe> proposed_;
   std::map<std::array<int64_t, 4>, std::vector<LayerLoad>> loads_;
+  mutable std::map<std::array<int64_t, 4>, double> all_to_alls_;
 };
 
 }  // namespace dtplan

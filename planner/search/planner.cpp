@@ -13,8 +13,8 @@
 namespace dtplan {
 namespace {
 
-/// A recipe is planned if its estimate gains 2%, which is about that estimate's error.
-constexpr RecipeSearch::Budget kUsual{0.02, 4}, kFirstThatFits{0, 1};
+/// A recipe is planned if it could gain 1%, for up to about five seconds in all.
+constexpr RecipeSearch::Budget kUsual{0.01, 1'500'000}, kFirstThatFits{0, 0};
 
 /// Groups the axes that have one role in a preset.
 AxisGroups groups_by_role(const PresetAxes& preset, AxisSet working) {
@@ -78,7 +78,7 @@ class AnytimeSearch {
     } else if (options_.stop != nullptr && !views_.empty() && !can_draft_after_a_signal()) {
       draft(views_.front(), kFirstThatFits);
     }
-    RecipeSearch search(steps_, mesh_, options_, deadline_, {kUsual, views_.empty()});
+    RecipeSearch search(steps_, mesh_, options_, deadline_, {kUsual, views_.empty(), {}, !views_.empty()});
     search.screen();
     search.refine();
     search.break_ties();
@@ -122,7 +122,7 @@ class AnytimeSearch {
     auto search = std::make_unique<RecipeSearch>(steps_, mesh_, options_, deadline_,
                                                  RecipeSearch::Terms{budget, is_first, view});
     search->screen();
-    if (budget.max_plans > 1) {
+    if (budget.work > 0) {
       search->refine();
       search->break_ties();
     }

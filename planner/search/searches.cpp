@@ -41,9 +41,20 @@ void add_state(std::vector<int>& list, int state) {
 
 }  // namespace
 
-ShortlistSolution solve_freely(const Formulation& formulation, const SolveOptions& options) {
-  return can_afford_tables(formulation) ? ShortlistSolution{solve_within(formulation, {}, options), {}}
-                                        : column_generation::search_by_shortlists(formulation, options);
+ShortlistSolution solve_freely(const LayerRuns& runs, const SolveOptions& options) {
+  // Column generation folds only layers far from any irregularity, so a pipeline's cuts leave it most of the
+  // graph. Up to so many states, tied layers on full tables are several times quicker, though they prove no
+  // bound.
+  constexpr int kManyStates = 400;
+  const Formulation& formulation = runs.formulation();
+  if (can_afford_tables(formulation)) return runs.solve({}, options, true);
+  if (!formulation.space().mesh().has_pipeline() || runs.runs() == 0 ||
+      std::ranges::max(formulation.nodes(), {}, &Formulation::ChoiceNode::states).states > kManyStates)
+    return column_generation::search_by_shortlists(runs, options);
+  ShortlistSolution found = runs.solve({}, options);
+  found.solution.lower_bound = 0;
+  found.solution.bound_lines.clear();
+  return found;
 }
 
 Shortlists states_for(const Formulation& formulation, const std::string& strategy, uint64_t seed) {

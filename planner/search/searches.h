@@ -2,12 +2,12 @@
 
 #include <string>
 
-#include "planner/problem/solving.h"
+#include "planner/problem/layer_runs.h"
 
 namespace dtplan {
 
 /// Searches all states. Its bound holds for every plan.
-ShortlistSolution solve_freely(const Formulation& formulation, const solver::SolveOptions& options);
+ShortlistSolution solve_freely(const LayerRuns& runs, const solver::SolveOptions& options);
 
 /// The states that a strategy other than "auto" leaves: for "eager" and "random", one a node.
 Shortlists states_for(const Formulation& formulation, const std::string& strategy, uint64_t seed);

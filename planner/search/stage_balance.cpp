@@ -65,6 +65,12 @@ double StageBalancer::hidden(double compute, double traffic) const {
 }
 
 StageBalancer::RankLoad StageBalancer::rank_load(const std::vector<int>& firsts, int rank) const {
+  uint64_t key = mix(0, rank);
+  for (const int stage : stages_of_[rank]) key = mix(mix(key, firsts[stage]), firsts[stage + 1]);
+  return memoized(known_, key, [&] { return fresh_rank_load(firsts, rank); });
+}
+
+StageBalancer::RankLoad StageBalancer::fresh_rank_load(const std::vector<int>& firsts, int rank) const {
   const auto cost = [&](const RankLoad& load) { return std::pair(std::max(load.bytes, room_), load.time); };
   RankLoad best{};
   for (int level = 0; level < levels_; ++level) {
@@ -85,6 +91,8 @@ StageBalancer::RankLoad StageBalancer::rank_load(const std::vector<int>& firsts,
     if (level == 0 || cost(own) < cost(best)) best = own;
     if (share == 1 || (bytes <= room_ && best.level < level)) break;
   }
+  for (const int stage : stages_of_[rank])
+    best.squares += std::pow(whole_time(stage_load(firsts, stage, best.level)), 2);
   return best;
 }
 
@@ -114,9 +122,7 @@ std::pair<std::array<double, 3>, int> StageBalancer::score(const std::vector<int
     if (own > worst) std::tie(worst, worst_rank) = std::pair(own, rank);
     score[0] += own.first * own.first;
     score[1] = std::max(score[1], load.time);
-    score[2] += load.time * load.time;
-    for (const int stage : stages_of_[rank])
-      score[2] += std::pow(whole_time(stage_load(firsts, stage, load.level)), 2);
+    score[2] += load.time * load.time + load.squares;
   }
   return {score, worst_rank};
 }

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "planner/base/hash.h"
 #include "planner/schedule/replay.h"
 
 namespace dtplan {
@@ -50,12 +51,15 @@ class StageBalancer {
   struct RankLoad {
     int level;
     double time, bytes;
-    double fast_share;  ///< Of its weights.
+    double fast_share;   ///< Of its weights.
+    double squares = 0;  ///< The sum of its stages' squared times.
   };
 
   LayerLoad stage_load(const std::vector<int>& firsts, int stage, int level) const;
   double hidden(double compute, double traffic) const;
+  /// Remembers what it has worked out, since a move changes few ranks.
   RankLoad rank_load(const std::vector<int>& firsts, int rank) const;
+  RankLoad fresh_rank_load(const std::vector<int>& firsts, int rank) const;
   std::vector<int> even_cuts() const;
   /// The lower the better, and the rank that is worst.
   std::pair<std::array<double, 3>, int> score(const std::vector<int>& firsts) const;
@@ -72,6 +76,7 @@ class StageBalancer {
   int levels_;
   double room_, slowdown_;
   std::vector<std::vector<int>> stages_of_;  ///< By rank.
+  mutable HashMap<uint64_t, RankLoad> known_;
 };
 
 }  // namespace dtplan

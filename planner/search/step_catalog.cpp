@@ -41,9 +41,7 @@ StepSize measure(const TrainingStep& step, const Cluster& cluster) {
     const int producer = graph.tensors[tensor].producer;
     if (producer == kNone) {
       size.resident += bytes;
-      if (roles[tensor] != TensorRole::parameter) continue;
-      size.weights += bytes;
-      size.largest_weight = std::max(size.largest_weight, bytes);
+      if (roles[tensor] == TensorRole::parameter) size.weights += bytes;
     } else if (roles[tensor] == TensorRole::activation) {
       change[producer] += bytes;
       change[last_use[tensor] + 1] -= bytes;

@@ -11,16 +11,9 @@ namespace dtplan {
 /// What a step takes on one GPU with unlimited memory, in one micro-batch.
 struct StepSize {
   double compute = 0;  ///< In nanoseconds.
-  int ops = 0;
-  double weights = 0, largest_weight = 0;
+  double ops = 0;
+  double weights = 0;
   double resident = 0, gradients = 0, activations = 0;  ///< Bytes, each at its own peak.
-
-  /// A lower bound on the bytes over all ranks, if `waste` is 1. `waste` scales the activations for uneven
-  /// sharding.
-  double least_bytes(int microbatches, double waste) const {
-    return resident + (microbatches > 1 ? gradients + waste * activations / microbatches
-                                        : std::max(gradients, waste * activations));
-  }
 };
 
 /// The steps that one model gives under the recipes that are open. Several threads may use it at once.

@@ -2,11 +2,11 @@
 
 #include <cmath>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "planner/base/log.h"
 #include "planner/base/parallel.h"
-#include "planner/plan/overlap/overlap.h"
 #include "planner/plan/pytorch_limits.h"
 #include "planner/plan/timeline.h"
 #include "planner/plan/verify.h"
@@ -25,6 +25,9 @@ using solver::SolveOptions;
 /// Weights are multiples of this, so that costs add up exactly.
 constexpr double kWeightStep = 1.0 / 64;
 
+/// With less of its step exposed than this, a plan is as good as its objective says.
+constexpr double kLittleExposed = 2 * kStepTie;
+
 double rounded_weight(double weight) {
   return std::clamp(std::round(weight / kWeightStep) * kWeightStep, kWeightStep, 1.0);
 }
@@ -32,7 +35,9 @@ double rounded_weight(double weight) {
 bool is_tight(const Solution& solution, double limit) {
   // Memory comes in whole tensors, so a limit can bind though the peak stops somewhat short of it.
   constexpr double kNearlyFull = 0.95;
-  return solution.multipliers.total() > 0 || solution.peak > kNearlyFull * limit;
+  const auto prices_memory = [](const Solution::BoundLine& line) { return line.multiplier > 0; };
+  return solution.multipliers.total() > 0 || std::ranges::any_of(solution.bound_lines, prices_memory) ||
+         solution.peak > kNearlyFull * limit;
 }
 
 /// Throws a Rejection for an explicit graph that no plan can run without an unasked collective. The eager
@@ -102,14 +107,23 @@ double StepPlanner::background_weight() const {
   return rounded_weight(1 - (1 - setting_.cluster.gpu.overlap_slowdown) * std::min(1.0, room / traffic));
 }
 
+int64_t StepPlanner::work() const {
+  // Like transfers share their tables, which take about as long as the arcs between their placements.
+  constexpr int kArcsAUnit = 2;
+  std::set<int> accesses;
+  int64_t arcs = 0;
+  for (const Formulation::Transfer& transfer : formulation_.transfers())
+    arcs += accesses.insert(transfer.access).second ? formulation_.access(transfer).root().arc_count() : 0;
+  return arcs / kArcsAUnit + 4 * int64_t{count(formulation_.nodes())};
+}
+
 double StepPlanner::busy_time(const Summary& summary) const {
   return static_cast<double>(summary.step_time - summary.mean_bubble) * setting_.mesh.pipeline_size();
 }
 
-ShortlistSolution StepPlanner::solve(const Shortlists* allowed, const SolveOptions& options) {
-  ShortlistSolution found = allowed == nullptr
-                                ? solve_freely(formulation_, options)
-                                : ShortlistSolution{solve_within(formulation_, *allowed, options), *allowed};
+ShortlistSolution StepPlanner::solve(const Shortlists* allowed, const SolveOptions& options, bool proves) {
+  ShortlistSolution found =
+      allowed == nullptr ? solve_freely(runs_, options) : runs_.solve(*allowed, options, proves);
   note_peak(found.solution);
   return found;
 }
@@ -117,7 +131,7 @@ ShortlistSolution StepPlanner::solve(const Shortlists* allowed, const SolveOptio
 void StepPlanner::note_peak(const Solution& solution) {
   if (setting_.mesh.has_pipeline()) {
     // Only a lowered plan's memory is exact. A choice that fits is lowered in any case.
-    if (!solution.fits && !solution.choice.empty() && solution.peak < static_cast<double>(least_memory_))
+    if (!solution.fits && !solution.choice.empty() && !seen_.contains(solution.choice) && !fits())
       offer(realise(solution));
     return;
   }
@@ -143,24 +157,80 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
   const std::optional<int64_t> limit = tensor_limit(options_, summary.overhead(Overhead::nccl));
   // A plan that does not fit is only a guide to others, and shows what they might do with room to prefetch.
   const bool is_over = limit && summary.tensor_bytes() > *limit;
-  if (!options_.is_explicit && options_.strategy != "eager")
-    program = overlap_communication(std::move(program), costs_, is_over ? std::nullopt : limit);
-  logging::debug("objective {}, step {}, compute {}, communication {}, tensors {}, NCCL {}",
-                 format_time(summary.objective), format_time(summary.step_time), format_time(summary.compute),
-                 format_time(summary.comm), format_bytes(summary.tensor_bytes()),
-                 format_bytes(summary.overhead(Overhead::nccl)));
+  const int64_t plain_bytes = summary.tensor_bytes();
+  const OverlapStyle style = fits() ? quickest().style : OverlapStyle{};
+  if (may_overlap()) {
+    if (auto overlapped = overlap_communication(program, costs_, is_over ? std::nullopt : limit, style))
+      program = std::move(*overlapped);
+  }
+  spare_work_ -= 2 * count(program.commands);
+  const CriticalShares critical = seen_[solution.choice] = critical_shares(program);
+  logging::debug("objective {}, step {}, {:.1f}% exposed, compute {}, communication {}, tensors {}, NCCL {}",
+                 format_time(summary.objective), format_time(summary.step_time), 100 * critical.exposed,
+                 format_time(summary.compute), format_time(summary.comm),
+                 format_bytes(summary.tensor_bytes()), format_bytes(summary.overhead(Overhead::nccl)));
   if (leaders_.empty()) leaders_ = like_layers(formulation_, allowed_);
-  return {solution, std::move(program), limit, likeness_of(solution.choice, leaders_, formulation_)};
+  return {solution, std::move(program), limit,      likeness_of(solution.choice, leaders_, formulation_),
+          style,    critical,           plain_bytes};
+}
+
+std::optional<StepPlanner::Candidate> StepPlanner::realise_other(Solution solution) {
+  if (!solution.fits || seen_.contains(solution.choice)) return std::nullopt;
+  solution.cost = appraise(formulation_, solution.choice, options_.threads).cost;
+  return realise(solution);
+}
+
+bool StepPlanner::is_worth_work(const Candidate& candidate) const {
+  const double hope = (1 - candidate.critical.exposed) * static_cast<double>(candidate.time());
+  return may_overlap() && spare_work_ > 0 && candidate.critical.exposed > kLittleExposed &&
+         (!fits() || hope < static_cast<double>(std::min(fastest(), rival_step_)));
+}
+
+/// Coordinate descent on the style of overlap.
+StepPlanner::Candidate StepPlanner::tuned(Candidate candidate) {
+  if (!candidate.fits() || candidate.is_tuned || !is_worth_work(candidate)) return candidate;
+  candidate.is_tuned = true;
+  const Program plain = lower(read_back(formulation_, candidate.solution.choice, setting_));
+  const auto gains = [&](OverlapStyle style, double least_gain) {
+    spare_work_ -= count(plain.commands);
+    std::optional<Program> other = overlap_communication(plain, costs_, candidate.memory_limit, style);
+    if (!other || (1 + least_gain) * static_cast<double>(other->summary.step_time) >=
+                      static_cast<double>(candidate.time()))
+      return false;
+    candidate.program = std::move(*other);
+    candidate.style = style;
+    return true;
+  };
+  // Large buckets need room in flight, so the two are raised together. That costs memory, so it must gain
+  // more.
+  constexpr int kManyInFlight = 16;
+  for (const int in_flight :
+       {candidate.style.in_flight, kManyInFlight + OverlapStyle{}.in_flight - candidate.style.in_flight}) {
+    const auto least_gain = [&] { return in_flight > candidate.style.in_flight ? kStepTie : kStepTie / 5; };
+    if (in_flight != candidate.style.in_flight)
+      gains({candidate.style.bucket_latencies, in_flight}, least_gain());
+    const int start = candidate.style.bucket_latencies;
+    for (const double factor : {2.0, 0.5}) {
+      // The step is not smooth in the size, so one miss is forgiven.
+      for (int latencies = start, misses = 0; misses < 2 && spare_work_ > 0;) {
+        latencies = static_cast<int>(factor * latencies);
+        if (latencies < 2 || latencies > kMaxBucketLatencies) break;
+        misses += gains({latencies, in_flight}, least_gain()) ? 0 : 1;
+      }
+    }
+  }
+  candidate.critical = seen_[candidate.solution.choice] = critical_shares(candidate.program);
+  logging::debug("buckets of {} latencies, {} in flight: step {}", candidate.style.bucket_latencies,
+                 candidate.style.in_flight, format_time(candidate.time()));
+  return candidate;
 }
 
 void StepPlanner::offer(Candidate candidate) {
   if (!candidate.fits()) return;
   ties_.push_back(std::move(candidate));
-  const Candidate& quickest = *std::ranges::min_element(ties_, {}, &Candidate::time);
-  const double slowest =
-      std::max(static_cast<double>(quickest.time()),
-               (1 + kStepTie) * static_cast<double>(std::min(quickest.time(), rival_step_)));
-  const double per_byte = value_of_memory(quickest.program.summary);
+  const double slowest = std::max(static_cast<double>(fastest()),
+                                  (1 + kStepTie) * static_cast<double>(std::min(fastest(), rival_step_)));
+  const double per_byte = value_of_memory(quickest().program.summary);
   std::erase_if(ties_, [&](const Candidate& one) { return static_cast<double>(one.time()) > slowest; });
   std::ranges::stable_sort(ties_, {}, [&](const Candidate& one) {
     const Summary& summary = one.program.summary;
@@ -209,6 +279,8 @@ bool StepPlanner::break_ties_near(const Candidate& centre, Nanoseconds fastest,
                                   const solver::Effort& effort) {
   // A leaner plan has more gathers, and the simulation hides a little less of them than the objective does.
   constexpr double kShareOfAllowance = 0.75;
+  constexpr int kMaxMisses = 2;
+  int misses = 0;
   const auto time = static_cast<double>(centre.time());
   const double allowance = (1 + kStepTie) * static_cast<double>(fastest) - time;
   const double ranks = setting_.mesh.pipeline_size();  // The objective is a sum over them.
@@ -217,7 +289,8 @@ bool StepPlanner::break_ties_near(const Candidate& centre, Nanoseconds fastest,
       is_free() ? states_near(formulation_, found_.shortlists, centre.solution.choice, leaders_) : allowed_,
       leaders_, effort);
   for (const Likeness likeness : {Likeness::in_all, Likeness::in_storage, Likeness::none}) {
-    const auto [points, budget] = near.frontier(likeness, kShareOfAllowance * allowance * ranks);
+    const auto [points, budget] =
+        near.frontier(likeness, kShareOfAllowance * allowance * ranks, runs_.runs());
     // A centre that does not fit was simulated with more room to prefetch than any real plan has.
     const double slowest =
         centre.fits() ? time + allowance : (1 + kStepTie) * time + (budget - centre.solution.cost) / ranks;
@@ -228,12 +301,15 @@ bool StepPlanner::break_ties_near(const Candidate& centre, Nanoseconds fastest,
     for (const auto& [solution, nccl] : points) {
       if (solution.cost > most) continue;
       if (centre.fits() && solution.choice == centre.solution.choice) return true;
+      if (spare_work_ <= 0 && seen_.contains(solution.choice)) continue;
       Candidate candidate = realise(solution);
       const double excess = static_cast<double>(candidate.time()) - slowest;
       const bool ties = candidate.is_settled = excess <= 0 && candidate.fits();
       offer(std::move(candidate));
       // In a pipeline, layers that choose differently leave one rank full, and others with room.
       if (ties || (ranks > 1 && !centre.fits() && fits())) return true;
+      // A large graph's choices take too long to simulate them all.
+      if (runs_.runs() > 0 && (++misses == kMaxMisses || spare_work_ <= 0)) return false;
       most = solution.cost - std::max(1.0, ranks * excess / 2);
     }
     if ((centre.fits() && centre.likeness <= likeness) || effort.is_out_of_time()) break;
@@ -244,7 +320,7 @@ bool StepPlanner::break_ties_near(const Candidate& centre, Nanoseconds fastest,
 void StepPlanner::break_ties(const solver::Effort& effort) {
   if (!fits() || !is_searched() || ties_.front().is_settled || effort.is_out_of_time()) return;
   // A copy, since offers move the others about.
-  const Candidate centre = *std::ranges::min_element(ties_, {}, &Candidate::time);
+  const Candidate centre = quickest();
   const Summary& summary = centre.program.summary;
   const bool is_tiny = value_of_memory(summary) * static_cast<double>(summary.tensor_bytes()) <
                        kStepTie * static_cast<double>(summary.step_time);
@@ -253,25 +329,102 @@ void StepPlanner::break_ties(const solver::Effort& effort) {
   ties_.front().is_settled = true;
 }
 
-/// The solver fills memory to the limit. Where that leaves collectives exposed, this solves again with room
-/// for them to be prefetched into.
-void StepPlanner::add_headroom(const Candidate& tight, const Shortlists* allowed, SolveOptions options) {
-  // A step this much over its objective has exposed collectives that the objective took to be hidden. The
-  // headroom is a compromise: more lets more be prefetched, but forces a leaner and slower choice.
-  constexpr double kMisjudged = 1.03, kShareOfLimit = 0.94;
-  options.on_progress = nullptr;
-  options.cutoff = solver::kUnlimited;
-  options.memory_limit = kShareOfLimit * as_limit(tight.memory_limit);
-  if (busy_time(tight.program.summary) < kMisjudged * tight.solution.cost ||
-      tight.solution.peak <= options.memory_limit || options.effort.is_out_of_time())
+Shortlists StepPlanner::near_states() const {
+  return is_free() ? states_near(formulation_, found_.shortlists,
+                                 (fits() ? quickest().solution : found_.solution).choice, leaders_)
+                   : allowed_;
+}
+
+/// The solver fills memory to the limit. Where that leaves moves exposed, this solves again with the room
+/// that the scheduler would take to hide them, and with half of that.
+void StepPlanner::add_headroom(const Candidate& tight, const Shortlists& lists, SolveOptions options) {
+  if (!tight.memory_limit || !is_worth_work(tight) || !is_tight(tight.solution, as_limit(tight.memory_limit)))
     return;
-  if (const Solution solution = solve(allowed, options).solution; solution.fits) offer(realise(solution));
+  const Program plain = lower(read_back(formulation_, tight.solution.choice, setting_));
+  const std::optional<Program> roomy = overlap_communication(plain, costs_, std::nullopt, tight.style);
+  spare_work_ -= 2 * count(plain.commands);
+  if (!roomy ||
+      (1 + kStepTie) * static_cast<double>(roomy->summary.step_time) >= static_cast<double>(tight.time()))
+    return;
+  const auto wanted = static_cast<double>(roomy->summary.tensor_bytes() - *tight.memory_limit);
+  const double peak = tight.solution.peak;  // Offers move `tight` about.
+  is_short_of_memory_ = true;
+  for (const double share : {1.0, 0.5}) {
+    options.memory_limit = std::max(0.0, peak - std::ceil(share * wanted));
+    if (spare_work_ <= 0 || options.effort.is_out_of_time()) return;
+    Solution solution = solve(&lists, options).solution;
+    solution.fits = !solution.choice.empty();  // If nothing is that lean, the leanest has the most room.
+    if (std::optional<Candidate> leaner = realise_other(std::move(solution)))
+      offer(tuned(std::move(*leaner)));
+  }
+}
+
+CriticalShares StepPlanner::usual_shares() const {
+  CriticalShares usual;
+  const double slowdown = setting_.cluster.gpu.overlap_slowdown;
+  const double exposed =
+      std::clamp((setting_.background_weight - slowdown) / std::max(1 - slowdown, kWeightStep), 0.0, 1.0);
+  usual.shares = {{{1, exposed, exposed}, {1, exposed, exposed}, {1, 1, 1}}};
+  return usual;
+}
+
+/// NCCL's buffers for all-to-alls are a fixed charge that no table holds. This solves with none, in the
+/// memory that is then free.
+void StepPlanner::avoid_pairs(SolveOptions options) {
+  if (!options_.fits_gpu || !is_short_of_memory_ || options_.is_explicit ||
+      named_expert_axis(*setting_.step, setting_.mesh) != kNone || options.effort.is_out_of_time())
+    return;
+  if (fits() &&
+      static_cast<double>(fastest()) <= (1 + kLittleExposed) * static_cast<double>(first_summary_->step_time))
+    return;
+  const CriticalShares usual = usual_shares();
+  const Formulation::Prices prices =
+      prices_of(formulation_, costs_, setting_.cluster, usual, kUsualBucketLatencies, false);
+  const Shortlists lists = near_states();
+  // The second try leaves room for the communicators that the first one opened.
+  for (int tries = 0; tries < 2; ++tries) {
+    std::optional<Candidate> other = realise_other(runs_.solve(lists, options, false, &prices).solution);
+    if (!other || (fits() && other->time() >= fastest())) return;
+    if (other->fits()) return offer(std::move(*other));
+    options.memory_limit = as_limit(other->memory_limit);
+  }
+}
+
+/// Fictitious play between the solver and the simulation: each round solves at the mean of the critical
+/// shares of all the plans so far.
+void StepPlanner::follow_critical_path(SolveOptions options) {
+  constexpr int kMaxRounds = 8;
+  if (!fits() || !is_worth_work(quickest())) return;
+  const Shortlists lists = near_states();
+  CriticalShares mean = usual_shares();
+  mean.blend(quickest().critical, 0.5);
+  for (int round = 0; round < kMaxRounds && is_worth_work(quickest()) && !options.effort.is_out_of_time();
+       ++round) {
+    // What the fastest plan's prefetching takes is kept free.
+    const Candidate& best = quickest();
+    options.memory_limit = std::max(
+        best.solution.peak,
+        std::min(searched_limit_, as_limit(best.memory_limit)) -
+            std::max(0.0, static_cast<double>(best.program.summary.tensor_bytes()) - best.solution.peak));
+    const Formulation::Prices prices =
+        prices_of(formulation_, costs_, setting_.cluster, mean, best.style.bucket_latencies, true);
+    options.goal.work = 0;  // The prices are too rough for the last percent to matter.
+    const Solution solution = runs_.solve(lists, options, false, &prices).solution;
+    spare_work_ -= work();
+    if (!solution.fits) return;
+    if (std::optional<Candidate> other = realise_other(solution)) offer(tuned(std::move(*other)));
+    mean.blend(seen_.at(solution.choice), 1.0 / (round + 3));
+  }
 }
 
 /// The free search is not exact, and does not see the simulation, so each preset gets a chance to beat it.
 /// Each stops as soon as its bound shows that it cannot.
 void StepPlanner::try_presets(SolveOptions options) {
-  if (fits()) {
+  // On a small graph, all are simulated, since the objective can overrate small moves many times.
+  constexpr int kPresets = 8;
+  const bool tries_all =
+      fits() && is_worth_work(quickest()) && int64_t{kPresets} * 8 * count(program().commands) < spare_work_;
+  if (fits() && !tries_all) {
     // A step takes about as long as its objective would be if every background move were hidden.
     constexpr double kMargin = 1.002;
     const double overcounted =
@@ -281,8 +434,8 @@ void StepPlanner::try_presets(SolveOptions options) {
     options.cutoff = kMargin * std::max(time / (1 + kStepTie), ties_.front().solution.cost) +
                      std::max(0.0, overcounted) * ranks * static_cast<double>(summary().comm);
     // The more of a step is communication, the less the objective says of it.
-    const double exposed = ranks * static_cast<double>(summary().exposed_comm());
-    options.cutoff += 2 * exposed * exposed / std::max(1.0, time);
+    const double waiting = ranks * static_cast<double>(summary().exposed_comm());
+    options.cutoff += 2 * waiting * waiting / std::max(1.0, time);
     if (found_.solution.lower_bound >= options.cutoff) return;
   }
   if (options.effort.is_out_of_time()) return;
@@ -295,17 +448,50 @@ void StepPlanner::try_presets(SolveOptions options) {
   serial.effort.threads = 1;
   serial.on_progress = nullptr;
   parallel_for(count(states), options.effort.threads,
-               [&](int index) { solutions[index] = solve_within(formulation_, states[index], serial); });
+               [&](int index) { solutions[index] = runs_.solve(states[index], serial).solution; });
+  std::vector<std::pair<Candidate, int>> rivals;
   for (int index = 0; index < count(states); ++index) {
     const Solution& solution = solutions[index];
     note_peak(solution);
-    if (!solution.fits || solution.cost >= options.cutoff) continue;
-    std::optional<Candidate> rival = made_to_fit(realise(solution), states[index], options);
-    if (!rival) continue;
-    rivals_.push_back(rival->program.summary);
-    add_headroom(*rival, &states[index], options);
-    offer(std::move(*rival));
+    if (!solution.fits || solution.cost >= options.cutoff || seen_.contains(solution.choice)) continue;
+    if (std::optional<Candidate> rival = made_to_fit(realise(solution), states[index], options))
+      rivals.emplace_back(std::move(*rival), index);
   }
+  std::ranges::stable_sort(rivals, {}, [](const auto& rival) { return rival.first.time(); });
+  options.cutoff = solver::kUnlimited;
+  for (auto& [rival, index] : rivals) {
+    rival = tuned(std::move(rival));
+    offer(rival);
+    add_headroom(rival, states[index], options);
+  }
+}
+
+/// The problem only estimates a pipeline's memory. Where that held the solver back though the lowered plan
+/// has room, this moves the limit by the error, and solves again.
+void StepPlanner::correct_memory(SolveOptions& options, std::optional<Candidate>& first) {
+  constexpr double kLittleRoom = 0.02;
+  if (found_.solution.choice.empty() || (found_.solution.fits && !is_tight(found_.solution, searched_limit_)))
+    return;
+  if (!first && !fits()) return;
+  if (!first) first = quickest();  // The leanest, which note_peak() has lowered.
+  const double room =
+      std::min(searched_limit_, as_limit(first->memory_limit)) - static_cast<double>(first->plain_bytes);
+  if (room < 0 || (found_.solution.fits && room < kLittleRoom * searched_limit_)) return;
+  SolveOptions looser = options;
+  looser.memory_limit = found_.solution.peak + room;
+  ShortlistSolution again = is_free() && found_.shortlists.empty()
+                                ? solve(nullptr, looser)
+                                : solve(&found_.shortlists, looser, !is_free());
+  if (!again.solution.fits || again.solution.cost >= found_.solution.cost) return;
+  if (is_free() && !found_.shortlists.empty()) {  // Its bound is only for those lists.
+    again.solution.bound_lines = found_.solution.bound_lines;
+    again.solution.lower_bound =
+        std::min(again.solution.cost, found_.solution.bound_within(looser.memory_limit, searched_limit_));
+  }
+  offer(std::move(*first));
+  options.memory_limit = searched_limit_ = looser.memory_limit;
+  found_ = std::move(again);
+  first = realise(found_.solution);
 }
 
 void StepPlanner::search(SolveOptions options, std::optional<Nanoseconds> to_beat) {
@@ -313,10 +499,10 @@ void StepPlanner::search(SolveOptions options, std::optional<Nanoseconds> to_bea
   const double most = as_limit(tensor_limit(options_, 0));
   options.memory_limit = searched_limit_ = as_limit(expected_limit(options_, setting_.mesh));
   if (is_searched()) {
-    found_ = solve(is_free() ? nullptr : &allowed_, options);
-    if (!found_.solution.fits && found_.solution.peak <= most) {
+    found_ = solve(is_free() ? nullptr : &allowed_, options, true);
+    if (!found_.solution.fits && !found_.solution.choice.empty() && found_.solution.peak <= most && !fits()) {
       options.memory_limit = searched_limit_ = most;
-      found_ = solve(is_free() ? nullptr : &allowed_, options);
+      found_ = solve(is_free() ? nullptr : &allowed_, options, true);
     }
   } else {
     solver::Choice choice;
@@ -327,11 +513,21 @@ void StepPlanner::search(SolveOptions options, std::optional<Nanoseconds> to_bea
     if (!setting_.mesh.has_pipeline()) least_memory_ = static_cast<int64_t>(own.peak);
     note_peak(found_.solution);
   }
-  if (!found_.solution.fits) return;
+  is_beaten_ = found_.solution.lower_bound >= options.cutoff;
+  if (is_beaten_) return;
+  options.cutoff = solver::kUnlimited;
+  std::optional<Candidate> first;
+  if (found_.solution.fits) first = realise(found_.solution);
+  if (setting_.mesh.has_pipeline() && is_searched()) correct_memory(options, first);
+  if (!first || (!found_.solution.fits && !first->fits())) return;
   is_short_of_memory_ = is_searched() && is_tight(found_.solution, options.memory_limit);
-  Candidate first = realise(found_.solution);
-  is_beaten_ = !first.fits() && to_beat && first.time() >= *to_beat;
-  if (!is_beaten_) make_fit(std::move(first), options);
+  first_summary_ = first->program.summary;
+  is_beaten_ = !first->fits() && to_beat && first->time() >= *to_beat;
+  if (is_beaten_) return;
+  const bool fits_at_once = first->fits();
+  make_fit(std::move(*first), options);
+  options.on_progress = nullptr;
+  if (!fits_at_once && is_searched()) avoid_pairs(options);
 }
 
 /// The first search is kept short, since most recipes and meshes lose. The winner's gap is worth more work.
@@ -351,11 +547,13 @@ void StepPlanner::narrow_gap(SolveOptions options) {
 
 void StepPlanner::refine(SolveOptions options) {
   options.memory_limit = searched_limit_;
-  if (fits() && is_free() && found_.shortlists.empty()) narrow_gap(options);
-  if (fits() && is_searched())
-    add_headroom(*std::ranges::min_element(ties_, {}, &Candidate::time), is_free() ? nullptr : &allowed_,
-                 options);
+  if (fits() && is_free() && found_.shortlists.empty() && !(setting_.mesh.has_pipeline() && runs_.runs() > 0))
+    narrow_gap(options);
+  options.on_progress = nullptr;
+  if (fits()) offer(tuned(quickest()));
+  if (fits() && is_searched() && is_worth_work(quickest())) add_headroom(quickest(), near_states(), options);
   if (is_free()) try_presets(options);
+  if (is_searched()) follow_critical_path(options);
 }
 
 void StepPlanner::improve(SolveOptions options) {
@@ -407,7 +605,7 @@ PlannedProgram StepPlanner::finish() {
 
 PlannedProgram StepPlanner::adopt(Solution solution) {
   if (!setting_.mesh.has_pipeline()) least_memory_ = static_cast<int64_t>(solution.peak);
-  if (solution.fits || setting_.mesh.has_pipeline()) offer(realise(solution));
+  if (solution.fits || setting_.mesh.has_pipeline()) offer(tuned(realise(solution)));
   found_.solution = std::move(solution);
   found_.solution.bound_lines.clear();
   return take_best();

@@ -7,6 +7,7 @@
 
 #include "planner/base/log.h"
 #include "planner/plan/device_memory.h"
+#include "planner/problem/like_layers.h"
 #include "planner/search/memory_limit.h"
 #include "planner/solver/core/tied_problem.h"
 #include "planner/solver/lagrangian/lagrangian_solver.h"
@@ -222,11 +223,14 @@ TradeOff::TradeOff(const Formulation& formulation, const PlanOptions& options, c
   lists_.resize(leaders.size());
 }
 
-TradeOff::Frontier TradeOff::frontier(Likeness likeness, double allowance) {
+TradeOff::Frontier TradeOff::frontier(Likeness likeness, double allowance, int runs) {
   std::vector<int> leaders = leaders_;
+  const std::vector<int> freer = runs > 0 && likeness != Likeness::in_all
+                                     ? like_layers(formulation_, lists_, runs)
+                                     : solver::indices(leaders.size());
   for (int node = 0; node < count(leaders); ++node) {
     if (likeness == Likeness::none || (likeness == Likeness::in_storage && !is_input(formulation_, node)))
-      leaders[node] = node;
+      leaders[node] = freer[node];
   }
   Search search(*this, leaders);
   const double least = search.suggest_states();

@@ -43,8 +43,9 @@ class TradeOff {
     std::vector<Point> points;  ///< All fit. Those within the budget come first, the most wanted first.
     double budget;              ///< The most that a choice may cost, and still tie.
   };
-  /// `allowance` is the time that the plan may lose.
-  Frontier frontier(Likeness likeness, double allowance);
+  /// `allowance` is the time that the plan may lose. Layers that need not be alike keep to so many `runs`; 0
+  /// sets each free.
+  Frontier frontier(Likeness likeness, double allowance, int runs);
 
  private:
   class Search;

@@ -34,13 +34,36 @@ class Search(CommandCase):
             rival = self.search("--strategy", strategy, "--no-trade-off")["meshes"][0]["summary"]
             self.assertLessEqual(best["step_time_us"], 1.005 * rival["step_time_us"], strategy)
 
+    def test_axes_are_named_for_what_they_do(self):
+        def names(*flags):
+            rows = self.answer("search", *flags, "--no-trade-off", "-o", "best.json")["meshes"]
+            self.assertEqual(self.read("best.json")["mesh"], rows[0]["mesh"])
+            self.assertIn(
+                "1 passed",
+                self.dtplan("check", "best.json", "--tolerance", "time=1%,bytes=99%,memory=99%").stdout,
+            )
+            return {
+                tuple(axis["size"] for axis in row["mesh"]["axes"]): [
+                    axis["name"] for axis in row["mesh"]["axes"]
+                ]
+                for row in rows
+            }
+
+        self.assertEqual(names(*SMALL, "--gpus", 8, "--strategy", "fsdp+tp")[2, 4], ["dp", "tp"])
+        self.assertEqual(names(*SMALL, "--gpus", 4, "--strategy", "hsdp")[2, 2], ["dp", "dp2"])
+        one_sample = [*SMALL[:3], "--batch", 1, "--seq", 131072, "--memory", "none"]
+        self.assertIn(names(*one_sample, "--gpus", 4, "--axes", 1)[4,], (["cp"], ["tp"]))
+        experts = [EXAMPLES / "qwen3-30b-a3b.config.json", *SMALL[1:]]
+        self.assertEqual(names(*experts, "--gpus", 8, "--strategy", "fsdp+ep")[2, 4], ["dp", "ep"])
+        self.assertEqual(names(*SMALL, "--gpus", 4, "--schedule", "1f1b", "--axes", 2)[2, 2], ["pp", "dp"])
+
     def test_what_cannot_be_searched_is_refused(self):
         self.assertIn(
             "least memory", self.dtplan("search", TINY, "--gpus", 4, "--memory", "9B", status=1).stderr
         )
         self.assertIn("--mesh", self.dtplan("search", TINY, "--gpus", 4, "--mesh", "a=4", status=2).stderr)
         self.assertIn("--gpus", self.dtplan("search", TINY, status=2).stderr)
-        self.assertIn("all=7", self.dtplan("search", TINY, "--gpus", 7).stdout)
+        self.assertIn("dp=7", self.dtplan("search", TINY, "--gpus", 7).stdout)
 
     def test_a_plan_file_carries_its_recipe(self):
         recipe = ["--microbatches", 2, "--recompute", "full", "--fused"]

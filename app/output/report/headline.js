@@ -13,6 +13,7 @@ function comparisonFigure() {
 }
 
 function boundFigure() {
+  if (plan.schedule) return ["Bubble", formatTime(plan.summary.bubble_us), "on the least busy ranks"];
   const { objective_us: objective, lower_bound_us: bound } = plan.summary;
   const strategy = plan.setting.strategy;
   if (strategy === "eager" || strategy === "random") return null;
@@ -31,7 +32,7 @@ function showHeadline() {
 
   const limit = setting.memory_limit_bytes;
   const figures = [
-    ["Step time", formatTime(summary.step_time_us), `${formatTime(summary.compute_us)} of compute`],
+    ["Step time", formatTime(summary.step_time_us), summary.step_floor_us > 0 ? `no plan takes under ${formatTime(summary.step_floor_us)}` : `${formatTime(summary.compute_us)} of compute`],
     ["Model FLOPs used", formatShare(setting.mfu, 1),
       `${formatCount(Math.round(setting.per_second_per_gpu))} ${setting.counts}/s a GPU`],
     ["Exposed comms", formatTime(summary.exposed_comm_us),

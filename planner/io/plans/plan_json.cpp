@@ -31,7 +31,7 @@ Summary summary_from(const Field& field) {
   field.allow_only({"step_time_us", "objective_us", "lower_bound_us", "compute_us", "comm_us", "comm_bytes",
                     "collectives", "peak_memory_bytes", "fallback_ops", "exposed_comm_us",
                     "tokens_per_s_per_gpu", "samples_per_s_per_gpu", "mfu", "memory_bytes",
-                    "device_memory_bytes", "overhead_bytes", "bubble_us", "mean_bubble_us"});
+                    "device_memory_bytes", "overhead_bytes", "bubble_us", "mean_bubble_us", "step_floor_us"});
   MemoryParts memory{};
   field["memory_bytes"].allow_only({"parameters", "gradients", "optimizer_state", "activations", "buffers"});
   for (size_t kind = 0; kind < memory.size(); ++kind)
@@ -55,7 +55,8 @@ Summary summary_from(const Field& field) {
           memory,
           overheads,
           time_if_given("bubble_us"),
-          time_if_given("mean_bubble_us")};
+          time_if_given("mean_bubble_us"),
+          time_if_given("step_floor_us")};
 }
 
 AxisSet axes_from(const Field& names, const Mesh& mesh) {
@@ -231,6 +232,7 @@ Json to_json(const Summary& summary) {
   for (size_t kind = 0; kind < summary.overheads.size(); ++kind)
     overheads[std::string(kOverheadNames[kind])] = summary.overheads[kind];
   return {{"step_time_us", to_microseconds(summary.step_time)},
+          {"step_floor_us", to_microseconds(summary.step_floor)},
           {"objective_us", to_microseconds(summary.objective)},
           {"lower_bound_us", to_microseconds(summary.lower_bound)},
           {"compute_us", to_microseconds(summary.compute)},
@@ -263,7 +265,7 @@ Plan plan_from_json(const Field& document) {
   document.allow_only({"format", "summary", "mesh", "cluster", "memory_limit_bytes", "strategy", "seed",
                        "narrowed", "explicit", "weights", "inputs", "outputs", "steps", "graph", "recipe",
                        "background_weight", "origin", "adamw_state", "fits_gpu", "cut_short",
-                       "pipeline_axis"});
+                       "pipeline_axis", "bucket_latencies"});
   // clang-format on
   Plan plan{{make_step(model_from_json(document["graph"]),
                        document.find("recipe") ? recipe_from_json(document["recipe"]) : Recipe{}),
@@ -271,6 +273,11 @@ Plan plan_from_json(const Field& document) {
   if (const std::optional<Field> weight = document.find("background_weight")) {
     plan.background_weight = weight->real();
     if (!(weight->real() > 0 && weight->real() <= 1)) weight->fail("it must be above 0, and at most 1");
+  }
+  if (const std::optional<Field> latencies = document.find("bucket_latencies")) {
+    if (latencies->integer() < 1 || latencies->integer() > kMaxBucketLatencies)
+      latencies->fail("it must be from 1 to {}", kMaxBucketLatencies);
+    plan.bucket_latencies = static_cast<int>(latencies->integer());
   }
   if (plan.model().mesh && plan.model().mesh != plan.mesh)
     throw Rejection("mesh: the plan's graph has another, {}", to_string(*plan.model().mesh));
@@ -319,6 +326,7 @@ std::string plan_to_json(const Plan& plan, const std::string& weights, int threa
   out.add("strategy", plan.strategy);
   if (!plan.recipe().is_plain()) out.add("recipe", to_json(plan.recipe()));
   out.add("background_weight", plan.background_weight);
+  if (plan.bucket_latencies != kUsualBucketLatencies) out.add("bucket_latencies", plan.bucket_latencies);
   if (plan.strategy == "random") out.add("seed", plan.seed);
   if (plan.is_explicit) out.add("explicit", true);
   if (plan.is_narrowed) out.add("narrowed", true);

@@ -18,7 +18,8 @@ namespace {
 /// earlier or is awaited later holds its buffers over more commands, and takes from their headroom.
 class Headroom {
  public:
-  Headroom(const Program& program, std::vector<int64_t> free, const std::vector<AsyncReshard>& reshards);
+  Headroom(const Program& program, std::vector<int64_t> free, const std::vector<AsyncReshard>& reshards,
+           int in_flight);
 
   /// The furthest command from `from` towards `wanted` up to which `bytes` more fit.
   int reach(int from, int wanted, int64_t bytes, AsyncReshard::Kind kind) const;
@@ -37,18 +38,18 @@ int pool_of(AsyncReshard::Kind kind) { return kind == AsyncReshard::of_weight ? 
 bool is_capped(AsyncReshard::Kind kind, int step) { return kind != AsyncReshard::of_sum || step > 0; }
 
 Headroom::Headroom(const Program& program, std::vector<int64_t> free,
-                   const std::vector<AsyncReshard>& reshards)
+                   const std::vector<AsyncReshard>& reshards, int in_flight)
     : free_(std::move(free)) {
   free_.push_back(free_.back());
-  // Two of the largest in flight keep a lane busy. More would only raise the peak.
-  constexpr int64_t kShareOfPeak = 50;
+  constexpr int64_t kShareOfPeak = 100;  // So little more memory is not missed.
   std::array<int64_t, 2> most{};
   for (const AsyncReshard& reshard : reshards) {
     int64_t& own = most[pool_of(reshard.kind)];
-    own = std::max({own, 2 * (reshard.source_bytes + reshard.made_bytes),
-                    program.summary.peak_memory_bytes / kShareOfPeak});
+    own = std::max(
+        {own, reshard.source_bytes + reshard.made_bytes, program.summary.peak_memory_bytes / kShareOfPeak});
   }
-  for (const int pool : {0, 1}) allowed_[pool].assign(free_.size(), most[pool]);
+  for (const int pool : {0, 1})
+    allowed_[pool].assign(free_.size(), std::min(most[pool], INT64_MAX / in_flight) * in_flight);
 }
 
 int Headroom::reach(int from, int wanted, int64_t bytes, AsyncReshard::Kind kind) const {
@@ -76,11 +77,11 @@ constexpr double kMargin = 1.2;
 class Placer {
  public:
   Placer(const CostModel& costs, const Program& program, std::vector<int64_t> free,
-         std::vector<AsyncReshard> reshards)
+         std::vector<AsyncReshard> reshards, int in_flight)
       : costs_(costs),
         program_(program),
         reshards_(std::move(reshards)),
-        headroom_(program, std::move(free), reshards_) {
+        headroom_(program, std::move(free), reshards_, in_flight) {
     std::vector<bool> is_in_reshard(program.commands.size());
     for (const AsyncReshard& reshard : reshards_) {
       for (const int index : reshard.ahead) is_in_reshard[index] = true;
@@ -128,12 +129,15 @@ class Placer {
   }
 
   bool is_small(const BucketGroup& group) const {
-    return std::ranges::all_of(group.buckets, [&](const Bucket& bucket) { return bucket.is_small(costs_); });
+    return std::ranges::all_of(group.buckets, [&](const Bucket& bucket) {
+      return bucket.is_small(costs_, program_.bucket_latencies);
+    });
   }
   bool takes(const BucketGroup& group, const AsyncReshard& reshard) const {
-    return std::ranges::equal(
-        group.buckets, reshard.collectives,
-        [&](const Bucket& bucket, const Bucket& own) { return bucket.takes(own, costs_); });
+    return std::ranges::equal(group.buckets, reshard.collectives,
+                              [&](const Bucket& bucket, const Bucket& own) {
+                                return bucket.takes(own, costs_, program_.bucket_latencies);
+                              });
   }
 
   static BucketGroup* latest_like(std::vector<BucketGroup>& groups, const AsyncReshard& reshard) {
@@ -343,12 +347,14 @@ void sort_by_segment(Program& program) {
 
 }  // namespace
 
-Program overlap_communication(Program program, const CostModel& costs, std::optional<int64_t> memory_limit) {
+std::optional<Program> overlap_communication(const Program& program, const CostModel& costs,
+                                             std::optional<int64_t> memory_limit, OverlapStyle style) {
   const auto communicates = [](const Program::Command& command) { return !command.collectives.empty(); };
-  if (std::ranges::none_of(program.commands, communicates)) return program;
+  if (std::ranges::none_of(program.commands, communicates)) return std::nullopt;
   const MemoryProfile profile = memory_profile(program);
   const std::vector<int64_t> state = outside_state_bytes(program);
   Program overlapped{static_cast<const ShardedStep&>(program), program.values, {}, program.summary};
+  overlapped.bucket_latencies = style.bucket_latencies;
   std::vector<Program::Command> commands;
   commands.reserve(program.commands.size());
   for (int stage = 0; stage < count(program.segments) / kPasses; ++stage) {
@@ -362,7 +368,8 @@ Program overlap_communication(Program program, const CostModel& costs, std::opti
       }
     }
     if (free.empty()) continue;
-    for (const int index : Placer(costs, overlapped, std::move(free), find_reshards(overlapped)).run())
+    for (const int index :
+         Placer(costs, overlapped, std::move(free), find_reshards(overlapped), style.in_flight).run())
       commands.push_back(std::move(overlapped.commands[index]));
   }
   overlapped.commands = std::move(commands);
@@ -370,7 +377,7 @@ Program overlap_communication(Program program, const CostModel& costs, std::opti
   add_up(costs, overlapped);
   const bool is_better = overlapped.summary.step_time < program.summary.step_time &&
                          overlapped.summary.tensor_bytes() <= memory_limit.value_or(INT64_MAX);
-  return is_better ? std::move(overlapped) : std::move(program);
+  return is_better ? std::optional(std::move(overlapped)) : std::nullopt;
 }
 
 }  // namespace dtplan

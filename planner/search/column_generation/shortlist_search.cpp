@@ -125,8 +125,8 @@ std::vector<std::vector<int>> promising_states(const DualBound& dual, const solv
 using solver::Multipliers;
 using solver::Solution;
 
-/// Shares of the cost. The search ends at the first gap, which is half a tie, and widens the margin only
-/// above the second.
+/// Shares of the cost. The search ends at the first gap, which is half a tie, or after much work at a whole
+/// tie. It widens the margin only above the second.
 constexpr double kGoodGap = 2.5e-3;
 constexpr double kFairGap = 7.5e-3;
 
@@ -142,12 +142,12 @@ constexpr int64_t kWorkAListedState = 2000;
 
 class ShortlistSearch {
  public:
-  ShortlistSearch(const Formulation& formulation, const solver::SolveOptions& options)
-      : formulation_(formulation), options_(options) {}
+  ShortlistSearch(const LayerRuns& runs, const solver::SolveOptions& options)
+      : runs_(runs), formulation_(runs.formulation()), options_(options) {}
 
   ShortlistSolution run() {
     raise_multipliers_until_fit();
-    solve_shortlists();
+    if (!is_cut_off()) solve_shortlists();
     generate_columns();
     if (work_ < kMaxWork && !is_done(kFairGap)) tighten_bound();
     best_.solution.lower_bound = std::min(bound_, best_.solution.cost);
@@ -158,8 +158,9 @@ class ShortlistSearch {
  private:
   double gap() const { return best_.solution.fits ? best_.solution.cost - bound_ : solver::kUnlimited; }
   bool is_within(double share) const { return gap() <= share * bound_; }
+  bool is_cut_off() const { return bound_ >= options_.cutoff; }
   bool is_done(double share) const {
-    return !best_.solution.fits || is_within(share) || options_.effort.is_out_of_time();
+    return !best_.solution.fits || is_cut_off() || is_within(share) || options_.effort.is_out_of_time();
   }
 
   void generate_columns() {
@@ -169,7 +170,7 @@ class ShortlistSearch {
     for (int round = 0; round < kMaxRounds && !is_done(kGoodGap); ++round) {
       const double before = best_.solution.cost;
       ascend(latest_multipliers_, kManySweeps);
-      if (is_done(kGoodGap)) return;
+      if (is_done(work_ > kLittleWork ? 2 * kGoodGap : kGoodGap)) return;
       shortlist();
       solve_shortlists();
       const bool has_paid = before - best_.solution.cost >= kWorthwhileShare * gap();
@@ -232,7 +233,8 @@ class ShortlistSearch {
     const double refund = multipliers.time_steps.empty() ? 0 : multiplier_sum_ * options_.memory_limit;
     const solver::Effort effort = effort_for_messages();
     std::vector<double> bests = {-solver::kUnlimited};
-    while (count(bests) <= max_sweeps && !is_within(kGoodGap)) {
+    while (count(bests) <= max_sweeps && !is_within(work_ > kLittleWork ? 2 * kGoodGap : kGoodGap) &&
+           !is_cut_off()) {
       const std::optional<double> relaxed = dual_->sweep(effort);
       if (!relaxed) break;
       work_ += dual_->work();
@@ -271,6 +273,7 @@ class ShortlistSearch {
     Multipliers multipliers;
     for (int rise = 0; rise <= kMaxRises; ++rise) {
       ascend(multipliers, kFewSweeps);
+      if (is_cut_off()) return;
       shortlist();
       const Appraisal suggested = appraise(formulation_, suggested_, options_.effort.threads);
       if (suggested.peak <= options_.memory_limit || options_.effort.is_out_of_time()) return;
@@ -295,7 +298,8 @@ class ShortlistSearch {
     work_ += kWorkAListedState * static_cast<int64_t>(states);
     solver::SolveOptions options = options_;
     options.on_progress = nullptr;  // Its bound is not for all plans.
-    Solution found = solve_within(formulation_, shortlists, options);
+    options.cutoff = solver::kUnlimited;
+    Solution found = runs_.solve(shortlists, options).solution;
     logging::debug("shortlists of {} states a node: cost {:.6g}, peak {:.6g}, bound {:.6g}",
                    states / shortlists.size(), found.cost, found.peak, found.lower_bound);
     if (found.fits) latest_multipliers_ = found.multipliers;
@@ -308,6 +312,7 @@ class ShortlistSearch {
     if (options_.on_progress) options_.on_progress(best_.solution);
   }
 
+  const LayerRuns& runs_;
   const Formulation& formulation_;
   const solver::SolveOptions& options_;
   std::unique_ptr<DualBound> dual_;
@@ -326,8 +331,8 @@ class ShortlistSearch {
 
 }  // namespace
 
-ShortlistSolution search_by_shortlists(const Formulation& formulation, const solver::SolveOptions& options) {
-  return ShortlistSearch(formulation, options).run();
+ShortlistSolution search_by_shortlists(const LayerRuns& runs, const solver::SolveOptions& options) {
+  return ShortlistSearch(runs, options).run();
 }
 
 }  // namespace dtplan::column_generation

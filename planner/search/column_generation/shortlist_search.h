@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/problem/solving.h"
+#include "planner/problem/layer_runs.h"
 
 namespace dtplan::column_generation {
 
@@ -11,6 +11,6 @@ namespace dtplan::column_generation {
 /// 2. Restricted master: the dense problem over the shortlists gives a plan, and better multipliers.
 ///
 /// The two alternate until the gap is small or the budget of work is spent.
-ShortlistSolution search_by_shortlists(const Formulation& formulation, const solver::SolveOptions& options);
+ShortlistSolution search_by_shortlists(const LayerRuns& runs, const solver::SolveOptions& options);
 
 }  // namespace dtplan::column_generation

@@ -17,6 +17,8 @@ class TiedProblem {
 
   const Problem& problem() const { return tied_; }
   int node_of(int whole_node) const { return node_of_[whole_node]; }
+  /// By its own time step, the whole problem's.
+  const std::vector<int>& watched() const { return watched_; }
   Choice expand(const Choice& tied) const;
 
   void add_costs(std::span<const Term> of_whole);

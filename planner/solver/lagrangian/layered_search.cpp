@@ -109,7 +109,7 @@ class Search {
     if (!best_.fits && !is_cut_off()) try_least_memory();
     if (best_.fits && !is_settled() && search_.trials().size() > mixed_trials_) mix_choices();
 
-    if (!best_.fits && !is_cut_off()) return *smallest_;
+    if (!best_.fits && !is_cut_off()) best_ = *smallest_;
     best_.lower_bound = std::min(best_.lower_bound, best_.cost);
     best_.bound_lines = std::move(bound_lines_);
     return best_;

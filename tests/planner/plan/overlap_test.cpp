@@ -21,7 +21,8 @@ Program in_order(const std::string& strategy, const Recipe& recipe) {
 }
 
 Program overlapped(const Program& program, std::optional<int64_t> memory_limit = {}) {
-  return overlap_communication(program, CostModel(program.mesh, program.cluster), memory_limit);
+  return overlap_communication(program, CostModel(program.mesh, program.cluster), memory_limit)
+      .value_or(program);
 }
 
 }  // namespace

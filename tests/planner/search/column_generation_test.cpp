@@ -163,7 +163,7 @@ TEST_CASE("on small graphs, the search by shortlists agrees with the dense probl
     const solver::SolveOptions options{seed % 3 == 0 ? solver::kUnlimited : 0.85 * unlimited.peak};
     const solver::Solution dense = solver::solve(problem, options);
     const solver::Solution found =
-        column_generation::search_by_shortlists(made.formulation, options).solution;
+        column_generation::search_by_shortlists(LayerRuns(made.formulation), options).solution;
     CHECK(found.cost == problem.cost(found.choice));
     CHECK(found.peak == std::ranges::max(problem.profile(found.choice)));
     if (dense.fits) CHECK(found.lower_bound <= dense.cost * kRounding);
@@ -190,7 +190,7 @@ TEST_CASE("the folded bound holds for the dense problem, whatever the margin, an
     CHECK(bound <= dense.cost * kRounding);
     if (margin > 0) CHECK(bound >= 0.99 * dense.lower_bound);
   }
-  CHECK(column_generation::search_by_shortlists(made.formulation, {limit}).solution.cost <=
+  CHECK(column_generation::search_by_shortlists(LayerRuns(made.formulation), {limit}).solution.cost <=
         1.01 * dense.cost);
 }
 
