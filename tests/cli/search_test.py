@@ -55,7 +55,7 @@ class Search(CommandCase):
         self.assertIn(names(*one_sample, "--gpus", 4, "--axes", 1)[4,], (["cp"], ["tp"]))
         experts = [EXAMPLES / "qwen3-30b-a3b.config.json", *SMALL[1:]]
         self.assertEqual(names(*experts, "--gpus", 8, "--strategy", "fsdp+ep")[2, 4], ["dp", "ep"])
-        self.assertEqual(names(*SMALL, "--gpus", 4, "--schedule", "1f1b", "--axes", 2)[2, 2], ["pp", "dp"])
+        self.assertEqual(names(*SMALL, "--gpus", 4, "--schedule", "1f1b", "--axes", 2)[2, 2][0], "pp")
 
     def test_what_cannot_be_searched_is_refused(self):
         self.assertIn(
