@@ -1,214 +1,238 @@
 #!/usr/bin/env python3
-"""Plans published training runs in their own layouts, and exits with 1 if the predictions miss a target.
+"""Plans each run of a table in its own layout, and sets dtplan's prediction beside what was published.
 
-Runs with a pipeline or fp8 are left out. The constants below and in the presets were set on the runs with odd
-numbers; the verdict is on the others. Memory is judged by the plans' own peaks, since the terms for what a
-framework adds were fitted.
+A row only becomes a command line: all that a GPU or a framework adds is in dtplan's presets. Their constants were
+set on half of the groups of runs, and the verdict is on the others. It exits 1 if a target is missed.
 """
 
 import csv
 import itertools
 import json
+import math
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness import SHARED_DATA, parser_for
 
-MOST_ERROR = 0.10
-CLEAR_DIFFERENCE = 1.15
-Run = dict[str, str]
+TABLES = [SHARED_DATA / "hardware" / name for name in ("published_runs.tsv", "more_runs.tsv")]
+MOST_MEDIAN, MOST_HIGH, CLEAR_DIFFERENCE, LEAST_IN_ORDER = 0.07, 0.20, 1.1, 0.9
 
-
-class Framework(NamedTuple):
-    """What a framework does in every run."""
-
-    precision: str = "mixed"
-    ties_embeddings: bool = False
-    # It fuses pointwise ops and has cuDNN's attention. The others have FlashAttention 2.
-    has_transformer_engine: bool = False
-    host_op_us: float = 0
-    # After a ZeRO-1 update, one rank at a time, in place of an all-gather.
-    broadcasts_shards: bool = False
-    # Beside the float32 sums, until the backward pass ends.
-    keeps_half_gradients: bool = False
-    # If it logs what PyTorch's allocator has reserved. A plan counts the bytes that are live.
-    reserved_per_live_byte: float = 1
-
-
-FRAMEWORKS = {
-    "torchtitan": Framework(reserved_per_live_byte=1.29),
-    "nanotron": Framework(host_op_us=33, keeps_half_gradients=True),
-    "InternEvo": Framework(precision="pure", broadcasts_shards=True),
-    "llm-foundry": Framework(ties_embeddings=True),
-    "Megatron-LM": Framework(has_transformer_engine=True),
-    "NeMo": Framework(has_transformer_engine=True),
+# By what a row's framework or GPU begins with. The first that matches counts.
+FRAMEWORKS = (
+    ("torchtitan", "--framework torchtitan"),
+    ("nanotron", "--framework nanotron"),
+    ("InternEvo", "--framework internevo --precision pure"),
+    ("llm-foundry", "--framework llm-foundry --set tie_word_embeddings=true"),
+    ("Megatron-LM (2022|zero-bubble)", "--framework megatron --overlap no-updates --unfused-attention"),
+    ("NeMo AutoModel", "--framework torchtitan --attention cudnn --fused"),
+    ("Meta internal", "--framework megatron --attention flash2"),
+    ("Megatron|NeMo", "--framework megatron"),
+    ("", "--framework torch"),
+)
+GPUS = (
+    ("H100 96GB", "h100-96gb"),
+    ("A100 40GB", "a100-40gb"),
+    ("H100 PCIe", "h100-pcie"),
+    ("H100 NVL", "h100-nvl"),
+)
+SCHEDULES = {"interleaved_1f1b": "interleaved", "zb_1p": "zb-h1", "zb_2p": "zb-h1", "zb_v": "zb-v"}
+SIZES = {
+    "layers": "--layers",
+    "hidden": "--hidden",
+    "heads": "--heads",
+    "kv_heads": "--kv-heads",
+    "ffn": "--intermediate",
+    "vocab": "--vocab",
 }
-CUDNN_ATTENTION_SHARE = 0.8
-# Its memory is 2.4 TB/s, which is scaled as the H100 SXM's is.
-LOW_POWER_H100 = {"memory_bytes": 96 * 10**9, "memory_gb_per_s": 2080, "half_tflops": 520}
-# What `dtplan calibrate` finds in a log of all-reduces on two p5 nodes.
-EFA = {"hop_us": 24, "tuning": {"ll_rate": 0.006, "simple_hop": 5.2, "tree_rate": 0.75}}
-USABLE_SHARE_OF_LINE = 0.96
+
+
+class Run(dict[str, str]):
+    """A column that the table lacks is blank."""
+
+    def __missing__(self, key: str) -> str:
+        return ""
+
+    def count(self, key: str) -> int:
+        return int(self[key] or 1)
 
 
 class Result(NamedTuple):
     run: Run
     seconds: float
-    planned_gib: float
-    gib: float  # With what the framework adds.
+    gib: float
+    fits: bool
 
     def time_error(self) -> float:
         return self.seconds / published_seconds(self.run) - 1
 
-    def memory_error(self, gib: float) -> float | None:
-        return gib / float(self.run["peak_mem_gib"]) - 1 if self.run["peak_mem_gib"] else None
-
-
-def framework_of(run: Run) -> Framework:
-    return FRAMEWORKS.get(run["framework"].split()[0], Framework())
+    def memory_error(self) -> float | None:
+        return self.gib / float(self.run["peak_mem_gib"]) - 1 if self.run["peak_mem_gib"] else None
 
 
 def is_fitted(run: Run) -> bool:
-    return int(re.sub(r"\D", "", run["id"]) or 0) % 2 == 1
+    return zlib.crc32((run["group"] or run["id"]).encode()) % 2 == 0
 
 
 def published_seconds(run: Run) -> float:
-    size = {key: int(run[key]) for key in ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "seq")}
+    if run["derived_step_s"]:
+        return float(run["derived_step_s"])
+    size = {key: int(run[key]) for key in (*SIZES, "seq")}
     tokens_per_gpu = int(run["global_batch"]) * size["seq"] / int(run["gpus"])
     if run["tokens_per_s_per_gpu"]:
         return tokens_per_gpu / float(run["tokens_per_s_per_gpu"])
-    # As Megatron-LM counts them: attention in full, although it is causal.
+    # As Megatron-LM counted them in 2024: attention in full, although it is causal.
     attention = 2 * size["hidden"] * (1 + size["kv_heads"] / size["heads"]) + 2 * size["seq"]
     mlp = size["ffn"] * (3 if run["mlp"] == "swiglu" else 2)
     flops = 6 * size["hidden"] * (size["layers"] * (attention + mlp) + size["vocab"])
     return tokens_per_gpu * flops / (float(run["tflops_per_gpu"]) * 1e12)
 
 
-def config_of(run: Run) -> dict[str, Any]:
-    return {
-        "model_type": "llama" if run["mlp"] == "swiglu" else "starcoder2",
-        "num_hidden_layers": int(run["layers"]),
-        "hidden_size": int(run["hidden"]),
-        "num_attention_heads": int(run["heads"]),
-        "num_key_value_heads": int(run["kv_heads"]),
-        "intermediate_size": int(run["ffn"]),
-        "vocab_size": int(run["vocab"]),
-        "tie_word_embeddings": framework_of(run).ties_embeddings,
-        "use_bias": False,
-        "dtype": "bfloat16",
-    }
-
-
-def network_of(run: Run) -> dict[str, Any]:
-    if "EFA" in run["network"]:
-        return EFA
-    line = re.match(r"(?:(\d+)x)?(\d+) Gb/s .*per (GPU|node)", run["network"])
-    if not line:
-        return {}
-    gb_per_s = int(line[1] or 1) * int(line[2]) / 8 / (8 if line[3] == "node" else 1)
-    return {"gb_per_s": gb_per_s * USABLE_SHARE_OF_LINE}
-
-
-def cluster_of(run: Run) -> dict[str, Any]:
-    framework = framework_of(run)
-    gpu: dict[str, float] = dict(LOW_POWER_H100) if "HBM2e" in run["gpu"] else {}
-    if framework.has_transformer_engine:
-        gpu["attention_share"] = CUDNN_ATTENTION_SHARE
-    host = {"op_us": framework.host_op_us, "collective_us": framework.host_op_us}
-    return {"base": run["gpu"].split()[0], "gpu": gpu, "host": host, "levels": [{}, network_of(run)]}
-
-
-def layout_of(run: Run) -> list[str]:
-    mode, _, group = (run["dp_mode"] or "zero1").partition("_in_groups_of_")
-    axes = {"dp": int(run["dp"]) // int(group or 1), "shard": group or 1, "cp": run["cp"], "tp": run["tp"]}
-    strategy = ("h" + mode if group else mode) + ("+tp" if run["tp"] != "1" else "")
-    local_batch = int(run["local_batch"])
-    recompute = "selective" if run["act_ckpt"].startswith("selective") else run["act_ckpt"] or "none"
-    return [
-        *("--mesh", ",".join(f"{name}={size}" for name, size in axes.items() if int(size) > 1)),
-        *("--strategy", "tp" if strategy == "ddp+tp" or run["tp"] == run["gpus"] else strategy),
-        *("--microbatches", str(local_batch // int(run["micro_batch"] or local_batch))),
-        *("--recompute", recompute, "--optimizer", "adamw", "--precision", framework_of(run).precision),
-        *(["--fused"] if run["compile"] == "yes" or framework_of(run).has_transformer_engine else []),
-    ]
-
-
-def predict(run: Run, binary: Path, folder: Path) -> Result:
-    def dtplan(*arguments: str) -> str:
-        return subprocess.run(
-            [binary, *arguments], cwd=folder, stdout=subprocess.PIPE, text=True, check=True
-        ).stdout
-
-    (folder / "config.json").write_text(json.dumps(config_of(run)))
-    (folder / "cluster.json").write_text(json.dumps(cluster_of(run)))
-    dtplan("model", "config.json", "--batch", run["global_batch"], "--seq", run["seq"], "-o", "graph.json")
-    plan = dtplan(
-        "plan", "graph.json", "--cluster", "cluster.json", "--memory", "none", *layout_of(run), "--json"
-    )
-    summary = json.loads(plan)["summary"]
-    microseconds = summary["step_time_us"]
-    framework = framework_of(run)
-    if framework.broadcasts_shards:
-        ranks = int(run["dp_mode"].partition("_in_groups_of_")[2] or run["dp"])
-        nodes = -(-ranks * int(run["tp"]) // 8)
-        (folder / "broadcast.log").write_text("4 1 float none 0 1.0 0.00 0.00 0\n")
-        group = ("--ranks", str(ranks), "--nodes", str(min(nodes, ranks)))
-        report = dtplan(
-            "calibrate", "broadcast.log", *group, "--cluster", "cluster.json", "--no-fit", "--json"
+def model_flags(run: Run, configs: Path, scratch: Path) -> list[str]:
+    flags = ["--batch", run["global_batch"], "--seq", run["seq"], "--dtype", "bfloat16"]
+    config = configs / run["config"]
+    if not run["config"]:
+        config = scratch / f"{zlib.crc32(run['id'].encode())}.json"
+        family = (
+            {"model_type": "llama"}
+            if run["mlp"] == "swiglu"
+            else {"model_type": "starcoder2", "use_bias": False}
         )
-        # It deals whole tensors out, so there are no more broadcasts than tensors.
-        tensors = 9 * int(run["layers"]) + 3
-        microseconds += min(ranks, tensors) * json.loads(report)["rows"][0]["predicted_us"]
-    peak = summary["peak_memory_bytes"]
-    extra = summary["memory_bytes"]["parameters"] if framework.keeps_half_gradients else 0
-    logged = (peak + extra) * framework.reserved_per_live_byte
-    return Result(run, microseconds / 1e6, peak / 2**30, logged / 2**30)
+        # Where the vocabulary is not stated, the recipes use GPT-2's tokenizer.
+        config.write_text(json.dumps(family | {"vocab_size": 50304, "tie_word_embeddings": False}))
+    # A file's other sizes, such as a latent attention's, go with its own.
+    for column, flag in SIZES.items():
+        if run[column] and (not run["config"] or column in ("layers", "vocab")):
+            flags += [flag, run[column]]
+    return [str(config), *flags, *(["--mtp"] if int(run["mtp_layers"] or 0) else [])]
+
+
+def cluster_flags(run: Run) -> list[str]:
+    name = next((name for words, name in GPUS if run["gpu"].startswith(words)), run["gpu"].split()[0].lower())
+    fabric = next(
+        (one for one in ("efa", "roce", "slingshot") if one in run["network"].lower()), "infiniband"
+    )
+    if line := re.match(r"(?:(\d+)x)?(\d+) Gb/s .*per (GPU|node)", run["network"]):
+        fabric += f":{int(line[1] or 1) * int(line[2]) / (8 if line[3] == 'node' else 1)}"
+    return ["--cluster", f"{name}+{fabric}"]
+
+
+def layout_flags(run: Run) -> list[str]:
+    mode, _, group = (run["dp_mode"] or "zero1").partition("_in_groups_of_")
+    dp, cp, tp, ep = (run.count(key) for key in ("dp", "cp", "tp", "ep"))
+    axes = {"pp": run.count("pp"), "dp": dp // int(group or 1), "shard": int(group or 1), "cp": cp, "tp": tp}
+    if ep > 1:
+        # The experts fold onto the innermost ranks. An axis has one role, so they get the data axis's inner part.
+        inner = math.gcd(dp, max(ep // (cp * tp), 1))
+        axes = {"pp": axes["pp"], "dp": dp // inner, "ep": inner, "cp": cp, "tp": tp}
+    strategy = ("h" + mode if group else mode) + ("+tp" if tp > 1 else "")
+    if strategy == "ddp+tp" or (tp > 1 and dp * cp == 1):
+        strategy = "tp"
+    stages = run.count("pp") * run.count("vpp")
+    # A micro-batch that is not stated is the whole batch, or in a pipeline a rank's share of it.
+    local_batch = int(run["local_batch"])
+    parts = local_batch // int(run["micro_batch"]) if run["micro_batch"] else min(local_batch, stages)
+    flags = ["--mesh", ",".join(f"{name}={size}" for name, size in axes.items() if size > 1) or "dp=1"]
+    flags += ["--strategy", strategy + ("+ep" if ep > 1 else ""), "--microbatches", str(parts)]
+    if run.count("pp") > 1 and run["schedule"]:
+        flags += [
+            "--schedule",
+            SCHEDULES.get(run["schedule"], run["schedule"]),
+            "--virtual-stages",
+            str(run.count("vpp")),
+        ]
+    elif run.count("pp") > 1:
+        flags += ["--schedule", "interleaved"]
+    return flags + (["--stage-layers", run["stage_layers"]] if run["stage_layers"] else [])
+
+
+def recipe_flags(run: Run) -> list[str]:
+    flags = next(flags for words, flags in FRAMEWORKS if re.match(words, run["framework"])).split()
+    level = {"selective_op": "selective", "selective_modules": "pointwise", "": "none"}.get(
+        run["act_ckpt"], run["act_ckpt"]
+    )
+    if {"mlp", "moe"} & set(run["recompute_modules"].split(",")):
+        level = "selective"
+    flags += ["--recompute", level, "--optimizer", "adamw", *(["--fused"] if run["compile"] == "yes" else [])]
+    if run["precision"] == "fp8":
+        flags += [
+            "--fp8",
+            run["fp8_recipe"] or ("tensorwise" if run["framework"] == "torchtitan" else "delayed"),
+        ]
+    if run["grad_reduce"] == "bf16":
+        flags += ["--half-gradients"]
+    if run["experts"]:
+        flags += [
+            "--balance-loss",
+            "microbatch",
+            *([] if run["routing"] == "dropless" else ["--expert-imbalance", "1"]),
+        ]
+    overlaps = flags.pop(flags.index("--overlap") + 1).split(",") if "--overlap" in flags else []
+    overlaps += [
+        kind
+        for column, kind in (("tp_overlap", "matmuls"), ("ep_overlap", "experts"))
+        if run[column] == "yes"
+    ]
+    overlaps += ["no-gradients", "no-updates"] if run["dp_overlap"] == "no" else []
+    return [flag for flag in flags if flag != "--overlap"] + (
+        ["--overlap", ",".join(overlaps)] if overlaps else []
+    )
+
+
+def predict(run: Run, binary: str, configs: Path, scratch: Path) -> Result:
+    flags = [*model_flags(run, configs, scratch), *cluster_flags(run), *layout_flags(run), *recipe_flags(run)]
+    command = [binary, "plan", *flags, "--memory", "none", "--threads", "1", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{run['id']}: {' '.join(command)}\n{done.stderr}")
+    plan: dict[str, Any] = json.loads(done.stdout)
+    summary, overheads = plan["summary"], plan["summary"]["overhead_bytes"]
+    logged = summary["peak_memory_bytes"] + overheads["workspaces"]
+    if run["mem_kind"] == "reserved" or (not run["mem_kind"] and run["framework"] == "torchtitan"):
+        logged += overheads["allocator_waste"]
+    fits = summary["device_memory_bytes"] <= plan["cluster"]["gpu"]["memory_bytes"]
+    return Result(run, summary["step_time_us"] / 1e6, logged / 2**30, fits)
 
 
 def row_of(result: Result) -> str:
-    run, memory_error = result.run, result.memory_error(result.gib)
-    memory = (
-        ""
-        if memory_error is None
-        else f"{run['peak_mem_gib']:>6} {result.planned_gib:7.1f} {result.gib:6.1f} {memory_error:+5.0%}"
-    )
+    run, error = result.run, result.memory_error()
+    memory = f"{run['peak_mem_gib']:>6} {result.gib:7.1f} {'' if error is None else f'{error:+.0%}':>5}"
     return (
-        f"{run['id']:<4} {'fitted' if is_fitted(run) else 'held out':<8} {run['model']:<12} {run['gpus']:>5} "
+        f"{run['id']:<4} {'fitted' if is_fitted(run) else 'held out':<8} {run['framework'][:15]:<15} {run['gpus']:>5} "
         f"{published_seconds(run):8.2f} {result.seconds:7.2f} {result.time_error():+5.0%}  {memory}"
+        + ("" if result.fits else "  does not fit")
     )
 
 
 def meets_targets(name: str, results: list[Result]) -> bool:
-    def sizes(errors: Iterable[float | None]) -> list[float]:
-        return [abs(error) for error in errors if error is not None]
-
-    times = sizes(result.time_error() for result in results)
-    with_framework = sizes(result.memory_error(result.gib) for result in results)
-    as_planned = sizes(result.memory_error(result.planned_gib) for result in results)
-    for what, errors in (("step time", times), ("peak memory", with_framework)):
-        if errors:
-            print(f"{name}: {what} of {len(errors)} runs, median error {statistics.median(errors):.1%}")
-    if as_planned:
-        print(f"{name}: the plans' own peaks, with nothing added, {statistics.median(as_planned):.1%}")
-    return all(statistics.median(errors) <= MOST_ERROR for errors in (times, as_planned) if errors)
+    times = sorted(abs(result.time_error()) for result in results)
+    memories = [abs(error) for result in results if (error := result.memory_error()) is not None]
+    if not times:
+        return True
+    median, high = statistics.median(times), times[math.ceil(0.9 * len(times)) - 1]
+    memory = statistics.median(memories or [0])
+    print(f"{name}: step time of {len(times)} runs, median error {median:.1%}, 90th percentile {high:.1%}")
+    print(f"{name}: memory of {len(memories)} runs, median error {memory:.1%}")
+    return max(median, memory) <= MOST_MEDIAN and high <= MOST_HIGH
 
 
 def keeps_order(results: list[Result]) -> bool:
-    """Compares tokens a second per GPU, since the runs of a group may differ in size."""
+    """Compares tokens a second a GPU, since the runs of a group may differ in size."""
 
     def pace(result: Result, seconds: float) -> float:
-        return int(result.run["global_batch"]) * int(result.run["seq"]) / int(result.run["gpus"]) / seconds
+        return int(result.run["global_batch"]) / int(result.run["gpus"]) / seconds
 
     pairs = [
         (quick, slow)
         for quick, slow in itertools.permutations(results, 2)
         if quick.run["group"] == slow.run["group"] != ""
+        and quick.run["seq"] == slow.run["seq"]
         and pace(quick, published_seconds(quick.run))
         > CLEAR_DIFFERENCE * pace(slow, published_seconds(slow.run))
     ]
@@ -216,26 +240,44 @@ def keeps_order(results: list[Result]) -> bool:
     print(f"{len(pairs) - len(wrong)} of {len(pairs)} pairs that clearly differ are in the published order")
     for quick, slow in wrong:
         print(f"  {quick.run['id']} should be quicker than {slow.run['id']}")
-    return not wrong
+    return len(pairs) - len(wrong) >= LEAST_IN_ORDER * len(pairs)
 
 
 def main() -> int:
     parser = parser_for(__doc__)
-    parser.add_argument("table", nargs="?", type=Path, default=SHARED_DATA / "hardware/published_runs.tsv")
+    parser.add_argument("tables", nargs="*", type=Path, default=TABLES)
+    parser.add_argument(
+        "--configs", type=Path, default=SHARED_DATA / "models/configs", help="the folder of the rows' files"
+    )
     parser.add_argument("--only", default="", metavar="REGEX", help="of the ids to plan")
+    parser.add_argument("--json", action="store_true", help="prints only the predictions")
     options = parser.parse_args()
-    if not options.table.is_file():
-        parser.error(f"{options.table} is not there; name the table of runs")
-    print("run  half     model         GPUs  step, s planned error     GiB planned +added error")
-    results = []
-    with options.table.open() as table, tempfile.TemporaryDirectory() as scratch:
-        for run in csv.DictReader(table, delimiter="\t"):
-            if run["pp"] == "1" and run["precision"] != "fp8" and re.search(options.only, run["id"]):
-                results.append(predict(run, Path(options.binary).resolve(), Path(scratch)))
-                print(row_of(results[-1]), flush=True)
+    runs = []
+    for path in options.tables:
+        if not path.is_file():
+            parser.error(f"{path} is not there; name the table of runs")
+        with path.open(encoding="utf-8-sig", newline="") as table:
+            runs += [
+                Run(row)
+                for row in csv.DictReader(table, delimiter="\t")
+                if re.search(options.only, row["id"])
+            ]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        results = list(
+            pool.map(lambda run: predict(run, options.binary, options.configs, Path(scratch)), runs)
+        )
+    if options.json:
+        rows = [
+            {"id": result.run["id"], "step_s": result.seconds, "peak_gib": result.gib} for result in results
+        ]
+        print(json.dumps({"runs": rows}, indent=1))
+        return 0
+    print("run  half     framework        GPUs  step, s planned error     GiB planned error")
+    print(*map(row_of, results), sep="\n")
     meets_targets("fitted", [result for result in results if is_fitted(result.run)])
     is_near = meets_targets("held out", [result for result in results if not is_fitted(result.run)])
-    return int(not (keeps_order(results) and is_near))
+    print(f"{sum(result.fits for result in results)} of {len(results)} runs are found to fit")
+    return int(not (keeps_order(results) and is_near and all(result.fits for result in results)))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 # name in their unnamed namespaces.
 option(DTPLAN_SMALL_UNITS "Compile each folder alone: slower from nothing, but quicker after an edit" OFF)
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH dtplan_root)
-include(${CMAKE_CURRENT_LIST_DIR}/Families.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/Embed.cmake)
 
 # dtplan_add_unit(TARGET [COLD] FOLDER... [EXCEPT REGEX]), with folders relative to the project's root. Profiles
 # show no time in a COLD unit, so it is compiled at -O1.
@@ -36,6 +36,10 @@ endfunction()
 # The planner's and the runtime's units, which the hardened builds share.
 function(dtplan_add_graph_units target)
   dtplan_add_unit(${target} planner/base planner/ir planner/sharding planner/schedule planner/cost)
+  dtplan_add_unit(${target} planner/io/text planner/cost/hardware)
+  foreach(kind gpu fabric framework)
+    dtplan_embed(${target} hardware/${kind}s shipped_${kind}_texts)
+  endforeach()
   dtplan_add_unit(${target} COLD planner/ops/tracing planner/ops/registry planner/ops/aten planner/ops/exchanges)
   dtplan_add_unit(${target} COLD planner/ops/autograd)
   dtplan_add_unit(${target} planner/ops planner/models planner/step/passes planner/step planner/plan planner/plan/overlap)
@@ -46,10 +50,10 @@ function(dtplan_add_search_units target)
   dtplan_add_unit(${target} planner/problem planner/search/presets planner/search/column_generation planner/search)
 endfunction()
 function(dtplan_add_format_units target)
-  dtplan_add_unit(${target} planner/io/text planner/io/graphs planner/io/plans planner/io)
+  dtplan_add_unit(${target} planner/io/graphs planner/io/plans planner/io)
   dtplan_add_unit(${target} COLD planner/io/hardware planner/io/problems)
   dtplan_add_unit(${target} COLD planner/models/decoder planner/io/configs)
-  dtplan_embed_families(${target})
+  dtplan_embed(${target} families shipped_family_texts)
 endfunction()
 function(dtplan_add_cpu_units target)
   dtplan_add_unit(${target} runtime/host runtime/symmetric runtime/cpu)

@@ -27,6 +27,8 @@ io::Origin flags_of(const Plan& plan, const io::Origin& recorded) {
   add_if(!plan.fits_gpu, "--memory", plan.memory_limit ? fmt::format("{}B", *plan.memory_limit) : "none");
   add_if(plan.is_explicit, "--explicit");
   add_if(recipe.is_fused, "--fused");
+  add_if(recipe.sums_in_half, "--half-gradients");
+  add_if(recipe.fp8 != Fp8::none, "--fp8", kFp8Names.at(static_cast<size_t>(recipe.fp8)));
   add_if(recipe.balances_microbatches, "--balance-loss", "microbatch");
   add_if(recipe.expert_imbalance.has_value(), "--expert-imbalance",
          fmt::format("{}", recipe.expert_imbalance.value_or(1)));

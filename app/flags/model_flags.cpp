@@ -54,6 +54,9 @@ void add_model_flags(CLI::App& command, io::ModelStep& step) {
              "--mtp", [&step] { step.overrides.emplace_back("multi_token_prediction", "true"); },
              "Also trains the model's layers for multi-token prediction"),
          "");
+  listed(command.add_flag("--unfused-attention", step.has_unfused_attention,
+                          "Makes the whole matrix of scores, as code without FlashAttention does"),
+         "");
   listed(command.add_option("--family", step.family_files, "Adds a model family; may be repeated"), "FILE")
       ->allow_extra_args(false);
   // Scripts and plans' origins may still give it.

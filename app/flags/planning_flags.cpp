@@ -39,7 +39,7 @@ void PlanningFlags::add_to(CLI::App& command) {
       add("--mesh", mesh_, "AXES|FILE",
           "The device mesh, as dp=8,tp=8 or 8x8; the last axis is the innermost"),
       add("--cluster", cluster_, "NAME|FILE",
-          "h100 (the default), h200, a100, b200, gb200, or a cluster file"),
+          "A GPU such as h100 (the default), with a fabric as in a100+efa, or a cluster file"),
       add("--memory", memory_, "SIZE|none",
           "A limit on a rank's tensors, as 70GiB; by default the plan fits the GPU")
           ->check(check_memory),
@@ -60,6 +60,7 @@ void PlanningFlags::add_to(CLI::App& command) {
   };
   for (const CLI::Option* flag : recipe_.add_to(command)) search_flags_.push_back(flag);
   for (const CLI::Option* flag : pipeline_.add_to(command)) search_flags_.push_back(flag);
+  for (const CLI::Option* flag : framework_.add_to(command)) search_flags_.push_back(flag);
   command.add_flag("--trace", trace_,
                    "Shows each op with its placements, its local shapes and the moves before it");
   add("--dim", dims_, "NAME=SIZE", "Gives a symbolic size of an export its value; may be repeated");
@@ -99,6 +100,7 @@ PlanOptions PlanningFlags::options(ProgressLine& progress, const Cluster& cluste
   pipeline_.add_to(options.recipes);
   options.is_optimizer_outside = !recipe_.names_optimizer();
   options.is_for_pytorch = target_ == "torch";
+  framework_.apply(options.cluster, options.is_for_pytorch);
   if (time_limit_ > 0) options.time_limit_s = time_limit_;
   options.start = start_;
   if (keeps_best_on_interrupt_) options.stop = &stop_on_interrupt();

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "app/flags/framework_flags.h"
 #include "app/flags/pipeline_flags.h"
 #include "app/flags/recipe_flags.h"
 #include "app/output/terminal.h"
@@ -25,7 +26,7 @@ class PlanningFlags {
   /// Adds the backward pass and the pins.
   void prepare(Model& model, const io::Path& path) const;
   /// `progress` must outlive the result. `cluster` is for when no flag names one.
-  PlanOptions options(ProgressLine& progress, const Cluster& cluster = cluster_presets().front()) const;
+  PlanOptions options(ProgressLine& progress, const Cluster& cluster = default_cluster()) const;
   /// Throws if a flag was given that only a search could honour.
   void refuse_for_finished_plan(const io::Path& path) const;
 
@@ -42,6 +43,7 @@ class PlanningFlags {
   io::ModelStep step_;
   RecipeFlags recipe_;
   PipelineFlags pipeline_;
+  FrameworkFlags framework_;
   bool train_ = false;
   bool explicit_ = false;
   bool trace_ = false;

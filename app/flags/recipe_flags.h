@@ -30,6 +30,10 @@ class RecipeFlags {
             "Adds the optimizer's update and its state to the step; by default, room for AdamW's state"),
         add("--precision", precision_, {"mixed", "pure"},
             "For the optimizer: float32 master weights, state and reduction (mixed, the default), or none"),
+        command.add_flag("--half-gradients", sums_in_half_,
+                         "With an optimizer, sums and reduces 16-bit weights' gradients in 16 bits"),
+        add("--fp8", fp8_, {kFp8Names.begin(), kFp8Names.end()},
+            "Prices the linear layers' matmuls in fp8, with these scales"),
         add("--recompute", recompute_, levels,
             "Which activations the backward pass makes again; by default auto"),
         add_value(command, "--microbatches", "auto|N", microbatches_,
@@ -54,6 +58,8 @@ class RecipeFlags {
         {},
         {}};
     if (recompute_ != "auto") options.recompute = named<Recompute>(kRecomputeNames, recompute_);
+    options.fp8 = named<Fp8>(kFp8Names, fp8_);
+    options.sums_in_half = sums_in_half_;
     options.balances_microbatches = balance_ == "microbatch";
     if (!imbalance_.empty()) options.expert_imbalance = parse_real(imbalance_).value_or(0);
     if (!(options.expert_imbalance >= 1 && options.expert_imbalance <= kMaxExpertImbalance))
@@ -76,7 +82,8 @@ class RecipeFlags {
 
   std::string optimizer_, imbalance_, balance_, precision_ = "mixed", recompute_ = "auto",
                                                 microbatches_ = "auto";
-  bool is_fused_ = false;
+  std::string fp8_ = "none";
+  bool is_fused_ = false, sums_in_half_ = false;
 };
 
 }  // namespace dtplan::app

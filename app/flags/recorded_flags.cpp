@@ -61,8 +61,7 @@ std::vector<io::Origin::Option> merged(const io::Origin& recorded, const io::Ori
 
 bool names_a_file(const CLI::Option& option, const std::string& value) {
   if (option.get_type_name().find("FILE") == std::string::npos) return false;
-  if (option.get_name() == "--cluster" &&
-      std::ranges::count(cluster_presets(), lowercase(value), &Cluster::name) > 0)
+  if (option.get_name() == "--cluster" && names_a_preset(value) && value.find('+') == std::string::npos)
     return false;
   return option.get_name() == "--mesh" ? io::names_a_mesh_file(value) : io::is_there(value);
 }

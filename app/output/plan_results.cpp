@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 #include <span>
 
 #include "app/output/text_table.h"
@@ -12,6 +13,7 @@
 #include "planner/explain/stage_summary.h"
 #include "planner/io/text/escapes.h"
 #include "planner/plan/throughput.h"
+#include "planner/plan/timeline.h"
 #include "planner/problem/search_space.h"
 #include "planner/step/passes/recipe.h"
 
@@ -48,7 +50,41 @@ std::string limit_words(const Plan& plan) {
                      state > 0 ? " less AdamW's " + format_bytes(state) : "");
 }
 
-std::string headline_table(const Plan& plan) {
+/// The estimated figures that the step's time rests on.
+std::vector<std::string> estimates_in(const Program& program) {
+  const Cluster& cluster = program.cluster;
+  std::set<std::string> used = {"memory_gb_per_s"};
+  bool stays = false, leaves = program.mesh.has_pipeline() && program.mesh.gpu_count() > cluster.host.gpus;
+  for (const Program::Command& command : program.commands) {
+    for (const Program::Collective& collective : command.collectives) {
+      leaves = leaves || lane_of(collective.move.axes, program.mesh, cluster) == Lane::network;
+      stays = true;
+    }
+    if (!command.computes()) continue;
+    const Body& body = program.graph().nodes[command.as<Instruction::Op>()->node].body();
+    if (!body.contains<prim::Contract>()) continue;
+    if (body.is_attention)
+      used.insert(running_gpu(cluster).attention_share == cluster.gpu.attention_share ? "attention_share"
+                                                                                      : "flash2_share");
+    const int width =
+        body.fp8 != Fp8::none ? 1 : size_of(body.equations[std::max(0, body.first_read_slot())].type.dtype);
+    used.insert(width == 1                    ? "float8_tflops"
+                : width == 2                  ? "half_tflops"
+                : width == 8                  ? "float64_tflops"
+                : cluster.framework.uses_tf32 ? "tf32_tflops"
+                                              : "float32_tflops");
+  }
+  std::vector<std::string> names;
+  for (const std::string& name : cluster.gpu.estimated) {
+    if (used.contains(name)) names.push_back(name);
+  }
+  for (const NetworkLevel& level : cluster.levels) {
+    if (level.is_estimated && (&level == cluster.levels.data() ? stays : leaves)) names.push_back(level.name);
+  }
+  return names;
+}
+
+std::string headline_table(const Plan& plan, const Program& program) {
   const Summary& summary = plan.summary;
   const double gap = summary.objective == 0
                          ? 0
@@ -88,6 +124,21 @@ std::string headline_table(const Plan& plan) {
                      static_cast<double>(summary.step_time) / static_cast<double>(summary.step_floor))});
   }
   if (!plan.recipe().is_plain()) rows.push_back({"recipe", "", describe(plan.recipe())});
+  if (const Framework& framework = plan.cluster.framework; framework != Framework{}) {
+    std::vector<std::string> hidden;
+    for (size_t kind = 0; kind < kOverlapNames.size(); ++kind) {
+      if (framework.overlaps[kind]) hidden.emplace_back(kOverlapNames[kind]);
+    }
+    rows.push_back(
+        {"priced for", "",
+         io::printable(fmt::format("{}, with {} attention; overlap: {}", framework.name,
+                                   kAttentionLibraryNames[static_cast<size_t>(framework.attention)],
+                                   hidden.empty() ? "none" : join(hidden, ", ")))});
+  }
+  if (const std::vector<std::string> names = estimates_in(program); !names.empty())
+    rows.push_back({"estimates", "",
+                    io::printable(join(names, ", ")) +
+                        ": these figures of the cluster were not measured; see 'dtplan calibrate'"});
   if (plan.is_cut_short)
     rows.push_back({"cut short", "", "the search ended early; a whole one may find a better plan"});
   if (plan.strategy != "random" && plan.strategy != "eager" && !plan.mesh.has_pipeline() &&
@@ -245,8 +296,8 @@ std::string summary_text(const Plan& plan, const Program& program) {
   const std::string title =
       fmt::format("{} ops on {} ({} x {}), strategy {}", plan.source_model().graph.nodes.size(),
                   to_string(plan.mesh), plan.mesh.gpu_count(), plan.cluster.gpu.name, plan.strategy);
-  return io::printable(title) + "\n\n" + headline_table(plan) + "\n" + stages + collective_table(program) +
-         weight_table(plan, program);
+  return io::printable(title) + "\n\n" + headline_table(plan, program) + "\n" + stages +
+         collective_table(program) + weight_table(plan, program);
 }
 
 std::string trace_text(const Program& program) {

@@ -68,7 +68,7 @@ std::optional<PlannedProgram> transplant(const Plan& old, Plan target) {
     Program program = lower(target);
     record_program(program, target.summary.lower_bound, target);
     if (target.fits_gpu)
-      target.memory_limit = room_for_tensors(target.cluster.gpu, target.summary.overhead(Overhead::nccl));
+      target.memory_limit = room_for_tensors(target.cluster, own_overheads(target.summary));
     verify(target);
     return PlannedProgram{std::move(target), std::move(program)};
   } catch (const Rejection&) {
@@ -124,7 +124,7 @@ void undo_idle_changes(const Formulation& formulation, const solver::Choice& old
 
 /// For a plan with the collectives of `like`.
 double limit_of(const PlanOptions& options, const PlannedProgram& like) {
-  return as_limit(tensor_limit(options, like.program.summary.overhead(Overhead::nccl)));
+  return as_limit(tensor_limit(options, own_overheads(like.program.summary)));
 }
 
 /// The best solution that makes the choices of `plan`.
@@ -247,7 +247,8 @@ PlannedProgram keep_all(const PlannedProgram& old, const Model& model, const Mes
 
 }  // namespace
 
-PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options, const Guide& guide) {
+PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& given, const Guide& guide) {
+  const PlanOptions options = for_graph(given, model.graph);
   if (guide.old == nullptr || guide.old->plan.strategy != options.strategy)
     return make_plan(std::move(model), mesh, options);
   adopt_order(model, guide.old->plan.source_model());

@@ -245,7 +245,10 @@ std::vector<CollectiveModel::Estimate> predict(const MeasuredSweep& sweep, const
 }
 
 double predict(const MeasuredKernel& kernel, const Gpu& gpu) {
-  return kernel_ns(gpu, kernel.product ? matmul_ns(gpu, *kernel.product, kernel.width) : 0, kernel.bytes) /
+  // A benchmark's kernels are short bursts.
+  const double speedup = kernel.width <= 2 ? gpu.burst_speedup : 1;
+  return kernel_ns(gpu, kernel.product ? matmul_ns(gpu, *kernel.product, kernel.width) / speedup : 0,
+                   kernel.bytes) /
          1e3;
 }
 
@@ -267,7 +270,14 @@ bool hides_network_rate(const Measurements& measurements, const Cluster& cluster
 }
 
 Cluster calibrate(const Cluster& start, const Measurements& measurements) {
-  return Fit(start, measurements).run();
+  Cluster fitted = Fit(start, measurements).run();
+  for (const Figure<Gpu>& figure : kGpuFigures) {
+    if (fitted.gpu.*figure.member != start.gpu.*figure.member) std::erase(fitted.gpu.estimated, figure.name);
+  }
+  for (size_t level = 0; level < fitted.levels.size(); ++level)
+    fitted.levels[level].is_estimated =
+        fitted.levels[level].is_estimated && fitted.levels[level].gb_per_s == start.levels[level].gb_per_s;
+  return fitted;
 }
 
 }  // namespace dtplan

@@ -19,10 +19,22 @@ void check_figures(std::string_view place, const Part& part, const std::array<Fi
 
 }  // namespace
 
+Gpu running_gpu(const Cluster& cluster) {
+  Gpu gpu = cluster.gpu;
+  const double speedup = gpu.is_burst ? gpu.burst_speedup : 1;
+  gpu.half_tflops *= speedup;
+  gpu.float8_tflops *= speedup;
+  if (cluster.framework.uses_tf32 && gpu.tf32_tflops > 0) gpu.float32_tflops = speedup * gpu.tf32_tflops;
+  if (cluster.framework.attention == AttentionLibrary::flash2 && gpu.flash2_share > 0)
+    gpu.attention_share = gpu.flash2_share;
+  return gpu;
+}
+
 void check_cluster(const Cluster& cluster) {
   check_figure("gpu.", "memory_bytes", static_cast<double>(cluster.gpu.memory_bytes), 1);
   check_figure("gpu.", "multiprocessors", cluster.gpu.multiprocessors, 1);
   check_figures("gpu.", cluster.gpu, kGpuFigures);
+  check_figures("framework.", cluster.framework, kFrameworkFigures);
   check_figure("host.", "gpus", cluster.host.gpus, 1);
   check_figures("host.", cluster.host, kHostFigures);
   check_figure("", "collective_launch_us", cluster.collective_launch_us, 0);

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "planner/ir/dtype.h"
@@ -24,6 +26,14 @@ struct Gpu {
   double attention_share = 0;  ///< Of the contraction rate, which attention reaches on long sequences.
   /// How much longer compute takes while a collective shares the GPU's cores and memory with it.
   double overlap_slowdown = 0;
+  /// The rest change nothing as they start, so a cluster that lacks them is priced as it always was.
+  double flash2_share = 0;        ///< `attention_share` under FlashAttention 2, if that is another.
+  double attention_start_us = 0;  ///< What an attention kernel takes beyond a launch, however small it is.
+  double tf32_tflops = 0;
+  /// How much faster tensor cores run in short bursts, before the power limit lowers the clock.
+  double burst_speedup = 1;
+  bool is_burst = false;                 ///< The step is priced so.
+  std::vector<std::string> estimated{};  ///< The figures that were neither measured nor fitted, by name.
 
   bool operator==(const Gpu&) const = default;
 };
@@ -65,8 +75,49 @@ struct NetworkLevel {
   double gb_per_s = 0;  ///< Each GPU's share, in one direction.
   double hop_us = 0;    ///< One step of a ring under the low-latency protocol.
   LinkTuning tuning;
+  bool is_estimated = false;
 
   bool operator==(const NetworkLevel&) const = default;
+};
+
+enum class AttentionLibrary : uint8_t { cudnn, flash2 };
+constexpr std::array<std::string_view, 2> kAttentionLibraryNames = {"cudnn", "flash2"};
+
+/// Communication that a trainer may hide behind compute.
+enum class Overlap : uint8_t {
+  gradients,  ///< Their reductions, and the gathers of sharded weights. A plan's own order does this.
+  matmuls,    ///< An activation's gather or reduce-scatter, in pieces, under its own matmuls.
+  updates,    ///< The gather of updated weights, under the next step's first forward pass.
+  experts,    ///< One micro-batch's all-to-alls, under another's compute.
+  attention,  ///< Keys and values, and their gradients, passed round a ring under the attention.
+};
+constexpr std::array<std::string_view, 5> kOverlapNames = {"gradients", "matmuls", "updates", "experts",
+                                                           "attention"};
+
+/// What the software that runs a plan adds to its costs, or takes off. As it starts, it is dtplan's own
+/// runtime.
+struct Framework {
+  std::string name = "dtplan";
+  AttentionLibrary attention = AttentionLibrary::cudnn;
+  std::array<bool, kOverlapNames.size()> overlaps{true};
+  /// The share of a collective that an overlap takes off the step, where there is compute to hide it.
+  double hidden_share = 0.7;
+  /// What the allocator reserves beyond live tensors, as a share of them. PyTorch's takes 3% to 9%, and a
+  /// limit has to hold in the bad case.
+  double allocator_waste = 0.09;
+  double dispatch_us = 0;  ///< How long the GPU stands still while the host reads the experts' counts.
+  bool fuses = false;      ///< Its kernels are fused whatever the flags say.
+  bool uses_tf32 = false;
+  bool balances_causal = false;       ///< It deals a causal sequence out so that ranks have equal work.
+  bool keeps_half_gradients = false;  ///< Beside their float32 sums.
+  bool broadcasts_updates = false;    ///< Each rank's share in turn, in place of a gather.
+
+  bool has(Overlap kind) const { return overlaps[static_cast<size_t>(kind)]; }
+  /// Whether it hides more than a plan's own order does.
+  bool overlaps_more() const {
+    return std::ranges::count(overlaps, true) > (has(Overlap::gradients) ? 1 : 0);
+  }
+  bool operator==(const Framework&) const = default;
 };
 
 struct Cluster {
@@ -75,12 +126,13 @@ struct Cluster {
   Host host;
   double collective_launch_us = 0;
   std::vector<NetworkLevel> levels;  ///< From the fastest, inside a node, outwards.
+  Framework framework{};
 
   bool operator==(const Cluster&) const = default;
 };
 
-/// The first is the default.
-const std::vector<Cluster>& cluster_presets();
+/// The GPU with the rates that its kernels reach under the cluster's framework and load.
+Gpu running_gpu(const Cluster& cluster);
 
 /// Throws unless every rate is positive and each level's domains are made of whole domains of the one before.
 void check_cluster(const Cluster& cluster);

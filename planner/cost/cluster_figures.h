@@ -14,6 +14,7 @@ struct Figure {
   double Part::*member;
   double least = 0;
   bool is_required = false;  ///< In a file that is not based on a preset.
+  bool is_rare = false;      ///< It is written only if it is not as the part starts.
 };
 
 /// Rates divide, so they may not be 0.
@@ -29,6 +30,16 @@ constexpr auto kGpuFigures = std::to_array<Figure<Gpu>>({
     {"float64_tflops", &Gpu::float64_tflops, kMinRate, true},
     {"attention_share", &Gpu::attention_share, kMinRate},
     {"overlap_slowdown", &Gpu::overlap_slowdown},
+    {"flash2_share", &Gpu::flash2_share, 0, false, true},
+    {"attention_start_us", &Gpu::attention_start_us, 0, false, true},
+    {"tf32_tflops", &Gpu::tf32_tflops, 0, false, true},
+    {"burst_speedup", &Gpu::burst_speedup, 1, false, true},
+});
+
+constexpr auto kFrameworkFigures = std::to_array<Figure<Framework>>({
+    {"hidden_share", &Framework::hidden_share},
+    {"allocator_waste", &Framework::allocator_waste},
+    {"dispatch_us", &Framework::dispatch_us},
 });
 
 constexpr auto kHostFigures = std::to_array<Figure<Host>>({

@@ -56,6 +56,7 @@ Nanoseconds OpCost::total() const {
 
 CostModel::CostModel(Mesh mesh, Cluster cluster) : mesh_(std::move(mesh)), cluster_(std::move(cluster)) {
   check_cluster(cluster_);
+  cluster_.gpu = running_gpu(cluster_);
   auto groups = std::make_shared<std::vector<CollectiveModel>>();
   for (AxisSet axes = 0; axes < axis_bit(mesh_.axis_count()); ++axes)
     groups->emplace_back(cluster_, spread_of(mesh_, axes, cluster_));
@@ -90,7 +91,7 @@ OpCost CostModel::op_cost(const Body& body, const ShardedBody& sharded) const {
     }
   }
   keep_routed_rows(body, sharded, local);
-  cost.compute = whole_nanoseconds(kernel_ns(cluster_.gpu, body, local));
+  cost.compute = whole_nanoseconds(kernel_ns(cluster_.gpu, body, local, cluster_.framework.balances_causal));
   return cost;
 }
 

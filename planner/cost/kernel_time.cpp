@@ -72,6 +72,19 @@ double attention_ns(const Gpu& gpu, const Matmul& scores, double flops, double t
   return flops * (touched + kIdleKeys / scores.columns) / (flops_per_ns(gpu, width) * gpu.attention_share);
 }
 
+struct Fp8Cost {
+  double cast_bytes;  ///< What making an operand's element reads and writes.
+  double rate;        ///< Of the matmul, against one with a scale for each tensor.
+};
+
+/// A cast reads two bytes, and writes the value and its transpose. Each tensor goes into two matmuls, so that
+/// is two bytes for each. A scale from the tensor's own maximum reads it once more, and scales by row are
+/// found for each direction apart. Finer scales slow the matmul.
+Fp8Cost fp8_cost(Fp8 recipe) {
+  constexpr std::array<Fp8Cost, 6> kCosts = {{{0, 1}, {2, 1}, {3, 1}, {5, 0.9}, {3, 0.8}, {3, 0.93}}};
+  return kCosts[static_cast<size_t>(recipe)];
+}
+
 /// Starting a tile and storing it take as long as this much more depth.
 double idle_depth_of(const Matmul& matmul, int width) {
   constexpr double kOfOneByte = 256;
@@ -85,7 +98,7 @@ double ideal_matmul_ns(const Gpu& gpu, const Matmul& matmul, int width) {
 }
 
 double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local,
-                     decltype(matmul_ns)* time_of) {
+                     decltype(matmul_ns)* time_of, bool balances_causal) {
   if (!body.contains<prim::Contract>() && !body.contains<prim::Linalg>() && !body.contains<prim::Custom>())
     return 0;
   const std::vector<int> widths = significant_widths(body);
@@ -104,11 +117,13 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
       if (!scores) scores = {matmul, width};
       attention_flops += matmul.flops();
     } else {
-      time += time_of(gpu, matmul, width) * body.dense_share;
+      time += time_of(gpu, matmul, body.fp8 != Fp8::none ? 1 : width) / fp8_cost(body.fp8).rate *
+              body.dense_share;
     }
   }
   if (!scores) return time;
-  const double touched = touched_share(body, scores->first.columns, own_rows_share(body, local));
+  const double touched =
+      touched_share(body, scores->first.columns, balances_causal ? 1 : own_rows_share(body, local));
   return time + attention_ns(gpu, scores->first, attention_flops, touched, scores->second);
 }
 
@@ -200,14 +215,22 @@ double kernel_ns(const Gpu& gpu, double arithmetic_ns, double bytes) {
   return gpu.launch_us * 1e3 + std::max(arithmetic_ns, bytes / gpu.memory_gb_per_s);
 }
 
-double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local) {
-  return kernel_ns(gpu, arithmetic_ns(gpu, body, local, matmul_ns), traffic(body, local));
+double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local, bool balances_causal) {
+  double time =
+      kernel_ns(gpu, arithmetic_ns(gpu, body, local, matmul_ns, balances_causal), traffic(body, local));
+  if (body.is_attention) time += 1e3 * gpu.attention_start_us;
+  for (int slot = 0; slot < body.input_count() && body.fp8 != Fp8::none; ++slot) {
+    if (body.reads[slot] && local[slot].size() > 1)
+      time +=
+          kernel_ns(gpu, 0, fp8_cost(body.fp8).cast_bytes * static_cast<double>(element_count(local[slot])));
+  }
+  return time;
 }
 
 double least_kernel_ns(const Gpu& gpu, const Body& body) {
   std::vector<Shape> whole;
   for (const Equation& equation : body.equations) whole.push_back(equation.type.shape);
-  return std::max(arithmetic_ns(gpu, body, whole, ideal_matmul_ns),
+  return std::max(arithmetic_ns(gpu, body, whole, ideal_matmul_ns, true),
                   traffic(body, whole) / gpu.memory_gb_per_s);
 }
 

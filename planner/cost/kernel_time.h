@@ -26,8 +26,10 @@ double matmul_ns(const Gpu& gpu, const Matmul& matmul, int width);
 /// The roofline: launch + max(arithmetic, bytes / memory bandwidth).
 double kernel_ns(const Gpu& gpu, double arithmetic_ns, double bytes);
 
-/// The body as one fused kernel, on values of the shapes `local`.
-double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local);
+/// The body as one fused kernel, on values of the shapes `local`, after the casts of its operands if it is in
+/// fp8.
+double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local,
+                 bool balances_causal = false);
 
 /// The least that the body's shards take in all, however it is split, without their launches.
 double least_kernel_ns(const Gpu& gpu, const Body& body);

@@ -7,7 +7,8 @@
 
 namespace dtplan {
 
-/// Some collectives of one kind over the same axes, added up over the step.
+/// Some collectives of one kind over the same axes, added up over the step. In a pipeline they are means over
+/// its ranks.
 struct CollectiveTotal {
   Move move;
   std::string of{};          ///< What they move; see PlanIndex::folded_label().

@@ -1,6 +1,7 @@
 #include "planner/io/documents.h"
 
 #include "planner/base/text.h"
+#include "planner/cost/hardware/presets.h"
 #include "planner/io/configs/model_config.h"
 #include "planner/io/graphs/graph_json.h"
 #include "planner/io/graphs/pt2_archive.h"
@@ -123,15 +124,14 @@ Mesh open_mesh(const std::string& text_or_path) {
 }
 
 Cluster open_cluster(const std::string& name_or_path) {
+  const bool is_file = is_there(name_or_path);
+  if (names_a_preset(name_or_path) && (!is_file || name_or_path.find('+') == std::string::npos))
+    return at_place([] { return "--cluster"; }, [&] { return cluster_preset(name_or_path); });
+  if (is_file) return read_json(name_or_path, cluster_from_json);
   std::vector<std::string> names;
-  for (const Cluster& preset : cluster_presets()) {
-    if (preset.name == lowercase(name_or_path)) return preset;
-    names.push_back(preset.name);
-  }
-  if (!is_there(name_or_path))
-    throw InputError("--cluster: '{}' is not a file, nor one of {}{}", name_or_path, join(names, ", "),
-                     did_you_mean(lowercase(name_or_path), names));
-  return read_json(name_or_path, cluster_from_json);
+  for (const Cluster& preset : cluster_presets()) names.push_back(preset.name);
+  throw InputError("--cluster: '{}' is not a file, nor one of {}{}", name_or_path, join(names, ", "),
+                   did_you_mean(lowercase(name_or_path.substr(0, name_or_path.find('+'))), names));
 }
 
 std::string graph_text(const Model& model, int threads) { return model_to_json(model, 0, threads) + "\n"; }

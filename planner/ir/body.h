@@ -26,6 +26,9 @@ struct ValueDim {
   int dim;
 };
 
+/// How a matmul's operands are scaled into float8. It changes only its price.
+enum class Fp8 : uint8_t { none, delayed, tensorwise, rowwise, blockwise, mxfp8 };
+
 /// What an operator computes for one set of arguments, on whole tensors: a straight-line program in SSA form.
 /// Its shapes, legal shardings, cost, gradient and execution all follow from this.
 struct Body {
@@ -43,6 +46,7 @@ struct Body {
   double dense_share = 1;
   /// Its contractions are those of one fused attention kernel, or of that kernel's backward pass.
   bool is_attention = false;
+  Fp8 fp8 = Fp8::none;
 
   int input_count() const { return count(reads); }
   const TensorType& result_type(int index) const { return equations[results[index]].type; }

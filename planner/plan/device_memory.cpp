@@ -17,8 +17,6 @@ constexpr int64_t kCudaContext = 563 * kMib;
 /// cuBLAS and cuBLASLt take 32 MiB each for the forward and for the backward thread. As much again is for
 /// cuDNN's and the other libraries' scratch.
 constexpr int64_t kWorkspaces = 256 * kMib;
-/// PyTorch's allocator reserves 3% to 9% more than it hands out. A limit has to hold in the bad case.
-constexpr int64_t kWastePercent = 9;
 
 // Measured sizes of NCCL's buffers. The first communicator also brings in NCCL's kernels.
 constexpr int64_t kFirstCommunicator = 1536 * kMib;
@@ -105,13 +103,31 @@ Overheads overheads_of(const Program& program, int64_t peak_bytes, int pipeline_
   }
   const int64_t state = outside_state_bytes(program)[pipeline_rank];
   const int64_t tensors = checked_add(peak_bytes, state);
-  return {state, kWorkspaces, tensors / 100 * kWastePercent,
+  const Framework& framework = program.cluster.framework;
+  int64_t copies = 0;
+  for (const GraphOutput& output : program.graph().outputs) {
+    const int input = output.placed_like();
+    if (!framework.keeps_half_gradients || input == kNone ||
+        program.graph().inputs[input].kind != InputKind::parameter)
+      continue;
+    const TensorId tensor = program.graph().inputs[input].tensor;
+    if (pipeline_rank_of(program, tensor) == pipeline_rank)
+      copies += local_bytes(program.graph().tensors[tensor].type, program.inputs[input], program.mesh);
+  }
+  return {state, kWorkspaces + copies,
+          std::llround(std::min(framework.allocator_waste * static_cast<double>(tensors), 1e18)),
           nccl_bytes(collectives, program.mesh, program.cluster), kCudaContext};
 }
 
-int64_t room_for_tensors(const Gpu& gpu, int64_t nccl) {
-  return std::max<int64_t>(0, gpu.memory_bytes - kCudaContext - kWorkspaces - nccl) / (100 + kWastePercent) *
-         100;
+int64_t own_overheads(const Summary& summary) {
+  return summary.overhead(Overhead::nccl) + summary.overhead(Overhead::workspaces) - kWorkspaces;
+}
+
+int64_t room_for_tensors(const Cluster& cluster, int64_t overheads) {
+  // A byte less, since the waste is rounded.
+  const auto left =
+      static_cast<double>(cluster.gpu.memory_bytes - kCudaContext - kWorkspaces - overheads - 1);
+  return static_cast<int64_t>(std::clamp(left / (1 + cluster.framework.allocator_waste), 0.0, 9e18));
 }
 
 }  // namespace dtplan

@@ -32,7 +32,10 @@ Overheads overheads_of(const Program& program, int64_t peak_bytes, int pipeline_
 /// By rank of the pipeline.
 std::vector<int64_t> outside_state_bytes(const Program& program);
 
-/// The most that tensors may take on a GPU where NCCL takes `nccl`.
-int64_t room_for_tensors(const Gpu& gpu, int64_t nccl);
+/// The overheads that depend on the plan, though not on its peak: NCCL's, and a framework's copy of the
+/// gradients.
+int64_t own_overheads(const Summary& summary);
+/// The most that tensors may take on a GPU where those take `overheads`.
+int64_t room_for_tensors(const Cluster& cluster, int64_t overheads);
 
 }  // namespace dtplan

@@ -43,6 +43,9 @@ struct Program : ShardedStep {
     bool joins_bucket = false;
     int segment = 0;
     std::optional<Send> send{};
+    /// What the framework takes off the wait for it; see framework_effects.h. It adds to the wait if
+    /// negative.
+    Nanoseconds hidden = 0;
 
     template <class Kind>
     const Kind* as() const {

@@ -4,6 +4,7 @@
 
 #include "planner/plan/bucket.h"
 #include "planner/plan/device_memory.h"
+#include "planner/plan/framework_effects.h"
 #include "planner/plan/memory_profile.h"
 #include "planner/plan/program.h"
 #include "planner/plan/segments.h"
@@ -125,6 +126,7 @@ void add_up(const CostModel& costs, Program& program) {
   Summary summary;
   summary.fallback_ops = program.summary.fallback_ops;
   summary.objective = price_in_buckets(costs, program);
+  apply_framework(costs, program);
   for (const Program::Command& command : program.commands) {
     const auto add = [&](int64_t& sum, int64_t each) {
       sum = checked_add(sum, checked_mul(each, command.runs(program.graph())));

@@ -154,6 +154,14 @@ void check_pytorch_can_run(const Program& program) {
   const Graph& graph = program.graph();
   if (program.recipe().optimizer != Optimizer::none)
     throw Rejection("it holds an optimizer step, which is left to PyTorch; {}", kRemedy);
+  if (program.recipe().fp8 != Fp8::none)
+    throw Rejection("it is priced in fp8, and the bridge runs no matmul so; plan it without --fp8");
+  if (const Framework& framework = program.cluster.framework;
+      framework.overlaps_more() || framework.balances_causal) {
+    throw Rejection(
+        "it is priced with overlaps or a balance of causal work that the bridge does not make; plan it "
+        "without --overlap, and with no other --framework than torch");
+  }
   for (const Program::Value& value : program.values) {
     if (axes_of_kind(value.placement, AxisPlacement::single) == 0) continue;
     throw Rejection("'{}' is on a submesh, in {}, which PyTorch cannot run; take out the pins to At(i)",

@@ -61,6 +61,10 @@ void mark_segments(Program& program) {
     if (command.computes() && segments[index] < segment)
       throw Rejection("{} comes after a later pass of its stage", describe_command(program, index));
     command.segment = segment = std::max(segment, segments[index]);
+    if (command.computes() && pass_of(segment) == Pass::update &&
+        program.graph().nodes[command.as<Instruction::Op>()->node].operation->accumulates)
+      throw Rejection("{} sums over micro-batches, but runs only after the last",
+                      describe_command(program, index));
     command.is_once = command.is_once || pass_of(segment) == Pass::update;
     program.segments[segment].push_back(index);
     for (const int value : command.reads) {

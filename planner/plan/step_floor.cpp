@@ -2,6 +2,7 @@
 
 #include "planner/cost/kernel_time.h"
 #include "planner/plan/device_memory.h"
+#include "planner/step/passes/fp8.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {
@@ -24,14 +25,17 @@ double bytes_of_update(const Graph& graph, const Recipe& recipe, const Mesh& mes
 
 Nanoseconds step_floor(const ShardedStep& sharded) {
   const Graph& graph = sharded.source_model().graph;
-  const Gpu& gpu = sharded.cluster.gpu;
+  const Gpu gpu = running_gpu(sharded.cluster);
+  const Fp8 fp8 = sharded.recipe().fp8;
+  const std::vector<bool> is_fp8 =
+      fp8 != Fp8::none ? fp8_matmuls(graph) : std::vector<bool>(graph.nodes.size());
   const std::vector<bool> live = live_nodes(graph);
   const std::vector<TensorId> roots = storage_roots(graph);
   struct Kind {
     bool contracts, reads_all;
     double time;
   };
-  std::unordered_map<const Operation*, Kind> kinds;
+  std::array<std::unordered_map<const Operation*, Kind>, 2> kinds;
   std::vector<const Kind*> makers(graph.tensors.size());
   std::vector<int64_t> crossing(graph.tensors.size());  // Bytes, into or out of a contraction.
   double time = 0, launches = 0;
@@ -39,10 +43,12 @@ Nanoseconds step_floor(const ShardedStep& sharded) {
     const Node& node = graph.nodes[index];
     const Body& body = node.body();
     if (!live[index] || body.is_view()) continue;
-    const Kind& kind = memoized(kinds, node.operation.get(), [&] {
+    const Kind& kind = memoized(kinds[is_fp8[index] ? 1 : 0], node.operation.get(), [&] {
+      Body priced = body;
+      if (is_fp8[index]) priced.fp8 = fp8;
       const bool contracts = body.contains<prim::Contract>();
       return Kind{contracts, !body.contains<prim::Gather>() && !body.contains<prim::Slice>(),
-                  contracts ? least_kernel_ns(gpu, body) : 0};
+                  contracts ? least_kernel_ns(gpu, priced) : 0};
     });
     time += kind.time;
     launches += kind.contracts ? 1 : 0;

@@ -65,8 +65,10 @@ class Simulation {
   Nanoseconds send(int index, const Program::Collective& collective, Nanoseconds earliest) {
     const Lane lane = lane_of(collective.move.axes, program_.mesh, program_.cluster);
     const Nanoseconds start = std::max(earliest, free_at(lane));
-    spans_.push_back({index, start, start + collective.time, lane});
-    return free_at(lane) = start + collective.time;
+    const Program::Command& command = program_.commands[index];
+    const Nanoseconds end = start + collective.time - (command.computes() ? 0 : command.hidden);
+    spans_.push_back({index, start, end, lane});
+    return free_at(lane) = end;
   }
 
   void issue_bucket(int begin, int end) {
@@ -84,6 +86,8 @@ class Simulation {
       return;
     }
     Nanoseconds time = std::max(free_at(Lane::compute), operands_ready(index));
+    if (command.computes() && command.hidden < 0)
+      host_ = time -= command.hidden;  // The host waits for the GPU.
     if (command.compute > 0) {
       time = std::max(time, issued(program_.cluster.host.op_us));
       const Nanoseconds shared = std::clamp<Nanoseconds>(end() - time, 0, command.compute);

@@ -22,6 +22,15 @@ std::vector<int> layer_starts(const Model& model, bool is_fine) {
     if (node.origin == kNone || !std::exchange(is_due, false)) continue;
     starts.push_back(std::max(node.origin, starts.back()));
   }
+  // A first block that is unlike the next, with no weight before it, is the embedding: a ViT's convolution.
+  if (is_fine || blocks.count < 2 ||
+      std::ranges::count(blocks.of_node, 0) * 2 > std::ranges::count(blocks.of_node, 1))
+    return starts;
+  const std::vector<Sources> sources = tensor_sources(graph);
+  const auto first = graph.nodes.begin() + (std::ranges::find(blocks.of_node, 0) - blocks.of_node.begin());
+  const auto reads_weights = [&](const Node& node) { return sources[node.outputs[0]] == kActivation; };
+  if (starts.size() > 2 && std::none_of(graph.nodes.begin(), first, reads_weights))
+    starts.erase(starts.begin() + 1);
   return starts;
 }
 

@@ -33,7 +33,7 @@ std::optional<OutsideState> outside_state(const Graph& graph, const Mesh& mesh, 
 }
 
 std::optional<int64_t> tensor_limit(const PlanOptions& options, int64_t nccl) {
-  return options.fits_gpu ? room_for_tensors(options.cluster.gpu, nccl) : options.memory_limit;
+  return options.fits_gpu ? room_for_tensors(options.cluster, nccl) : options.memory_limit;
 }
 
 std::optional<int64_t> expected_limit(const PlanOptions& options, const Mesh& mesh) {

@@ -323,8 +323,12 @@ class MeshSearch {
 MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSearchOptions& search) {
   if (!model.tensor_pins.empty() || !model.output_pins.empty())
     throw InputError("a pinned placement holds for one mesh only; take the pins out, or use 'dtplan plan'");
+  if (options.recipes.asks_for_pipeline() && (search.pipeline_axis.empty() || search.gpus == 1))
+    throw InputError(
+        "--schedule, --virtual-stages and --stage-layers need a pipeline, which {} rules out; leave them out",
+        search.gpus == 1 ? "one GPU" : "--pipeline none");
   model.mesh.reset();
-  MeshRanking ranking = MeshSearch(model, options, search).run();
+  MeshRanking ranking = MeshSearch(model, for_graph(options, model.graph), search).run();
   // As from make_plan(), the plan's graph names its mesh.
   auto& [plan, program] = ranking.best;
   model.mesh = plan.mesh.whole();

@@ -282,16 +282,26 @@ std::optional<PipelineRecipes::Proposal> PipelineRecipes::next() {
   }
 }
 
-Recipe PipelineRecipes::leanest() {
+std::vector<Recipe> PipelineRecipes::leanest() {
   const auto leanness = [](const Entry& entry) {
     const ScheduleShape& shape = entry.shape;
-    return std::tuple(shape.microbatches, shape.kind != ScheduleKind::gpipe, -static_cast<int>(shape.kind),
-                      -shape.virtual_stages, entry.data_axes);
+    return std::tuple(shape.microbatches, -shape.virtual_stages, entry.data_axes);
   };
-  while (drops(std::ranges::max_element(entries_, {}, leanness)->shape.microbatches)) {
+
+  std::map<ScheduleKind, const Entry*> by_kind;
+  for (const Entry& entry : entries_) {
+    const Entry*& own = by_kind[entry.shape.kind];
+    if (own == nullptr || leanness(*own) < leanness(entry)) own = &entry;
   }
-  const Entry& entry = *std::ranges::max_element(entries_, {}, leanness);
-  return recipe_of(entry.shape, balance(entry, 0));
+  std::multimap<double, Recipe> by_bytes;
+  for (const auto& [kind, entry] : by_kind) {
+    if (drops(entry->shape.microbatches)) return leanest();
+    const Balance lean = balance(*entry, 0);
+    by_bytes.emplace(lean.bytes, recipe_of(entry->shape, lean));
+  }
+  std::vector<Recipe> recipes;
+  for (auto& [bytes, recipe] : by_bytes) recipes.push_back(std::move(recipe));
+  return recipes;
 }
 
 void PipelineRecipes::scale_room(double factor) {

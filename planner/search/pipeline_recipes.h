@@ -33,8 +33,8 @@ class PipelineRecipes {
   double least_time() const { return std::ranges::min_element(entries_, {}, &Entry::time)->time; }
   /// Balances the shape that has that time. Returns false if it had been, so that the time is final.
   bool sharpen();
-  /// The one that needs the least memory, whatever the limit.
-  Recipe leanest();
+  /// Of each schedule, the one that needs the least memory, whatever the limit. The leanest come first.
+  std::vector<Recipe> leanest();
   /// From now on, takes a rank to have so many times the room.
   void scale_room(double factor);
 

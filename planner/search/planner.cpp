@@ -9,6 +9,7 @@
 #include "planner/search/presets/presets.h"
 #include "planner/search/recipe_search.h"
 #include "planner/step/passes/microbatches.h"
+#include "planner/step/passes/structure.h"
 
 namespace dtplan {
 namespace {
@@ -141,17 +142,25 @@ class AnytimeSearch {
 
 }  // namespace
 
+PlanOptions for_graph(PlanOptions options, const Graph& graph) {
+  Gpu& gpu = options.cluster.gpu;
+  gpu.is_burst = gpu.burst_speedup > 1 && !has_gradients(graph);
+  options.recipes.is_fused = options.recipes.is_fused || options.cluster.framework.fuses;
+  return options;
+}
+
 PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options) {
   if (options.recipes.asks_for_pipeline() && !mesh.has_pipeline()) {
     throw InputError(
-        "--schedule, --virtual-stages and --stage-layers need a pipeline, and mesh {} has none; name an axis "
-        "pp, or give --pipeline AXIS",
+        "--schedule, --virtual-stages and --stage-layers need a pipeline, and mesh {} has none; give it an "
+        "axis of two or more ranks, and name that pp or give --pipeline AXIS",
         to_string(mesh));
   }
   if (options.is_explicit && mesh.has_pipeline())
     throw InputError("--explicit allows no sends between stages; give --pipeline none");
   model.mesh = mesh.whole();
-  return AnytimeSearch(std::move(model), mesh, options).run();
+  const PlanOptions own = for_graph(options, model.graph);
+  return AnytimeSearch(std::move(model), mesh, own).run();
 }
 
 }  // namespace dtplan

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "planner/cost/hardware/presets.h"
 #include "planner/plan/program.h"
 
 namespace dtplan {
@@ -22,7 +23,7 @@ using ProblemObserver = std::function<void(const solver::Problem& problem, doubl
 constexpr double kStepTie = 0.005;
 
 struct PlanOptions {
-  Cluster cluster = cluster_presets().front();
+  Cluster cluster = default_cluster();
   std::optional<int64_t> memory_limit{};  ///< On a rank's tensors, in bytes.
   std::string strategy = "auto";          ///< "auto", "eager", "random", or one of presets().
   uint64_t seed = 0;
@@ -46,6 +47,10 @@ struct PlanOptions {
   /// In place of `memory_limit`: the plan's device memory must fit the cluster's GPU.
   bool fits_gpu = false;
 };
+
+/// A training step repeats for hours, so it is priced at the GPU's sustained rates. Any other graph is priced
+/// as a short burst. A framework may also fuse. make_plan() and search_meshes() do this themselves.
+PlanOptions for_graph(PlanOptions options, const Graph& graph);
 
 struct PlannedProgram {
   Plan plan;

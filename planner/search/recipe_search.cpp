@@ -135,8 +135,11 @@ void RecipeSearch::try_pipelines() {
   // The least by which the room shrinks, so that the next proposal differs; and how far the estimates of
   // memory may be too high.
   constexpr double kShrink = 0.93, kDoubt = 1.25;
+  // The least that a simulated step has been seen to be of its estimate.
+  constexpr double kLeastRatio = 0.92;
   constexpr int kMaxFailures = 4, kMaxPlans = 16, kFewOps = 5000;
   if (!pipelines_) pipelines_.emplace(steps_, mesh_, options_);
+  const bool is_cheap = count(steps_.source().nodes) < kFewOps;
   bool has_doubted = false;
   for (int failures = 0; count(ratios_) < kMaxPlans && failures < kMaxFailures && may_go_on();) {
     const std::optional<PipelineRecipes::Proposal> next = pipelines_->next();
@@ -144,10 +147,9 @@ void RecipeSearch::try_pipelines() {
       pipelines_->scale_room(kDoubt);
       continue;
     }
-    // Where plans are cheap, an estimate that has been too low may as well be right next time.
-    const bool is_cheap = count(steps_.source().nodes) < kFewOps;
+    // Where plans are cheap, the estimates are not trusted to tell near ones apart.
     double bias = ratios_.empty() ? 1 : std::ranges::min(ratios_);
-    if (is_cheap) bias = std::min(bias, 1.0);
+    if (is_cheap) bias = std::min(bias, kLeastRatio);
     if (!next || ((has_plan() || is_beaten_) && bias * next->step_time * (1 + terms_.budget.least_gain) >=
                                                     static_cast<double>(std::min(fastest_, to_beat_))))
       break;
@@ -164,7 +166,10 @@ void RecipeSearch::try_pipelines() {
     ratios_.push_back(static_cast<double>(trial.step.value_or(fastest_)) / std::max(1.0, next->step_time));
     if (trial.is_short_of_memory && ratios_.back() * kShrink > 1) pipelines_->scale_room(kShrink);
   }
-  if (!has_plan() && !is_beaten_ && !is_out_of_time()) try_leanest({pipelines_->leanest()});
+  if (has_plan() || is_beaten_ || is_out_of_time()) return;
+  std::vector<Recipe> leanest = pipelines_->leanest();
+  leanest.resize(std::min<size_t>(leanest.size(), is_cheap ? 4 : 1));
+  try_leanest(leanest);
 }
 
 void RecipeSearch::try_recipes() {

@@ -85,6 +85,8 @@ Recipe StepCatalog::recipe(int level, int microbatches) {
                 options_.is_fused, microbatches};
   recipe.balances_microbatches = options_.balances_microbatches && microbatches > 1;
   recipe.separates_losses = separates_losses_;
+  recipe.fp8 = options_.fp8;
+  recipe.sums_in_half = options_.sums_in_half && options_.is_mixed && options_.optimizer != Optimizer::none;
   if (plain_->routed) recipe.expert_imbalance = options_.expert_imbalance;
   if (levels_[level] != Recompute::none && blocks() > 0) {
     recipe.recompute = levels_[level];

@@ -100,7 +100,9 @@ double StepPlanner::background_weight() const {
     if (input.kind == InputKind::parameter)
       bytes = checked_add(bytes, graph.tensors[input.tensor].type.bytes());
   }
-  if (options_.is_explicit || setting_.mesh.rank_count() == 1) return 1;
+  if (options_.is_explicit || setting_.mesh.rank_count() == 1 ||
+      !setting_.cluster.framework.has(Overlap::gradients))
+    return 1;
   const Move reduction{MoveKind::all_reduce, axis_bit(setting_.mesh.axis_count()) - 1};
   const double traffic = kPassesOverWeights * static_cast<double>(costs_.move_time(reduction, bytes, bytes));
   const double room = kHidingShare * static_cast<double>(least_compute_) / graph.microbatches;
@@ -154,7 +156,7 @@ StepPlanner::Candidate StepPlanner::realise(const Solution& solution) {
                     solution.cost, solution.peak, summary.objective, summary.peak_memory_bytes));
   }
   if (setting_.mesh.has_pipeline()) least_memory_ = std::min(least_memory_, summary.tensor_bytes());
-  const std::optional<int64_t> limit = tensor_limit(options_, summary.overhead(Overhead::nccl));
+  const std::optional<int64_t> limit = tensor_limit(options_, own_overheads(summary));
   // A plan that does not fit is only a guide to others, and shows what they might do with room to prefetch.
   const bool is_over = limit && summary.tensor_bytes() > *limit;
   const int64_t plain_bytes = summary.tensor_bytes();
@@ -436,6 +438,8 @@ void StepPlanner::try_presets(SolveOptions options) {
     // The more of a step is communication, the less the objective says of it.
     const double waiting = ranks * static_cast<double>(summary().exposed_comm());
     options.cutoff += 2 * waiting * waiting / std::max(1.0, time);
+    // It counts in full what a framework hides, which may be a third of a step.
+    if (setting_.cluster.framework.overlaps_more()) options.cutoff *= 1.5;
     if (found_.solution.lower_bound >= options.cutoff) return;
   }
   if (options.effort.is_out_of_time()) return;

@@ -126,7 +126,9 @@ class TradeOff::Search {
   /// The cheapest choice of the suggested states that fits beside its own communicators, and within `limit`.
   std::optional<Point> fitting(double limit, bool has_tolls) {
     const auto limit_beside = [&](int64_t nccl) {
-      const std::optional<int64_t> room = tensor_limit(near_.options_, nccl);
+      const std::optional<int64_t> room =
+          tensor_limit(near_.options_, nccl + own_overheads(near_.program_.summary) -
+                                           near_.program_.summary.overhead(Overhead::nccl));
       return room ? std::min(limit, static_cast<double>(*room)) : limit;
     };
     // Each round leaves room for more than the last, so it ends.
@@ -236,7 +238,7 @@ TradeOff::Frontier TradeOff::frontier(Likeness likeness, double allowance, int r
   const double least = search.suggest_states();
 
   // A plan that does not fit is charged for its excess at the solver's multipliers.
-  const std::optional<int64_t> room = tensor_limit(options_, program_.summary.overhead(Overhead::nccl));
+  const std::optional<int64_t> room = tensor_limit(options_, own_overheads(program_.summary));
   const double excess = std::max(0.0, plan_.peak - static_cast<double>(room.value_or(INT64_MAX)));
   Frontier frontier{{}, plan_.cost + plan_.multipliers.total() * excess + allowance};
   std::vector<std::pair<bool, double>> starts;

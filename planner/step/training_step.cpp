@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "planner/step/passes/expert_ops.h"
+#include "planner/step/passes/fp8.h"
 #include "planner/step/passes/optimizer.h"
 #include "planner/step/passes/passes.h"
 #include "planner/step/passes/raise_experts.h"
@@ -18,6 +19,7 @@ Model apply_recipe(const Model& source, const Recipe& recipe, std::optional<Stag
   const bool recomputes = recipe.is_fused || recipe.recomputes();
   if (recomputes && has_gradients(source.graph)) step.model = with_recomputation(step.model, recipe);
   if (recipe.is_fused) step.model = with_fused_chains(step.model, recipe);
+  if (recipe.fp8 != Fp8::none) mark_fp8(step.model.graph, recipe.fp8);
   const bool ends_as_it_is = recipe.microbatches == 1 && recipe.optimizer == Optimizer::none;
   Model model = ends_as_it_is ? std::move(step.model) : with_sums_and_updates(std::move(step), recipe);
   if (const std::optional<Pipeline>& pipeline = recipe.pipeline) {

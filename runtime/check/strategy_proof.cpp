@@ -4,6 +4,7 @@
 
 #include "planner/base/combinations.h"
 #include "planner/base/text.h"
+#include "planner/cost/hardware/presets.h"
 #include "planner/problem/split_catalog.h"
 #include "runtime/check/inputs.h"
 #include "runtime/check/proof.h"
@@ -16,7 +17,7 @@ namespace {
 Program program_for(const StepPtr& step, const Strategy& strategy, const Mesh& mesh) {
   const Graph& graph = step->graph();
   const Node& node = graph.nodes.back();
-  Plan plan{{step, mesh, cluster_presets().front()}};
+  Plan plan{{step, mesh, default_cluster()}};
   plan.inputs.assign(graph.inputs.size(), Placement(mesh.axis_count()));
   for (size_t slot = 0; slot < node.inputs.size(); ++slot)
     plan.inputs[node.inputs[slot]] = strategy.inputs[slot];

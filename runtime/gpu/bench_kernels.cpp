@@ -1,3 +1,4 @@
+#include "planner/cost/hardware/presets.h"
 #include "planner/ops/graph_builder.h"
 #include "runtime/check/unsharded.h"
 #include "runtime/gpu/bench.h"
@@ -91,7 +92,7 @@ Program program_of(const Sample& sample) {
   if (sample.is_view)
     builder.add_node({"clone", {{"self", {Slot{builder.graph().find("view")}}}}, {{"result"}}});
   builder.add_output({builder.graph().find("result"), kNone, kNone, "result"});
-  return unsharded_program(make_step(Model{builder.finish()}), cluster_presets().front());
+  return unsharded_program(make_step(Model{builder.finish()}), default_cluster());
 }
 
 class Copy : public Routine {

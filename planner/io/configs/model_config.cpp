@@ -114,6 +114,7 @@ models::DecoderConfig decoder_from_config(Json document, const ModelStep& step, 
   refuse_foreign_keys(keys, advice);
   run_checks(settings, advice);
   models::DecoderConfig config = decoder_from_settings(settings, step);
+  config.has_unfused_attention = step.has_unfused_attention;
   if (keys.given("quantization_config"))
     logging::warn("quantization_config is ignored: the weights are planned as {}", to_string(config.dtype));
   keys.check_overrides_were_read();

@@ -14,9 +14,11 @@ struct ModelStep {
   /// Keys of the config, each with a new value in JSON or as a bare word.
   std::vector<std::pair<std::string, std::string>> overrides{};
   std::vector<std::string> family_files{};  ///< Families that go before the shipped ones.
+  bool has_unfused_attention = false;
 
   bool is_given() const {
-    return batch > 0 || length > 0 || is_forward || !overrides.empty() || !family_files.empty();
+    return batch > 0 || length > 0 || is_forward || has_unfused_attention || !overrides.empty() ||
+           !family_files.empty();
   }
 };
 

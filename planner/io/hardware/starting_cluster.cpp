@@ -3,7 +3,8 @@
 #include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/cost/calibration.h"
-#include "planner/cost/gpu_models.h"
+#include "planner/cost/hardware/gpu_models.h"
+#include "planner/cost/hardware/presets.h"
 #include "planner/io/hardware/measurement_files.h"
 #include "planner/io/text/escapes.h"
 
@@ -22,7 +23,7 @@ double slowdown_of(const MeasuredSweep& sweep, const Cluster& cluster) {
 std::optional<Cluster> cluster_as_measured(const Measurements& measurements) {
   // PCIe is about a tenth as fast as NVLink, and the slowest NVLink about half as fast as the fastest.
   constexpr double kPcieSlowdown = 4;
-  Cluster cluster = cluster_presets().front();
+  Cluster cluster = default_cluster();
   double speed = 0;
   bool has_copies = false;
   for (const MeasuredKernel& kernel : measurements.kernels) {
@@ -35,14 +36,17 @@ std::optional<Cluster> cluster_as_measured(const Measurements& measurements) {
   cluster.gpu.peak_half_tflops *= speed;
   scale_matmuls(cluster.gpu, speed);
   for (const MeasuredSweep& sweep : measurements.sweeps) {
-    if (const double slowdown = slowdown_of(sweep, cluster); sweep.nodes == 1 && slowdown > kPcieSlowdown)
-      join_by_pcie(cluster, cluster.levels.front().gb_per_s / slowdown);
+    if (const double slowdown = slowdown_of(sweep, cluster); sweep.nodes == 1 && slowdown > kPcieSlowdown) {
+      const double gb_per_s = cluster.levels.front().gb_per_s / slowdown;
+      set_fabric("pcie", cluster);
+      cluster.levels.front().gb_per_s = gb_per_s;
+    }
   }
   return cluster;
 }
 
 Cluster cluster_of_devices(const Measurements& measurements, bool is_kept) {
-  const Cluster& fallback = cluster_presets().front();
+  const Cluster& fallback = default_cluster();
   if (measurements.devices.empty()) {
     logging::warn(
         "the logs do not name their GPU, so the figures start from those of {}; --cluster names another",

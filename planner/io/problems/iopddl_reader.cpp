@@ -3,7 +3,7 @@
 #include <map>
 
 #include "planner/base/text.h"
-#include "planner/io/text/json_stream.h"
+#include "planner/io/problems/json_stream.h"
 
 namespace dtplan::io {
 namespace {

@@ -1,6 +1,7 @@
 #include "planner/models/decoder/attention.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace dtplan::models {
 namespace {
@@ -104,9 +105,28 @@ Var with_temperature(ModuleWriter& writer, Var query, const AttentionConfig& con
   return (query * (periods.call("log1p") * config.temperature + 1).unsqueeze(1)).to(query.dtype());
 }
 
+Var attend_unfused(ModuleWriter& writer, const Heads& heads, const AttentionConfig& config) {
+  if (config.window > 0 || config.chunk > 0 || config.softcap > 0 || config.has_sinks ||
+      heads.key.size(1) != heads.query.size(1))
+    throw InputError(
+        "--unfused-attention builds only plain attention, with as many key heads as query heads; leave it "
+        "out");
+  const int64_t length = heads.query.size(2);
+  Var scores = heads.query.call("matmul", {{"other", heads.key.transpose(2, 3)}}) * config.scale;
+  if (config.is_causal) {
+    const Var positions = writer.call("arange", {{"end", length}});
+    const Var is_later = positions.call("gt.Tensor", {{"other", positions.unsqueeze(1)}});
+    scores = scores.call("masked_fill.Scalar",
+                         {{"mask", is_later}, {"value", -std::numeric_limits<double>::infinity()}});
+  }
+  const Var weights = scores.call("_softmax", {{"dim", -1}, {"half_to_float", false}});
+  return writer.dropout(weights, config.dropout).call("matmul", {{"other", heads.value}});
+}
+
 /// Calls PyTorch's own kernel where that can do it, and else dtplan's operator.
 Var attend(ModuleWriter& writer, const Heads& heads, const AttentionConfig& config) {
   const int64_t length = heads.query.size(2);
+  if (writer.config().has_unfused_attention) return attend_unfused(writer, heads, config);
   const double rate = writer.config().is_training ? config.dropout : 0;
   const int64_t chunk = config.chunk < length ? config.chunk : 0;
   // A query that is not causal sees the whole window on each side of itself, as it does in transformers.

@@ -130,6 +130,7 @@ struct DecoderConfig {
 
   int64_t batch = 0, length = 0;
   bool is_training = true;
+  bool has_unfused_attention = false;
 };
 
 }  // namespace dtplan::models

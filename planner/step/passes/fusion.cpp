@@ -225,12 +225,16 @@ Model with_fused_chains(const Model& model, const Recipe& recipe) {
     const Kernel kernel(graph, chains, index);
     const std::shared_ptr<const Operation>& operation =
         memoized(operations, kernel.key(), [&] { return derived_operation("dtplan.fused", kernel.body()); });
+    // A kernel that makes any gradient is part of the backward pass, though it may end with a recomputed op.
+    const auto is_backward = [&](int member) { return graph.nodes[member].phase == Phase::backward; };
+    const Phase phase =
+        std::ranges::any_of(chains.ending_at(index), is_backward) ? Phase::backward : last.phase;
     std::vector<TensorId> inputs;
-    for (const TensorId operand : kernel.operands()) inputs.push_back(out.use(operand, last.phase));
+    for (const TensorId operand : kernel.operands()) inputs.push_back(out.use(operand, phase));
     std::vector<Rewriter::Result> results;
     for (const TensorId result : kernel.results()) results.push_back(out.same_as(result));
     const std::vector<TensorId> made =
-        out.add(operation, std::move(inputs), results, last.module, last.phase, last.origin);
+        out.add(operation, std::move(inputs), results, last.module, phase, last.origin);
     for (size_t result = 0; result < made.size(); ++result) out.bind(kernel.results()[result], made[result]);
   }
   out.copy_outputs();

@@ -62,11 +62,12 @@ constexpr std::array<std::string_view, 3> kStateSuffixes = {"@master", "@exp_avg
 
 /// Its slots are the gradient, the parameter, its `states`, and for AdamW the step count. Its results are the
 /// new parameter and states.
-Body update_body(const TensorType& parameter, DType state_dtype,
+Body update_body(const TensorType& parameter, DType gradient_dtype, DType state_dtype,
                  const std::vector<OptimizerState::Kind>& states) {
   const bool has_master = !states.empty() && states.front() == OptimizerState::master_weights;
   const bool has_moments = !states.empty() && states.back() == OptimizerState::second_moment;
   std::vector<TensorType> types(2 + states.size(), {parameter.shape, state_dtype});
+  types[0].dtype = gradient_dtype;
   types[1] = parameter;
   if (has_moments) types.push_back({{}, DType::float32});
   Trace trace(types);
@@ -150,6 +151,8 @@ class UpdatePass {
   bool is_adam() const { return recipe_.optimizer == Optimizer::adamw; }
   DType state_dtype(DType parameter) const { return recipe_.is_mixed ? compute_type(parameter) : parameter; }
 
+  DType sum_dtype(DType parameter) const { return recipe_.sums_in_half ? parameter : state_dtype(parameter); }
+
   std::string module_of(const GraphOutput& output) const {
     if (output.gradient_of == kNone) return "";
     const std::string& path = graph_.inputs[output.gradient_of].path;
@@ -161,7 +164,7 @@ class UpdatePass {
   void add_sum(int index) {
     const GraphOutput& output = graph_.outputs[index];
     const TensorType& type = graph_.tensors[output.tensor].type;
-    const DType dtype = is_applied_[index] ? state_dtype(type.dtype) : type.dtype;
+    const DType dtype = is_applied_[index] ? sum_dtype(type.dtype) : type.dtype;
     const bool adds_up = is_summed_[index] || graph_.microbatches == 1;
     const std::vector<uint64_t> key = {Hash{}(type.shape), static_cast<uint64_t>(type.dtype),
                                        static_cast<uint64_t>(dtype), adds_up ? 1U : 0U};
@@ -175,7 +178,7 @@ class UpdatePass {
     });
     const std::string& name =
         is_applied_[index] ? graph_.tensors[graph_.inputs[output.gradient_of].tensor].name : output.name;
-    const Phase phase = out_.last_phase();
+    const Phase phase = std::min(out_.last_phase(), Phase::backward);
     sums_[index] =
         out_.add(operation, {out_.use(output.tensor, phase)},
                  {{name + (is_applied_[index] ? "@gradient" : "@sum")}}, module_of(output), phase)[0];
@@ -211,8 +214,9 @@ class UpdatePass {
     const TensorType& type = graph_.tensors[graph_.inputs[update.inputs[0]].tensor].type;
     const std::vector<uint64_t> key = {Hash{}(type.shape), static_cast<uint64_t>(type.dtype)};
     const std::shared_ptr<const Operation> operation = memoized(update_operations_, key, [&] {
-      return derived_operation(is_adam() ? "dtplan.adamw" : "dtplan.sgd",
-                               update_body(type, state_dtype(type.dtype), update.states));
+      return derived_operation(
+          is_adam() ? "dtplan.adamw" : "dtplan.sgd",
+          update_body(type, sum_dtype(type.dtype), state_dtype(type.dtype), update.states));
     });
     update.results =
         out_.add(operation, std::move(inputs), results, module_of(graph_.outputs[output]), Phase::update);
@@ -252,7 +256,7 @@ Model with_sums_and_updates(MicrobatchModel step, const Recipe& recipe) {
         "--optimizer",
         graph.label(graph.inputs[written.updates]));
   }
-  if (recipe.is_mixed) widen_gradients(graph, applied);
+  if (recipe.is_mixed && !recipe.sums_in_half) widen_gradients(graph, applied);
   return UpdatePass(step, recipe, applied).run();
 }
 

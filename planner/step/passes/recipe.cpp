@@ -40,6 +40,8 @@ std::string describe(const Recipe& recipe) {
   if (recipe.optimizer != Optimizer::none)
     parts.push_back(to_string(recipe.optimizer) +
                     (recipe.is_mixed ? " in mixed precision" : " in pure precision"));
+  if (recipe.sums_in_half) parts.emplace_back("16-bit gradients");
+  if (recipe.fp8 != Fp8::none) parts.push_back(to_string(recipe.fp8) + " fp8");
   if (recipe.expert_imbalance)
     parts.push_back(fmt::format("dropless experts at imbalance {:g}", *recipe.expert_imbalance));
   if (recipe.is_fused) parts.emplace_back("fused");

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "planner/ir/body.h"
 #include "planner/schedule/schedule.h"
 
 namespace dtplan {
@@ -60,6 +61,9 @@ struct Recipe {
   bool separates_losses = false;
   /// With one, its stages say what is recomputed.
   std::optional<Pipeline> pipeline{};
+  Fp8 fp8 = Fp8::none;
+  /// In mixed precision, gradients are summed and reduced in their parameters' dtype all the same.
+  bool sums_in_half = false;
 
   bool recomputes() const { return max_recompute() != Recompute::none; }
   /// The highest level that any block is at.
@@ -67,7 +71,7 @@ struct Recipe {
   /// Whether the step is the graph itself.
   bool is_plain() const {
     return optimizer == Optimizer::none && !is_fused && microbatches == 1 && !recomputes() &&
-           !expert_imbalance && !pipeline;
+           !expert_imbalance && !pipeline && fp8 == Fp8::none;
   }
   bool operator==(const Recipe&) const = default;
 };
@@ -82,11 +86,14 @@ struct RecipeOptions {
   /// Published runs with a learned router are 4% to 20% slower than those with forced balance.
   double expert_imbalance = 1.1;
   bool balances_microbatches = false;
-  /// The rest are for a mesh with a pipeline.
+  /// The next three are for a mesh with a pipeline.
   std::optional<ScheduleKind> schedule{};
   std::optional<int> virtual_stages{};
   std::vector<int>
       stage_layers{};  ///< By stage; the first also has what comes before them, and the last the head.
+
+  Fp8 fp8 = Fp8::none;
+  bool sums_in_half = false;
 
   bool asks_for_pipeline() const { return schedule || virtual_stages || !stage_layers.empty(); }
 };
@@ -94,6 +101,10 @@ struct RecipeOptions {
 constexpr std::array<std::string_view, 3> kOptimizerNames = {"none", "sgd", "adamw"};
 constexpr std::array<std::string_view, 4> kRecomputeNames = {"none", "pointwise", "selective", "full"};
 
+constexpr std::array<std::string_view, 6> kFp8Names = {"none",    "delayed",   "tensorwise",
+                                                       "rowwise", "blockwise", "mxfp8"};
+
+inline std::string to_string(Fp8 recipe) { return std::string(kFp8Names[static_cast<size_t>(recipe)]); }
 inline std::string to_string(Optimizer optimizer) {
   return std::string(kOptimizerNames[static_cast<size_t>(optimizer)]);
 }

@@ -1,6 +1,7 @@
 #include "planner/base/text.h"
 #include "planner/cost/collectives.h"
 #include "planner/cost/cost_model.h"
+#include "planner/cost/hardware/presets.h"
 #include "planner/cost/kernel_time.h"
 #include "planner/io/hardware/hardware_json.h"
 #include "tests/support/catch.h"
@@ -16,7 +17,7 @@ constexpr int64_t kGb = 1'000'000'000;
 double seconds(Nanoseconds time) { return static_cast<double>(time) / 1e9; }
 
 double gather_seconds(const std::string& mesh_text, AxisSet axes) {
-  const CostModel costs(Mesh::parse(mesh_text), cluster_presets().front());
+  const CostModel costs(Mesh::parse(mesh_text), default_cluster());
   return seconds(
       costs.move_time({MoveKind::all_gather, axes}, 64 * kGb / costs.mesh().group_size(axes), 64 * kGb));
 }
@@ -63,7 +64,7 @@ TEST_CASE("a collective's rate follows where its axis lies in the network") {
 }
 
 TEST_CASE("a small collective costs its latency") {
-  const CostModel costs(Mesh::parse("tp=8"), cluster_presets().front());
+  const CostModel costs(Mesh::parse("tp=8"), default_cluster());
   CHECK(to_microseconds(costs.move_time({MoveKind::all_reduce, 1}, 8, 8)) == Approx(16).margin(1.5));
 }
 
@@ -125,7 +126,7 @@ TEST_CASE("each level of a cluster file limits only the groups that cross it") {
 }
 
 TEST_CASE("an op takes the longer of its arithmetic, at its operands' rate, and its memory traffic") {
-  const Gpu& gpu = cluster_presets().front().gpu;
+  const Gpu& gpu = default_cluster().gpu;
   const std::string square = "[16384, 16384]";
   CHECK(op_seconds("mm", {"self", "mat2"}, square, "bfloat16") ==
         Approx(0x1p43 / gpu.half_tflops / 1e12).epsilon(0.03));
@@ -137,7 +138,7 @@ TEST_CASE("an op takes the longer of its arithmetic, at its operands' rate, and 
 }
 
 TEST_CASE("a product pays for whole tiles and whole waves") {
-  const Gpu& gpu = cluster_presets().front().gpu;
+  const Gpu& gpu = default_cluster().gpu;
   const auto time = [&](double rows, double columns, double depth = 4096) {
     return matmul_ns(gpu, {1, rows, columns, depth}, 2);
   };
@@ -154,7 +155,7 @@ TEST_CASE("attention skips the masked half, and is slower on short sequences") {
     return op_seconds("scaled_dot_product_attention", {"query", "key", "value"}, shape, "bfloat16",
                       fmt::format(R"("is_causal": {})", is_causal));
   };
-  const Gpu& gpu = cluster_presets().front().gpu;
+  const Gpu& gpu = default_cluster().gpu;
   const double whole = time("[1, 32, 32768, 128]", false);
   CHECK(whole == Approx(0x1p44 / (gpu.half_tflops * gpu.attention_share * 1e12)).epsilon(0.02));
   CHECK(time("[1, 32, 32768, 128]", true) == Approx(whole / 2).epsilon(0.02));
@@ -183,7 +184,7 @@ TEST_CASE("a window or a chunk is charged for the scores that it touches") {
 
 TEST_CASE("a GPU waits for a host that issues ops more slowly than they run") {
   const auto step_us = [](double op_us) {
-    Cluster cluster = cluster_presets().front();
+    Cluster cluster = default_cluster();
     cluster.host.op_us = op_us;
     const Model model =
         model_from(R"({"inputs": [{"name": "a", "shape": [16777216], "dtype": "float32"}], "ops": [

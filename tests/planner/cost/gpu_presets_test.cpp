@@ -1,4 +1,5 @@
 #include "planner/cost/cluster.h"
+#include "planner/cost/hardware/presets.h"
 #include "tests/support/catch.h"
 
 using namespace dtplan;

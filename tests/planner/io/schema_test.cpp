@@ -4,6 +4,7 @@
 #include <valijson/validator.hpp>
 
 #include "planner/base/text.h"
+#include "planner/cost/hardware/presets.h"
 #include "planner/io/documents.h"
 #include "planner/io/hardware/hardware_json.h"
 #include "tests/support/catch.h"

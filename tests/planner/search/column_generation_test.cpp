@@ -18,7 +18,7 @@ constexpr double kRounding = 1 + 1e-9;
 /// A model's formulation, with all that it refers to. Memory is slow, so that sharding tiny tensors pays.
 struct Formulated {
   static Cluster slow_cluster() {
-    Cluster slow = cluster_presets().front();
+    Cluster slow = default_cluster();
     slow.gpu.memory_gb_per_s = 0.01;
     return slow;
   }
@@ -73,7 +73,7 @@ TEST_CASE("routes through hubs are the shortest, and spreading is a close bound 
       model_from(R"({"inputs": [{"name": "a", "dtype": "float32", "shape": )" + shape + R"(}],
       "ops": [{"op": "t", "inputs": {"self": "a"}, "outputs": ["b"]},
               {"op": "mm", "inputs": {"self": "a", "mat2": "b"}, "outputs": ["c"]}], "outputs": ["c"]})"),
-      "x=4,y=2,z=4", cluster_presets().front());
+      "x=4,y=2,z=4", default_cluster());
   const RouteTable& routes = made.space.routes(made.step->graph().find("c"));
   REQUIRE(routes.size() == 64);
   const auto shortest = all_shortest_times(routes, made.costs);
@@ -100,7 +100,7 @@ TEST_CASE("routes through hubs are the shortest, and spreading is a close bound 
 
 TEST_CASE("an all-to-all between shards of unequal size is bounded at the price of the larger") {
   const Mesh mesh = Mesh::parse("x=8");
-  const CostModel costs(mesh, cluster_presets().front());
+  const CostModel costs(mesh, default_cluster());
   const TensorType type{{2, 4, 1 << 20}, DType::float32};
   std::vector<Placement> placements = {Placement(1)};
   for (int dim = 0; dim < type.rank(); ++dim)
@@ -174,7 +174,7 @@ TEST_CASE("on small graphs, the search by shortlists agrees with the dense probl
 }
 
 TEST_CASE("the folded bound holds for the dense problem, whatever the margin, and comes close to it") {
-  const Formulated made(llama_of(12), "dp=4,tp=4", cluster_presets().front());
+  const Formulated made(llama_of(12), "dp=4,tp=4", default_cluster());
   const solver::Problem problem = made.formulation.problem();
   const double limit = 0.97 * solver::solve(problem, {}).peak;
   const solver::Solution dense = solver::solve(problem, {limit});

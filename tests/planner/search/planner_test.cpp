@@ -17,7 +17,7 @@ const Model& llama() {
 
 Plan plan_within(const Model& model, const std::string& mesh, int64_t limit,
                  const std::string& strategy = "auto", int threads = 2) {
-  return make_plan(model, Mesh::parse(mesh), {cluster_presets().front(), limit, strategy, 0, threads}).plan;
+  return make_plan(model, Mesh::parse(mesh), {default_cluster(), limit, strategy, 0, threads}).plan;
 }
 
 /// The stored placement of the first input whose path matches.

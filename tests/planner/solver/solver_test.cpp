@@ -89,7 +89,7 @@ TEST_CASE("on small random problems the answer is brute force's") {
 
 TEST_CASE("on small random graphs the answer is brute force's") {
   const Mesh mesh = Mesh::parse("x=2");
-  Cluster slow = cluster_presets().front();  // So that even a tiny op is worth sharding.
+  Cluster slow = default_cluster();  // So that even a tiny op is worth sharding.
   slow.gpu.memory_gb_per_s = 0.01;
   int checked = 0;
   PlanOptions options{slow};

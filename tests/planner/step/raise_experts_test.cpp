@@ -82,7 +82,7 @@ TEST_CASE("ragged tensors are priced by their routed rows") {
   CHECK(local_bytes(type, by_experts, mesh) == even * 3 / 2);
 
   // A token's 8 experts are on 5.3 of the 8 nodes.
-  const CostModel costs(mesh, cluster_presets().front());
+  const CostModel costs(mesh, default_cluster());
   const Move exchange{MoveKind::all_to_all, 1};
   const auto time = [&](const CostModel& model) {
     return static_cast<double>(model.move_time(exchange, even, even));
@@ -91,7 +91,7 @@ TEST_CASE("ragged tensors are priced by their routed rows") {
 }
 
 TEST_CASE("a grouped matmul reads only the experts that have rows") {
-  const CostModel costs(Mesh::parse("a=1"), cluster_presets().front());
+  const CostModel costs(Mesh::parse("a=1"), default_cluster());
   const auto time = [&](int64_t tokens) {
     Body body =
         experts::matmul({{tokens * 128, 4096}, DType::bfloat16}, {{128, 4096, 4096}, DType::bfloat16}, false)

@@ -20,7 +20,7 @@ namespace {
 PlannedProgram plan_with(const Model& model, const std::string& mesh, const RecipeOptions& recipes,
                          const std::string& strategy = "auto", std::optional<int64_t> limit = {},
                          uint64_t seed = 0) {
-  PlanOptions options{cluster_presets().front(), limit, strategy, seed};
+  PlanOptions options{default_cluster(), limit, strategy, seed};
   options.recipes = recipes;
   return make_plan(model, Mesh::parse(mesh), options);
 }
@@ -190,7 +190,7 @@ TEST_CASE("a step with nothing to recompute is planned once, however tight its m
             {"op": "sum", "inputs": {"self": "t"}, "outputs": ["loss"]}], "outputs": ["loss"]})");
   add_backward_pass(model);
   const RecipeOptions any_level{Optimizer::adamw, true, false, 1, std::nullopt};
-  PlanOptions options{cluster_presets().front(),
+  PlanOptions options{default_cluster(),
                       least_memory_in([&] { plan_with(model, "a=2", any_level, "auto", 1000); })};
   options.recipes = any_level;
   int plans = 0;

@@ -1,4 +1,4 @@
-#include "planner/io/text/json_stream.h"
+#include "planner/io/problems/json_stream.h"
 
 #include <bit>
 #include <cstring>

@@ -15,7 +15,4 @@ std::optional<Cluster> cluster_of_gpu(std::string_view device);
 /// Multiplies the rates of its matmuls in every dtype.
 void scale_matmuls(Gpu& gpu, double factor);
 
-/// Joins the GPUs of a node by PCIe, at this rate each, in place of NVLink.
-void join_by_pcie(Cluster& cluster, double gb_per_s);
-
 }  // namespace dtplan

@@ -1,0 +1,85 @@
+#include "planner/step/passes/fp8.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "planner/step/passes/rewriter.h"
+#include "planner/step/passes/structure.h"
+
+namespace dtplan {
+namespace {
+
+/// Equal for a weight, its transpose and its gradient.
+Shape sorted_sizes(Shape shape) {
+  std::erase(shape, 1);
+  std::ranges::sort(shape);
+  return shape;
+}
+
+/// With a shorter side, as a router has, the casts cost more than they save. Tensor cores need multiples
+/// of 16.
+constexpr int64_t kLeastFp8Side = 512, kFp8Multiple = 16;
+
+bool suits_fp8(const TensorType& weight) {
+  const auto suits = [](int64_t size) { return size >= kLeastFp8Side && size % kFp8Multiple == 0; };
+  return is_half(weight.dtype) && (weight.rank() == 2 || weight.rank() == 3) &&
+         suits(weight.shape.end()[-1]) && suits(weight.shape.end()[-2]);
+}
+
+}  // namespace
+
+std::vector<bool> fp8_matmuls(const Graph& graph) {
+  const std::vector<Sources> sources = tensor_sources(graph);
+  const auto multiplies = [](const Node& node) {
+    return node.body().contains<prim::Contract>() && !node.body().is_attention;
+  };
+  const auto weight_of = [&](const Node& node) {
+    const TensorType* weight = nullptr;
+    for_each_read(node, [&](TensorId input) {
+      if (sources[input] == kFromWeights && graph.tensors[input].type.rank() > 1)
+        weight = &graph.tensors[input].type;
+    });
+    return weight;
+  };
+  std::set<Shape> layers, tables;
+  for (const Node& node : graph.nodes) {
+    const TensorType* weight = node.phase == Phase::forward ? weight_of(node) : nullptr;
+    if (weight == nullptr) continue;
+    if (multiplies(node) && suits_fp8(*weight)) layers.insert(sorted_sizes(weight->shape));
+    // A head is as large as an embedding.
+    if (node.body().contains<prim::Gather>() && !multiplies(node)) tables.insert(sorted_sizes(weight->shape));
+  }
+  std::vector<bool> chosen;
+  for (const Node& node : graph.nodes) {
+    const TensorType* weight = weight_of(node);
+    const Shape sizes = multiplies(node)
+                            ? sorted_sizes((weight != nullptr ? *weight : node.body().result_type(0)).shape)
+                            : Shape{};
+    chosen.push_back((weight != nullptr || node.phase == Phase::backward) && layers.contains(sizes) &&
+                     !tables.contains(sizes));
+  }
+  return chosen;
+}
+
+void mark_fp8(Graph& graph, Fp8 recipe) {
+  const std::vector<bool> chosen = fp8_matmuls(graph);
+  if (std::ranges::count(chosen, true) == 0) {
+    throw InputError(
+        "no matmul would run in fp8: that takes a 16-bit weight whose sides are multiples of {}, and at "
+        "least {}; leave out --fp8",
+        kFp8Multiple, kLeastFp8Side);
+  }
+  std::map<std::shared_ptr<const Operation>, std::shared_ptr<const Operation>> marked;
+  for (size_t index = 0; index < chosen.size(); ++index) {
+    std::shared_ptr<const Operation>& operation = graph.nodes[index].operation;
+    if (!chosen[index]) continue;
+    operation = memoized(marked, operation, [&] {
+      Body body = operation->body;
+      body.fp8 = recipe;
+      return with_body(*operation, std::move(body));
+    });
+  }
+}
+
+}  // namespace dtplan
