@@ -3,8 +3,9 @@
 #include <vector>
 
 #include "planner/ir/array.h"
-#include "planner/ir/body.h"
+#include "planner/ir/graph.h"
 #include "planner/sharding/move.h"
+#include "planner/sharding/sharded_body.h"
 #include "runtime/host/region.h"
 #include "runtime/row_exchange.h"
 
@@ -18,6 +19,14 @@ struct Launch {
   Region result;
   uint64_t seed;
   int node;  ///< With `seed`, picks the random stream.
+};
+
+/// An op on one rank, or on one of its pieces.
+struct OpSite {
+  const Operation& operation;
+  const ShardedBody& sharded;
+  const Mesh& mesh;
+  int rank;
 };
 
 /// What a device must provide for one rank. Backends implement primitives and moves, never operators.
@@ -37,6 +46,9 @@ class Backend {
   /// For the command's send: takes the shard of type `type` from rank `from` to rank `to`. Both make this
   /// call, in the same order among their others; the sender gives the shard, and the receiver gets it.
   virtual Array transfer(int command, const Array& shard, const TensorType& type, int from, int to) = 0;
+  /// One turn of a ring: sends the piece to the next member of the group, and returns that of the one before.
+  /// Every member must make the same call, in the same order.
+  virtual Array pass_on(const Array& piece, const Group& group, int member) = 0;
   /// The bytes that this rank has received from others so far.
   virtual int64_t bytes_received() const = 0;
 
@@ -46,8 +58,11 @@ class Backend {
   virtual Array repeated_index() { return {}; }
 
   /// Called before and after each of the program's commands, for a backend that defers work in order to fuse
-  /// it. end_command() may replace an array in `made` by one with the same values.
+  /// it; in a ring, many times. end_op() follows an op's primitives. It and end_command() may replace an
+  /// array in `made` by one with the same values.
   virtual void begin_command(int /*index*/) {}
+  virtual void end_op(const OpSite& /*op*/, const std::vector<Array>& /*operands*/,
+                      std::vector<Array>& /*made*/) {}
   virtual void end_command(const std::vector<Array>& /*operands*/, std::vector<Array>& /*made*/) {}
 };
 

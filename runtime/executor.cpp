@@ -6,10 +6,12 @@
 #include <memory>
 #include <utility>
 
+#include "planner/plan/ring.h"
 #include "planner/plan/segments.h"
-#include "planner/sharding/linearity.h"
 #include "planner/step/training_step.h"
+#include "runtime/body_run.h"
 #include "runtime/host/elements.h"
+#include "runtime/ring_run.h"
 #include "runtime/routing.h"
 
 namespace dtplan::runtime {
@@ -30,104 +32,6 @@ class MemoryMeter {
 
  private:
   int64_t held_ = 0, peak_ = 0;
-};
-
-/// Runs the equations of one op's body on one rank.
-class BodyRun {
- public:
-  BodyRun(const Body& body, const ShardedBody& sharded, const Mesh& mesh, int rank, Backend& backend)
-      : body_(body),
-        sharded_(sharded),
-        mesh_(mesh),
-        rank_(rank),
-        backend_(backend),
-        last_use_(body.equations.size()) {
-    for (int index = 0; index < count(body.equations); ++index) {
-      held_.push_back(sharded.values[index].held());
-      for (const int operand : body.equations[index].operands) last_use_[operand] = index;
-    }
-    for (const int result : body.results) last_use_[result] = kNone;
-  }
-
-  std::vector<Array> run(std::vector<Array> inputs, uint64_t seed, int node) {
-    values_ = std::move(inputs);
-    for (int index = body_.input_count(); index < count(body_.equations); ++index) {
-      const Equation& equation = body_.equations[index];
-      const ShardedBody::Entry& entry = sharded_.values[index];
-      Launch launch{equation, {}, {}, region(index, entry.made), seed, node};
-      for (int operand = 0; operand < count(equation.operands); ++operand) {
-        const int value = equation.operands[operand];
-        launch.operands.push_back(is_data_operand(equation, operand) ? filled(value, entry) : values_[value]);
-        launch.regions.push_back(region(value, held_[value]));
-      }
-      values_.push_back(compute(launch, entry));
-      if (entry.reduced_axes != 0) {
-        values_[index] = backend_.redistribute(values_[index], {MoveKind::all_reduce, entry.reduced_axes},
-                                               launch.result, region(index, held_[index]));
-      }
-      for (const int operand : equation.operands) {
-        if (last_use_[operand] == index) values_[operand] = {};
-      }
-    }
-    std::vector<Array> results;
-    for (const int result : body_.results) results.push_back(values_[result]);
-    return results;
-  }
-
-  /// Takes this rank's arrays for whole tensors.
-  static std::vector<Array> locally(const Body& body, std::vector<Array> operands, const Mesh& mesh, int rank,
-                                    Backend& backend, uint64_t seed = 0, int node = 0) {
-    const ShardedBody whole{
-        std::vector<ShardedBody::Entry>(body.equations.size(), {Placement(mesh.axis_count())})};
-    return BodyRun(body, whole, mesh, rank, backend).run(std::move(operands), seed, node);
-  }
-
- private:
-  Region region(int value, const Placement& placement) const {
-    return {body_.equations[value].type.shape, placement, mesh_, rank_};
-  }
-
-  Array compute(const Launch& launch, const ShardedBody::Entry& entry) const {
-    if (launch.equation.as<prim::Custom>() != nullptr) return run_custom(launch);
-    if (launch.equation.as<prim::Route>() == nullptr) return backend_.compute(launch);
-    return run_route(launch, entry.routed_axes, backend_,
-                     [&](const Body& local, std::vector<Array> operands) {
-                       return run_locally(local, std::move(operands), launch);
-                     });
-  }
-
-  std::vector<Array> run_locally(const Body& local, std::vector<Array> operands, const Launch& launch) const {
-    return locally(local, std::move(operands), mesh_, rank_, backend_, launch.seed, launch.node);
-  }
-
-  /// A custom operator's body sees this rank's shards as whole tensors, so a wrong rule gives wrong values.
-  Array run_custom(const Launch& launch) const {
-    const prim::Custom& custom = *launch.equation.as<prim::Custom>();
-    std::vector<TensorType> types;
-    for (const Array& operand : launch.operands) types.push_back(operand.type);
-    return run_locally(custom.kernel->body_for(types), launch.operands, launch)[custom.result];
-  }
-
-  /// An operand, made partial along the axes where its reader needs that.
-  Array filled(int value, const ShardedBody::Entry& reader) {
-    const AxisSet axes = reader.filled_axes & axes_of_kind(held_[value], AxisPlacement::replicate);
-    if (axes == 0) return values_[value];
-    Placement wanted = held_[value];
-    for (int axis = 0; axis < count(wanted); ++axis) {
-      if (has_axis(axes, axis)) wanted[axis] = reader.made[axis];
-    }
-    return backend_.redistribute(values_[value], {MoveKind::local, axes}, region(value, held_[value]),
-                                 region(value, wanted));
-  }
-
-  const Body& body_;
-  const ShardedBody& sharded_;
-  const Mesh& mesh_;
-  int rank_;
-  Backend& backend_;
-  std::vector<Placement> held_;
-  std::vector<int> last_use_;
-  std::vector<Array> values_;
 };
 
 /// Follows a step's tasks: runs this rank's, and receives what the others send it.
@@ -176,7 +80,11 @@ class StepRun {
   void run_task(const Task& task, bool is_last, uint64_t seed) {
     for (const int index : program_.segments[task.segment()]) {
       const Program::Command& command = program_.commands[index];
-      if (is_last || !command.is_once) run_command(index, seed);
+      if (command.ring) {
+        if (command.ring_place == 0) run_ring_at(index, seed);
+      } else if (is_last || !command.is_once) {
+        run_command(index, seed);
+      }
       for (const int value : command.frees) {
         shards_.erase({microbatch_, value});
         if (is_last) lasting_[value].reset();
@@ -226,8 +134,9 @@ class StepRun {
   std::vector<Array> run_op(int node, const Program::Command& command, std::vector<Array>& operands,
                             uint64_t seed) {
     const Operation& operation = *graph_.nodes[node].operation;
-    std::vector<Array> results = BodyRun(operation.body, *command.sharded, program_.mesh, rank_, backend_)
-                                     .run(operands, seed, graph_.nodes[node].origin);
+    std::vector<Array> results = run_body(operation.body, *command.sharded, operands, program_.mesh, rank_,
+                                          backend_, seed, graph_.nodes[node].origin);
+    backend_.end_op({operation, *command.sharded, program_.mesh, rank_}, operands, results);
     if (!operation.accumulates || !lasting_[command.writes[0]]) return results;
     const Array& sum = lasting_[command.writes[0]]->array;
     operands.push_back(sum);
@@ -241,10 +150,10 @@ class StepRun {
     const Region from = region_of(command.reads[0]), to = region_of(command.writes[0]);
     if (!graph_.tensors[reshard.tensor].type.is_ragged())
       return backend_.redistribute(shard, reshard.move, from, to);
-    return reshard_ragged(
-        shard, reshard.move, from, to, backend_, [&](const Body& body, std::vector<Array> operands) {
-          return BodyRun::locally(body, std::move(operands), program_.mesh, rank_, backend_);
-        });
+    return reshard_ragged(shard, reshard.move, from, to, backend_,
+                          [&](const Body& body, std::vector<Array> operands) {
+                            return run_locally(body, std::move(operands), program_.mesh, rank_, backend_);
+                          });
   }
 
   void run_command(int index, uint64_t seed) {
@@ -282,6 +191,34 @@ class StepRun {
     for (size_t result = 0; result < made.size(); ++result)
       store(index, command.writes[result], std::move(made[result]));
     result_.bytes_received[index] += backend_.bytes_received() - received_before;
+  }
+
+  void run_ring_at(int begin, uint64_t seed) {
+    const Ring& ring = *program_.commands[begin].ring;
+    std::vector<RingOutcome> outcomes =
+        run_ring(program_, begin, rank_, backend_, [&](int value) { return shard_of(value).array; });
+    for (int index = begin; index < begin + ring.size(); ++index) {
+      const Program::Command& command = program_.commands[index];
+      auto& [made, bytes_received] = outcomes[index - begin];
+      result_.bytes_received[index] += bytes_received;
+      if (command.is_view()) {
+        if (std::ranges::any_of(command.writes, [&](int value) -> bool { return program_.is_whole[value]; }))
+          run_command(index, seed);
+        continue;
+      }
+      backend_.begin_command(index);
+      backend_.end_command({}, made);
+      for (size_t result = 0; result < made.size(); ++result) {
+        const int value = command.writes[result];
+        if (program_.is_whole[value]) {
+          store(index, value, std::move(made[result]));
+        } else {
+          const TensorType type{region_of(value).shape(),
+                                graph_.tensors[program_.values[value].tensor].type.dtype};
+          shard_of(value).claim = meter_.claim(ring.held_bytes(type.bytes()));
+        }
+      }
+    }
   }
 
   void store(int index, int value, Array made) {

@@ -59,6 +59,16 @@ void check_can_be_read_again(const io::Origin& origin) {
   }
 }
 
+/// Whether the cluster is the preset that the baseline was priced on. A release may refit a preset, and that
+/// is no change in the job.
+bool names_same_preset(const io::Origin& recorded, const io::Origin& given) {
+  const auto is_cluster_file = [](const io::Origin::Option& one) {
+    return one.flag == "--cluster" && one.is_file;
+  };
+  return std::ranges::none_of(recorded.options, is_cluster_file) &&
+         std::ranges::none_of(given.options, sets_prices, &io::Origin::Option::flag);
+}
+
 /// The graph as it is now, and the flags to plan it with.
 struct Source {
   Source(const io::Origin& recorded, const io::Origin& given, int threads)
@@ -124,7 +134,8 @@ class Checker {
     auto& [recorded, document] = *source;
     io::Origin origin = traced_to_graph(document, recorded.origin());
     const bool is_sound = baseline.fault.empty();
-    const Guide guide{is_sound ? &*baseline.planned : nullptr, Guide::Where::costs_tie};
+    const Guide guide{is_sound ? &*baseline.planned : nullptr, Guide::Where::costs_tie,
+                      is_sound && !flags_.update && names_same_preset(baseline.origin, given_)};
     const PlannedProgram planned =
         recorded.planning().plan(std::move(document.model()), recorded.origin().graph, progress, {}, guide);
 

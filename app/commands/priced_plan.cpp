@@ -36,6 +36,7 @@ io::Origin flags_of(const Plan& plan, const io::Origin& recorded) {
   add_if(!(plan.outside_state ? plan.outside_state->is_mixed : recipe.is_mixed), "--precision", "pure");
   add_if(is_for_pytorch || given("--microbatches") != "auto", "--microbatches",
          std::to_string(recipe.microbatches));
+  add_if(given("--loss-chunks") != "auto", "--loss-chunks", std::to_string(recipe.loss_chunks));
   add_if(is_for_pytorch || given("--recompute") != "auto", "--recompute",
          kRecomputeNames.at(static_cast<size_t>(recipe.max_recompute())));
   return flags;

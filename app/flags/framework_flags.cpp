@@ -17,7 +17,8 @@ std::vector<const CLI::Option*> FrameworkFlags::add_to(CLI::App& command) {
                 "The library of attention kernels; by default the framework's")
           ->transform(CLI::IsMember(libraries, CLI::ignore_case)),
       add_value(command, "--overlap", "LIST", overlap_,
-                "What the trainer also hides behind compute, as matmuls,experts; no-updates takes one away"),
+                "What the trainer also hides behind compute, as updates,experts; no-matmuls takes one away"),
+      command.add_flag("--clip-gradients", clips_gradients_, "Counts the clipping of the gradients' norm"),
       command.add_flag("--tf32", uses_tf32_, "Prices float32 matmuls on tensor cores")};
 }
 
@@ -33,6 +34,7 @@ void FrameworkFlags::apply(Cluster& cluster, bool is_for_pytorch) const {
     framework.attention = static_cast<AttentionLibrary>(
         std::ranges::find(kAttentionLibraryNames, attention_) - kAttentionLibraryNames.begin());
   framework.uses_tf32 = framework.uses_tf32 || uses_tf32_;
+  framework.clips_gradients = framework.clips_gradients || clips_gradients_;
   const std::string list = lowercase(overlap_);
   for (const std::string_view item : split(list, ',')) {
     const bool is_off = item.starts_with("no-");

@@ -18,7 +18,7 @@ class FrameworkFlags {
 
  private:
   std::string name_, attention_, overlap_;
-  bool uses_tf32_ = false;
+  bool uses_tf32_ = false, clips_gradients_ = false;
 };
 
 }  // namespace dtplan::app

@@ -122,6 +122,7 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
     prepare(model, path);
   }
   PlanOptions chosen = repriced != nullptr ? options(progress, repriced->cluster) : options(progress);
+  if (guide.keeps_prices) chosen.cluster = guide.old->plan.cluster;
   chosen.on_problem = std::move(on_problem);
   return io::in_file(path, [&] {
     return guide.old == nullptr ? make_plan(std::move(model), mesh, chosen)

@@ -38,6 +38,8 @@ class RecipeFlags {
             "Which activations the backward pass makes again; by default auto"),
         add_value(command, "--microbatches", "auto|N", microbatches_,
                   "Sums the gradients of this many parts of the batch; by default auto"),
+        add_value(command, "--loss-chunks", "auto|N", loss_chunks_,
+                  "Makes the logits for this many parts of the tokens in turn; by default auto"),
         command.add_flag("--fused", is_fused_,
                          "Runs each chain of pointwise ops as one kernel, as a compiler would"),
         add("--balance-loss", balance_, {"batch", "microbatch"},
@@ -65,16 +67,21 @@ class RecipeFlags {
     if (!(options.expert_imbalance >= 1 && options.expert_imbalance <= kMaxExpertImbalance))
       throw InputError("--expert-imbalance '{}': give a factor from 1, for even routing, to {}, such as 1.2",
                        imbalance_, kMaxExpertImbalance);
-    if (lowercase(microbatches_) == "auto") return options;
-    const int64_t parts = parse_count(microbatches_).value_or(0);
-    if (parts < 1 || parts > kMaxMicrobatches)
-      throw InputError("--microbatches '{}': give auto, or a number from 1 to {}", microbatches_,
-                       kMaxMicrobatches);
-    options.microbatches = static_cast<int>(parts);
+    options.microbatches = count_or_auto("--microbatches", microbatches_, kMaxMicrobatches);
+    options.loss_chunks = count_or_auto("--loss-chunks", loss_chunks_, kMaxLossChunks);
+    options.key_head_copies.reset();
     return options;
   }
 
  private:
+  static std::optional<int> count_or_auto(const char* flag, const std::string& text, int most) {
+    if (lowercase(text) == "auto") return std::nullopt;
+    const int64_t parts = parse_count(text).value_or(0);
+    if (parts < 1 || parts > most)
+      throw InputError("{} '{}': give auto, or a number from 1 to {}", flag, text, most);
+    return static_cast<int>(parts);
+  }
+
   template <class Choice, class Names>
   static Choice named(const Names& names, const std::string& name) {
     return static_cast<Choice>(std::ranges::find(names, name) - names.begin());
@@ -82,7 +89,7 @@ class RecipeFlags {
 
   std::string optimizer_, imbalance_, balance_, precision_ = "mixed", recompute_ = "auto",
                                                 microbatches_ = "auto";
-  std::string fp8_ = "none";
+  std::string fp8_ = "none", loss_chunks_ = "auto";
   bool is_fused_ = false, sums_in_half_ = false;
 };
 

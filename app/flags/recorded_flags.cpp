@@ -88,6 +88,13 @@ bool shapes_the_graph(const std::string& flag) {
          flag == "--rules" || flag == "--pin";
 }
 
+bool sets_prices(const std::string& flag) {
+  CLI::App command;
+  FrameworkFlags framework;
+  framework.add_to(command);
+  return command.get_option_no_throw(flag) != nullptr || flag == "--cluster" || flag == "--target";
+}
+
 io::Origin traced_to_graph(const io::Document& opened, const io::Origin& given) {
   if (!std::holds_alternative<Plan>(opened.contents)) return given;
   io::Origin origin{opened.origin.graph.empty() ? io::Path(io::kStandardInput) : opened.origin.graph};

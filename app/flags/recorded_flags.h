@@ -14,6 +14,9 @@ io::Origin origin_of(const CLI::App& command, const io::Path& graph);
 /// Whether the flag's work is done in the graph that a plan holds.
 bool shapes_the_graph(const std::string& flag);
 
+/// Whether the flag's work is done in the cluster that a plan holds.
+bool sets_prices(const std::string& flag);
+
 /// `given`, unless the graph that it names was `opened` as a plan. A plan's copy of its graph never changes,
 /// so then it names what that plan was made from, with the flags that went into the copy.
 io::Origin traced_to_graph(const io::Document& opened, const io::Origin& given);

@@ -124,6 +124,9 @@ std::string headline_table(const Plan& plan, const Program& program) {
                      static_cast<double>(summary.step_time) / static_cast<double>(summary.step_floor))});
   }
   if (!plan.recipe().is_plain()) rows.push_back({"recipe", "", describe(plan.recipe())});
+  if (const auto rings = std::ranges::count_if(plan.instructions, &Instruction::ring); rings > 0)
+    rows.push_back(
+        {"rings", std::to_string(rings), "collectives run in pieces, under their own matmuls or attention"});
   if (const Framework& framework = plan.cluster.framework; framework != Framework{}) {
     std::vector<std::string> hidden;
     for (size_t kind = 0; kind < kOverlapNames.size(); ++kind) {
@@ -325,6 +328,7 @@ std::string trace_text(const Program& program) {
       for (const Program::Collective& inside : command.collectives)
         line += ", with " + to_string(inside.move, program.mesh);
     }
+    if (command.ring) line += command.ring_place == 0 ? ", beginning a ring" : ", in that ring";
     text += io::printable(line) + (command.time() > 0 ? "  " + format_time(command.time()) : "") + "\n";
   }
   return text;

@@ -162,6 +162,7 @@ Recipe with_old_choices(Recipe fresh, const Recipe& old, const RecipeOptions& op
   }
   if (!options.microbatches) fresh.microbatches = old.microbatches;
   fresh.balances_microbatches = options.balances_microbatches && fresh.microbatches > 1;
+  fresh.loss_chunks = options.loss_chunks.value_or(old.loss_chunks);
   if (options.recompute) return fresh;
   fresh.recompute = old.recompute;
   fresh.recomputed_blocks = old.recomputed_blocks;

@@ -13,6 +13,7 @@ struct Guide {
 
   const PlannedProgram* old = nullptr;  ///< Null for none.
   Where where = Where::costs_tie;
+  bool keeps_prices = false;  ///< The old plan's cluster stands, whatever its preset's figures are now.
 };
 
 /// make_plan(), for a graph, sizes, a mesh or a cluster that may differ from the guide's.

@@ -86,10 +86,10 @@ constexpr std::array<std::string_view, 2> kAttentionLibraryNames = {"cudnn", "fl
 /// Communication that a trainer may hide behind compute.
 enum class Overlap : uint8_t {
   gradients,  ///< Their reductions, and the gathers of sharded weights. A plan's own order does this.
-  matmuls,    ///< An activation's gather or reduce-scatter, in pieces, under its own matmuls.
+  matmuls,    ///< An activation's gather or reduce-scatter, as a Ring with its own matmuls.
   updates,    ///< The gather of updated weights, under the next step's first forward pass.
   experts,    ///< One micro-batch's all-to-alls, under another's compute.
-  attention,  ///< Keys and values, and their gradients, passed round a ring under the attention.
+  attention,  ///< Keys and values, and their gradients, as a Ring with the attention.
 };
 constexpr std::array<std::string_view, 5> kOverlapNames = {"gradients", "matmuls", "updates", "experts",
                                                            "attention"};
@@ -99,8 +99,9 @@ constexpr std::array<std::string_view, 5> kOverlapNames = {"gradients", "matmuls
 struct Framework {
   std::string name = "dtplan";
   AttentionLibrary attention = AttentionLibrary::cudnn;
-  std::array<bool, kOverlapNames.size()> overlaps{true};
-  /// The share of a collective that an overlap takes off the step, where there is compute to hide it.
+  std::array<bool, kOverlapNames.size()> overlaps{true, true, false, false, true};
+  /// The share of a collective that the overlap of updates or experts takes off the step, where there is
+  /// compute to hide it.
   double hidden_share = 0.7;
   /// What the allocator reserves beyond live tensors, as a share of them. PyTorch's takes 3% to 9%, and a
   /// limit has to hold in the bad case.
@@ -111,12 +112,13 @@ struct Framework {
   bool balances_causal = false;       ///< It deals a causal sequence out so that ranks have equal work.
   bool keeps_half_gradients = false;  ///< Beside their float32 sums.
   bool broadcasts_updates = false;    ///< Each rank's share in turn, in place of a gather.
+  bool clips_gradients = false;       ///< By their joint norm, before the update.
+  /// In a node, copy engines move a ring's pieces straight into their places, and so slow no compute.
+  bool uses_copy_engines = false;
 
   bool has(Overlap kind) const { return overlaps[static_cast<size_t>(kind)]; }
-  /// Whether it hides more than a plan's own order does.
-  bool overlaps_more() const {
-    return std::ranges::count(overlaps, true) > (has(Overlap::gradients) ? 1 : 0);
-  }
+  /// Whether it hides more than a plan's own steps say.
+  bool overlaps_more() const { return has(Overlap::updates) || has(Overlap::experts); }
   bool operator==(const Framework&) const = default;
 };
 

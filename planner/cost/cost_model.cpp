@@ -46,6 +46,25 @@ void keep_routed_rows(const Body& body, const ShardedBody& sharded, std::vector<
   }
 }
 
+/// The busiest rank of a causal problem has as much work as if it held this last share of the rows. A cut
+/// into n parts with a period of p of the rows moves its rows' mean position on by p(n - 1) / 2n.
+double own_rows_share(const Body& body, const ShardedBody& sharded, const Mesh& mesh) {
+  if (!body.causal_rows) return 1;
+  const auto [value, dim] = *body.causal_rows;
+  const Shape& shape = body.equations[value].type.shape;
+  const Placement& placement = sharded.values[value].made;
+  const auto rows = static_cast<double>(std::max<int64_t>(1, shape[dim]));
+  double share = 1;
+  for (int axis = 0; axis < count(placement); ++axis) {
+    const SubDim& cut = placement[axis].sub_dim;
+    if (!placement[axis].is_shard() || cut.dim != dim) continue;
+    if (cut.size() != mesh.size(axis))
+      return static_cast<double>(local_shape(shape, placement, mesh)[dim]) / rows;
+    share -= static_cast<double>(cut.period - cut.unit) / rows;
+  }
+  return share;
+}
+
 }  // namespace
 
 Nanoseconds OpCost::total() const {
@@ -91,13 +110,29 @@ OpCost CostModel::op_cost(const Body& body, const ShardedBody& sharded) const {
     }
   }
   keep_routed_rows(body, sharded, local);
-  cost.compute = whole_nanoseconds(kernel_ns(cluster_.gpu, body, local, cluster_.framework.balances_causal));
+  cost.compute = kernel_time(body, sharded, mesh_, local);
   return cost;
 }
 
+Nanoseconds CostModel::kernel_time(const Body& body, const ShardedBody& sharded, const Mesh& mesh,
+                                   const std::vector<Shape>& local) const {
+  const double own_rows = cluster_.framework.balances_causal ? 1 : own_rows_share(body, sharded, mesh);
+  return whole_nanoseconds(kernel_ns(cluster_.gpu, body, local, own_rows));
+}
+
+Nanoseconds CostModel::piece_time(const Body& body, const ShardedBody& sharded, const Mesh& pieces) const {
+  std::vector<Shape> local;
+  for (int value = 0; value < count(body.equations); ++value)
+    local.push_back(local_shape(body.equations[value].type.shape, sharded.values[value].made, pieces));
+  return kernel_time(body, sharded, pieces, local);
+}
+
+Nanoseconds CostModel::pass_time(double bytes) const {
+  return whole_nanoseconds(kernel_ns(cluster_.gpu, 0, bytes));
+}
+
 Nanoseconds CostModel::move_time(const Move& move, int64_t bytes_before, int64_t bytes_after) const {
-  if (move.kind == MoveKind::local)
-    return whole_nanoseconds(kernel_ns(cluster_.gpu, 0, 2 * static_cast<double>(bytes_after)));
+  if (move.kind == MoveKind::local) return pass_time(2 * static_cast<double>(bytes_after));
   auto bytes = static_cast<double>(std::max(bytes_before, bytes_after));
   if (move.kind == MoveKind::all_to_all && ragged_.experts > 0)
     return whole_nanoseconds(1e3 * ragged_all_to_all_us(move.axes, bytes));

@@ -35,10 +35,16 @@ class CostModel {
   CostModel(Mesh mesh, Cluster cluster);
 
   const Mesh& mesh() const { return mesh_; }
+  const Framework& framework() const { return cluster_.framework; }
 
   /// A roofline model of the body as one fused kernel, launch + max(flops / rate, bytes / bandwidth), plus
   /// the collectives inside it.
   OpCost op_cost(const Body& body, const ShardedBody& sharded) const;
+
+  /// The kernel alone, on one piece; see Mesh::with_pieces().
+  Nanoseconds piece_time(const Body& body, const ShardedBody& sharded, const Mesh& pieces) const;
+  /// A kernel that only reads and writes so many bytes.
+  Nanoseconds pass_time(double bytes) const;
 
   /// The sizes are those of the largest shard before and after.
   Nanoseconds move_time(const Move& move, int64_t bytes_before, int64_t bytes_after) const;
@@ -51,6 +57,8 @@ class CostModel {
   CostModel moving(const TensorType& type) const;
 
  private:
+  Nanoseconds kernel_time(const Body& body, const ShardedBody& sharded, const Mesh& mesh,
+                          const std::vector<Shape>& local) const;
   double ragged_all_to_all_us(AxisSet axes, double bytes) const;
 
   Mesh mesh_;

@@ -56,14 +56,6 @@ double other_flops(const Equation& equation, const std::vector<Shape>& local) {
   return flops;
 }
 
-/// The share of a causal problem's rows that a rank has.
-double own_rows_share(const Body& body, const std::vector<Shape>& local) {
-  if (!body.causal_rows) return 1;
-  const auto [value, dim] = *body.causal_rows;
-  const int64_t rows = std::max<int64_t>(1, body.equations[value].type.shape[dim]);
-  return static_cast<double>(local[value][dim]) / static_cast<double>(rows);
-}
-
 /// `scores` is the matmul of the queries and the keys, and `flops` are those of all the contractions.
 double attention_ns(const Gpu& gpu, const Matmul& scores, double flops, double touched, int width) {
   // Starting and finishing a row, and the masked half of its diagonal block, cost as much as this many keys.
@@ -98,7 +90,7 @@ double ideal_matmul_ns(const Gpu& gpu, const Matmul& matmul, int width) {
 }
 
 double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local,
-                     decltype(matmul_ns)* time_of, bool balances_causal) {
+                     decltype(matmul_ns)* time_of, double own_rows) {
   if (!body.contains<prim::Contract>() && !body.contains<prim::Linalg>() && !body.contains<prim::Custom>())
     return 0;
   const std::vector<int> widths = significant_widths(body);
@@ -122,8 +114,7 @@ double arithmetic_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>&
     }
   }
   if (!scores) return time;
-  const double touched =
-      touched_share(body, scores->first.columns, balances_causal ? 1 : own_rows_share(body, local));
+  const double touched = touched_share(body, scores->first.columns, own_rows);
   return time + attention_ns(gpu, scores->first, attention_flops, touched, scores->second);
 }
 
@@ -215,9 +206,8 @@ double kernel_ns(const Gpu& gpu, double arithmetic_ns, double bytes) {
   return gpu.launch_us * 1e3 + std::max(arithmetic_ns, bytes / gpu.memory_gb_per_s);
 }
 
-double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local, bool balances_causal) {
-  double time =
-      kernel_ns(gpu, arithmetic_ns(gpu, body, local, matmul_ns, balances_causal), traffic(body, local));
+double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local, double own_rows) {
+  double time = kernel_ns(gpu, arithmetic_ns(gpu, body, local, matmul_ns, own_rows), traffic(body, local));
   if (body.is_attention) time += 1e3 * gpu.attention_start_us;
   for (int slot = 0; slot < body.input_count() && body.fp8 != Fp8::none; ++slot) {
     if (body.reads[slot] && local[slot].size() > 1)
@@ -230,7 +220,7 @@ double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& loc
 double least_kernel_ns(const Gpu& gpu, const Body& body) {
   std::vector<Shape> whole;
   for (const Equation& equation : body.equations) whole.push_back(equation.type.shape);
-  return std::max(arithmetic_ns(gpu, body, whole, ideal_matmul_ns, true),
+  return std::max(arithmetic_ns(gpu, body, whole, ideal_matmul_ns, 1),
                   traffic(body, whole) / gpu.memory_gb_per_s);
 }
 

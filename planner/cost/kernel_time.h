@@ -27,9 +27,8 @@ double matmul_ns(const Gpu& gpu, const Matmul& matmul, int width);
 double kernel_ns(const Gpu& gpu, double arithmetic_ns, double bytes);
 
 /// The body as one fused kernel, on values of the shapes `local`, after the casts of its operands if it is in
-/// fp8.
-double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local,
-                 bool balances_causal = false);
+/// fp8. For `own_rows`, see touched_share().
+double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& local, double own_rows = 1);
 
 /// The least that the body's shards take in all, however it is split, without their launches.
 double least_kernel_ns(const Gpu& gpu, const Body& body);

@@ -4,12 +4,12 @@
 
 namespace dtplan {
 
-/// Sets Command::hidden from the cluster's Framework. Its overlaps run a collective in pieces beside compute
-/// that the plan's order puts before or after it, so each is priced as
+/// Sets Command::hidden and Program::clipping from the cluster's Framework. Its overlaps of updates and of
+/// experts reach across steps or micro-batches, which a plan's order cannot say, so each is priced as
 ///
-///     hidden = hidden_share * min(the collective's time, that compute)
+///     hidden = hidden_share * min(the collective's time, the compute beside it)
 ///
-/// and no compute hides two collectives. A matmul in n pieces leaves one piece's transfer exposed.
+/// and no compute hides two collectives.
 void apply_framework(const CostModel& costs, Program& program);
 
 }  // namespace dtplan

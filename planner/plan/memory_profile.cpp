@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "planner/plan/device_memory.h"
+#include "planner/plan/ring.h"
 #include "planner/plan/segments.h"
 
 namespace dtplan {
@@ -34,7 +35,9 @@ std::vector<MemoryProfile::Block> blocks_of(const Program& program, bool is_padd
     const auto& [tensor, placement] = program.values[value];
     block_of[value] = count(blocks);
     const TensorType& type = graph.tensors[tensor].type;
-    blocks.push_back({value, local_bytes(is_padded ? type.padded() : type, placement, program.mesh),
+    const int64_t bytes = local_bytes(is_padded ? type.padded() : type, placement, program.mesh);
+    blocks.push_back({value,
+                      program.is_whole[value] ? bytes : program.commands[command].ring->held_bytes(bytes),
                       std::max(command, 0), command == kNone ? end : command,
                       kind_of(roles[tensor], is_moved_copy), command == kNone});
   };
@@ -86,7 +89,7 @@ struct Changes {
       const Program::Command& maker = program.commands[block.first];
       if (block.is_lasting || (maker.is_once && !is_last)) continue;
       const TensorId tensor = program.values[block.value].tensor;
-      if (maker.send) {
+      if (maker.send && pipeline_rank_of(program, tensor) != program.pipeline_rank_of(maker.segment)) {
         sent[maker.segment].emplace_back(pipeline_rank_of(program, tensor), parts_of(block, 1));
       } else {
         add_to(at_command[block.first], parts_of(block, 1));

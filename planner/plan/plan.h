@@ -36,6 +36,7 @@ struct Instruction {
   Action action;
   Nanoseconds time = 0;
   int64_t comm_bytes = 0;
+  int ring = 0;  ///< If it begins a Ring, how many instructions that has.
 
   template <class Kind>
   const Kind* as() const {

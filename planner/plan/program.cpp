@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "planner/base/overloaded.h"
 #include "planner/base/text.h"
 #include "planner/cost/cost_model.h"
+#include "planner/plan/ring.h"
 #include "planner/plan/step_floor.h"
 
 namespace dtplan {
@@ -50,11 +52,28 @@ class Lowering {
     for (int output = 0; output < count(graph_.outputs); ++output) {
       if (!delivered_[output]) throw Rejection("no step hands over output '{}'", graph_.outputs[output].name);
     }
+    add_rings();
     add_up(costs_, program_);
     return std::move(program_);
   }
 
  private:
+  void add_rings() {
+    RingMaker maker(costs_, program_);
+    for (int begin = 0; begin < count(plan_.instructions); ++begin) {
+      const int size = plan_.instructions[begin].ring;
+      if (size == 0) continue;
+      std::shared_ptr<const Ring> ring;
+      std::vector<int> members(std::min(size, count(plan_.instructions) - begin));
+      std::iota(members.begin(), members.end(), begin);
+      if (count(members) == size) ring = maker.make(members);
+      if (!ring)
+        throw Rejection("{}: the {} steps from here cannot run as a ring; take its \"ring\" out",
+                        describe_command(program_, begin), size);
+      join_ring(ring, members, program_);
+    }
+  }
+
   struct OpKey {
     const Operation* operation;
     Strategy strategy;
@@ -224,8 +243,10 @@ void record_program(const Program& program, Nanoseconds lower_bound, Plan& plan)
   static_cast<ShardedStep&>(plan) = program;
   plan.instructions.clear();
   plan.instructions.reserve(program.commands.size());
-  for (const Program::Command& command : program.commands)
-    plan.instructions.push_back({command.action, command.time(), command.comm_bytes(program.mesh)});
+  for (const Program::Command& command : program.commands) {
+    plan.instructions.push_back({command.action, command.time(), command.comm_bytes(program.mesh),
+                                 command.ring && command.ring_place == 0 ? command.ring->size() : 0});
+  }
   plan.summary = program.summary;
   plan.summary.lower_bound = std::clamp<Nanoseconds>(lower_bound, 0, program.summary.objective);
   plan.summary.step_floor = step_floor(plan);

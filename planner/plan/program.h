@@ -8,6 +8,8 @@
 
 namespace dtplan {
 
+struct Ring;
+
 /// A plan with every name resolved and every line priced: all that it takes to simulate or to execute the
 /// step. It is SPMD: each rank runs the same commands on its own shards. In a pipeline it runs those of its
 /// stages, a segment at a time, as the schedule says.
@@ -46,6 +48,9 @@ struct Program : ShardedStep {
     /// What the framework takes off the wait for it; see framework_effects.h. It adds to the wait if
     /// negative.
     Nanoseconds hidden = 0;
+    /// The Ring that it is in, if any, and its place among that ring's commands.
+    std::shared_ptr<const Ring> ring{};
+    int ring_place = 0;
 
     template <class Kind>
     const Kind* as() const {
@@ -65,6 +70,8 @@ struct Program : ShardedStep {
   /// Everything but the lower bound and the floor, which record_program() adds.
   Summary summary{};
   std::vector<std::vector<int>> segments{};  ///< Each one's commands, ascending.
+  std::vector<bool> is_whole{};              ///< By value: false if a Ring holds it only in pieces.
+  Nanoseconds clipping = 0;                  ///< What the framework takes to clip the gradients.
 
   /// Which of the pipeline's ranks runs a segment; 0 with no pipeline.
   int pipeline_rank_of(int segment) const {

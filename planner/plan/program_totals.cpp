@@ -7,6 +7,7 @@
 #include "planner/plan/framework_effects.h"
 #include "planner/plan/memory_profile.h"
 #include "planner/plan/program.h"
+#include "planner/plan/ring.h"
 #include "planner/plan/segments.h"
 #include "planner/plan/timeline.h"
 #include "planner/step/training_step.h"
@@ -33,7 +34,9 @@ void mark_once(Program& program) {
   for (int index = count(program.commands) - 1; index >= 0; --index) {
     Program::Command& command = program.commands[index];
     const auto* op = command.as<Instruction::Op>();
-    if (command.computes()) {
+    if (command.ring) {
+      command.is_once = false;
+    } else if (command.computes()) {
       command.is_once = program.graph().nodes[op->node].phase == Phase::update;
     } else if (std::ranges::any_of(command.writes, [&](int value) { return is_read[value]; })) {
       command.is_once =
@@ -61,8 +64,8 @@ void mark_last_uses(Program& program) {
     Program::Command& command = program.commands[index];
     command.frees.clear();
     const bool is_async =
-        command.as<Instruction::Redistribution>() != nullptr && !command.collectives.empty();
-    int done = is_async || command.is_view() ? never : index;
+        command.as<Instruction::Redistribution>() != nullptr && !command.collectives.empty() && !command.ring;
+    int done = is_async || (command.is_view() && !command.ring) ? never : index;
     for (const int value : command.writes) {
       last_use[value] = std::max(last_use[value], index);
       done = std::min(done, awaited[value]);
@@ -123,6 +126,7 @@ void add_up(const CostModel& costs, Program& program) {
   mark_once(program);
   mark_segments(program);
   mark_last_uses(program);
+  mark_ring_values(program);
   Summary summary;
   summary.fallback_ops = program.summary.fallback_ops;
   summary.objective = price_in_buckets(costs, program);
@@ -139,11 +143,12 @@ void add_up(const CostModel& costs, Program& program) {
   const int ranks = program.mesh.pipeline_size();
   for (int64_t* sum : {&summary.compute, &summary.comm, &summary.comm_bytes, &summary.collectives})
     *sum /= ranks;
+  summary.compute += program.clipping;
   const Timeline timeline = simulate(program);
   summary.step_time = timeline.step_time;
   for (const Nanoseconds busy : timeline.tasks.busy) {
-    summary.bubble = std::max(summary.bubble, summary.step_time - busy);
-    summary.mean_bubble += (summary.step_time - busy) / ranks;
+    summary.bubble = std::max(summary.bubble, timeline.tasks.step_time - busy);
+    summary.mean_bubble += (timeline.tasks.step_time - busy) / ranks;
   }
   const MemoryProfile profile = memory_profile(program);
   if (!profile.in_use.empty()) summary.memory = profile.in_use[profile.peak_command];

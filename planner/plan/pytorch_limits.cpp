@@ -97,11 +97,11 @@ bool traces_alike(const Model& model, const Node& node, const ShardedBody& shard
   return true;
 }
 
-/// A mask or a window inside a matmul, as in causal attention or a convolution, counts positions from the
-/// start of the whole dim. PyTorch's fused kernels count from the start of what they are given.
+/// A window inside a matmul, as in a convolution, counts positions from the start of the whole dim. PyTorch's
+/// fused kernels count from the start of what they are given. The bridge gives them attention in blocks.
 template <class IsSharded>
 bool splits_fused_positions(const Body& body, IsSharded&& is_value_sharded) {
-  if (!body.contains<prim::Contract>()) return false;
+  if (!body.contains<prim::Contract>() || body.is_attention) return false;
   for (int value = 0; value < count(body.equations); ++value) {
     if (body.equations[value].as<prim::Iota>() != nullptr && is_value_sharded(value)) return true;
   }
@@ -144,6 +144,16 @@ bool is_plain_call(const Model& model, const Node& node, const ShardedBody& shar
   return traces_alike(model, node, sharded, 1) && traces_alike(model, node, sharded, 2);
 }
 
+bool is_attention_by_position(const Model& model, const Node& node, const ShardedBody& sharded) {
+  const Body& body = node.body();
+  if (node.operation->traits.kind != OpKind::attention || node.operation->traits.is_derived()) return false;
+  for (int index = 0; index < count(body.equations); ++index) {
+    if (body.equations[index].as<prim::Iota>() == nullptr && depends_on_rank(body, sharded, index))
+      return false;
+  }
+  return traces_alike(model, node, sharded, 1);
+}
+
 bool pytorch_can_split(const Body& body, const Split& split) {
   if (body.contains<prim::Linalg>())
     return std::ranges::all_of(split.values, &AxisPlacement::is_replicate, &Split::Entry::made);
@@ -157,10 +167,10 @@ void check_pytorch_can_run(const Program& program) {
   if (program.recipe().fp8 != Fp8::none)
     throw Rejection("it is priced in fp8, and the bridge runs no matmul so; plan it without --fp8");
   if (const Framework& framework = program.cluster.framework;
-      framework.overlaps_more() || framework.balances_causal) {
+      framework.overlaps_more() || framework.balances_causal || framework.uses_copy_engines) {
     throw Rejection(
-        "it is priced with overlaps or a balance of causal work that the bridge does not make; plan it "
-        "without --overlap, and with no other --framework than torch");
+        "it is priced with overlaps that only another trainer makes; plan it without --overlap updates or "
+        "experts, and with no other --framework than torch");
   }
   for (const Program::Value& value : program.values) {
     if (axes_of_kind(value.placement, AxisPlacement::single) == 0) continue;

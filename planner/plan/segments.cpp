@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "planner/plan/ring.h"
+
 namespace dtplan {
 
 std::vector<int> segments_of_commands(const Program& program) {
@@ -22,6 +24,11 @@ std::vector<int> segments_of_commands(const Program& program) {
     } else {
       segments[index] = next[stage_of_value(std::ranges::max(command.reads))];
     }
+  }
+  for (int index = 0; index < count(segments); ++index) {
+    const Program::Command& command = program.commands[index];
+    if (command.ring && command.computes())
+      std::fill_n(segments.begin() + index - command.ring_place, command.ring->size(), int{segments[index]});
   }
   std::vector<int> earliest(program.values.size());  // By value: the first segment that may read it.
   for (int index = 0; index < count(segments); ++index) {

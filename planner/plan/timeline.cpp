@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "planner/plan/ring.h"
+
 namespace dtplan {
 namespace {
 
@@ -32,7 +34,9 @@ class Simulation {
     for (const int index : program_.segments[segment]) {
       const Program::Command& command = program_.commands[index];
       if (command.joins_bucket || (command.is_once && !is_last)) continue;
-      if (command.as<Instruction::Redistribution>() != nullptr && !command.collectives.empty()) {
+      if (command.ring) {
+        if (command.ring_place == 0) run_ring(index, *command.ring);
+      } else if (command.as<Instruction::Redistribution>() != nullptr && !command.collectives.empty()) {
         int after = index + 1;
         while (after < count(program_.commands) && program_.commands[after].joins_bucket) ++after;
         issue_bucket(index, after);
@@ -77,6 +81,32 @@ class Simulation {
     for (int index = begin; index < end; ++index)
       time = send(index, program_.commands[index].collectives[0], time);
     for (int index = begin; index < end; ++index) finish(index, time);
+  }
+
+  /// Its sends are drawn from its start, and its kernels up to its end.
+  void run_ring(int begin, const Ring& ring) {
+    const Lane lane = lane_of(axis_bit(ring.axis), program_.mesh, program_.cluster);
+    Nanoseconds start = std::max({free_at(Lane::compute), free_at(lane), host_});
+    Nanoseconds kernels = 0;
+    for (int place = 0; place < ring.size(); ++place) {
+      start = std::max(start, operands_ready(begin + place));
+      kernels += ring.members[place].operation ? ring.members[place].time : 0;
+    }
+    const auto shared = static_cast<double>(std::clamp<Nanoseconds>(end() - start, 0, ring.time));
+    const Nanoseconds done = std::max<Nanoseconds>(
+        start + ring.time + std::llround(program_.cluster.gpu.overlap_slowdown * shared),
+        host_ += ring.host_time);
+    Nanoseconds computed = done - kernels;
+    for (int place = 0; place < ring.size(); ++place) {
+      const Ring::Member& member = ring.members[place];
+      Nanoseconds& clock = member.operation ? computed : start;
+      if (member.time > 0)
+        spans_.push_back(
+            {begin + place, clock, clock + member.time, member.operation ? Lane::compute : lane});
+      clock += member.time;
+      finish(begin + place, done);
+    }
+    free_at(Lane::compute) = free_at(lane) = done;
   }
 
   void compute(int index) {
@@ -130,6 +160,7 @@ Timeline simulate(const Program& program) {
     timeline.earlier_microbatch = Simulation(program, false).end();
     timeline.step_time = checked_add(timeline.step_time, checked_mul(timeline.earlier_microbatch, others));
   }
+  timeline.step_time += program.clipping;
   return timeline;
 }
 

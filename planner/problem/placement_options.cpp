@@ -29,10 +29,28 @@ void append_entries(std::vector<double>& key, const std::vector<AxisPlacement>& 
   }
 }
 
+/// Later rows of causal attention see more keys. Dealt out in k stripes each, the busiest of n ranks has
+/// 1 + (n - 1) / kn times the mean work, and not nearly twice (Brandon et al., 2023).
+void add_stripes(const Graph& graph, const OpOrder& op_order, SplitCatalog& catalog,
+                 CutPropagation& propagation) {
+  // 16 stripes leave under 7% of imbalance. On fewer rows their kernels would be small, attention is a small
+  // part of the step, and one more cut slows the search.
+  constexpr int64_t kStripes = 16, kLeastRows = 16384;
+  for (int node = 0; node < count(graph.nodes); ++node) {
+    const Body& body = graph.nodes[node].body();
+    if (!op_order.is_live(node) || !body.causal_rows || body.window > 0 || body.chunk > 0) continue;
+    const auto [value, dim] = *body.causal_rows;
+    const int64_t rows = body.equations[value].type.shape[dim];
+    if (rows >= kLeastRows && rows % kStripes == 0)
+      propagation.add_split(node, catalog.of(node).sharding(value, {dim, rows / kStripes, 1}));
+  }
+}
+
 }  // namespace
 
 PlacementOptions::PlacementOptions(const Graph& graph, const Pins& pins, const Mesh& mesh,
-                                   const OpOrder& op_order, SplitCatalog& catalog, AxisGroups groups)
+                                   const OpOrder& op_order, SplitCatalog& catalog, AxisGroups groups,
+                                   bool offers_stripes)
     : graph_(graph),
       mesh_(mesh),
       catalog_(catalog),
@@ -56,6 +74,7 @@ PlacementOptions::PlacementOptions(const Graph& graph, const Pins& pins, const M
     if (!op_order.is_live(node)) continue;
     for (const int split : catalog.of(node).of_whole_dims()) propagation.add_split(node, split);
   }
+  if (offers_stripes) add_stripes(graph, op_order, catalog, propagation);
   propagation.spread();
 
   for (int node = 0; node < count(graph.nodes); ++node) {
@@ -71,7 +90,7 @@ PlacementOptions::PlacementOptions(const Graph& graph, const Pins& pins, const M
       options_[tensor].along_axis.push_back(AxisPlacement::sharded(cut));
     std::ranges::sort(options_[tensor].along_axis, {}, sort_key);
   }
-  narrow_if_too_large(op_order);
+  narrow_if_too_large(op_order, offers_stripes);
 }
 
 void PlacementOptions::add_pins(const Pins& pins, CutPropagation& propagation) {
@@ -138,7 +157,7 @@ void PlacementOptions::add_submesh_splits(int node) {
   }
 }
 
-void PlacementOptions::narrow_if_too_large(const OpOrder& op_order) {
+void PlacementOptions::narrow_if_too_large(const OpOrder& op_order, bool offers_stripes) {
   // The search's time and memory grow with a tensor's placements. This leaves most meshes of four axes whole,
   // and narrows most of five.
   constexpr double kMaxPlacements = 3e4;
@@ -158,6 +177,7 @@ void PlacementOptions::narrow_if_too_large(const OpOrder& op_order) {
           propagation.add_cut(input.tensor, SubDim::whole(shape, dim));
       }
     }
+    if (offers_stripes && !is_batch) add_stripes(graph_, op_order, catalog_, propagation);
     propagation.spread();
     for (TensorId tensor = 0; tensor < count(options_) && is_batch; ++tensor)
       options_[tensor].carries_batch = !propagation.cuts(tensor).empty();

@@ -12,7 +12,7 @@ class PlacementOptions {
  public:
   /// The arguments must outlive this.
   PlacementOptions(const Graph& graph, const Pins& pins, const Mesh& mesh, const OpOrder& op_order,
-                   SplitCatalog& catalog, AxisGroups groups = {});
+                   SplitCatalog& catalog, AxisGroups groups = {}, bool offers_stripes = false);
 
   /// Options multiply over axes. Where that would give a tensor tens of thousands of placements, a tensor
   /// that carries the batch is split only on dims of the graph's inputs along all but the last two axes, and
@@ -50,7 +50,7 @@ class PlacementOptions {
   void add_pins(const Pins& pins, CutPropagation& propagation);
   void add_partial_splits(int node);
   void add_submesh_splits(int node);
-  void narrow_if_too_large(const OpOrder& op_order);
+  void narrow_if_too_large(const OpOrder& op_order, bool offers_stripes);
 
   const Graph& graph_;
   const Mesh& mesh_;

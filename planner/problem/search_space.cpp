@@ -26,7 +26,8 @@ SearchSpace::SearchSpace(const TrainingStep& step, const Pins& pins, const CostM
       bucketed_costs_(costs.in_buckets_of(step.typical_bucket)),
       op_order_(graph_, pins),
       catalog_(graph_, allows),
-      options_(graph_, pins, costs.mesh(), op_order_, catalog_, std::move(groups)),
+      options_(graph_, pins, costs.mesh(), op_order_, catalog_, std::move(groups),
+               !costs.framework().balances_causal),
       routes_ids_(graph_.tensors.size(), kNone),
       strategies_ids_(graph_.nodes.size(), kNone) {
   build_route_tables(threads);

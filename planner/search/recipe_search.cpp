@@ -5,13 +5,14 @@
 #include "planner/base/cancellation.h"
 #include "planner/base/log.h"
 #include "planner/search/memory_limit.h"
-#include "planner/step/passes/recipe.h"
+#include "planner/search/presets/presets.h"
+#include "planner/step/passes/passes.h"
 
 namespace dtplan {
 
 RecipeSearch::RecipeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options,
                            const Deadline& deadline, Terms terms)
-    : steps_(steps), mesh_(mesh), options_(options), deadline_(deadline), terms_(std::move(terms)) {}
+    : steps_(&steps), mesh_(mesh), options_(options), deadline_(deadline), terms_(std::move(terms)) {}
 
 solver::SolveOptions RecipeSearch::solve_options() const {
   solver::SolveOptions result;
@@ -46,7 +47,7 @@ RecipeSearch::Trial RecipeSearch::attempt(const Recipe& recipe) {
   const std::string doing = fmt::format("planning {} on {}", describe(recipe), to_string(mesh_));
   logging::debug("{}", doing);
   if (options_.on_progress) options_.on_progress(doing);
-  auto planner = std::make_unique<StepPlanner>(steps_.step(recipe), mesh_, options_, terms_.groups);
+  auto planner = std::make_unique<StepPlanner>(steps_->step(recipe), mesh_, options_, terms_.groups);
   // Even the smallest problem may take a deep search of about so much.
   constexpr int64_t kLeastWork = 50'000;
 
@@ -102,7 +103,7 @@ bool RecipeSearch::is_preferred(const StepPlanner& planner) const {
     const auto time = static_cast<double>(one.summary().step_time);
     const int blocks = one.recipe().recomputed_blocks;
     return std::tuple(time > (1 + kStepTie) * static_cast<double>(fastest_),
-                      blocks > 0 && blocks < steps_.blocks(),
+                      blocks > 0 && blocks < steps_->blocks(),
                       time + per_byte * static_cast<double>(one.summary().device_memory_bytes()));
   };
   return rank(planner) < rank(*best_);
@@ -138,8 +139,8 @@ void RecipeSearch::try_pipelines() {
   // The least that a simulated step has been seen to be of its estimate.
   constexpr double kLeastRatio = 0.92;
   constexpr int kMaxFailures = 4, kMaxPlans = 16, kFewOps = 5000;
-  if (!pipelines_) pipelines_.emplace(steps_, mesh_, options_);
-  const bool is_cheap = count(steps_.source().nodes) < kFewOps;
+  if (!pipelines_) pipelines_.emplace(*steps_, mesh_, options_);
+  const bool is_cheap = count(steps_->source().nodes) < kFewOps;
   bool has_doubted = false;
   for (int failures = 0; count(ratios_) < kMaxPlans && failures < kMaxFailures && may_go_on();) {
     const std::optional<PipelineRecipes::Proposal> next = pipelines_->next();
@@ -175,10 +176,10 @@ void RecipeSearch::try_pipelines() {
 void RecipeSearch::try_recipes() {
   // After so many recipes that do not fit, check that the leanest does before planning those in between.
   constexpr int kFailuresBeforeFitCheck = 3;
-  if (!floors_) floors_.emplace(steps_, mesh_, options_);
-  if (terms_.starts_from_estimate && work_ == 0 && steps_.divisible_batch() > 1 &&
+  if (!floors_) floors_.emplace(*steps_, mesh_, options_);
+  if (terms_.starts_from_estimate && work_ == 0 && steps_->divisible_batch() > 1 &&
       (!options_.recipes.microbatches || !options_.recipes.recompute)) {
-    if (const auto first = PipelineRecipes(steps_, mesh_, options_).next()) attempt(first->recipe);
+    if (const auto first = PipelineRecipes(*steps_, mesh_, options_).next()) attempt(first->recipe);
   }
   for (int failures = 0; may_go_on();) {
     const double to_beat = static_cast<double>(std::min(fastest_, to_beat_)) / (1 + terms_.budget.least_gain);
@@ -197,7 +198,80 @@ void RecipeSearch::try_recipes() {
   if (!has_plan() && !is_beaten_ && !is_out_of_time()) try_leanest(floors_->leanest());
 }
 
+/// So many that the heads can be split along the axis that is for them; 1 if that takes none.
+int RecipeSearch::useful_key_head_copies() const {
+  const auto [queries, keys] = shared_heads(steps_->source());
+  const Preset* preset = find_preset(options_.strategy);
+  const int samples = static_cast<int>(steps_->divisible_batch() / best_->recipe().microbatches);
+  for (int axis = mesh_.axis_count() - 1; axis >= 0 && keys > 0; --axis) {
+    const int size = mesh_.size(axis);
+    const bool is_for_heads = (preset != nullptr && preset->on(mesh_).tensor_axis == axis) ||
+                              samples < mesh_.group_size(axis_bit(axis + 1) - 1);
+    if (is_for_heads && size > keys && size % keys == 0 && queries % size == 0 && queries / keys % size != 0)
+      return size / static_cast<int>(keys);
+  }
+  return 1;
+}
+
+/// Goes on with the other catalog's recipes, and stays with it if one of them wins.
+void RecipeSearch::try_variant(int loss_chunks, int key_head_copies) {
+  StepCatalog* const before = std::exchange(steps_, &steps_->variant(loss_chunks, key_head_copies));
+  std::optional<RecipeFloors> floors = std::move(floors_);
+  std::optional<PipelineRecipes> pipelines = std::move(pipelines_);
+  std::vector<double> ratios = std::exchange(ratios_, {});
+  floors_.reset();
+  pipelines_.reset();
+  std::unique_ptr<StepPlanner> leanest = has_plan() ? nullptr : std::move(best_);
+  const int64_t spent = std::exchange(work_, 0);
+  last_work_ = 0;
+  const auto settle = [&] {
+    work_ += spent;
+    if (leanest && !has_plan() && (!best_ || leanest->least_memory() <= best_->least_memory()))
+      best_ = std::move(leanest);
+    if (best_->recipe().loss_chunks == loss_chunks && best_->recipe().key_head_copies == key_head_copies)
+      return;
+    steps_ = before;
+    floors_.reset();
+    pipelines_.reset();
+    if (floors) floors_.emplace(std::move(*floors));
+    if (pipelines) pipelines_.emplace(std::move(*pipelines));
+    ratios_ = std::move(ratios);
+  };
+  try {
+    mesh_.has_pipeline() ? try_pipelines() : try_recipes();
+  } catch (const InputError& error) {
+    logging::debug("{}", error.what());
+  } catch (const Cancelled&) {
+    settle();
+    throw;
+  }
+  settle();
+}
+
+/// Each of these two doubles the recipes, and helps only in a corner, so they are tried where the best recipe
+/// without them is in that corner.
+void RecipeSearch::try_variants() {
+  // Eight chunks leave an eighth of the logits. More would save little, and each adds the head's gradient up.
+  constexpr int kChunks = 8;
+  // With less of the activations in logits, making them again costs more than the room is worth.
+  constexpr double kLeastShare = 0.3;
+  if (options_.strategy == "random" || options_.strategy == "eager" || options_.is_explicit) return;
+  if (!options_.recipes.key_head_copies) {
+    if (const int copies = useful_key_head_copies(); copies > 1)
+      try_variant(best_->recipe().loss_chunks, copies);
+  }
+  if (options_.recipes.loss_chunks ||
+      (has_plan() && !best_->is_short_of_memory() && !best_->recipe().recomputes()) ||
+      !tensor_limit(options_, 0))
+    return;
+  Recipe deepest = best_->recipe();
+  deepest.recompute = deepest.max_recompute();
+  if (steps_->share_of_logits(steps_->level_of(deepest)) >= kLeastShare)
+    try_variant(kChunks, best_->recipe().key_head_copies);
+}
+
 void RecipeSearch::refine_all() {
+  try_variants();
   best_->must_tie_with(fastest_);
   best_->refine(solve_options());
   if (has_plan()) fastest_ = std::min(fastest_, best_->fastest());

@@ -79,9 +79,12 @@ class RecipeSearch {
   void enter(std::unique_ptr<StepPlanner> planner);
   bool is_preferred(const StepPlanner& planner) const;
   bool has_hope(const StepPlanner& planner) const;
+  int useful_key_head_copies() const;
+  void try_variant(int loss_chunks, int key_head_copies);
+  void try_variants();
   void refine_all();
 
-  StepCatalog& steps_;
+  StepCatalog* steps_;
   const Mesh& mesh_;
   const PlanOptions& options_;
   const Deadline& deadline_;

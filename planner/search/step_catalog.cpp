@@ -58,15 +58,38 @@ StepSize measure(const TrainingStep& step, const Cluster& cluster) {
 }  // namespace
 
 StepCatalog::StepCatalog(Model source, const RecipeOptions& options, Cluster cluster)
-    : plain_(make_step(std::move(source))),
+    : StepCatalog(make_step(std::move(source)), options, std::move(cluster)) {
+  if (levels_[0] != Recompute::none && blocks() == 0)
+    logging::warn("nothing is recomputed: that takes a backward pass, and two or more layers");
+}
+
+StepCatalog::StepCatalog(StepPtr plain, const RecipeOptions& options, Cluster cluster)
+    : plain_(std::move(plain)),
       options_(options),
       cluster_(std::move(cluster)),
       levels_{options.recompute.value_or(Recompute::none)} {
   separates_losses_ = options.is_fused && has_several_losses(plain_->graph());
   if (!options.recompute && has_gradients(plain_->graph()))
     levels_ = {Recompute::none, Recompute::pointwise, Recompute::selective, Recompute::full};
-  if (levels_[0] != Recompute::none && blocks() == 0)
-    logging::warn("nothing is recomputed: that takes a backward pass, and two or more layers");
+}
+
+StepCatalog& StepCatalog::variant(int loss_chunks, int key_head_copies) {
+  const std::scoped_lock lock(mutex_);
+  return *memoized(variants_, {loss_chunks, key_head_copies}, [&] {
+    RecipeOptions options = options_;
+    options.loss_chunks = loss_chunks;
+    options.key_head_copies = key_head_copies;
+    return std::make_unique<StepCatalog>(plain_, options, cluster_);
+  });
+}
+
+double StepCatalog::share_of_logits(int level) {
+  // At the peak, the loss holds the logits and their gradient, in float32 unless it is fused.
+  const double bytes_each = options_.is_fused ? 4 : 10;
+  const std::optional<TensorId> logits = logits_of(source());
+  if (!logits) return 0;
+  return bytes_each * static_cast<double>(element_count(source().tensors[*logits].type.shape)) /
+         std::max(1.0, size(level).activations);
 }
 
 int StepCatalog::level_of(const Recipe& recipe) const {
@@ -86,6 +109,8 @@ Recipe StepCatalog::recipe(int level, int microbatches) {
   recipe.balances_microbatches = options_.balances_microbatches && microbatches > 1;
   recipe.separates_losses = separates_losses_;
   recipe.fp8 = options_.fp8;
+  recipe.loss_chunks = options_.loss_chunks.value_or(1);
+  recipe.key_head_copies = options_.key_head_copies.value_or(1);
   recipe.sums_in_half = options_.sums_in_half && options_.is_mixed && options_.optimizer != Optimizer::none;
   if (plain_->routed) recipe.expert_imbalance = options_.expert_imbalance;
   if (levels_[level] != Recompute::none && blocks() > 0) {
@@ -141,7 +166,8 @@ bool StepCatalog::can_split(int microbatches) {
   const std::scoped_lock lock(mutex_);
   return memoized(splits_, microbatches, [&] {
     try {
-      one_microbatch(model(), microbatches, options_.balances_microbatches);
+      const Model one = one_microbatch(model(), microbatches, options_.balances_microbatches).model;
+      if (options_.loss_chunks > 1) with_chunked_loss(one, *options_.loss_chunks);
       return true;
     } catch (const CountsWholeBatch& error) {
       if (splits_.empty()) logging::warn("{}", error.what());

@@ -20,6 +20,12 @@ struct StepSize {
 class StepCatalog {
  public:
   StepCatalog(Model source, const RecipeOptions& options, Cluster cluster);
+  StepCatalog(StepPtr plain, const RecipeOptions& options, Cluster cluster);
+
+  /// The catalog whose recipes all have these two.
+  StepCatalog& variant(int loss_chunks, int key_head_copies);
+  /// Of what the activations take at this level with the loss whole.
+  double share_of_logits(int level);
 
   const Graph& source() const { return plain_->graph(); }
 
@@ -60,6 +66,7 @@ class StepCatalog {
   std::map<bool, std::vector<int>> layer_starts_;
   std::map<std::pair<bool, int>, std::vector<LayerSize>> layer_sizes_;
   std::vector<StepPtr> steps_;
+  std::map<std::pair<int, int>, std::unique_ptr<StepCatalog>> variants_;
 };
 
 }  // namespace dtplan

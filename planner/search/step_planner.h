@@ -96,10 +96,7 @@ class StepPlanner {
   };
 
   const Candidate& quickest() const { return *std::ranges::min_element(ties_, {}, &Candidate::time); }
-  bool may_overlap() const {
-    return !options_.is_explicit && options_.strategy != "eager" &&
-           setting_.cluster.framework.has(Overlap::gradients);
-  }
+  bool may_overlap() const { return !options_.is_explicit && options_.strategy != "eager"; }
   /// Whether a better overlap of this plan might beat the fastest, and there is work to spare for trying.
   bool is_worth_work(const Candidate& candidate) const;
   bool is_free() const { return options_.strategy == "auto"; }

@@ -112,6 +112,15 @@ Mesh Mesh::whole() const {
   return Mesh(std::move(axes));
 }
 
+Mesh Mesh::with_pieces(int pieces) const {
+  Mesh mesh = *this;
+  for (int& stride : mesh.strides_) stride *= pieces;
+  mesh.pipeline_stride_ *= pieces;
+  mesh.axes_.push_back({"piece", pieces});
+  mesh.strides_.push_back(1);
+  return mesh;
+}
+
 AxisSet Mesh::in_whole(AxisSet axes) const {
   if (!has_pipeline()) return axes;
   const AxisSet before = axis_bit(pipeline_position_) - 1;

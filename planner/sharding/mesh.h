@@ -50,6 +50,9 @@ class Mesh {
   Mesh with_pipeline(std::string_view name) const;
   /// With that axis among the others again.
   Mesh whole() const;
+  /// With one more axis, innermost, whose places a rank goes through in turn. Piece p of rank r is then
+  /// rank r * pieces + p.
+  Mesh with_pieces(int pieces) const;
   /// The same axes, as whole() numbers them.
   AxisSet in_whole(AxisSet axes) const;
   bool has_pipeline() const { return pipeline_.size > 1; }

@@ -82,19 +82,22 @@ Strategy strategy_of(const Body& body, const ShardedBody& sharded) {
   return strategy;
 }
 
+std::vector<Demand> demands_of(const Body& body, const Strategy& strategy, int axis) {
+  std::vector<Demand> demands;
+  for (int slot = 0; slot < body.input_count(); ++slot) {
+    if (body.reads[slot]) demands.push_back({slot, strategy.inputs[slot][axis]});
+  }
+  for (int index = 0; index < count(body.results); ++index) {
+    const AxisPlacement& output = strategy.outputs[index][axis];
+    if (output.is_shard() || output.is_single()) demands.push_back({body.results[index], output});
+  }
+  return demands;
+}
+
 std::optional<ShardedBody> shard_body(const Splitter& splitter, const Strategy& strategy, const Mesh& mesh) {
   const Body& body = splitter.body();
-  std::optional<ShardedBody> sharded = meet_demands(splitter, mesh, [&](int axis) {
-    std::vector<Demand> demands;
-    for (int slot = 0; slot < body.input_count(); ++slot) {
-      if (body.reads[slot]) demands.push_back({slot, strategy.inputs[slot][axis]});
-    }
-    for (int index = 0; index < count(body.results); ++index) {
-      const AxisPlacement& output = strategy.outputs[index][axis];
-      if (output.is_shard() || output.is_single()) demands.push_back({body.results[index], output});
-    }
-    return demands;
-  });
+  std::optional<ShardedBody> sharded =
+      meet_demands(splitter, mesh, [&](int axis) { return demands_of(body, strategy, axis); });
   if (!sharded || strategy_of(body, *sharded) != strategy) return std::nullopt;
   return sharded;
 }

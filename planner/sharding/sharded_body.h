@@ -34,6 +34,9 @@ std::optional<ShardedBody> combine_splits(const std::vector<const Split*>& split
 
 Strategy strategy_of(const Body& body, const ShardedBody& sharded);
 
+/// What the split along `axis` must meet to give `strategy`.
+std::vector<Demand> demands_of(const Body& body, const Strategy& strategy, int axis);
+
 /// How the body runs under `strategy`; nothing if the strategy is illegal.
 std::optional<ShardedBody> shard_body(const Splitter& splitter, const Strategy& strategy, const Mesh& mesh);
 

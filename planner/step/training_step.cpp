@@ -12,12 +12,16 @@
 namespace dtplan {
 namespace {
 
-Model apply_recipe(const Model& source, const Recipe& recipe, std::optional<Stages>& stages) {
+Model apply_recipe(const Model& given, const Recipe& recipe, std::optional<Stages>& stages) {
+  std::optional<Model> copied;
+  if (recipe.key_head_copies > 1) copied = with_key_head_copies(given, recipe.key_head_copies);
+  const Model& source = copied ? *copied : given;
   MicrobatchModel step = recipe.microbatches > 1
                              ? one_microbatch(source, recipe.microbatches, recipe.balances_microbatches)
                              : MicrobatchModel{source, std::vector<bool>(source.graph.outputs.size())};
   const bool recomputes = recipe.is_fused || recipe.recomputes();
   if (recomputes && has_gradients(source.graph)) step.model = with_recomputation(step.model, recipe);
+  if (recipe.loss_chunks > 1) step.model = with_chunked_loss(step.model, recipe.loss_chunks);
   if (recipe.is_fused) step.model = with_fused_chains(step.model, recipe);
   if (recipe.fp8 != Fp8::none) mark_fp8(step.model.graph, recipe.fp8);
   const bool ends_as_it_is = recipe.microbatches == 1 && recipe.optimizer == Optimizer::none;

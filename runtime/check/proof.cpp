@@ -155,7 +155,8 @@ class Proof {
         const auto same = single_.graph().by_name.find(graph_.tensors[tensor].name);
         if (same == single_.graph().by_name.end()) continue;
         const Array& whole = wanted[same->second];
-        if (!whole.storage || whole.type != graph_.tensors[tensor].type) continue;
+        if (!whole.storage || whole.type != graph_.tensors[tensor].type || !program_.is_whole[value])
+          continue;
         for (const Array& replica : replicas_of(shards[value], tensor, placement)) {
           const std::string complaint = compare(replica, whole, {share_, scales_[same->second]}).complaint;
           if (complaint.empty()) continue;

@@ -112,6 +112,16 @@ Array CpuBackend::transfer(int /*command*/, const Array& shard, const TensorType
   return collectives_.exchange({group, 1 - peer, "send between stages"}, pieces, expected)[peer];
 }
 
+Array CpuBackend::pass_on(const Array& piece, const Group& group, int member) {
+  const int members = count(group), before = (member + members - 1) % members;
+  std::vector pieces(members, Array::allocate({{0}, piece.type.dtype}));
+  std::vector expected(members, pieces[0].type);
+  pieces[(member + 1) % members] = piece;
+  expected[before] = piece.type;
+  bytes_received_ += piece.type.bytes();
+  return collectives_.exchange({group, member, "turn of a ring"}, pieces, expected)[before];
+}
+
 Array CpuBackend::redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) {
   if (move.kind == MoveKind::local) return move_locally(shard, move.axes, from, to);
   const Meeting meeting = meeting_for(to_string(move.kind), move.axes, from);

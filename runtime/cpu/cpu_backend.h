@@ -15,6 +15,7 @@ class CpuBackend : public Backend {
   Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) override;
   Array exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) override;
   Array transfer(int command, const Array& shard, const TensorType& type, int from, int to) override;
+  Array pass_on(const Array& piece, const Group& group, int member) override;
   int64_t bytes_received() const override { return bytes_received_; }
 
  private:

@@ -8,12 +8,14 @@
 namespace dtplan::io {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, bool Framework::*>, 5> kFrameworkFlags = {
+constexpr std::array<std::pair<std::string_view, bool Framework::*>, 7> kFrameworkFlags = {
     {{"fuses", &Framework::fuses},
      {"tf32", &Framework::uses_tf32},
      {"balances_causal", &Framework::balances_causal},
      {"keeps_half_gradients", &Framework::keeps_half_gradients},
-     {"broadcasts_updates", &Framework::broadcasts_updates}}};
+     {"broadcasts_updates", &Framework::broadcasts_updates},
+     {"clips_gradients", &Framework::clips_gradients},
+     {"copy_engines", &Framework::uses_copy_engines}}};
 
 template <size_t Count>
 size_t place_among(const Field& field, const std::array<std::string_view, Count>& names) {
@@ -161,7 +163,7 @@ void read_level(const Field& field, NetworkLevel& level) {
 void read_framework(const Field& field, Cluster& cluster) {
   field.allow_only({"name", "base", "op_us", "collective_us", "attention", "overlap", "hidden_share",
                     "allocator_waste", "dispatch_us", "fuses", "tf32", "balances_causal",
-                    "keeps_half_gradients", "broadcasts_updates"});
+                    "keeps_half_gradients", "broadcasts_updates", "clips_gradients", "copy_engines"});
   if (const auto base = field.find("base")) base->blame([&] { set_framework(base->text(), cluster); });
   Framework& framework = cluster.framework;
   framework.name = field.text_or("name", framework.name);

@@ -113,6 +113,10 @@ class PlanReader {
     }
     if (step.find("time_us")) result.time = time_from(step["time_us"]);
     if (step.find("comm_bytes")) result.comm_bytes = step["comm_bytes"].integer();
+    if (const std::optional<Field> ring = step.find("ring")) {
+      if (ring->integer() < 2) ring->fail("a ring has two or more steps");
+      result.ring = static_cast<int>(std::min<int64_t>(ring->integer(), INT32_MAX));
+    }
     return result;
   }
 
@@ -142,7 +146,7 @@ class PlanReader {
   }
 
   Instruction::Op op(const Field& step) const {
-    step.allow_only({"op", "name", "inputs", "outputs", "view", "time_us", "comm_bytes"});
+    step.allow_only({"op", "name", "inputs", "outputs", "view", "time_us", "comm_bytes", "ring"});
     const int producer = graph_.tensors[tensor_named(step["name"])].producer;
     if (producer == kNone || graph_.nodes[producer].operation->name != step["op"].text()) {
       throw Rejection("{}: in the graph, '{}' is not a result of {}", step.path(), step["name"].text(),
@@ -155,7 +159,7 @@ class PlanReader {
   }
 
   Instruction::Redistribution redistribution(const Field& step) const {
-    step.allow_only({"move", "name", "axes", "from", "to", "time_us", "comm_bytes"});
+    step.allow_only({"move", "name", "axes", "from", "to", "time_us", "comm_bytes", "ring"});
     Move move;
     while (to_string(move.kind) != step["move"].text()) {
       if (move.kind == MoveKind::permute)
@@ -213,6 +217,7 @@ Json instruction_to_json(const Plan& plan, const Instruction& instruction) {
              instruction.action);
   if (instruction.time != 0) step["time_us"] = to_microseconds(instruction.time);
   if (instruction.comm_bytes != 0) step["comm_bytes"] = instruction.comm_bytes;
+  if (instruction.ring != 0) step["ring"] = instruction.ring;
   return step;
 }
 

@@ -7,6 +7,7 @@
 #include "planner/base/overloaded.h"
 #include "planner/io/text/json.h"
 #include "planner/plan/pytorch_limits.h"
+#include "planner/plan/ring.h"
 #include "planner/problem/cut_propagation.h"
 #include "planner/step/passes/microbatches.h"
 
@@ -130,6 +131,58 @@ std::map<std::string, Json> sample_dims(const Model& model, const Mesh& mesh) {
   return dims;
 }
 
+/// Writes kernels, and lists the layouts that they name.
+class KernelWriter {
+ public:
+  const std::vector<Json>& layouts() const { return layouts_; }
+
+  int layout(const TensorType& type, const Placement& placement) {
+    Json entries = Json::array();
+    for (const AxisPlacement& entry : placement) {
+      const SubDim& cut = entry.sub_dim;
+      const Json shard = entry.is_shard() ? Json::array({cut.dim, cut.period, cut.unit}) : Json();
+      entries.push_back(entry.is_partial() ? Json(to_string(entry.reduction)) : shard);
+    }
+    Json described = {{"shape", type.shape}, {"dtype", to_string(type.dtype)}, {"placement", entries}};
+    if (type.is_ragged()) described["ragged"] = {type.ragged.experts, type.ragged.choices};
+    return memoized(layout_ids_, compact(described), [&] {
+      layouts_.push_back(described);
+      return count(layouts_) - 1;
+    });
+  }
+
+  /// `operation` is the node's, or what it is for one piece of a ring.
+  Json kernel(const Model& model, const Node& node, const Operation& operation, const ShardedBody& sharded) {
+    Json steps = Json::array();
+    for (int index = 0; index < count(operation.body.equations); ++index) {
+      const Equation& equation = operation.body.equations[index];
+      const ShardedBody::Entry& entry = sharded.values[index];
+      steps.push_back({{"primitive", primitive_json(equation)},
+                       {"operands", equation.operands},
+                       {"layout", layout(equation.type, entry.made)},
+                       {"filled_axes", axes_json(entry.filled_axes)},
+                       {"reduced_axes", axes_json(entry.reduced_axes)}});
+    }
+    Json arguments = Json::object();
+    for (const Argument& argument : operation.arguments)
+      arguments[argument.name] = attribute_json(argument.value);
+    const bool is_plain = &operation == node.operation.get() && is_plain_call(model, node, sharded);
+    return {{"op", operation.name},
+            {"arguments", arguments},
+            {"is_view", operation.body.is_view()},
+            {"accumulates", operation.accumulates},
+            {"writes_in_place", !operation.writes.empty()},
+            {"is_plain_call", is_plain},
+            {"is_by_position", !is_plain && is_attention_by_position(model, node, sharded)},
+            {"steps", steps},
+            {"results", operation.body.results}};
+  }
+
+ private:
+  std::vector<Json> layouts_;
+  std::unordered_map<std::string, int> layout_ids_;
+};
+
 class ProgramWriter {
  public:
   explicit ProgramWriter(const Program& program) : program_(program), graph_(program.graph()) {}
@@ -153,11 +206,12 @@ class ProgramWriter {
     });
     out.add_list("values", count(program_.values), 1, [&](int index) {
       const Program::Value& value = program_.values[index];
-      return Json(layout(graph_.tensors[value.tensor].type, value.placement));
+      return Json(writer_.layout(graph_.tensors[value.tensor].type, value.placement));
     });
     out.add_list("commands", count(program_.commands), 1, [&](int index) { return command(index); });
     out.add_list("kernels", count(kernels_), 1, [&](int index) { return kernels_[index]; });
-    out.add_list("layouts", count(layouts_), 1, [&](int index) { return layouts_[index]; });
+    out.add_list("layouts", count(writer_.layouts()), 1, [&](int index) { return writer_.layouts()[index]; });
+    if (!rings_.empty()) out.add_list("rings", count(rings_), 1, [&](int index) { return rings_[index]; });
     return out.finish() + "\n";
   }
 
@@ -183,44 +237,24 @@ class ProgramWriter {
     return {{"name", graph_.label(input)}, {"kind", input.kind == InputKind::input ? "argument" : held}};
   }
 
-  int layout(const TensorType& type, const Placement& placement) {
-    Json entries = Json::array();
-    for (const AxisPlacement& entry : placement) {
-      const SubDim& cut = entry.sub_dim;
-      const Json shard = entry.is_shard() ? Json::array({cut.dim, cut.period, cut.unit}) : Json();
-      entries.push_back(entry.is_partial() ? Json(to_string(entry.reduction)) : shard);
+  /// Its layouts are its own, since they have an entry for the pieces.
+  Json ring(int begin) const {
+    const Ring& ring = *program_.commands[begin].ring;
+    KernelWriter writer;
+    Json members = Json::array();
+    for (int place = 0; place < ring.size(); ++place) {
+      const Ring::Member& member = ring.members[place];
+      const Program::Command& command = program_.commands[begin + place];
+      if (const auto* op = command.as<Instruction::Op>()) {
+        members.push_back(
+            writer.kernel(program_.model(), graph_.nodes[op->node], *member.operation, member.sharded));
+        members.back()["merges"] = member.merges;
+      } else {
+        const TensorType& type = graph_.tensors[program_.values[command.reads[0]].tensor].type;
+        members.push_back({{"layout", writer.layout(type, member.piece())}});
+      }
     }
-    Json described = {{"shape", type.shape}, {"dtype", to_string(type.dtype)}, {"placement", entries}};
-    if (type.is_ragged()) described["ragged"] = {type.ragged.experts, type.ragged.choices};
-    return memoized(layout_ids_, compact(described), [&] {
-      layouts_.push_back(described);
-      return count(layouts_) - 1;
-    });
-  }
-
-  Json kernel(const Node& node, const ShardedBody& sharded) {
-    const Operation& operation = *node.operation;
-    Json steps = Json::array();
-    for (int index = 0; index < count(operation.body.equations); ++index) {
-      const Equation& equation = operation.body.equations[index];
-      const ShardedBody::Entry& entry = sharded.values[index];
-      steps.push_back({{"primitive", primitive_json(equation)},
-                       {"operands", equation.operands},
-                       {"layout", layout(equation.type, entry.made)},
-                       {"filled_axes", axes_json(entry.filled_axes)},
-                       {"reduced_axes", axes_json(entry.reduced_axes)}});
-    }
-    Json arguments = Json::object();
-    for (const Argument& argument : operation.arguments)
-      arguments[argument.name] = attribute_json(argument.value);
-    return {{"op", operation.name},
-            {"arguments", arguments},
-            {"is_view", operation.body.is_view()},
-            {"accumulates", operation.accumulates},
-            {"writes_in_place", !operation.writes.empty()},
-            {"is_plain_call", is_plain_call(program_.model(), node, sharded)},
-            {"steps", steps},
-            {"results", operation.body.results}};
+    return {{"axis", ring.axis}, {"members", members}, {"layouts", writer.layouts()}};
   }
 
   Json command(int index) {
@@ -229,7 +263,7 @@ class ProgramWriter {
     if (const auto* op = command.as<Instruction::Op>()) {
       const Node& node = graph_.nodes[op->node];
       result["kernel"] = memoized(kernel_ids_, command.sharded.get(), [&] {
-        kernels_.push_back(kernel(node, *command.sharded));
+        kernels_.push_back(writer_.kernel(program_.model(), node, *node.operation, *command.sharded));
         return count(kernels_) - 1;
       });
       result["stream"] = node.origin;
@@ -246,6 +280,12 @@ class ProgramWriter {
     }
     result["is_once"] = command.is_once;
     if (program_.step->stages) result["segment"] = command.segment;
+    if (command.ring && command.ring_place == 0) {
+      result["ring"] = memoized(ring_ids_, command.ring.get(), [&] {
+        rings_.push_back(ring(index));
+        return count(rings_) - 1;
+      });
+    }
     if (command.send) result["sends_to"] = command.send->to;
     result["reads"] = Json::array();
     for (const int value : command.reads) result["reads"].push_back(index_or_null(value));
@@ -255,8 +295,9 @@ class ProgramWriter {
 
   const Program& program_;
   const Graph& graph_;
-  std::vector<Json> layouts_, kernels_;
-  std::unordered_map<std::string, int> layout_ids_;
+  KernelWriter writer_;
+  std::vector<Json> kernels_, rings_;
+  std::unordered_map<const Ring*, int> ring_ids_;
   std::unordered_map<const ShardedBody*, int> kernel_ids_;
 };
 

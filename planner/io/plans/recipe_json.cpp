@@ -75,6 +75,8 @@ Json to_json(const Recipe& recipe) {
   if (recipe.separates_losses) json["losses_apart"] = true;
   if (recipe.sums_in_half) json["half_gradients"] = true;
   if (recipe.fp8 != Fp8::none) json["fp8"] = to_string(recipe.fp8);
+  if (recipe.loss_chunks > 1) json["loss_chunks"] = recipe.loss_chunks;
+  if (recipe.key_head_copies > 1) json["key_head_copies"] = recipe.key_head_copies;
   if (recipe.pipeline) json["pipeline"] = pipeline_json(*recipe.pipeline);
   return json;
 }
@@ -82,7 +84,7 @@ Json to_json(const Recipe& recipe) {
 Recipe recipe_from_json(const Field& field) {
   field.allow_only({"optimizer", "precision", "fused", "microbatches", "recompute", "recomputed_blocks",
                     "other_blocks", "expert_imbalance", "balance_loss", "losses_apart", "pipeline",
-                    "half_gradients", "fp8"});
+                    "half_gradients", "fp8", "loss_chunks", "key_head_copies"});
   Recipe recipe;
   read_choice(field, "optimizer", kOptimizerNames, recipe.optimizer);
   read_choice(field, "precision", kPrecisionNames, recipe.is_mixed);
@@ -92,6 +94,8 @@ Recipe recipe_from_json(const Field& field) {
   recipe.is_fused = field.flag_or("fused", false);
   recipe.separates_losses = field.flag_or("losses_apart", false);
   read_count(field, "microbatches", 1, kMaxMicrobatches, recipe.microbatches);
+  read_count(field, "loss_chunks", 1, kMaxLossChunks, recipe.loss_chunks);
+  read_count(field, "key_head_copies", 1, kMaxKeyHeadCopies, recipe.key_head_copies);
   read_choice(field, "recompute", kRecomputeNames, recipe.recompute);
   read_count(field, "recomputed_blocks", 0, INT32_MAX, recipe.recomputed_blocks);
   read_choice(field, "other_blocks", kRecomputeNames, recipe.others);

@@ -9,6 +9,7 @@
 #include "planner/plan/device_memory.h"
 #include "planner/plan/memory_profile.h"
 #include "planner/plan/overlap/async_reshards.h"
+#include "planner/plan/overlap/rings.h"
 #include "planner/plan/segments.h"
 
 namespace dtplan {
@@ -345,12 +346,9 @@ void sort_by_segment(Program& program) {
                            [](const Program::Command& command) { return flow_order(command.segment); });
 }
 
-}  // namespace
-
-std::optional<Program> overlap_communication(const Program& program, const CostModel& costs,
-                                             std::optional<int64_t> memory_limit, OverlapStyle style) {
-  const auto communicates = [](const Program::Command& command) { return !command.collectives.empty(); };
-  if (std::ranges::none_of(program.commands, communicates)) return std::nullopt;
+/// The program is still to be added up.
+Program with_prefetching(const Program& program, const CostModel& costs, std::optional<int64_t> memory_limit,
+                         OverlapStyle style) {
   const MemoryProfile profile = memory_profile(program);
   const std::vector<int64_t> state = outside_state_bytes(program);
   Program overlapped{static_cast<const ShardedStep&>(program), program.values, {}, program.summary};
@@ -374,10 +372,28 @@ std::optional<Program> overlap_communication(const Program& program, const CostM
   }
   overlapped.commands = std::move(commands);
   if (program.step->stages) sort_by_segment(overlapped);
-  add_up(costs, overlapped);
-  const bool is_better = overlapped.summary.step_time < program.summary.step_time &&
-                         overlapped.summary.tensor_bytes() <= memory_limit.value_or(INT64_MAX);
-  return is_better ? std::optional(std::move(overlapped)) : std::nullopt;
+  return overlapped;
+}
+
+}  // namespace
+
+std::optional<Program> overlap_communication(const Program& program, const CostModel& costs,
+                                             std::optional<int64_t> memory_limit, OverlapStyle style) {
+  const auto communicates = [](const Program::Command& command) { return !command.collectives.empty(); };
+  if (std::ranges::none_of(program.commands, communicates)) return std::nullopt;
+  // A ring holds its operands until it ends, which may be too much.
+  for (const bool with_rings : {true, false}) {
+    Program overlapped = program.cluster.framework.has(Overlap::gradients)
+                             ? with_prefetching(program, costs, memory_limit, style)
+                             : program;
+    const bool has_rings = with_rings && form_rings(costs, overlapped);
+    add_up(costs, overlapped);
+    if (overlapped.summary.step_time < program.summary.step_time &&
+        overlapped.summary.tensor_bytes() <= memory_limit.value_or(INT64_MAX))
+      return overlapped;
+    if (!has_rings) break;
+  }
+  return std::nullopt;
 }
 
 }  // namespace dtplan

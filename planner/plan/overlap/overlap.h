@@ -18,7 +18,8 @@ struct OverlapStyle {
 ///     start = min(when it is needed, the next gather's start) - duration
 ///
 /// Going forwards, the wait for each gradient's reduction is put off until it should be done. Both use only
-/// the memory headroom under the limit. Returns nothing unless the simulated step gets faster.
+/// the memory headroom under the limit. Then form_rings() hides what it can of the activations' collectives.
+/// Returns nothing unless the simulated step gets faster.
 std::optional<Program> overlap_communication(const Program& program, const CostModel& costs,
                                              std::optional<int64_t> memory_limit, OverlapStyle style = {});
 

@@ -21,6 +21,22 @@ Graph in_float64(const Graph& graph, const std::shared_ptr<const Registry>& regi
 /// inside its reader's kernel. Pinned tensors are always kept.
 Model with_recomputation(const Model& model, const Recipe& recipe);
 
+/// The logits of a training step, if its head makes them larger than what they are made from.
+std::optional<TensorId> logits_of(const Graph& graph);
+/// Runs the head, the loss and their backward ops on one chunk of the tokens after another, so that the
+/// logits are never whole. The backward pass makes each chunk's logits again. A chunk is every n-th token,
+/// which leaves any split of the batch or the sequence as it is. Throws if the loss cannot be cut so.
+Model with_chunked_loss(const Model& model, int chunks);
+
+/// The heads of the first attention op whose queries share keys; {0, 0} if there is none.
+struct SharedHeads {
+  int64_t queries = 0, keys = 0;
+};
+SharedHeads shared_heads(const Graph& graph);
+/// Attention with shared keys reads so many copies of each key and value head, whose gradients are summed. A
+/// mesh axis larger than the key heads can then split the heads. Throws if no op can.
+Model with_key_head_copies(const Model& model, int copies);
+
 /// Greedy producer-consumer fusion, in program order: merges each chain of pointwise ops and reductions into
 /// one op, as a compiler would, so that what stays inside a chain takes no memory and no traffic. A chain
 /// stops where a collective may be wanted, and at the end of a stage.

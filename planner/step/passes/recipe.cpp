@@ -50,6 +50,9 @@ std::string describe(const Recipe& recipe) {
     parts.push_back(
         fmt::format("{} over {} stages", to_string(recipe.pipeline->kind), recipe.pipeline->stages()));
   if (recipe.balances_microbatches) parts.emplace_back("experts balanced in each");
+  if (recipe.loss_chunks > 1) parts.push_back(fmt::format("loss in {} chunks", recipe.loss_chunks));
+  if (recipe.key_head_copies > 1)
+    parts.push_back(fmt::format("{} copies of each key head", recipe.key_head_copies));
   if (recipe.recomputes()) parts.push_back("recompute " + describe_recomputation(recipe));
   return join(parts, ", ");
 }

@@ -13,7 +13,7 @@
 namespace dtplan {
 
 /// Bounds on input, far above real use.
-constexpr int kMaxMicrobatches = 4096, kMaxStages = 1024;
+constexpr int kMaxMicrobatches = 4096, kMaxStages = 1024, kMaxLossChunks = 256, kMaxKeyHeadCopies = 1024;
 constexpr double kMaxExpertImbalance = 1024;
 
 enum class Optimizer : uint8_t { none, sgd, adamw };
@@ -64,6 +64,8 @@ struct Recipe {
   Fp8 fp8 = Fp8::none;
   /// In mixed precision, gradients are summed and reduced in their parameters' dtype all the same.
   bool sums_in_half = false;
+  int loss_chunks = 1;      ///< See with_chunked_loss().
+  int key_head_copies = 1;  ///< See with_key_head_copies().
 
   bool recomputes() const { return max_recompute() != Recompute::none; }
   /// The highest level that any block is at.
@@ -71,7 +73,7 @@ struct Recipe {
   /// Whether the step is the graph itself.
   bool is_plain() const {
     return optimizer == Optimizer::none && !is_fused && microbatches == 1 && !recomputes() &&
-           !expert_imbalance && !pipeline && fp8 == Fp8::none;
+           !expert_imbalance && !pipeline && fp8 == Fp8::none && loss_chunks == 1 && key_head_copies == 1;
   }
   bool operator==(const Recipe&) const = default;
 };
@@ -94,6 +96,8 @@ struct RecipeOptions {
 
   Fp8 fp8 = Fp8::none;
   bool sums_in_half = false;
+  std::optional<int> loss_chunks = 1;
+  std::optional<int> key_head_copies = 1;
 
   bool asks_for_pipeline() const { return schedule || virtual_stages || !stage_layers.empty(); }
 };

@@ -2,20 +2,43 @@
 
 A block goes to PyTorch's fused kernel where that computes the same. Sinks need no kernel of their own: they
 scale each row's output, and with the log-sum-exp that counts them, the plain backward kernel is right.
+
+A rank may hold some of the rows, and in a ring some of the keys. A stretch of causal rows then takes two
+calls: one over the keys before it, with no mask, and one over those beside it. Their log-sum-exps merge them.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from dtplan.bridge import attention
+from dtplan.bridge.layout import Runs, indices_of, length_of, shared_within
 
 _BLOCK_ROWS = 512  # Enough to fill a GPU with a few heads, and few enough to skip most keys outside a window.
 #: The most scores to hold where no fused kernel applies. Each costs about 20 bytes of temporaries.
 _MAX_SCORES = {"cpu": 1 << 20}
 _MAX_SCORES_ON_GPU = 1 << 25
+
+
+def merged(
+    first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Online softmax: the output and the log-sum-exp over two sets of keys, from those over each."""
+    total = torch.logaddexp(first[1], second[1])
+    share = (second[1] - total.nan_to_num(torch.nan, torch.inf, 0.0)).exp_().unsqueeze(-1)
+    return torch.lerp(first[0].to(share.dtype), second[0].to(share.dtype), share), total
+
+
+class _Block(NamedTuple):
+    rows: slice  #: Of this rank's, like the keys.
+    keys: slice
+    start: int  #: The first row's position in the whole sequence.
+    is_causal: bool | None = None  #: For the kernel, if that needs no mask.
 
 
 @dataclasses.dataclass
@@ -35,6 +58,9 @@ class _Attention:
     softcap: float = 0.0
     window: int = 0
     chunk: int = 0
+    #: The positions of the rows and of the keys, where those are not all of them.
+    row_runs: Runs | None = None
+    key_runs: Runs | None = None
 
     def __post_init__(self) -> None:
         query, key, value, mask = self.query, self.key, self.value, self.attn_mask
@@ -46,27 +72,45 @@ class _Attention:
         self._is_fused = not (
             self.softcap or self._has_bias or (query.is_cuda and query.dtype == torch.float64)
         )
-        self._is_one_call = mask is None and self.segments is None and not (self.window or self.chunk)
+        self._needs_no_mask = mask is None and self.segments is None and not (self.window or self.chunk)
+        self._is_one_call = self._needs_no_mask and not (self.is_causal and (self.row_runs or self.key_runs))
+        self._key_runs = self.key_runs or ((0, key.shape[2]),)
 
-    def _blocks(self) -> Iterator[tuple[slice, slice]]:
-        (batch, heads, rows, _), keys = self.query.shape, self.key.shape[2]
+    def _keys_before(self, position: int) -> int:
+        return length_of(shared_within(self._key_runs, ((0, position),))) if position > 0 else 0
+
+    def _blocks(self) -> Iterator[_Block]:
         if self._is_fused and self._is_one_call:
-            yield slice(0, rows), slice(0, keys)
+            yield _Block(slice(0, self.query.shape[2]), slice(0, self.key.shape[2]), 0, self.is_causal)
             return
+        first = 0
+        for start, size in self.row_runs or ((0, self.query.shape[2]),):
+            before, end = self._keys_before(start), self._keys_before(start + size)
+            if self._is_fused and self._needs_no_mask and end - before in (0, size):
+                for keys, is_causal in ((slice(0, before), False), (slice(before, end), True)):
+                    if keys.start < keys.stop:
+                        yield _Block(slice(first, first + size), keys, start, is_causal)
+            else:
+                yield from self._masked_blocks(first, start, size)
+            first += size
+
+    def _masked_blocks(self, first_row: int, position: int, size: int) -> Iterator[_Block]:
+        (batch, heads, _, _), keys = self.query.shape, self.key.shape[2]
         step = _BLOCK_ROWS
         if not self._is_fused:
             reach = min(keys, 2 * self.window + step if self.window else keys)
             budget = _MAX_SCORES.get(self.query.device.type, _MAX_SCORES_ON_GPU)
             step = max(1, min(step, budget // (batch * heads * reach)))
-        for start in range(0, rows, step):
-            stop = min(start + step, rows)
-            first, end = 0, min(keys, stop) if self.is_causal else keys
+        for start in range(position, position + size, step):
+            stop = min(start + step, position + size)
+            first, end = 0, self._keys_before(stop) if self.is_causal else keys
             if self.window:
                 first, end = max(first, start - self.window + 1), min(end, stop - 1 + self.window)
             if self.chunk:
                 first, end = max(first, start - start % self.chunk), min(end, stop + -stop % self.chunk)
             if first < end:
-                yield slice(start, stop), slice(first, end)
+                rows = slice(first_row + start - position, first_row + stop - position)
+                yield _Block(rows, slice(first, end), start)
 
     @staticmethod
     def _part(mask: torch.Tensor, rows: slice, keys: slice) -> torch.Tensor:
@@ -75,8 +119,12 @@ class _Attention:
             :, :, rows if mask.shape[2] > 1 else slice(None), keys if mask.shape[3] > 1 else slice(None)
         ]
 
-    def _seen(self, rows: slice, keys: slice) -> torch.Tensor:
-        row, key = (torch.arange(one.start, one.stop, device=self.query.device) for one in (rows, keys))
+    def _seen(self, block: _Block) -> torch.Tensor:
+        rows, keys, start, _ = block
+        positions = slice(start, start + rows.stop - rows.start)
+        row, key = (torch.arange(one.start, one.stop, device=self.query.device) for one in (positions, keys))
+        if self.key_runs:
+            key = indices_of(self.key_runs, self.query.device)[keys]
         behind = row[:, None] - key
         seen = behind >= 0 if self.is_causal else torch.ones_like(behind, dtype=torch.bool)
         if self.window:
@@ -84,13 +132,14 @@ class _Attention:
         if self.chunk:
             seen &= row[:, None] // self.chunk == key // self.chunk
         if self.segments is not None:
-            seen = seen & (self.segments[:, None, rows, None] == self.segments[:, None, None, keys])
+            seen = seen & (self.segments[:, None, positions, None] == self.segments[:, None, None, keys])
         if self.attn_mask is not None and not self._has_bias:
             seen = seen & self._part(self.attn_mask, rows, keys)
         return seen
 
-    def _fused(self, op: Any, rows: slice, keys: slice, **saved: torch.Tensor) -> Any:
+    def _fused(self, op: Any, block: _Block, **saved: torch.Tensor) -> Any:
         """The kernels take one head size, so the narrower heads are padded with zeros."""
+        rows, keys, _, is_causal = block
         width = max(self.query.shape[3], self.value.shape[3])
         tensors = {
             "query": self.query[:, :, rows],
@@ -103,8 +152,8 @@ class _Attention:
         return attention.on_device(op, self.query.device)(
             **tensors,
             dropout_p=0.0,
-            is_causal=self.is_causal and self._is_one_call,
-            attn_mask=None if self._is_one_call else self._seen(rows, keys),
+            is_causal=bool(is_causal),
+            attn_mask=self._seen(block) if is_causal is None else None,
             scale=self._scale,
         )
 
@@ -115,34 +164,40 @@ class _Attention:
     def _times(self, by_row: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
         return (self._by_key_head(by_row) @ shared.to(self._wide)).view(*by_row.shape[:3], -1)
 
-    def _scores(self, rows: slice, keys: slice) -> tuple[torch.Tensor, torch.Tensor]:
+    def _scores(self, block: _Block) -> tuple[torch.Tensor, torch.Tensor]:
         """Before the masks, and after."""
+        rows, keys, *_ = block
         capped = self._times(self.query[:, :, rows], self.key[:, :, keys].mT).mul_(self._scale)
         if self.softcap:
             capped.div_(self.softcap).tanh_().mul_(self.softcap)
-        scores = capped.masked_fill(~self._seen(rows, keys), -torch.inf)
+        scores = capped.masked_fill(~self._seen(block), -torch.inf)
         if self.attn_mask is not None and self._has_bias:
             scores += self._part(self.attn_mask, rows, keys)
         return capped, scores
 
-    def _forward_block(self, rows: slice, keys: slice) -> tuple[torch.Tensor, torch.Tensor]:
+    def _forward_block(self, block: _Block) -> tuple[torch.Tensor, torch.Tensor]:
         """As if there were no sinks."""
         if self._is_fused:
-            out, logsumexp = self._fused(attention.FORWARD, rows, keys)
-            return out[..., : self.value.shape[3]], logsumexp
-        _, scores = self._scores(rows, keys)
-        peak = scores.amax(-1, keepdim=True).nan_to_num_(torch.nan, 0.0, 0.0)
-        total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
-        total.masked_fill_(total == 0, 1.0)
-        return self._times(scores.div_(total), self.value[:, :, keys]), (total.log_() + peak).squeeze(-1)
+            out, logsumexp = self._fused(attention.FORWARD, block)
+            out = out[..., : self.value.shape[3]]
+        else:
+            _, scores = self._scores(block)
+            peak = scores.amax(-1, keepdim=True).nan_to_num_(torch.nan, 0.0, 0.0)
+            total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
+            total.masked_fill_(total == 0, 1.0)
+            out = self._times(scores.div_(total), self.value[:, :, block.keys])
+            logsumexp = (total.log_() + peak).squeeze(-1)
+        if self.key_runs and block.is_causal is None:
+            logsumexp = logsumexp.masked_fill(~self._seen(block).any(-1), -torch.inf)
+        return out, logsumexp
 
     def forward(self) -> tuple[torch.Tensor, torch.Tensor]:
         if self._is_fused and self._is_one_call and self.sinks is None:
-            return self._forward_block(*next(self._blocks()))
+            return self._forward_block(next(self._blocks()))
         out = self.query.new_zeros(*self.query.shape[:3], self.value.shape[3])
-        logsumexp = out.new_zeros(out.shape[:3], dtype=self._wide)
-        for rows, keys in self._blocks():
-            part, own = self._forward_block(rows, keys)
+        logsumexp = out.new_full(out.shape[:3], -torch.inf if self.key_runs else 0.0, dtype=self._wide)
+        for rows, blocks in itertools.groupby(self._blocks(), operator.attrgetter("rows")):
+            part, own = functools.reduce(merged, map(self._forward_block, blocks))
             if self.sinks is None:
                 out[:, :, rows], logsumexp[:, :, rows] = part, own
             else:
@@ -152,13 +207,13 @@ class _Attention:
 
     def _backward_block(
         self,
-        rows: slice,
-        keys: slice,
+        block: _Block,
         upstream: torch.Tensor,
         logsumexp: torch.Tensor,
         baseline: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        capped, scores = self._scores(rows, keys)
+        rows, keys, *_ = block
+        capped, scores = self._scores(block)
         weights = scores.sub_(logsumexp.unsqueeze(-1)).exp_()
         if self._has_bias and self.sinks is None:  # A row of very low scores has lost its sum to rounding.
             weights /= weights.sum(-1, keepdim=True).clamp_min_(torch.finfo(self._wide).tiny)
@@ -191,7 +246,8 @@ class _Attention:
         summed_in = None if self._is_fused and self._is_one_call else self._wide
         totals = [torch.zeros_like(self.query), *(torch.zeros_like(x, dtype=summed_in) for x in operands[1:])]
         of_sinks = out.new_zeros(0 if self.sinks is None else out.shape[1], dtype=self._wide)
-        for rows, keys in self._blocks():
+        for block in self._blocks():
+            rows, keys, *_ = block
             upstream, own = grad_out[:, :, rows], logsumexp[:, :, rows]
             if self.sinks is not None or not self._is_fused:
                 baseline = (upstream.to(self._wide) * out[:, :, rows]).sum(-1)
@@ -200,10 +256,10 @@ class _Attention:
                 of_sinks -= ((self.sinks[:, None] - own).exp() * baseline).sum((0, 2))
             if self._is_fused:
                 parts = self._fused(
-                    attention.BACKWARD, rows, keys, grad_out=upstream, out=out[:, :, rows], logsumexp=own
+                    attention.BACKWARD, block, grad_out=upstream, out=out[:, :, rows], logsumexp=own
                 )
             else:
-                parts = self._backward_block(rows, keys, upstream, own, baseline)
+                parts = self._backward_block(block, upstream, own, baseline)
             for total, part, along in zip(totals, parts, (rows, keys, keys), strict=False):
                 total[:, :, along] += part[..., : total.shape[3]]
             for total in totals[3:]:
@@ -230,3 +286,5 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "dtplan.attention.default": _forward,
     "dtplan.attention_backward.default": _backward,
 }
+#: PyTorch's own ops need these only on some of the rows or keys.
+BY_POSITION = KERNELS | {str(attention.FORWARD): _forward, str(attention.BACKWARD): _backward}

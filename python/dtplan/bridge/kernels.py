@@ -122,6 +122,18 @@ def _plain_call(kernel: dict[str, Any], device: torch.device) -> KernelCall | No
     return KernelCall(op, arguments, device)
 
 
+def _call_by_position(kernel: dict[str, Any], made: Sequence[Layout], ranks: Ranks) -> KernelCall | None:
+    """Attention on some of its rows or keys. None if only its primitives can run it."""
+    given = {name: value for name, value in dict(kernel["arguments"]).items() if value is not None}
+    query, key = (made[given[name]["slot"]] for name in ("query", "key"))
+    if kernel["op"] not in block_attention.BY_POSITION or len(query.shape) != 4 or len(key.shape) != 4:
+        return None
+    for name, layout in (("row_runs", query), ("key_runs", key)):
+        if layout.local_shape(ranks.place)[2] < layout.shape[2]:
+            given[name] = layout.runs(2, ranks.place)
+    return KernelCall(block_attention.BY_POSITION[kernel["op"]], given, ranks.device)
+
+
 def _data_operands(primitive: list[Any], operands: int) -> Sequence[int]:
     """Those that hold values, not conditions or indices."""
     if primitive[:2] == ["map", "where"]:
@@ -246,6 +258,8 @@ class Kernel:
         self._call: KernelCall | None = None
         if self._body is None or (kernel["is_plain_call"] and not is_empty and not _COPIES.issuperset(names)):
             self._call = _plain_call(kernel, ranks.device)
+        elif kernel["is_by_position"] and not is_empty:
+            self._call = _call_by_position(kernel, made, ranks)
         if self._call is None:
             self._fall_back("PyTorch has no such operator, or none that leaves its arguments alone")
         #: Once the call has been tried: what to append to it for each result, or None if it needs more.

@@ -58,7 +58,7 @@ class LocalMove:
         return shard if self._scale == 1 else shard * self._scale
 
 
-def _as_bytes(flat: torch.Tensor) -> torch.Tensor:
+def as_bytes(flat: torch.Tensor) -> torch.Tensor:
     """Not every backend takes every dtype."""
     if flat.dtype in _PORTABLE_DTYPES:
         return flat
@@ -130,7 +130,7 @@ class AllGather(Collective):
         ]
         sent = _concatenated(padded)
         rows = sent.new_empty(self._members, len(sent))
-        work = _all_gather(_as_bytes(rows.view(-1)), _as_bytes(sent), self._group.processes, async_op=True)
+        work = _all_gather(as_bytes(rows.view(-1)), as_bytes(sent), self._group.processes, async_op=True)
         return self._finish(
             work, lambda: list(map(Pieces.from_rows, self._pieces, rows.split_with_sizes(widths, 1)))
         )
@@ -216,10 +216,10 @@ class AllToAll(Collective):
         sends, receives = ([pieces.sizes for pieces in side] for side in (self._sent, self._received))
         sent = _by_member(list(map(Pieces.to_flat, self._sent, shards)), sends)
         received = sent.new_empty(sum(map(sum, receives)))
-        scale = sent.dtype.itemsize // _as_bytes(sent).dtype.itemsize
+        scale = sent.dtype.itemsize // as_bytes(sent).dtype.itemsize
         totals = ([sum(sizes) * scale for sizes in zip(*side, strict=True)] for side in (receives, sends))
         work = dist.all_to_all_single(
-            _as_bytes(received), _as_bytes(sent), *totals, group=self._group.processes, async_op=True
+            as_bytes(received), as_bytes(sent), *totals, group=self._group.processes, async_op=True
         )
         return self._finish(work, lambda: self._unpacked(received, receives))
 

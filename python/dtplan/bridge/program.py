@@ -14,6 +14,7 @@ from dtplan.bridge.layout import Layout
 from dtplan.bridge.moves import COLLECTIVES, LocalMove
 from dtplan.bridge.ragged import RaggedMove
 from dtplan.bridge.ranks import Ranks
+from dtplan.bridge.ring import Ring, RingKernels
 from dtplan.bridge.rng import CounterRng
 from dtplan.bridge.schedule import Schedule, Task
 from dtplan.bridge.source import Source, listed
@@ -38,22 +39,25 @@ class Program:
         self._index_inputs = [
             at for at, entry in enumerate(document["inputs"]) if entry["kind"] == "microbatch"
         ]
-        budgets = zip(
-            document["kernels"], tiling.scratch_by_kernel(document, layouts, ranks.place.sizes), strict=True
-        )
+        scratches = tiling.scratch_by_kernel(document, layouts, ranks.place.sizes)
         self._kernels = [
             RaggedKernel(entry, layouts, ranks, self.rng)
             if any(layouts[step["layout"]].experts for step in entry["steps"])
             else Kernel(entry, layouts, ranks, self.rng, scratch)
-            for entry, scratch in budgets
+            for entry, scratch in zip(document["kernels"], scratches, strict=True)
         ]
-        self._read = {value for entry in document["commands"] for value in entry["reads"]}
+        self._rings = [
+            RingKernels(ring, ranks, self.rng, min(scratches)) for ring in document.get("rings", ())
+        ]
         self._collective = functools.cache(
             lambda kind, moves, axes, is_wide: COLLECTIVES[kind](moves, axes, ranks, is_wide)
         )
         self._local_move = functools.cache(lambda source, target: LocalMove(source, target, ranks))
         self._schedule = Schedule(document["pipeline"], self.layouts, stages) if stages else None
-        commands = [self._command(bucket) for bucket in self._buckets(document["commands"])]
+        self._last_read = {
+            value: at for at, entry in enumerate(document["commands"]) for value in entry["reads"]
+        }
+        commands = list(self._commands(document["commands"]))
         self._lasting = {*range(len(document["inputs"])), *(c.writes[0] for c in commands if c.accumulates)}
         outputs = (entry for entry in document["commands"] if "output" in entry)
         self.output_layouts = {entry["output"]: self.layouts[entry["reads"][0]] for entry in outputs}
@@ -125,7 +129,35 @@ class Program:
             task.run(values, deliver)
 
     def is_read(self, value: int) -> bool:
-        return value in self._read
+        return value in self._last_read
+
+    def _commands(self, entries: list[Json]) -> Iterator[Command]:
+        done = 0
+        for begin, entry in enumerate(entries):
+            if "ring" in entry:
+                yield from map(self._command, self._buckets(entries[done:begin]))
+                done = begin + len(self._rings[entry["ring"]].members)
+                yield from self._ring(entries[begin:done], done)
+        yield from map(self._command, self._buckets(entries[done:]))
+
+    def _ring(self, entries: list[Json], end: int) -> Iterator[Command]:
+        """One command, and then those of its views that something reads whole."""
+        whole = {
+            value for entry in entries for value in entry["writes"] if self._last_read.get(value, 0) >= end
+        }
+        views: list[Json] = []
+        for entry in reversed(entries):
+            if "kernel" in entry and self._kernels[entry["kernel"]].is_view and whole & set(entry["writes"]):
+                whole.update(entry["reads"])
+                views.insert(0, entry)
+        ring = Ring(self._rings[entries[0]["ring"]], entries, whole, self.layouts)
+
+        def emit(source: Source, reads: list[str], writes: list[str]) -> None:
+            source.unpack(writes, source.call(ring.run, listed(reads)))
+
+        label, segment = f"the ring of '{entries[0]['name']}'", entries[0].get("segment", 0)
+        yield Command(emit, list(ring.reads), ring.writes, label, False, is_op=True, segment=segment)
+        yield from (self._command([view]) for view in views)
 
     def _buckets(self, entries: list[Json]) -> Iterator[list[Json]]:
         def key(entry: Json) -> tuple[object, ...]:
@@ -141,7 +173,8 @@ class Program:
                 yield bucket
                 bucket = []
             bucket.append(entry)
-        yield bucket
+        if bucket:
+            yield bucket
 
     def _command(self, bucket: list[Json]) -> Command:
         entry = bucket[0]
@@ -192,7 +225,7 @@ class Program:
         return command._replace(emit=emit, is_collective=kind != "local")
 
     def _op(self, command: Command, kernel: Kernel | RaggedKernel, stream: int) -> Command:
-        kernel.needed.update(index for index, value in enumerate(command.writes) if value in self._read)
+        kernel.needed.update(index for index, value in enumerate(command.writes) if value in self._last_read)
 
         def emit(source: Source, reads: list[str], writes: list[str]) -> None:
             if kernel.uses_rng:

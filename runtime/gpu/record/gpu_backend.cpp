@@ -114,8 +114,8 @@ Lazy GpuBackend::on_host(const Launch& launch, const std::vector<Lazy>& operands
   for (const Lazy& operand : operands) call.operands.push_back(operand->type);
   for (const Region& region : launch.regions) regions.push_back({region.whole, region.placement});
   regions.push_back({launch.result.whole, launch.result.placement});
-  call.run = [regions, equation = launch.equation, &mesh = program_.mesh, rank = rank_, seed = launch.seed,
-              node = launch.node](std::vector<Array> arrays) {
+  call.run = [regions, equation = launch.equation, &mesh = launch.result.mesh, rank = launch.result.rank,
+              seed = launch.seed, node = launch.node](std::vector<Array> arrays) {
     const Region result{regions.back().whole, regions.back().placement, mesh, rank};
     Launch again{equation, std::move(arrays), {}, result, seed, node};
     for (size_t i = 0; i + 1 < regions.size(); ++i)
@@ -198,16 +198,35 @@ Array GpuBackend::redistribute(const Array& shard, const Move& move, const Regio
   const CallSite outer = recorder_.site;
   const int64_t elements = std::max(element_count(from.shape()), element_count(to.shape()));
   recorder_.site = next_collective(elements * size_of(shard.type.dtype));
-  const std::vector<Call>& calls = recorder_.recording().calls;
-  const size_t first = calls.size();
+  const size_t first = recorder_.recording().calls.size();
   const Lazy result = move_across(recorder_, value, shard.type.dtype, move, from, to);
-  for (size_t index = first; index < calls.size(); ++index) {
-    if (const auto* bucket = std::get_if<CollectiveBatch>(&calls[index].work))
-      bytes_received_ +=
-          bucket->front().bytes_received() * (outer.is_once ? 1 : recorder_.recording().microbatches);
-  }
+  count_bytes(first, outer.is_once);
   recorder_.site = outer;
   return as_array(result);
+}
+
+void GpuBackend::count_bytes(size_t first, bool is_once) {
+  const CommandBuffer& recording = recorder_.recording();
+  for (size_t index = first; index < recording.calls.size(); ++index) {
+    if (const auto* bucket = std::get_if<CollectiveBatch>(&recording.calls[index].work))
+      bytes_received_ += bucket->front().bytes_received() * (is_once ? 1 : recording.microbatches);
+  }
+}
+
+Array GpuBackend::pass_on(const Array& piece, const Group& group, int member) {
+  const Lazy input = recorder_.dense(as_lazy(piece));
+  const Lazy output = recorder_.new_tensor(piece.type);
+  const int members = count(group);
+  std::vector<Stretch> sends(members), arrivals(members);
+  sends[(member + 1) % members].bytes = arrivals[(member + members - 1) % members].bytes = piece.type.bytes();
+  const CallSite outer = recorder_.site;
+  const size_t first = recorder_.recording().calls.size();
+  recorder_.site = next_collective(piece.type.bytes());
+  recorder_.add(CollectiveBatch{{Collective::exchange, group, member, piece.type.dtype, sends, arrivals}},
+                {input}, {output});
+  count_bytes(first, false);
+  recorder_.site = outer;
+  return as_array(output);
 }
 
 Array GpuBackend::exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) {
@@ -270,28 +289,28 @@ void GpuBackend::hand_over(const GraphOutput& output, const Lazy& tensor) {
     recording.updates.push_back({input_buffers_[output.updates], where_is(tensor).place.buffer});
 }
 
+void GpuBackend::end_op(const OpSite& op, const std::vector<Array>& operands, std::vector<Array>& made) {
+  LocalOp local{op.operation, op.sharded, op.mesh, op.rank, as_lazy(operands), as_lazy(made)};
+  use_libraries(recorder_, local);
+  if (op.operation.accumulates && microbatch_)
+    local.results[0] = recorder_.accumulate(local.results[0], map(Function::eq, {microbatch_, integer(0)}));
+  // A ring's kernels must run in their turn. Only the last of a chain need be stored.
+  if (program_.commands[recorder_.site.command].ring && op.operation.body.contains<prim::Contract>())
+    recorder_.store(local.results);
+  std::ranges::transform(local.results, made.begin(), as_array);
+}
+
 void GpuBackend::end_command(const std::vector<Array>& operands, std::vector<Array>& made) {
-  std::vector<Lazy> results = as_lazy(made);
+  const std::vector<Lazy> results = as_lazy(made);
   const Program::Command& command = program_.commands[recorder_.site.command];
-  if (const auto* op = command.as<Instruction::Op>(); op != nullptr && !made.empty()) {
-    LocalOp local{*program_.graph().nodes[op->node].operation,
-                  *command.sharded,
-                  program_.mesh,
-                  rank_,
-                  as_lazy(operands),
-                  results};
-    use_libraries(recorder_, local);
-    results = local.results;
-    if (local.operation.accumulates && microbatch_)
-      results[0] = recorder_.accumulate(results[0], map(Function::eq, {microbatch_, integer(0)}));
-  }
-  recorder_.store(results);
-  std::ranges::transform(results, made.begin(), as_array);
+  std::vector<Lazy> present = results;
+  std::erase(present, nullptr);
+  recorder_.store(present);
   note_tensors(command.reads, as_lazy(operands));
   note_tensors(command.writes, results);
   if (const auto* output = command.as<Instruction::Output>())
     hand_over(program_.graph().outputs[output->index], as_lazy(operands[0]));
-  if (command.as<Instruction::Redistribution>() != nullptr)
+  if (command.as<Instruction::Redistribution>() != nullptr && !command.ring)
     bucket_ = recorder_.recording().join_bucket(bucket_, first_call_);
 }
 

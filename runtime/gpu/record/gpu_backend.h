@@ -27,10 +27,12 @@ class GpuBackend : public Backend {
   Array redistribute(const Array& shard, const Move& move, const Region& from, const Region& to) override;
   Array exchange_rows(const RowExchange& exchange, const Array& rows, const Array& table) override;
   Array transfer(int command, const Array& shard, const TensorType& type, int from, int to) override;
+  Array pass_on(const Array& piece, const Group& group, int member) override;
   /// Over all micro-batches, and without the routed rows; see CommandBuffer::Routed.
   int64_t bytes_received() const override { return bytes_received_; }
   Array repeated_index() override;
   void begin_command(int index) override;
+  void end_op(const OpSite& op, const std::vector<Array>& operands, std::vector<Array>& made) override;
   void end_command(const std::vector<Array>& operands, std::vector<Array>& made) override;
 
   /// Whether downloads only keep their buffers alive, and take no host memory.
@@ -43,6 +45,8 @@ class GpuBackend : public Backend {
   CommandBuffer::Buffer* buffer_of(const Lazy& stored);
   Array as_input(const Lazy& stored);
   CallSite next_collective(int64_t bytes);
+  /// Those that the calls from `first` on receive.
+  void count_bytes(size_t first, bool is_once);
   void note_tensors(const std::vector<int>& values, const std::vector<Lazy>& tensors);
   void hand_over(const GraphOutput& output, const Lazy& tensor);
   /// A number in memory. It stays out of a kernel's text, so that calls which differ only in it share one.

@@ -66,19 +66,38 @@ Lazy padded_to(Recorder& recorder, const Lazy& gradient, int64_t keys) {
   Shape missing = gradient->shape();
   missing[kRows] = keys - missing[kRows];
   if (missing[kRows] == 0) return gradient;
+  if (missing[kRows] == keys) return broadcast(real(0, gradient->type.dtype), missing);
   return concat(recorder, {gradient, broadcast(real(0, gradient->type.dtype), missing)}, kRows);
 }
 
-/// Says which corner the mask runs into and how many keys this rank's rows see. False if the library has no
-/// such mask.
-bool fit_causal_mask(const LocalOp& op, Attention& work, int64_t& keys) {
-  // A later stretch of the rows sees the keys up to its own end.
-  const Lattice rows = held_indices(op.region("query"), kRows);
-  if (rows.counts.size() > 1 || (rows.start > 0 && (work.has_bias || rows.start + rows.size() > keys)))
-    return false;
-  work.causal = rows.start == 0 ? Attention::top_left : Attention::bottom_right;
-  if (rows.start > 0) keys = rows.start + rows.size();
-  return true;
+/// One call of the library: some of this rank's rows, over its first keys.
+struct AttentionBlock {
+  int64_t first_row, rows, keys;
+  Attention::Causal causal;
+};
+
+/// Each stretch of a causal problem's rows sees the keys up to its own end. Empty if the library has no such
+/// mask.
+std::vector<AttentionBlock> attention_blocks(const LocalOp& op, bool has_bias) {
+  // Stripes are far fewer. With more, the calls are too small to gain anything.
+  constexpr size_t kMaxBlocks = 64;
+  const int64_t rows = op.tensor("query")->shape()[kRows], keys = op.tensor("key")->shape()[kRows];
+  if (op.number("is_causal", 0) == 0) return {{0, rows, keys, Attention::no}};
+  const std::vector<Run> row_runs = op.region("query").runs(kRows), key_runs = op.region("key").runs(kRows);
+  if (row_runs[0].begin == 0 && row_runs[0].size == rows && keys == op.region("key").whole[kRows])
+    return {{0, rows, keys, Attention::top_left}};
+  if (has_bias || row_runs.size() > kMaxBlocks) return {};
+  std::vector<AttentionBlock> blocks;
+  int64_t first_row = 0;
+  for (const Run& run : row_runs) {
+    const int64_t before = shared_length(key_runs, {{0, run.begin}}), beside = shared_length(key_runs, {run});
+    if (beside != 0 && beside != run.size) return {};
+    const Attention::Causal causal = beside == 0   ? Attention::no
+                                     : before == 0 ? Attention::top_left
+                                                   : Attention::bottom_right;
+    blocks.push_back({std::exchange(first_row, first_row + run.size), run.size, before + beside, causal});
+  }
+  return blocks;
 }
 
 std::vector<TensorDescriptor> layouts_of(const std::vector<Lazy>& reads, const std::vector<Lazy>& writes) {
@@ -123,10 +142,19 @@ std::optional<Forward> run_forward(Recorder& recorder, const Attention& work, co
   return made;
 }
 
+Lazy rows_of(const Lazy& x, const AttentionBlock& block) {
+  return slice(x, kRows, block.first_row, block.rows);
+}
+
+Lazy with_rows_joined(Recorder& recorder, const std::vector<Lazy>& parts) {
+  return parts.size() == 1 ? parts[0] : concat(recorder, parts, kRows);
+}
+
 /// What ATen's own backward op is given.
-Forward saved_forward(Recorder& recorder, const LocalOp& op, const TensorType& output) {
-  const Lazy saved = cast(slice(op.tensor("logsumexp"), kRows, 0, output.shape[kRows]), DType::float32);
-  return {aligned(recorder, cast(op.tensor("out"), output.dtype)),
+Forward saved_forward(Recorder& recorder, const LocalOp& op, const AttentionBlock& block,
+                      const TensorType& output) {
+  const Lazy saved = cast(rows_of(op.tensor("logsumexp"), block), DType::float32);
+  return {aligned(recorder, cast(rows_of(op.tensor("out"), block), output.dtype)),
           recorder.copy(reshape(saved, normalizers_for(output).shape))};
 }
 
@@ -140,19 +168,35 @@ void set_outputs(Recorder& recorder, LocalOp& op, const Forward& forward) {
   op.results[1] = cast(reshape(saved, op.results[1]->shape()), op.results[1]->type.dtype);
 }
 
-void set_gradients(Recorder& recorder, LocalOp& op, Attention work, std::vector<Lazy> reads,
-                   const Forward& forward) {
+/// Of the query, the key and the value. Empty if the library does not take the call.
+std::vector<Lazy> run_backward(Recorder& recorder, Attention work, std::vector<Lazy> reads,
+                               const Forward& forward, const Lazy& upstream) {
   work.is_backward = true;
-  reads.insert(reads.end(), {forward.output, aligned(recorder, op.operands[op.upstream_slot()]),
-                             recorder.dense(forward.normalizers)});
+  reads.insert(reads.end(),
+               {forward.output, aligned(recorder, upstream), recorder.dense(forward.normalizers)});
   const std::vector<Lazy> gradients = {new_heads(recorder, reads[0]->type),
                                        new_heads(recorder, reads[1]->type),
                                        new_heads(recorder, reads[2]->type)};
-  if (!run_library(recorder, std::move(work), reads, gradients)) return;
-  const int64_t all_keys = op.tensor("key")->shape()[kRows];
+  return run_library(recorder, std::move(work), reads, gradients) ? gradients : std::vector<Lazy>{};
+}
+
+/// `parts` are by block.
+void set_gradients(Recorder& recorder, LocalOp& op, const std::vector<std::vector<Lazy>>& parts) {
   for (int input = 0; input < 3; ++input) {
-    if (Lazy* gradient = op.gradient_of(std::array{"query", "key", "value"}[input], input))
-      *gradient = input == 0 ? gradients[0] : padded_to(recorder, gradients[input], all_keys);
+    const char* const name = std::array{"query", "key", "value"}[input];
+    Lazy* gradient = op.gradient_of(name, input);
+    if (gradient == nullptr) continue;
+    std::vector<Lazy> terms;
+    for (const std::vector<Lazy>& part : parts)
+      terms.push_back(input == 0 ? part[0]
+                                 : padded_to(recorder, part[input], op.tensor(name)->shape()[kRows]));
+    if (input == 0 || terms.size() == 1) {
+      *gradient = with_rows_joined(recorder, terms);
+      continue;
+    }
+    Lazy total = number(0);
+    for (const Lazy& term : terms) total = map(Function::add, {total, cast(term, DType::float32)});
+    *gradient = cast(total, terms[0]->type.dtype);
   }
 }
 
@@ -170,25 +214,42 @@ void use_attention_library(Recorder& recorder, LocalOp& op, bool is_backward) {
   const Shape shape = query->shape();
   const DType dtype = query->type.dtype;
   const double scale = op.number("scale", 1 / std::sqrt(static_cast<double>(shape[kFeatures])));
-  Attention work{false, mask != nullptr, Attention::no, static_cast<float>(scale), {}};
-  int64_t keys = op.tensor("key")->shape()[kRows];
-  if (op.number("is_causal", 0) != 0 && !fit_causal_mask(op, work, keys)) return;
-  std::vector<Lazy> reads = {query, slice(op.tensor("key"), kRows, 0, keys),
-                             slice(op.tensor("value"), kRows, 0, keys)};
-  if (mask) reads.push_back(as_bias(mask, dtype, shape[kRows], keys));
-  const TensorType output{{shape[0], shape[kHeads], shape[kRows], reads[2]->shape()[kFeatures]}, dtype};
-  if ((is_backward ? op.operands[op.upstream_slot()] : op.results[0])->type != output) return;
-  for (Lazy& x : reads) x = aligned(recorder, x);
+  const int64_t width = op.tensor("value")->shape()[kFeatures];
+  const Lazy upstream = is_backward ? op.operands[op.upstream_slot()] : op.results[0];
+  if (upstream->type != TensorType{{shape[0], shape[kHeads], shape[kRows], width}, dtype}) return;
 
-  // A backward op that was derived has nothing saved, and runs the forward again.
-  const std::optional<Forward> forward = is_backward && op.tensor("out")
-                                             ? std::optional(saved_forward(recorder, op, output))
-                                             : run_forward(recorder, work, reads, output);
-  if (!forward) return;
+  std::vector<Lazy> outputs, normalizers;
+  std::vector<std::vector<Lazy>> gradients;
+  for (const AttentionBlock& block : attention_blocks(op, mask != nullptr)) {
+    const Attention work{false, mask != nullptr, block.causal, static_cast<float>(scale), {}};
+    const TensorType output{{shape[0], shape[kHeads], block.rows, width}, dtype};
+    std::vector<Lazy> reads = {rows_of(query, block), slice(op.tensor("key"), kRows, 0, block.keys),
+                               slice(op.tensor("value"), kRows, 0, block.keys)};
+    if (block.keys == 0) {  // In a ring, all the keys in hand may come after these rows.
+      outputs.push_back(broadcast(real(0, dtype), output.shape));
+      normalizers.push_back(broadcast(number(-HUGE_VAL), normalizers_for(output).shape));
+      for (Lazy& x : gradients.emplace_back(reads)) x = broadcast(real(0, dtype), x->shape());
+      continue;
+    }
+    if (mask) reads.push_back(as_bias(mask, dtype, block.rows, block.keys));
+    for (Lazy& x : reads) x = aligned(recorder, x);
+    // A backward op that was derived has nothing saved, and runs the forward again.
+    const std::optional<Forward> forward = is_backward && op.tensor("out")
+                                               ? std::optional(saved_forward(recorder, op, block, output))
+                                               : run_forward(recorder, work, reads, output);
+    if (!forward) return;
+    outputs.push_back(forward->output);
+    normalizers.push_back(forward->normalizers);
+    if (is_backward &&
+        gradients.emplace_back(run_backward(recorder, work, reads, *forward, rows_of(upstream, block)))
+            .empty())
+      return;
+  }
+  if (outputs.empty()) return;
   if (is_backward) {
-    set_gradients(recorder, op, std::move(work), std::move(reads), *forward);
+    set_gradients(recorder, op, gradients);
   } else {
-    set_outputs(recorder, op, *forward);
+    set_outputs(recorder, op, {with_rows_joined(recorder, outputs), with_rows_joined(recorder, normalizers)});
   }
 }
 
