@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 from harness import SHARED_DATA, parser_for
 
+NOTHING_FITS = 1
 TABLES = [SHARED_DATA / "hardware" / name for name in ("published_runs.tsv", "more_runs.tsv")]
 MOST_MEDIAN, MOST_HIGH, CLEAR_DIFFERENCE, LEAST_IN_ORDER = 0.07, 0.20, 1.1, 0.9
 
@@ -31,8 +32,8 @@ FRAMEWORKS = (
     ("InternEvo", "--framework internevo --precision pure"),
     ("llm-foundry", "--framework llm-foundry --set tie_word_embeddings=true"),
     ("Megatron-LM (2022|zero-bubble)", "--framework megatron --overlap no-updates --unfused-attention"),
-    ("NeMo AutoModel", "--framework torchtitan --attention cudnn --fused"),
-    ("Meta internal", "--framework megatron --attention flash2"),
+    ("NeMo AutoModel", "--framework automodel --precision pure"),
+    ("Meta internal", "--framework megatron --attention flash2 --context all-gather"),
     ("Megatron|NeMo", "--framework megatron"),
     ("", "--framework torch"),
 )
@@ -41,8 +42,11 @@ GPUS = (
     ("A100 40GB", "a100-40gb"),
     ("H100 PCIe", "h100-pcie"),
     ("H100 NVL", "h100-nvl"),
+    ("GB200", "gb200-64"),
 )
-SCHEDULES = {"interleaved_1f1b": "interleaved", "zb_1p": "zb-h1", "zb_2p": "zb-h1", "zb_v": "zb-v"}
+SCHEDULES = {"interleaved_1f1b": "interleaved", "zb_1p": "zb-h1", "zb_2p": "zb-h2", "zb_v": "zb-v"}
+# Until 2025, torchtitan compiled only the blocks.
+BLOCKS_COMPILED = "_2024"
 SIZES = {
     "layers": "--layers",
     "hidden": "--hidden",
@@ -97,7 +101,9 @@ def published_seconds(run: Run) -> float:
 def model_flags(run: Run, configs: Path, scratch: Path) -> list[str]:
     flags = ["--batch", run["global_batch"], "--seq", run["seq"], "--dtype", "bfloat16"]
     config = configs / run["config"]
-    if not run["config"]:
+    # GPT-2's one matrix of queries, keys and values cannot be split by heads as it is stored. Megatron's can.
+    has_file = run["config"] and not (run["model_type"] == "gpt2" and run.count("tp") > 1)
+    if not has_file:
         config = scratch / f"{zlib.crc32(run['id'].encode())}.json"
         family = (
             {"model_type": "llama"}
@@ -108,7 +114,7 @@ def model_flags(run: Run, configs: Path, scratch: Path) -> list[str]:
         config.write_text(json.dumps(family | {"vocab_size": 50304, "tie_word_embeddings": False}))
     # A file's other sizes, such as a latent attention's, go with its own.
     for column, flag in SIZES.items():
-        if run[column] and (not run["config"] or column in ("layers", "vocab")):
+        if run[column] and (not has_file or column in ("layers", "vocab")):
             flags += [flag, run[column]]
     return [str(config), *flags, *(["--mtp"] if int(run["mtp_layers"] or 0) else [])]
 
@@ -128,17 +134,27 @@ def layout_flags(run: Run) -> list[str]:
     dp, cp, tp, ep = (run.count(key) for key in ("dp", "cp", "tp", "ep"))
     axes = {"pp": run.count("pp"), "dp": dp // int(group or 1), "shard": int(group or 1), "cp": cp, "tp": tp}
     if ep > 1:
-        # The experts fold onto the innermost ranks. An axis has one role, so they get the data axis's inner part.
-        inner = math.gcd(dp, max(ep // (cp * tp), 1))
-        axes = {"pp": axes["pp"], "dp": dp // inner, "ep": inner, "cp": cp, "tp": tp}
+        # The experts fold onto the innermost ranks: the axis ep, and those inside it.
+        inner, rest = {"cp": cp, "tp": tp}, ep // (cp * tp)
+        outer = {"dp": dp // max(rest, 1)}
+        if rest == 0:
+            inner, rest = {"tp": tp}, max(ep // tp, 1)
+            outer["cp"] = cp // rest
+        axes = {"pp": axes["pp"], **outer, "ep": rest, **inner}
+    if mode == "fsdp" and run.count("pp") > 1:
+        mode = "zero1"  # In a pipeline, weights and gradients stay whole until the last micro-batch.
     strategy = ("h" + mode if group else mode) + ("+tp" if tp > 1 else "")
     if strategy == "ddp+tp" or (tp > 1 and dp * cp == 1):
         strategy = "tp"
-    stages = run.count("pp") * run.count("vpp")
-    # A micro-batch that is not stated is the whole batch, or in a pipeline a rank's share of it.
     local_batch = int(run["local_batch"])
-    parts = local_batch // int(run["micro_batch"]) if run["micro_batch"] else min(local_batch, stages)
-    flags = ["--mesh", ",".join(f"{name}={size}" for name, size in axes.items() if size > 1) or "dp=1"]
+    # A micro-batch that is not stated is the whole batch. In a pipeline it is one sample, or torchtitan's default.
+    parts = 1 if run.count("pp") == 1 else local_batch
+    if run["micro_batch"]:
+        parts = local_batch // int(run["micro_batch"])
+    elif run["framework"] == "torchtitan":
+        parts = min(parts, run.count("pp"))
+    named = (f"{name}={size}" for name, size in axes.items() if size > 1 or name == "ep")
+    flags = ["--mesh", ",".join(named) or "dp=1"]
     flags += ["--strategy", strategy + ("+ep" if ep > 1 else ""), "--microbatches", str(parts)]
     if run.count("pp") > 1 and run["schedule"]:
         flags += [
@@ -148,18 +164,30 @@ def layout_flags(run: Run) -> list[str]:
             str(run.count("vpp")),
         ]
     elif run.count("pp") > 1:
-        flags += ["--schedule", "interleaved"]
+        flags += [
+            "--schedule",
+            "interleaved",
+            *["--virtual-stages", "2"] * (run["framework"] == "torchtitan"),
+        ]
     return flags + (["--stage-layers", run["stage_layers"]] if run["stage_layers"] else [])
 
 
 def recipe_flags(run: Run) -> list[str]:
     flags = next(flags for words, flags in FRAMEWORKS if re.match(words, run["framework"])).split()
-    level = {"selective_op": "selective", "selective_modules": "pointwise", "": "none"}.get(
+    level = {"selective_op": "selective", "selective_modules": "pointwise", "": "auto"}.get(
         run["act_ckpt"], run["act_ckpt"]
     )
+    if level == "none" and run["framework"] == "Meta internal":
+        level = "pointwise"  # Its fused kernels make their own inputs again.
     if {"mlp", "moe"} & set(run["recompute_modules"].split(",")):
         level = "selective"
-    flags += ["--recompute", level, "--optimizer", "adamw", *(["--fused"] if run["compile"] == "yes" else [])]
+    flags += ["--recompute", level, "--optimizer", "adamw", "--loss-chunks", "1"]
+    if run["compile"] == "yes":
+        flags += ["--fused", *(["--unfused-loss"] if re.search(BLOCKS_COMPILED, run["source"]) else [])]
+    if run["cp_method"]:
+        flags += ["--context", run["cp_method"].replace("_", "-")]
+    if run["dispatcher"]:
+        flags += ["--dispatcher", "alltoall" if run["dispatcher"] == "alltoall" else "deepep"]
     if run["precision"] == "fp8":
         flags += [
             "--fp8",
@@ -187,8 +215,11 @@ def recipe_flags(run: Run) -> list[str]:
 
 def predict(run: Run, binary: str, configs: Path, scratch: Path) -> Result:
     flags = [*model_flags(run, configs, scratch), *cluster_flags(run), *layout_flags(run), *recipe_flags(run)]
-    command = [binary, "plan", *flags, "--memory", "none", "--threads", "1", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    for limit in ([], ["--memory", "none"]):
+        command = [binary, "plan", *flags, *limit, "--threads", "1", "--json"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode != NOTHING_FITS:
+            break
     if done.returncode != 0:
         sys.exit(f"{run['id']}: {' '.join(command)}\n{done.stderr}")
     plan: dict[str, Any] = json.loads(done.stdout)

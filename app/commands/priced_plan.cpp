@@ -27,6 +27,7 @@ io::Origin flags_of(const Plan& plan, const io::Origin& recorded) {
   add_if(!plan.fits_gpu, "--memory", plan.memory_limit ? fmt::format("{}B", *plan.memory_limit) : "none");
   add_if(plan.is_explicit, "--explicit");
   add_if(recipe.is_fused, "--fused");
+  add_if(!recipe.fuses_loss, "--unfused-loss");
   add_if(recipe.sums_in_half, "--half-gradients");
   add_if(recipe.fp8 != Fp8::none, "--fp8", kFp8Names.at(static_cast<size_t>(recipe.fp8)));
   add_if(recipe.balances_microbatches, "--balance-loss", "microbatch");

@@ -7,15 +7,29 @@
 
 namespace dtplan::app {
 
+namespace {
+
+template <class Choice, size_t Count>
+void choose(const std::string& name, const std::array<std::string_view, Count>& names, Choice& choice) {
+  if (!name.empty()) choice = static_cast<Choice>(std::ranges::find(names, name) - names.begin());
+}
+
+}  // namespace
+
 std::vector<const CLI::Option*> FrameworkFlags::add_to(CLI::App& command) {
-  const std::vector<std::string> libraries(kAttentionLibraryNames.begin(), kAttentionLibraryNames.end());
+  const auto add = [&](const char* flag, std::string& value, const auto& names, const char* help) {
+    return add_value(command, flag, "NAME", value, help)
+        ->transform(CLI::IsMember(std::vector<std::string>(names.begin(), names.end()), CLI::ignore_case));
+  };
   return {
-      add_value(command, "--framework", "NAME", name_,
-                "Prices the step as this trainer runs it; by default, as the target does")
-          ->transform(CLI::IsMember(framework_names(), CLI::ignore_case)),
-      add_value(command, "--attention", "NAME", attention_,
-                "The library of attention kernels; by default the framework's")
-          ->transform(CLI::IsMember(libraries, CLI::ignore_case)),
+      add("--framework", name_, framework_names(),
+          "Prices the step as this trainer runs it; by default, as the target does"),
+      add("--attention", attention_, kAttentionLibraryNames,
+          "The library of attention kernels; by default the framework's"),
+      add("--context", context_, kContextNames,
+          "How attention runs on a split sequence; by default the framework's"),
+      add("--dispatcher", dispatcher_, kDispatcherNames,
+          "How tokens reach their experts; by default the framework's"),
       add_value(command, "--overlap", "LIST", overlap_,
                 "What the trainer also hides behind compute, as updates,experts; no-matmuls takes one away"),
       command.add_flag("--clip-gradients", clips_gradients_, "Counts the clipping of the gradients' norm"),
@@ -30,9 +44,9 @@ void FrameworkFlags::apply(Cluster& cluster, bool is_for_pytorch) const {
              cluster.host.collective_us == 0) {
     set_framework("torch", cluster);
   }
-  if (!attention_.empty())
-    framework.attention = static_cast<AttentionLibrary>(
-        std::ranges::find(kAttentionLibraryNames, attention_) - kAttentionLibraryNames.begin());
+  choose(attention_, kAttentionLibraryNames, framework.attention);
+  choose(context_, kContextNames, framework.context);
+  choose(dispatcher_, kDispatcherNames, framework.dispatcher);
   framework.uses_tf32 = framework.uses_tf32 || uses_tf32_;
   framework.clips_gradients = framework.clips_gradients || clips_gradients_;
   const std::string list = lowercase(overlap_);

@@ -17,7 +17,7 @@ class FrameworkFlags {
   void apply(Cluster& cluster, bool is_for_pytorch) const;
 
  private:
-  std::string name_, attention_, overlap_;
+  std::string name_, attention_, context_, dispatcher_, overlap_;
   bool uses_tf32_ = false, clips_gradients_ = false;
 };
 

@@ -42,6 +42,8 @@ class RecipeFlags {
                   "Makes the logits for this many parts of the tokens in turn; by default auto"),
         command.add_flag("--fused", is_fused_,
                          "Runs each chain of pointwise ops as one kernel, as a compiler would"),
+        command.add_flag("--unfused-loss", leaves_loss_,
+                         "With --fused, leaves the ops on the logits as they are"),
         add("--balance-loss", balance_, {"batch", "microbatch"},
             "What a load-balancing loss is taken over; by default the batch, which then stays whole"),
         add_value(command, "--expert-imbalance", "FACTOR", imbalance_,
@@ -62,6 +64,7 @@ class RecipeFlags {
     if (recompute_ != "auto") options.recompute = named<Recompute>(kRecomputeNames, recompute_);
     options.fp8 = named<Fp8>(kFp8Names, fp8_);
     options.sums_in_half = sums_in_half_;
+    options.fuses_loss = !leaves_loss_;
     options.balances_microbatches = balance_ == "microbatch";
     if (!imbalance_.empty()) options.expert_imbalance = parse_real(imbalance_).value_or(0);
     if (!(options.expert_imbalance >= 1 && options.expert_imbalance <= kMaxExpertImbalance))
@@ -90,7 +93,7 @@ class RecipeFlags {
   std::string optimizer_, imbalance_, balance_, precision_ = "mixed", recompute_ = "auto",
                                                 microbatches_ = "auto";
   std::string fp8_ = "none", loss_chunks_ = "auto";
-  bool is_fused_ = false, sums_in_half_ = false;
+  bool is_fused_ = false, sums_in_half_ = false, leaves_loss_ = false;
 };
 
 }  // namespace dtplan::app

@@ -83,6 +83,22 @@ struct NetworkLevel {
 enum class AttentionLibrary : uint8_t { cudnn, flash2 };
 constexpr std::array<std::string_view, 2> kAttentionLibraryNames = {"cudnn", "flash2"};
 
+/// How tokens reach their experts.
+enum class Dispatcher : uint8_t {
+  deepep,    ///< Once to each node and each rank that has any of them.
+  alltoall,  ///< Once for each expert, sorted before and after.
+};
+constexpr std::array<std::string_view, 2> kDispatcherNames = {"deepep", "alltoall"};
+
+/// How attention may run on a split sequence, along any axis but the one named tp.
+enum class ContextMethod : uint8_t {
+  any,
+  ring,        ///< By rows, and as a Ring where that is faster.
+  all_gather,  ///< By rows, on gathered keys and values.
+  all_to_all,  ///< By heads, as in DeepSpeed-Ulysses.
+};
+constexpr std::array<std::string_view, 4> kContextNames = {"auto", "ring", "all-gather", "all-to-all"};
+
 /// Communication that a trainer may hide behind compute.
 enum class Overlap : uint8_t {
   gradients,  ///< Their reductions, and the gathers of sharded weights. A plan's own order does this.
@@ -107,14 +123,21 @@ struct Framework {
   /// limit has to hold in the bad case.
   double allocator_waste = 0.09;
   double dispatch_us = 0;  ///< How long the GPU stands still while the host reads the experts' counts.
-  bool fuses = false;      ///< Its kernels are fused whatever the flags say.
+  /// How much of the imbalance of causal rows it takes away, by dealing them out in an order of its own.
+  double causal_balance = 0;
+  bool fuses = false;  ///< Its kernels are fused whatever the flags say.
   bool uses_tf32 = false;
-  bool balances_causal = false;       ///< It deals a causal sequence out so that ranks have equal work.
   bool keeps_half_gradients = false;  ///< Beside their float32 sums.
   bool broadcasts_updates = false;    ///< Each rank's share in turn, in place of a gather.
   bool clips_gradients = false;       ///< By their joint norm, before the update.
   /// In a node, copy engines move a ring's pieces straight into their places, and so slow no compute.
   bool uses_copy_engines = false;
+  bool fuses_accumulation = false;  ///< A weight's gradient is added to its sum by the matmul that makes it.
+  bool keeps_fp8_inputs = false;    ///< What only fp8 matmuls need later is saved in fp8.
+  /// A hand-written layout's experts are split along its expert axis and all the axes inside that.
+  bool folds_experts = false;
+  Dispatcher dispatcher = Dispatcher::deepep;
+  ContextMethod context = ContextMethod::any;
 
   bool has(Overlap kind) const { return overlaps[static_cast<size_t>(kind)]; }
   /// Whether it hides more than a plan's own steps say.

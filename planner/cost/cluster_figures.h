@@ -40,6 +40,7 @@ constexpr auto kFrameworkFigures = std::to_array<Figure<Framework>>({
     {"hidden_share", &Framework::hidden_share},
     {"allocator_waste", &Framework::allocator_waste},
     {"dispatch_us", &Framework::dispatch_us},
+    {"causal_balance", &Framework::causal_balance},
 });
 
 constexpr auto kHostFigures = std::to_array<Figure<Host>>({

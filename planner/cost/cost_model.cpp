@@ -116,7 +116,8 @@ OpCost CostModel::op_cost(const Body& body, const ShardedBody& sharded) const {
 
 Nanoseconds CostModel::kernel_time(const Body& body, const ShardedBody& sharded, const Mesh& mesh,
                                    const std::vector<Shape>& local) const {
-  const double own_rows = cluster_.framework.balances_causal ? 1 : own_rows_share(body, sharded, mesh);
+  const double own_rows =
+      std::lerp(own_rows_share(body, sharded, mesh), 1.0, cluster_.framework.causal_balance);
   return whole_nanoseconds(kernel_ns(cluster_.gpu, body, local, own_rows));
 }
 
@@ -145,16 +146,25 @@ Nanoseconds CostModel::move_time(const Move& move, int64_t bytes_before, int64_t
 }
 
 double CostModel::ragged_all_to_all_us(AxisSet axes, double bytes) const {
+  if (cluster_.framework.dispatcher == Dispatcher::alltoall)
+    return (*groups_)[axes].estimate(MoveKind::all_to_all, bytes).microseconds +
+           1e-3 * static_cast<double>(pass_time(2 * bytes));
   const auto [in_node, nodes] = spread_of(mesh_, axes, cluster_).front();
-  // The chance that a node has none of a token's experts, which are drawn without replacement.
-  double missed = 1;
-  for (int drawn = 0; drawn < ragged_.choices; ++drawn)
-    missed *= std::max(0.0, 1 - static_cast<double>(ragged_.experts) / nodes / (ragged_.experts - drawn));
-  const double copies = nodes == 1 ? 1 : std::min(1.0, nodes * (1 - missed) / ragged_.choices);
-  const double across = (*groups_)[axes].estimate(MoveKind::all_to_all, bytes * copies).microseconds;
+  // The share of the rows that are left if a token goes once to each of so many places.
+  const auto share_for = [&](int places) {
+    double missed =
+        1;  // The chance that a place has none of its experts, which are drawn without replacement.
+    for (int drawn = 0; drawn < ragged_.choices; ++drawn)
+      missed *= std::max(0.0, 1 - static_cast<double>(ragged_.experts) / places / (ragged_.experts - drawn));
+    return std::min(1.0, places * (1 - missed) / ragged_.choices);
+  };
+  const double to_ranks = bytes * share_for(mesh_.group_size(axes));
+  const double across = (*groups_)[axes]
+                            .estimate(MoveKind::all_to_all, nodes == 1 ? to_ranks : bytes * share_for(nodes))
+                            .microseconds;
   if (nodes == 1 || in_node == 1) return across;
   return std::max(across, CollectiveModel(cluster_, spread_of(in_node, 1, cluster_))
-                              .estimate(MoveKind::all_to_all, bytes)
+                              .estimate(MoveKind::all_to_all, to_ranks)
                               .microseconds);
 }
 

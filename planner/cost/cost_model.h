@@ -52,8 +52,7 @@ class CostModel {
   Nanoseconds send_time(int64_t bytes) const;
   /// A model in which a collective costs its share of a bucket of so many like it.
   CostModel in_buckets_of(int members) const;
-  /// A model of this tensor's moves. If it is ragged, an all-to-all sends a token over the network once for
-  /// each node that has any of its experts, and copies it inside that node, as DeepEP does.
+  /// A model of this tensor's moves. If it is ragged, its all-to-alls are those of the Dispatcher.
   CostModel moving(const TensorType& type) const;
 
  private:

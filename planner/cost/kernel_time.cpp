@@ -210,7 +210,7 @@ double kernel_ns(const Gpu& gpu, const Body& body, const std::vector<Shape>& loc
   double time = kernel_ns(gpu, arithmetic_ns(gpu, body, local, matmul_ns, own_rows), traffic(body, local));
   if (body.is_attention) time += 1e3 * gpu.attention_start_us;
   for (int slot = 0; slot < body.input_count() && body.fp8 != Fp8::none; ++slot) {
-    if (body.reads[slot] && local[slot].size() > 1)
+    if (body.reads[slot] && local[slot].size() > 1 && slot != body.cast_slot)
       time +=
           kernel_ns(gpu, 0, fp8_cost(body.fp8).cast_bytes * static_cast<double>(element_count(local[slot])));
   }

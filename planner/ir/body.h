@@ -47,6 +47,7 @@ struct Body {
   /// Its contractions are those of one fused attention kernel, or of that kernel's backward pass.
   bool is_attention = false;
   Fp8 fp8 = Fp8::none;
+  int cast_slot = -1;  ///< Of a weight that is in fp8 already, since its last update.
 
   int input_count() const { return count(reads); }
   const TensorType& result_type(int index) const { return equations[results[index]].type; }

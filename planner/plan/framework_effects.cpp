@@ -19,6 +19,9 @@ class FrameworkEffects {
     if (const Fp8 fp8 = program_.recipe().fp8; fp8 == Fp8::delayed || fp8 == Fp8::tensorwise) gather_in_fp8();
     for (int stage = 0; stage < count(program_.segments) / kPasses; ++stage) hide_in_stage(stage);
     for (Program::Command& command : commands_) {
+      if (framework_.fuses_accumulation && command.computes() && node_of(command).operation->accumulates &&
+          node_of(command).body().result_type(0).rank() > 1)
+        command.hidden = command.compute;
       if (command.computes() && node_of(command).is(OpKind::dispatch) && command.hidden == 0)
         add_dispatch_wait(command);
     }
@@ -139,7 +142,7 @@ void apply_framework(const CostModel& costs, Program& program) {
   for (Program::Command& command : program.commands) command.hidden = 0;
   program.clipping = framework.clips_gradients ? clipping_time(costs, program) : 0;
   if (framework.overlaps_more() || framework.broadcasts_updates || framework.dispatch_us > 0 ||
-      program.recipe().fp8 != Fp8::none)
+      framework.fuses_accumulation || program.recipe().fp8 != Fp8::none)
     FrameworkEffects(costs, program).run();
 }
 

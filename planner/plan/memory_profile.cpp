@@ -6,6 +6,7 @@
 #include "planner/plan/device_memory.h"
 #include "planner/plan/ring.h"
 #include "planner/plan/segments.h"
+#include "planner/step/passes/fp8.h"
 
 namespace dtplan {
 namespace {
@@ -30,12 +31,16 @@ std::vector<MemoryProfile::Block> blocks_of(const Program& program, bool is_padd
   const std::vector<TensorRole>& roles = program.step->roles;
   std::vector<MemoryProfile::Block> blocks;
   std::vector<int> block_of(program.values.size(), kNone);
+  const bool halves =
+      !is_padded && program.cluster.framework.keeps_fp8_inputs && program.recipe().fp8 != Fp8::none;
+  const std::vector<bool> is_halved = halves ? saved_for_fp8(graph) : std::vector<bool>(graph.tensors.size());
   // With no command, it lasts the whole step.
   const auto add = [&](int value, int command = kNone, bool is_moved_copy = false) {
     const auto& [tensor, placement] = program.values[value];
     block_of[value] = count(blocks);
     const TensorType& type = graph.tensors[tensor].type;
-    const int64_t bytes = local_bytes(is_padded ? type.padded() : type, placement, program.mesh);
+    const int64_t bytes = local_bytes(is_padded ? type.padded() : type, placement, program.mesh) /
+                          (is_halved[program.step->roots[tensor]] ? 2 : 1);
     blocks.push_back({value,
                       program.is_whole[value] ? bytes : program.commands[command].ring->held_bytes(bytes),
                       std::max(command, 0), command == kNone ? end : command,
@@ -172,7 +177,8 @@ MemoryProfile memory_profile(const Program& program, bool is_padded) {
 }
 
 std::vector<int64_t> padded_peaks(const Program& program) {
-  if (!program.recipe().expert_imbalance && !program.step->stages) return {program.summary.peak_memory_bytes};
+  if (!program.recipe().expert_imbalance && !program.step->stages && program.recipe().fp8 == Fp8::none)
+    return {program.summary.peak_memory_bytes};
   return memory_profile(program, true).peaks;
 }
 

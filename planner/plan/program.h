@@ -45,8 +45,8 @@ struct Program : ShardedStep {
     bool joins_bucket = false;
     int segment = 0;
     std::optional<Send> send{};
-    /// What the framework takes off the wait for it; see framework_effects.h. It adds to the wait if
-    /// negative.
+    /// What the framework takes off the wait for it, which for an op is all or nothing; see
+    /// framework_effects.h. It adds to the wait if negative.
     Nanoseconds hidden = 0;
     /// The Ring that it is in, if any, and its place among that ring's commands.
     std::shared_ptr<const Ring> ring{};

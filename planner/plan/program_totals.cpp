@@ -135,7 +135,7 @@ void add_up(const CostModel& costs, Program& program) {
     const auto add = [&](int64_t& sum, int64_t each) {
       sum = checked_add(sum, checked_mul(each, command.runs(program.graph())));
     };
-    add(summary.compute, command.compute);
+    add(summary.compute, command.compute - std::clamp<Nanoseconds>(command.hidden, 0, command.compute));
     add(summary.comm, command.time() - command.compute + (command.send ? command.send->time : 0));
     add(summary.comm_bytes, command.comm_bytes(program.mesh));
     add(summary.collectives, count(command.collectives));

@@ -167,7 +167,7 @@ void check_pytorch_can_run(const Program& program) {
   if (program.recipe().fp8 != Fp8::none)
     throw Rejection("it is priced in fp8, and the bridge runs no matmul so; plan it without --fp8");
   if (const Framework& framework = program.cluster.framework;
-      framework.overlaps_more() || framework.balances_causal || framework.uses_copy_engines) {
+      framework.overlaps_more() || framework.causal_balance > 0 || framework.uses_copy_engines) {
     throw Rejection(
         "it is priced with overlaps that only another trainer makes; plan it without --overlap updates or "
         "experts, and with no other --framework than torch");

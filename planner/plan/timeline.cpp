@@ -118,7 +118,7 @@ class Simulation {
     Nanoseconds time = std::max(free_at(Lane::compute), operands_ready(index));
     if (command.computes() && command.hidden < 0)
       host_ = time -= command.hidden;  // The host waits for the GPU.
-    if (command.compute > 0) {
+    if (command.compute > std::max<Nanoseconds>(command.hidden, 0)) {
       time = std::max(time, issued(program_.cluster.host.op_us));
       const Nanoseconds shared = std::clamp<Nanoseconds>(end() - time, 0, command.compute);
       const Nanoseconds duration =

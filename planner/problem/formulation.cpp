@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "planner/base/parallel.h"
+#include "planner/step/passes/fp8.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {
@@ -55,6 +56,10 @@ Formulation::Formulation(SearchSpace& space, bool is_explicit, int threads)
     }
   }
   std::ranges::stable_sort(transfers_, {}, &Transfer::job);
+  if (space.costs().framework().keeps_fp8_inputs && space.step().recipe.fp8 != Fp8::none) {
+    const std::vector<bool> is_halved = saved_for_fp8(graph);
+    for (Holding& holding : holdings_) holding.copies = is_halved[holding.tensor] ? 0.5 : 1;
+  }
   if (space.step().stages) scale_to_fullest_rank();
   accesses_.resize(accessed_.size());
   parallel_for(count(accessed_), threads,
@@ -114,7 +119,7 @@ void Formulation::scale_to_fullest_rank() {
   const auto share = [&](int begin, int end) {
     return lasts(end) ? lasting_share_ : is_saved(begin, end) ? saved_share : 1;
   };
-  for (Holding& holding : holdings_) holding.copies = share(holding.begin, holding.end);
+  for (Holding& holding : holdings_) holding.copies *= share(holding.begin, holding.end);
   for (Transfer& transfer : transfers_) transfer.copies = share(transfer.job + 1, transfer.copy_end);
 }
 

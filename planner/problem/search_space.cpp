@@ -1,6 +1,7 @@
 #include "planner/problem/search_space.h"
 
 #include <algorithm>
+#include <bit>
 #include <unordered_set>
 
 #include "planner/base/cancellation.h"
@@ -9,6 +10,18 @@
 #include "planner/base/text.h"
 
 namespace dtplan {
+namespace {
+
+/// Leaves the splits of an attention op that the method has. Its operands are [batch, heads, rows, features].
+void keep_to_method(ContextMethod method, const Body& body, std::vector<const Split*>& splits) {
+  const int barred = method == ContextMethod::all_to_all ? 2 : 1;
+  if (method == ContextMethod::any || !body.is_attention || body.equations[0].type.rank() != 4) return;
+  std::erase_if(splits, [&](const Split* split) {
+    return split->values[0].made.is_shard() && split->values[0].made.sub_dim.dim == barred;
+  });
+}
+
+}  // namespace
 
 int named_expert_axis(const TrainingStep& step, const Mesh& mesh) {
   const auto found =
@@ -27,7 +40,7 @@ SearchSpace::SearchSpace(const TrainingStep& step, const Pins& pins, const CostM
       op_order_(graph_, pins),
       catalog_(graph_, allows),
       options_(graph_, pins, costs.mesh(), op_order_, catalog_, std::move(groups),
-               !costs.framework().balances_causal),
+               costs.framework().causal_balance == 0),
       routes_ids_(graph_.tensors.size(), kNone),
       strategies_ids_(graph_.nodes.size(), kNone) {
   build_route_tables(threads);
@@ -81,6 +94,8 @@ StrategySet SearchSpace::strategies_of(int node) const {
       });
       if (suits) per_group[group].push_back(&split);
     }
+    if (lowercase(mesh().axes()[std::bit_width(groups[group]) - 1].name) != "tp")
+      keep_to_method(costs_.framework().context, body, per_group[group]);
     const int expert_axis = named_expert_axis(step_, mesh());
     if (expert_axis == kNone || groups[group] != axis_bit(expert_axis) || !body.contains<prim::Contract>() ||
         !body.equations[0].type.is_ragged())

@@ -34,6 +34,7 @@ class SearchSpace {
   const TrainingStep& step() const { return step_; }
   const Graph& graph() const { return graph_; }
   const Pins& pins() const { return pins_; }
+  const CostModel& costs() const { return costs_; }
   const Mesh& mesh() const { return costs_.mesh(); }
   const std::vector<TensorRole>& roles() const { return step_.roles; }
   const OpOrder& op_order() const { return op_order_; }

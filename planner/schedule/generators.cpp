@@ -28,6 +28,9 @@ class RowWriter {
       case ScheduleKind::zb_h1:
         alternate(ranks_ - 1 - rank_, shape_.microbatches, rank_);
         break;
+      case ScheduleKind::zb_h2:
+        alternate(2 * (ranks_ - 1 - rank_), shape_.microbatches, 2 * rank_);
+        break;
       case ScheduleKind::zb_v:
         zb_v();
         break;

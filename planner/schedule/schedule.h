@@ -35,9 +35,9 @@ struct Task {
 /// For each rank of a pipeline, its tasks in order, but for the updates, which end every list.
 using Schedule = std::vector<std::vector<Task>>;
 
-enum class ScheduleKind : uint8_t { gpipe, one_f_one_b, interleaved, zb_h1, zb_v, dualpipe_v };
-constexpr std::array<std::string_view, 6> kScheduleNames = {"gpipe", "1f1b", "interleaved",
-                                                            "zb-h1", "zb-v", "dualpipe-v"};
+enum class ScheduleKind : uint8_t { gpipe, one_f_one_b, interleaved, zb_h1, zb_h2, zb_v, dualpipe_v };
+constexpr std::array<std::string_view, 7> kScheduleNames = {"gpipe", "1f1b", "interleaved", "zb-h1",
+                                                            "zb-h2", "zb-v", "dualpipe-v"};
 inline std::string to_string(ScheduleKind kind) {
   return std::string(kScheduleNames[static_cast<size_t>(kind)]);
 }

@@ -85,7 +85,7 @@ StepCatalog& StepCatalog::variant(int loss_chunks, int key_head_copies) {
 
 double StepCatalog::share_of_logits(int level) {
   // At the peak, the loss holds the logits and their gradient, in float32 unless it is fused.
-  const double bytes_each = options_.is_fused ? 4 : 10;
+  const double bytes_each = options_.is_fused && options_.fuses_loss ? 4 : 10;
   const std::optional<TensorId> logits = logits_of(source());
   if (!logits) return 0;
   return bytes_each * static_cast<double>(element_count(source().tensors[*logits].type.shape)) /
@@ -109,6 +109,7 @@ Recipe StepCatalog::recipe(int level, int microbatches) {
   recipe.balances_microbatches = options_.balances_microbatches && microbatches > 1;
   recipe.separates_losses = separates_losses_;
   recipe.fp8 = options_.fp8;
+  recipe.fuses_loss = options_.fuses_loss || !options_.is_fused;
   recipe.loss_chunks = options_.loss_chunks.value_or(1);
   recipe.key_head_copies = options_.key_head_copies.value_or(1);
   recipe.sums_in_half = options_.sums_in_half && options_.is_mixed && options_.optimizer != Optimizer::none;

@@ -143,6 +143,7 @@ def plan(
     optimizer: str | None = None,
     microbatches: int | str | None = None,
     recompute: str | None = None,
+    loss_chunks: int | str | None = None,
     pipeline: str | None = None,
     schedule: str | None = None,
     virtual_stages: int | None = None,
@@ -163,8 +164,11 @@ def plan(
         optimizer: Whose state to leave room for: "adamw", the default, "sgd" or "none". You make and step it.
         microbatches: How many parts a call runs its batch in. By default, as few as fit.
         recompute: "none", "pointwise", "selective" or "full". By default, as little as fits.
+        loss_chunks: In how many parts the logits are made, if the model does not return them. By default, 1
+            unless memory is short.
         pipeline: The mesh axis that holds a pipeline's stages, or "none". By default the one named "pp".
-        schedule: "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v" or "dualpipe-v". By default the fastest.
+        schedule: "gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zb-v" or "dualpipe-v". By default the
+            fastest.
         virtual_stages: How many stages a rank runs.
         stage_layers: Each stage's number of layers, as [1, 2, 2, 0] or "1,2x2,0".
         time_limit: Seconds. With it, two calls may give different plans.
@@ -183,6 +187,7 @@ def plan(
         "optimizer": optimizer,
         "microbatches": microbatches,
         "recompute": recompute,
+        "loss-chunks": loss_chunks,
         "pipeline": pipeline,
         "schedule": schedule,
         "virtual-stages": virtual_stages,

@@ -175,7 +175,7 @@ class Calibrate(CommandCase):
     def test_the_logs_choose_the_preset_and_the_size_of_a_node(self):
         log = self.file(rank_lines(8, 2, "NVIDIA A100-SXM4-40GB") + table("all_reduce", 8, plain_times()))
         cluster = self.report(log)["cluster"]
-        self.assertEqual(cluster["name"], "a100, calibrated")
+        self.assertEqual(cluster["name"], "a100-40gb, calibrated")
         self.assertEqual(cluster["levels"][0]["gpus"], 4)
         self.assertEqual([path.name for path in self.folder.iterdir()], [log])
 
@@ -189,8 +189,8 @@ class Calibrate(CommandCase):
             ("NVIDIA GH200 144G HBM3e", 142.5, 989, "nvlink"),
             ("NVIDIA GB200", 184, 2500, "nvlink"),
             ("A100-SXM4-40GB", 39.39, 312, "nvlink"),
-            ("NVIDIA A100 80GB PCIe", 79.2, 312, "pcie"),
-            ("NVIDIA A100-PCIE-40GB", 39.39, 312, "pcie"),
+            ("NVIDIA A100 80GB PCIe", 79.2, 312, "pcie4"),
+            ("NVIDIA A100-PCIE-40GB", 39.39, 312, "pcie4"),
         ):
             with self.subTest(device):
                 log = self.file(rank_lines(8, 2, device) + table("all_reduce", 8, plain_times()))
@@ -205,7 +205,7 @@ class Calibrate(CommandCase):
         def log(device, name="log.txt"):
             return self.file(rank_lines(8, 1, device) + table("all_reduce", 8, plain_times(40, 10)), name)
 
-        for device in ("NVIDIA RTX A1000", "NVIDIA H100 80GB HBM3 MIG 1g.10gb", "NVIDIA L40S"):
+        for device in ("NVIDIA RTX A1000", "NVIDIA H100 80GB HBM3 MIG 1g.10gb", "NVIDIA L20"):
             refusal = self.dtplan("calibrate", log(device), status=2).stderr
             self.assertIn(f"log.txt: dtplan has no figures for the {device}", refusal)
         self.report("log.txt", "--cluster", self.file(refusal[refusal.index("{") :], "start.json"))
@@ -213,10 +213,10 @@ class Calibrate(CommandCase):
             {"name": "mm [8192, 8192] [8192, 8192], bfloat16", "measured_us": 5500},
             {"name": "add", "bytes": 7e8, "measured_us": 1000},
         ]
-        keys = {"device": "NVIDIA L40S", "memory_bytes": 44 << 30, "multiprocessors": 142, "collectives": []}
+        keys = {"device": "NVIDIA L20", "memory_bytes": 44 << 30, "multiprocessors": 142, "collectives": []}
         cluster = self.report("log.txt", self.file(bench_report(kernels=kernels, **keys), "bench"))["cluster"]
         self.assertEqual((cluster["gpu"]["memory_bytes"], cluster["levels"][0]["name"]), (44 << 30, "pcie"))
-        self.assertAlmostEqual(cluster["gpu"]["half_tflops"], 205, delta=20)
+        self.assertAlmostEqual(cluster["gpu"]["half_tflops"] * cluster["gpu"]["burst_speedup"], 205, delta=20)
         mixed = self.dtplan("calibrate", log("NVIDIA H100"), log("NVIDIA H100 PCIe", "other"), status=2)
         self.assertIn("log.txt is of the NVIDIA H100 and other of the NVIDIA H100 PCIe", mixed.stderr)
 
@@ -294,7 +294,11 @@ class Calibrate(CommandCase):
         for log, rows in ((text, 0), (json.dumps(as_json), 1)):
             report = self.report(self.file(log))
             self.assertEqual(len(report["rows"]), rows)
-            self.assertAlmostEqual(report["cluster"]["gpu"]["half_tflops"], 410, delta=15)
+            self.assertAlmostEqual(
+                report["cluster"]["gpu"]["half_tflops"] * report["cluster"]["gpu"]["burst_speedup"],
+                410,
+                delta=15,
+            )
             self.assertAlmostEqual(report["cluster"]["gpu"]["memory_gb_per_s"], 1000, delta=15)
 
     def test_bad_input_is_named_and_nothing_is_written(self):

@@ -8,7 +8,7 @@ from command_case import EXAMPLES, CommandCase
 
 LLAMA, GPT2 = (EXAMPLES / f"tiny/{name}-train.pt2" for name in ("llama", "gpt2"))
 LLAMA_8B = [EXAMPLES / "llama3-8b.config.json", "--layers", 8, "--batch", 16, "--seq", 4096]
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "dualpipe-v"]
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "dualpipe-v", "zb-h2"]
 MIXTURE = {
     "model_type": "qwen3_moe",
     "vocab_size": 64,
@@ -78,10 +78,10 @@ class Proofs(CommandCase):
 
     def test_random_plans_of_random_recipes(self):
         mixture = [self.write("config.json", MIXTURE), "--batch", 4, "--seq", 6]
-        for seed in range(48):
+        for seed in range(56):
             dice = random.Random(seed)
             graphs = [[LLAMA], [GPT2], mixture, [self.write("tangle.json", tangle(dice)), "--train"]]
-            schedule = SCHEDULES[seed // 4 % 6]
+            schedule = SCHEDULES[seed // 4 % 7]
             meshes = ["pp=2", "dp=2,pp=2", "pp=2,a=3", "a=2,pp=2,b=2"] + ["pp=3,a=2"] * (
                 schedule != "dualpipe-v"
             )

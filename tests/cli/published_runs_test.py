@@ -1,38 +1,59 @@
-"""The verdict of bench/published_runs.py, on made-up predictions."""
+"""bench/published_runs.py, on a made-up table."""
 
-import contextlib
-import importlib
-import io
+import json
+import subprocess
 import sys
 import unittest
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
-published_runs = importlib.import_module("published_runs")
+from command_case import BINARY, ROOT, CommandCase
 
-# It takes a second a step, and logs 100 GiB.
-RUN = dict.fromkeys(("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "seq", "gpus"), "1") | {
-    "global_batch": "1",
-    "tokens_per_s_per_gpu": "1",
-    "peak_mem_gib": "100",
+RUN = {
+    "id": "a",
+    "group": "g",
+    "framework": "torchtitan",
+    "gpu": "H100 80GB",
+    "gpus": 8,
+    "dp": 8,
+    "dp_mode": "fsdp",
+}
+RUN |= {"layers": 2, "hidden": 2048, "heads": 16, "kv_heads": 8, "ffn": 8192, "vocab": 32000, "mlp": "swiglu"}
+RUN |= {
+    "local_batch": 2,
+    "global_batch": 16,
+    "seq": 4096,
+    "act_ckpt": "none",
+    "derived_step_s": "",
+    "peak_mem_gib": "",
 }
 
 
-def verdict(planned_gib, with_framework_gib):
-    result = published_runs.Result(RUN, 1.0, planned_gib, with_framework_gib)
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        return published_runs.meets_targets("held out", [result]), printed.getvalue()
+class PublishedRuns(CommandCase):
+    def bench(self, runs, *flags):
+        lines = ("\t".join(map(str, cells)) for cells in (RUN, *(run.values() for run in runs)))
+        command = [sys.executable, ROOT / "bench/published_runs.py", self.write("runs.tsv", "\n".join(lines))]
+        return subprocess.run(
+            [*command, "--binary", BINARY, *flags], capture_output=True, text=True, check=False
+        )
 
-
-class Verdict(unittest.TestCase):
-    def test_fitted_terms_do_not_excuse_the_plans_own_peak(self):
-        is_met, printed = verdict(89.3, 94.5)
-        self.assertFalse(is_met)
-        self.assertIn("10.7%", printed)
-        self.assertIn("5.5%", printed)
-
-    def test_fitted_terms_do_not_fail_a_good_plan(self):
-        self.assertTrue(verdict(95, 120)[0])
+    def test_it_predicts_from_the_layout_alone_and_judges_by_the_measurements(self):
+        runs = [RUN, RUN | {"id": "b", "gpu": "A100 80GB"}]
+        predicted = json.loads(self.bench(runs, "--json").stdout)["runs"]
+        self.assertEqual([run["id"] for run in predicted], ["a", "b"])
+        self.assertGreater(predicted[1]["step_s"], 1.5 * predicted[0]["step_s"])
+        # Half of the groups are held out, by a hash of the name.
+        for group in ("g", "held"):
+            for time, memory, status in ((1.02, 1.02, 0), (1.1, 1, 1), (1, 1.1, 1)):
+                measured = [
+                    run
+                    | {
+                        "group": group,
+                        "derived_step_s": time * one["step_s"],
+                        "peak_mem_gib": memory * one["peak_gib"],
+                    }
+                    for run, one in zip(runs, predicted, strict=True)
+                ]
+                done = self.bench(measured)
+                self.assertEqual(done.returncode, status * (group == "held"), done.stdout)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ class Shell(CommandCase):
             ("dtplan che", ["check"]),
             ("dtplan -v check --tol", ["--tolerance"]),
             ("dtplan plan --strategy fs", ["fsdp", "fsdp+tp", "fsdp+ep", "fsdp+tp+ep"]),
-            ("dtplan plan x --cluster h2", ["h200"]),
+            ("dtplan plan x --cluster h200-", ["h200-nvl"]),
             ("dtplan verify my", ["my plan.json"]),
             ("dtplan plan --threads my", []),
         ]:

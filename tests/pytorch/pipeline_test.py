@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import dtplan
 
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "dualpipe-v"]
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zb-v", "dualpipe-v"]
 CLOSE = {"rtol": 1e-3, "atol": 2e-5}
 
 

@@ -8,10 +8,12 @@
 namespace dtplan::io {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, bool Framework::*>, 7> kFrameworkFlags = {
+constexpr std::array<std::pair<std::string_view, bool Framework::*>, 9> kFrameworkFlags = {
     {{"fuses", &Framework::fuses},
      {"tf32", &Framework::uses_tf32},
-     {"balances_causal", &Framework::balances_causal},
+     {"folds_experts", &Framework::folds_experts},
+     {"fuses_accumulation", &Framework::fuses_accumulation},
+     {"keeps_fp8_inputs", &Framework::keeps_fp8_inputs},
      {"keeps_half_gradients", &Framework::keeps_half_gradients},
      {"broadcasts_updates", &Framework::broadcasts_updates},
      {"clips_gradients", &Framework::clips_gradients},
@@ -129,6 +131,8 @@ Json to_json(const Framework& framework) {
   }
   Json json = with_figures({{"name", framework.name},
                             {"attention", kAttentionLibraryNames[static_cast<size_t>(framework.attention)]},
+                            {"dispatcher", kDispatcherNames[static_cast<size_t>(framework.dispatcher)]},
+                            {"context", kContextNames[static_cast<size_t>(framework.context)]},
                             {"overlap", overlaps}},
                            framework, kFrameworkFigures);
   for (const auto& [name, flag] : kFrameworkFlags) {
@@ -161,18 +165,41 @@ void read_level(const Field& field, NetworkLevel& level) {
 }
 
 void read_framework(const Field& field, Cluster& cluster) {
-  field.allow_only({"name", "base", "op_us", "collective_us", "attention", "overlap", "hidden_share",
-                    "allocator_waste", "dispatch_us", "fuses", "tf32", "balances_causal",
-                    "keeps_half_gradients", "broadcasts_updates", "clips_gradients", "copy_engines"});
+  field.allow_only({"name",
+                    "base",
+                    "op_us",
+                    "collective_us",
+                    "attention",
+                    "overlap",
+                    "hidden_share",
+                    "allocator_waste",
+                    "dispatch_us",
+                    "fuses",
+                    "tf32",
+                    "causal_balance",
+                    "fuses_accumulation",
+                    "keeps_fp8_inputs",
+                    "dispatcher",
+                    "context",
+                    "folds_experts",
+                    "keeps_half_gradients",
+                    "broadcasts_updates",
+                    "clips_gradients",
+                    "copy_engines"});
   if (const auto base = field.find("base")) base->blame([&] { set_framework(base->text(), cluster); });
   Framework& framework = cluster.framework;
   framework.name = field.text_or("name", framework.name);
   read_figures(field, kHostFigures, cluster.host);
   read_figures(field, kFrameworkFigures, framework);
   if (framework.hidden_share > 1) field["hidden_share"].fail("a share is at most 1");
+  if (framework.causal_balance > 1) field["causal_balance"].fail("a share is at most 1");
   for (const auto& [name, flag] : kFrameworkFlags) framework.*flag = field.flag_or(name, framework.*flag);
   if (const auto library = field.find("attention"))
     framework.attention = static_cast<AttentionLibrary>(place_among(*library, kAttentionLibraryNames));
+  if (const auto dispatcher = field.find("dispatcher"))
+    framework.dispatcher = static_cast<Dispatcher>(place_among(*dispatcher, kDispatcherNames));
+  if (const auto context = field.find("context"))
+    framework.context = static_cast<ContextMethod>(place_among(*context, kContextNames));
   if (const auto overlaps = field.find("overlap")) {
     framework.overlaps = {};
     for (const Field& kind : overlaps->items()) framework.overlaps[place_among(kind, kOverlapNames)] = true;

@@ -35,7 +35,9 @@ class RingFinder {
     for (int op = 0; op < count(commands_); ++op) {
       if (!multiplies(op) || commands_[op].ring || commands_[op].is_once) continue;
       const bool is_attention = body_of(op).is_attention;
-      if (!framework.has(is_attention ? Overlap::attention : Overlap::matmuls)) continue;
+      if (!framework.has(is_attention ? Overlap::attention : Overlap::matmuls) ||
+          (is_attention && framework.context == ContextMethod::all_gather))
+        continue;
       Members gathered = {op}, scattered = {op};
       add_gathers(op, op, gathered);
       for (const int value : commands_[op].writes) add_scatter(value, op, scattered);

@@ -58,7 +58,7 @@ bool shards_within(const AxisPlacement& entry, const SubDim& cut) {
 int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet sharding_axes,
                const WeightRoles& roles, const PresetAxes& preset) {
   if (roles.expert_axis(preset) != kNone && roles.is_of_experts(parameter)) {
-    if (axis == roles.expert_axis(preset)) return 0;
+    if (has_axis(roles.expert_axes(preset), axis)) return 0;
     const bool is_sharded =
         has_axis(sharding_axes, axis) || (axis == preset.tensor_axis && sharding_axes != 0);
     return is_sharded ? std::min(1, count(shape) - 1) : kNone;
@@ -132,19 +132,21 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
   Candidates candidates(strategies.size());
   // Only the experts' matmuls are told how to lie. The search says where rows go to their experts and come
   // back.
-  const int expert_axis = roles.follows_experts(node) ? roles.expert_axis(preset) : kNone;
-  const AxisSet data_axes = preset.data_axes & ~(expert_axis == kNone ? 0 : axis_bit(expert_axis));
-  if (expert_axis != kNone && body.contains<prim::Contract>()) {
+  const AxisSet expert_axes = roles.follows_experts(node) ? roles.expert_axes(preset) : 0;
+  const AxisSet data_axes = preset.data_axes & ~expert_axes;
+  if (expert_axes != 0 && body.contains<prim::Contract>()) {
     for (int operand = 0; operand < count(strategies.placements); ++operand) {
       const TensorType& type =
           body.equations[operand < inputs ? operand : body.results[operand - inputs]].type;
       if (strategies.placements[operand].empty()) continue;
-      if (type.rank() == 3)
-        candidates.prefer([&](int state) { return shards_dim(placement(state, operand)[expert_axis], 0); });
+      for (int axis = 0; axis < space.mesh().axis_count() && type.rank() == 3; ++axis) {
+        if (has_axis(expert_axes, axis))
+          candidates.prefer([&](int state) { return shards_dim(placement(state, operand)[axis], 0); });
+      }
       for (int axis = 0; axis < space.mesh().axis_count() && type.is_ragged(); ++axis) {
         candidates.prefer([&](int state) {
           const AxisPlacement& entry = placement(state, operand)[axis];
-          return entry.is_shard() && splits_experts(entry, type.ragged) == (axis == expert_axis);
+          return entry.is_shard() && splits_experts(entry, type.ragged) == has_axis(expert_axes, axis);
         });
       }
     }

@@ -38,6 +38,14 @@ class WeightRoles {
     return named != kNone ? named : preset.tensor_axis;
   }
 
+  /// That axis, and those inside it if the framework folds experts onto them.
+  AxisSet expert_axes(const PresetAxes& preset) const {
+    const int axis = expert_axis(preset);
+    if (axis == kNone) return 0;
+    return space_.costs().framework().folds_experts ? axis_bit(space_.mesh().axis_count()) - axis_bit(axis)
+                                                    : axis_bit(axis);
+  }
+
  private:
   bool is_parameter(TensorId tensor) const { return is_parameter_[space_.op_order().root(tensor)]; }
   int dim_in_view(TensorId tensor, int root_dim) const;

@@ -70,16 +70,41 @@ void mark_fp8(Graph& graph, Fp8 recipe) {
         "least {}; leave out --fp8",
         kFp8Multiple, kLeastFp8Side);
   }
-  std::map<std::shared_ptr<const Operation>, std::shared_ptr<const Operation>> marked;
+  const std::vector<Sources> sources = tensor_sources(graph);
+  std::map<std::pair<std::shared_ptr<const Operation>, int>, std::shared_ptr<const Operation>> marked;
   for (size_t index = 0; index < chosen.size(); ++index) {
-    std::shared_ptr<const Operation>& operation = graph.nodes[index].operation;
     if (!chosen[index]) continue;
-    operation = memoized(marked, operation, [&] {
-      Body body = operation->body;
+    Node& node = graph.nodes[index];
+    int weight = kNone;
+    // Scales by row differ between the passes, so they are found at each use.
+    for (int slot = 0; slot < count(node.inputs) && recipe != Fp8::rowwise; ++slot) {
+      if (sources[node.inputs[slot]] == kFromWeights && graph.tensors[node.inputs[slot]].type.rank() > 1)
+        weight = slot;
+    }
+    node.operation = memoized(marked, {node.operation, weight}, [&] {
+      Body body = node.body();
       body.fp8 = recipe;
-      return with_body(*operation, std::move(body));
+      body.cast_slot = weight;
+      return with_body(*node.operation, std::move(body));
     });
   }
+}
+
+std::vector<bool> saved_for_fp8(const Graph& graph) {
+  const std::vector<TensorId> roots = storage_roots(graph);
+  std::vector<bool> is_saved(graph.tensors.size()), has_other_use(is_saved);
+  for (const Node& node : graph.nodes) {
+    if (node.phase == Phase::forward || node.body().is_view()) continue;
+    for_each_read(node, [&](TensorId input) {
+      (node.body().fp8 != Fp8::none ? is_saved : has_other_use)[roots[input]] = true;
+    });
+  }
+  for (size_t tensor = 0; tensor < is_saved.size(); ++tensor) {
+    const int producer = graph.tensors[tensor].producer;
+    is_saved[tensor] = is_saved[tensor] && !has_other_use[tensor] && producer != kNone &&
+                       graph.nodes[producer].phase == Phase::forward;
+  }
+  return is_saved;
 }
 
 }  // namespace dtplan

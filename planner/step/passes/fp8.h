@@ -11,4 +11,7 @@ std::vector<bool> fp8_matmuls(const Graph& graph);
 /// Has those priced in fp8. Throws if there are none.
 void mark_fp8(Graph& graph, Fp8 recipe);
 
+/// By tensor that owns its storage: whether the forward pass keeps it for fp8 matmuls alone.
+std::vector<bool> saved_for_fp8(const Graph& graph);
+
 }  // namespace dtplan

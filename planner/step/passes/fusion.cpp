@@ -19,6 +19,7 @@ class Chains {
         pipeline_(recipe.pipeline),
         separates_losses_(recipe.separates_losses),
         live_(live_nodes(graph_)),
+        is_fusible_(fusible_nodes(graph_, recipe)),
         sources_(tensor_sources(graph_)),
         roots_(storage_roots(graph_)),
         members_(graph_.nodes.size()),
@@ -90,7 +91,7 @@ class Chains {
     constexpr size_t kMaxMembers = 48;
     const Node& node = graph_.nodes[index];
     const std::vector<TensorId> operands = operand_roots(index);
-    const bool fuses = is_fusible(node, sources_);
+    const bool fuses = is_fusible_[index];
     may_be_partial_[index] = fuses ? sums_partials(index, operands) : node.body().contains<prim::Contract>();
     for (const TensorId root : operands) {
       if (chain_of(root) != kNone && !(fuses && may_join(root, index))) is_open_[chain_of(root)] = false;
@@ -113,7 +114,7 @@ class Chains {
   const Graph& graph_;
   const std::optional<Pipeline>& pipeline_;
   bool separates_losses_;
-  std::vector<bool> live_;
+  std::vector<bool> live_, is_fusible_;
   std::vector<Sources> sources_;
   std::vector<TensorId> roots_;
   std::vector<std::vector<int>> members_;
@@ -194,6 +195,19 @@ class Kernel {
 };
 
 }  // namespace
+
+std::vector<bool> fusible_nodes(const Graph& graph, const Recipe& recipe) {
+  const std::vector<Sources> sources = tensor_sources(graph);
+  const std::optional<TensorId> logits = recipe.fuses_loss ? std::nullopt : logits_of(graph);
+  const auto is_over_vocabulary = [&](const Equation& equation) {
+    return equation.type.rank() > 1 && equation.type.shape.back() == graph.tensors[*logits].type.shape.back();
+  };
+  std::vector<bool> fusible;
+  for (const Node& node : graph.nodes)
+    fusible.push_back(is_fusible(node, sources) &&
+                      !(logits && std::ranges::any_of(node.body().equations, is_over_vocabulary)));
+  return fusible;
+}
 
 bool has_several_losses(const Graph& graph) {
   const std::vector<bool> live = live_nodes(graph);

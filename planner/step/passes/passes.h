@@ -41,6 +41,8 @@ Model with_key_head_copies(const Model& model, int copies);
 /// one op, as a compiler would, so that what stays inside a chain takes no memory and no traffic. A chain
 /// stops where a collective may be wanted, and at the end of a stage.
 Model with_fused_chains(const Model& model, const Recipe& recipe = {});
+/// By node: whether fusion under this recipe may put it in one kernel with its neighbours.
+std::vector<bool> fusible_nodes(const Graph& graph, const Recipe& recipe);
 /// Whether the forward pass reduces activations to a scalar more than once; see Recipe::separates_losses.
 bool has_several_losses(const Graph& graph);
 

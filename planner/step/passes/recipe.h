@@ -23,7 +23,7 @@ enum class Optimizer : uint8_t { none, sgd, adamw };
 enum class Recompute : uint8_t {
   none,
   pointwise,  ///< Keeps the results of matmuls and of attention.
-  selective,  ///< Keeps those of attention and of every second matmul.
+  selective,  ///< Keeps those of attention and of every second matmul, but no expert's.
   full,       ///< Keeps only the block's input.
 };
 
@@ -64,6 +64,7 @@ struct Recipe {
   Fp8 fp8 = Fp8::none;
   /// In mixed precision, gradients are summed and reduced in their parameters' dtype all the same.
   bool sums_in_half = false;
+  bool fuses_loss = true;   ///< If not, fusion leaves the ops on the logits alone.
   int loss_chunks = 1;      ///< See with_chunked_loss().
   int key_head_copies = 1;  ///< See with_key_head_copies().
 
@@ -96,6 +97,7 @@ struct RecipeOptions {
 
   Fp8 fp8 = Fp8::none;
   bool sums_in_half = false;
+  bool fuses_loss = true;
   std::optional<int> loss_chunks = 1;
   std::optional<int> key_head_copies = 1;
 

@@ -15,6 +15,7 @@ class CheckpointPolicy {
         recipe_(recipe),
         blocks_(find_blocks(graph_)),
         sources_(tensor_sources(graph_)),
+        is_fusible_(fusible_nodes(graph_, recipe)),
         roots_(storage_roots(graph_)),
         layers_seen_(blocks_.count),
         is_kept_(graph_.tensors.size(), true),
@@ -60,13 +61,13 @@ class CheckpointPolicy {
   bool keeps_results(int index) {
     const Node& node = graph_.nodes[index];
     const Recompute at = level(index);
-    if (at == Recompute::none)
-      return !recipe_.is_fused || !is_fusible(node, sources_) || growth(node.body()) < 1;
+    if (at == Recompute::none) return !recipe_.is_fused || !is_fusible_[index] || growth(node.body()) < 1;
     if (at == Recompute::full || !is_heavy(node.body())) return false;
     const bool reads_weight =
         std::ranges::any_of(node.inputs, [&](TensorId input) { return sources_[input] == kFromWeights; });
     // The scores of an unfused attention are far larger than what they are made from.
     if (!reads_weight) return growth(node.body()) <= 2;
+    if (node.is(OpKind::expert_matmul)) return at == Recompute::pointwise;  // Its rows are several a token.
     return at == Recompute::pointwise || layers_seen_[blocks_.of_node[index]]++ % 2 == 0;
   }
 
@@ -76,13 +77,14 @@ class CheckpointPolicy {
         stages_[producer] != stages_[reader])
       return true;
     // No contraction can make its operand inside its own kernel.
-    return level(reader) == Recompute::none && !is_fusible(graph_.nodes[reader], sources_);
+    return level(reader) == Recompute::none && !is_fusible_[reader];
   }
 
   const Graph& graph_;
   const Recipe& recipe_;
   Blocks blocks_;
   std::vector<Sources> sources_;
+  std::vector<bool> is_fusible_;
   std::vector<TensorId> roots_;
   std::vector<int> layers_seen_;  ///< By block.
   std::vector<bool> is_kept_;     ///< By root.

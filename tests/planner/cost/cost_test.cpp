@@ -129,7 +129,7 @@ TEST_CASE("an op takes the longer of its arithmetic, at its operands' rate, and 
   const Gpu& gpu = default_cluster().gpu;
   const std::string square = "[16384, 16384]";
   CHECK(op_seconds("mm", {"self", "mat2"}, square, "bfloat16") ==
-        Approx(0x1p43 / gpu.half_tflops / 1e12).epsilon(0.03));
+        Approx(0x1p43 / (gpu.half_tflops * gpu.burst_speedup) / 1e12).epsilon(0.03));
   CHECK(op_seconds("mm", {"self", "mat2"}, square, "float32") ==
         Approx(0x1p43 / gpu.float32_tflops / 1e12).epsilon(0.03));
   CHECK(op_seconds("add", {"self", "other"}, square, "bfloat16") ==
@@ -157,7 +157,8 @@ TEST_CASE("attention skips the masked half, and is slower on short sequences") {
   };
   const Gpu& gpu = default_cluster().gpu;
   const double whole = time("[1, 32, 32768, 128]", false);
-  CHECK(whole == Approx(0x1p44 / (gpu.half_tflops * gpu.attention_share * 1e12)).epsilon(0.02));
+  CHECK(whole ==
+        Approx(0x1p44 / (gpu.half_tflops * gpu.burst_speedup * gpu.attention_share * 1e12)).epsilon(0.02));
   CHECK(time("[1, 32, 32768, 128]", true) == Approx(whole / 2).epsilon(0.02));
   CHECK(time("[4096, 32, 512, 128]", true) > 1.5 * whole / 2);
 }

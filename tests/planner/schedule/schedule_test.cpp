@@ -50,6 +50,7 @@ TEST_CASE("each schedule's bubble and memory are those of its formula") {
   check(ScheduleKind::interleaved, v, 3 * (p - 1),
         [&](int r) { return std::min(m * v, (v - 1) * p + 2 * (p - 1 - r) + 1); });
   check(ScheduleKind::zb_h1, 1, p - 1, [&](int) { return p; });
+  check(ScheduleKind::zb_h2, 1, p - 1, [&](int) { return 2 * p - 1; });
   // All ranks end the step together, so the time that the first micro-batch takes to reach the last is left.
   check(ScheduleKind::zb_v, 2, p - 1, [&](int) { return 2 * p; });
   check(ScheduleKind::dualpipe_v, 2, p - 1, [&](int) { return 2 * p + 1; });

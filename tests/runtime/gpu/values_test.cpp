@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "planner/base/text.h"
+#include "planner/io/documents.h"
 #include "planner/io/graphs/pt2_archive.h"
 #include "planner/io/graphs/safetensors.h"
 #include "planner/io/text/files.h"
@@ -208,6 +209,53 @@ TEST_CASE("attention and convolution are right where a library runs them", "[lib
     const std::unique_ptr<runtime::gpu::Device> device = driver_under_test().open(0);
     runtime::gpu::CommandBuffer recording;
     record(recording, *device, trial.planned.program, 1, nullptr, 0);
+    for (const auto& [work, routine] : recording.routines)
+      CHECK_FALSE(std::holds_alternative<runtime::gpu::Gemm>(work));
+  }
+}
+
+TEST_CASE("rings are right on GPU ranks, with the library's attention on each piece", "[libraries]") {
+  PlanOptions options{io::open_cluster(source_path("tests/data/slow.cluster.json"))};
+  std::vector<Trial> trials;
+  for (const char* rows : {"S(2)", "S(2,period=768,unit=384)"}) {
+    const auto tensor = [&](const char* name) {
+      return fmt::format(
+          R"j({{"name": "{}", "shape": [1, 1, 1536, 8], "dtype": "float16", "placement": ["{}"]}})j", name,
+          rows);
+    };
+    const std::string graph = fmt::format(
+        R"j({{"inputs": [{0}, {1}, {2}, {3}],
+        "ops": [{{"op": "{4}", "inputs": {{{5}}}, "attrs": {{{6}}}, "outputs": ["y", "lse"]}},
+                {{"op": "{4}_backward", "inputs": {{{5}, "grad_out": "g", "out": "y", "logsumexp": "lse"}},
+                  "attrs": {{{6}}}, "outputs": ["dq", "dk", "dv"]}}],
+        "outputs": [{{"name": "dq"}}, {{"name": "dk", "placement": ["{7}"]}}, {{"name": "dv", "placement": ["{7}"]}}]}})j",
+        tensor("q"), tensor("k"), tensor("v"), tensor("g"), "_scaled_dot_product_flash_attention_for_cpu",
+        R"("query": "q", "key": "k", "value": "v")", R"("dropout_p": 0, "is_causal": true)", rows);
+    trials.push_back({rows, make_plan(model_from(graph), Mesh::parse("x=2"), options)});
+  }
+  const size_t attentions = trials.size();
+  options.recipes.microbatches = 2;
+  Model mlp = model_from(
+      R"j({"inputs": [{"name": "x", "shape": [2, 16, 32], "dtype": "float32", "placement": ["S(1)"]},
+      {"name": "up", "shape": [64, 32], "dtype": "float32", "kind": "parameter", "placement": ["S(0)"]},
+      {"name": "down", "shape": [32, 64], "dtype": "float32", "kind": "parameter", "placement": ["S(1)"]}],
+    "ops": [{"op": "linear", "inputs": {"input": "x", "weight": "up"}, "outputs": ["h"]},
+            {"op": "linear", "inputs": {"input": "h", "weight": "down"}, "outputs": ["y"]},
+            {"op": "sin", "inputs": {"self": "y"}, "outputs": ["z"]}, {"op": "sum", "inputs": {"self": "z"}, "outputs": ["loss"]}],
+    "outputs": [{"name": "loss"}]})j");
+  add_backward_pass(mlp);
+  trials.push_back({"matmuls", make_plan(mlp, Mesh::parse("x=4"), options)});
+  for (const Trial& trial : trials) {
+    CAPTURE(trial.name);
+    CHECK(std::ranges::count_if(trial.planned.plan.instructions, &Instruction::ring) >= 2);
+  }
+  CHECK_THAT(failures_of(trials), Catch::Matchers::Equals(""));
+
+  if (driver_under_test().versions().find("no cuDNN") != std::string::npos) return;
+  for (size_t index = 0; index < attentions; ++index) {
+    const std::unique_ptr<runtime::gpu::Device> device = driver_under_test().open(0);
+    runtime::gpu::CommandBuffer recording;
+    record(recording, *device, trials[index].planned.program, 0, nullptr, 0);
     for (const auto& [work, routine] : recording.routines)
       CHECK_FALSE(std::holds_alternative<runtime::gpu::Gemm>(work));
   }
