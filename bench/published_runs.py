@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Plans each run of a table in its own layout, and sets dtplan's prediction beside what was published.
 
-A row only becomes a command line: all that a GPU or a framework adds is in dtplan's presets. Their constants were
-set on half of the groups of runs, and the verdict is on the others. It exits 1 if a target is missed.
+A row only becomes a command line: all that a GPU or a framework adds is in dtplan's presets. Their constants
+were set on half of the groups of runs, and the verdict is on the others. It exits 1 if a target is missed.
 """
 
 import csv
@@ -147,7 +147,7 @@ def layout_flags(run: Run) -> list[str]:
     if strategy == "ddp+tp" or (tp > 1 and dp * cp == 1):
         strategy = "tp"
     local_batch = int(run["local_batch"])
-    # A micro-batch that is not stated is the whole batch. In a pipeline it is one sample, or torchtitan's default.
+    # A micro-batch that is not stated is the whole batch; in a pipeline one sample, or torchtitan's default.
     parts = 1 if run.count("pp") == 1 else local_batch
     if run["micro_batch"]:
         parts = local_batch // int(run["micro_batch"])
@@ -235,9 +235,9 @@ def row_of(result: Result) -> str:
     run, error = result.run, result.memory_error()
     memory = f"{run['peak_mem_gib']:>6} {result.gib:7.1f} {'' if error is None else f'{error:+.0%}':>5}"
     return (
-        f"{run['id']:<4} {'fitted' if is_fitted(run) else 'held out':<8} {run['framework'][:15]:<15} {run['gpus']:>5} "
-        f"{published_seconds(run):8.2f} {result.seconds:7.2f} {result.time_error():+5.0%}  {memory}"
-        + ("" if result.fits else "  does not fit")
+        f"{run['id']:<4} {'fitted' if is_fitted(run) else 'held out':<8} {run['framework'][:15]:<15} "
+        f"{run['gpus']:>5} {published_seconds(run):8.2f} {result.seconds:7.2f} "
+        f"{result.time_error():+5.0%}  {memory}" + ("" if result.fits else "  does not fit")
     )
 
 

@@ -40,7 +40,7 @@ class RingRun {
         ring_(*program.commands[begin].ring),
         begin_(begin),
         rank_(rank),
-        own_(program.mesh.coordinate(rank, ring_.axis)),
+        own_(member_index(program.mesh.group(rank, ring_.axes), rank)),
         backend_(backend),
         shard_of_(shard_of),
         outcomes_(ring_.size()),
@@ -108,7 +108,7 @@ class RingRun {
 
   Array pass_on(int place, const Array& piece) {
     const int64_t before = backend_.bytes_received();
-    Array arrived = backend_.pass_on(piece, program_.mesh.group(rank_, axis_bit(ring_.axis)), own_);
+    Array arrived = backend_.pass_on(piece, program_.mesh.group(rank_, ring_.axes), own_);
     outcomes_[place].bytes_received += backend_.bytes_received() - before;
     return arrived;
   }

@@ -44,26 +44,37 @@ std::shared_ptr<const Operation> on_some_keys(const Operation& operation) {
   return with_body(operation, std::move(body));
 }
 
-/// Whether the pieces are equal, and each is a regular part of a rank's shard.
+/// Whether all ranks have equal pieces, which are sharded, summed or the same.
 bool has_even_pieces(const Placement& placement, const Mesh& mesh) {
-  const AxisPlacement& piece = placement.back();
-  for (int axis = 0; axis < count(placement) && piece.is_shard(); ++axis) {
+  for (int axis = 0; axis < count(placement); ++axis) {
     const AxisPlacement& entry = placement[axis];
-    if (entry.is_shard() && entry.sub_dim.dim == piece.sub_dim.dim && entry.sub_dim.size() != mesh.size(axis))
-      return false;
+    if (entry.is_single() || (entry.is_shard() && entry.sub_dim.size() != mesh.size(axis))) return false;
   }
-  return !piece.is_partial() || piece.reduction == Reduction{};
+  return !placement.back().is_partial() || placement.back().reduction == Reduction{};
+}
+
+/// The one cut that these axes make together, if each splits what the one before has left.
+std::optional<SubDim> joint_cut(const Placement& placement, AxisSet axes, const Mesh& mesh) {
+  std::optional<SubDim> joint;
+  for (int axis = 0; axis < count(placement); ++axis) {
+    const SubDim& cut = placement[axis].sub_dim;
+    if (!has_axis(axes, axis)) continue;
+    if (cut.size() != mesh.size(axis) || (joint && (joint->dim != cut.dim || joint->unit != cut.period)))
+      return std::nullopt;
+    joint = {cut.dim, joint ? joint->period : cut.period, cut.unit};
+  }
+  return joint;
 }
 
 /// Carries the pieces' cut from the all-gathers on through the ops, or with none, back from the
 /// reduce-scatters.
 class RingBuilder {
  public:
-  RingBuilder(const CostModel& costs, const Program& program, const std::vector<int>& members, int axis)
+  RingBuilder(const CostModel& costs, const Program& program, const std::vector<int>& members, AxisSet axes)
       : costs_(costs),
         program_(program),
         members_(members),
-        ring_{axis, program.mesh.with_pieces(program.mesh.size(axis)),
+        ring_{axes, program.mesh.with_pieces(program.mesh.group_size(axes)),
               std::vector<Ring::Member>(members.size())} {}
 
   std::shared_ptr<const Ring> run() {
@@ -96,19 +107,21 @@ class RingBuilder {
 
   bool add_collective(int place) {
     const auto* step = command(place).as<Instruction::Redistribution>();
-    if (step == nullptr || step->move.axes != axis_bit(ring_.axis) ||
+    if (step == nullptr || step->move.axes != ring_.axes ||
         program_.step->roles[step->tensor] != TensorRole::activation ||
         type_of(command(place).reads[0]).is_ragged())
       return false;
     const bool gathers = step->move.kind == MoveKind::all_gather;
-    if (!gathers &&
-        (step->move.kind != MoveKind::reduce_scatter || step->from[ring_.axis].reduction != Reduction{} ||
-         !is_floating(type_of(command(place).reads[0]).dtype)))
+    if (!gathers && (step->move.kind != MoveKind::reduce_scatter ||
+                     step->from[std::countr_zero(ring_.axes)].reduction != Reduction{} ||
+                     !is_floating(type_of(command(place).reads[0]).dtype)))
       return false;
     Placement piece = gathers ? step->to : step->from;
-    piece.push_back((gathers ? step->from : step->to)[ring_.axis]);
+    const std::optional<SubDim> joint = joint_cut(gathers ? step->from : step->to, ring_.axes, program_.mesh);
+    if (!joint) return false;
+    piece.push_back(AxisPlacement::sharded(*joint));
     ring_.members[place].sharded.values = {{piece}};
-    return has_even_pieces(piece, ring_.mesh) && axes_of_kind(piece, AxisPlacement::single) == 0 &&
+    return has_even_pieces(piece, ring_.mesh) &&
            cut(gathers ? command(place).writes[0] : command(place).reads[0], piece.back());
   }
 
@@ -142,7 +155,7 @@ class RingBuilder {
       return false;
     return std::ranges::all_of(operands, [&](const std::pair<int, int>& operand) {
       const Placement& piece = member.piece(operand.second);
-      return has_even_pieces(piece, ring_.mesh) && axes_of_kind(piece, AxisPlacement::single) == 0 &&
+      return has_even_pieces(piece, ring_.mesh) &&
              (!is_made_here(operand.first) || cut(operand.first, piece.back()));
     });
   }
@@ -233,7 +246,7 @@ class RingBuilder {
   /// and one more send if it both gathers and scatters, since it then starts with the rank's own piece.
   void price() {
     const Cluster& cluster = program_.cluster;
-    const Move pass_on{MoveKind::permute, axis_bit(ring_.axis)};
+    const Move pass_on{MoveKind::permute, ring_.axes};
     const bool is_direct =
         cluster.framework.uses_copy_engines && lane_of(pass_on.axes, program_.mesh, cluster) == Lane::node;
     const int pieces = ring_.pieces();
@@ -305,9 +318,8 @@ std::shared_ptr<const Ring> RingMaker::make(const std::vector<int>& members) {
     for (const int value : command.reads) key.push_back(std::ranges::find(made, value) - made.begin());
     made.insert(made.end(), command.writes.begin(), command.writes.end());
   }
-  if (std::popcount(axes) != 1) return nullptr;
-  return memoized(known_, key,
-                  [&] { return RingBuilder(costs_, program_, members, std::countr_zero(axes)).run(); });
+  if (axes == 0) return nullptr;
+  return memoized(known_, key, [&] { return RingBuilder(costs_, program_, members, axes).run(); });
 }
 
 void join_ring(const std::shared_ptr<const Ring>& ring, const std::vector<int>& members, Program& program) {

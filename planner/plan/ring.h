@@ -10,7 +10,7 @@ namespace dtplan {
 /// Consecutive commands that run together in pieces, so that a collective hides behind the very ops that read
 /// or make its tensor: a collective matmul (Wang et al., 2023), or ring attention (Liu et al., 2023).
 ///
-/// Its all-gathers and reduce-scatters are along one axis, of n ranks, and become n - 1 sends to the next
+/// Its all-gathers and reduce-scatters are within one group of n ranks, and become n - 1 sends to the next
 /// rank. Its ops run n times, each time on one rank's shard of those tensors, while the next is on its way.
 /// The pieces act as one more mesh axis, so how an op runs on one is derived like any other split. A result
 /// that is sharded along that axis is joined, and a partial one is summed.
@@ -29,14 +29,14 @@ struct Ring {
     const Placement& piece(int value = 0) const { return sharded.values[value].made; }
   };
 
-  int axis;
+  AxisSet axes;
   Mesh mesh;  ///< See Mesh::with_pieces().
   std::vector<Member> members{};
   bool gathers = false;
   Nanoseconds time = 0, host_time = 0;
 
   int size() const { return count(members); }
-  int pieces() const { return mesh.size(axis); }
+  int pieces() const { return mesh.group_size(axes); }
   /// Of a value that is never whole: the piece in use, and the one on its way.
   int64_t held_bytes(int64_t whole) const { return whole / pieces() * 2; }
 };

@@ -85,7 +85,7 @@ class Simulation {
 
   /// Its sends are drawn from its start, and its kernels up to its end.
   void run_ring(int begin, const Ring& ring) {
-    const Lane lane = lane_of(axis_bit(ring.axis), program_.mesh, program_.cluster);
+    const Lane lane = lane_of(ring.axes, program_.mesh, program_.cluster);
     Nanoseconds start = std::max({free_at(Lane::compute), free_at(lane), host_});
     Nanoseconds kernels = 0;
     for (int place = 0; place < ring.size(); ++place) {

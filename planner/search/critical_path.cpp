@@ -129,7 +129,10 @@ Formulation::Prices prices_of(const Formulation& formulation, const CostModel& c
             if (!may_pair && connects_pairs(leg.move.kind)) return kLastResort * leg.time;
             const Group& group = groups[leg.move.axes];
             const double lane = critical.shares[period][group.lane];
-            if (is_activation) return std::min(1.0, compute + lane) * leg.time;
+            const bool may_circle =
+                leg.move.kind == MoveKind::all_gather || leg.move.kind == MoveKind::reduce_scatter;
+            if (is_activation)
+              return std::min(1.0, compute + lane) * leg.time * (may_circle ? critical.of_rings : 1);
             const int64_t bytes = std::max({leg.bytes_before, leg.bytes_after, int64_t{1}});
             const int64_t members =
                 std::min(most_members, 1 + group.full_bucket[static_cast<int>(leg.move.kind)] / bytes);

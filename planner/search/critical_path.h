@@ -15,6 +15,9 @@ struct CriticalShares {
   double exposed = 0;
 
   /// Moves `weight` of the way to `other`.
+  /// What is left of an activation's all-gather or reduce-scatter, which a ring may hide.
+  double of_rings = 1;
+
   void blend(const CriticalShares& other, double weight);
 };
 

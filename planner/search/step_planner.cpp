@@ -392,6 +392,33 @@ void StepPlanner::avoid_pairs(SolveOptions options) {
   }
 }
 
+/// To the objective, an all-reduce is as good as a reduce-scatter and an all-gather, but only those can run
+/// as rings. Where much of the step goes on activations' all-reduces, this solves again with them favoured.
+void StepPlanner::favour_rings(SolveOptions options) {
+  if (!fits() || !may_overlap() || !setting_.cluster.framework.has(Overlap::matmuls) ||
+      options.effort.is_out_of_time())
+    return;
+  const Candidate& best = quickest();
+  double reducing = 0;
+  for (const Program::Command& command : best.program.commands) {
+    const auto* step = command.as<Instruction::Redistribution>();
+    if (step != nullptr && step->move.kind == MoveKind::all_reduce &&
+        setting_.step->roles[step->tensor] == TensorRole::activation)
+      reducing += static_cast<double>(command.time()) * command.runs(setting_.graph());
+  }
+  // A ring hides about half, so less than this could not gain two ties.
+  if (reducing < 2 * kLittleExposed * busy_time(best.program.summary)) return;
+  CriticalShares shares = usual_shares();
+  shares.of_rings = 0.5;
+  const Formulation::Prices prices =
+      prices_of(formulation_, costs_, setting_.cluster, shares, best.style.bucket_latencies, true);
+  options.memory_limit = std::max(best.solution.peak, std::min(searched_limit_, as_limit(best.memory_limit)));
+  options.goal.work = 0;
+  if (std::optional<Candidate> other =
+          realise_other(runs_.solve(near_states(), options, false, &prices).solution))
+    offer(tuned(std::move(*other)));
+}
+
 /// Fictitious play between the solver and the simulation: each round solves at the mean of the critical
 /// shares of all the plans so far.
 void StepPlanner::follow_critical_path(SolveOptions options) {
@@ -558,6 +585,7 @@ void StepPlanner::refine(SolveOptions options) {
   if (fits() && is_searched() && is_worth_work(quickest())) add_headroom(quickest(), near_states(), options);
   if (is_free()) try_presets(options);
   if (is_searched()) follow_critical_path(options);
+  if (is_searched()) favour_rings(options);
 }
 
 void StepPlanner::improve(SolveOptions options) {

@@ -125,6 +125,7 @@ class StepPlanner {
   /// Those that give the objective's own prices.
   CriticalShares usual_shares() const;
   void avoid_pairs(solver::SolveOptions options);
+  void favour_rings(solver::SolveOptions options);
   void follow_critical_path(solver::SolveOptions options);
   /// The states in which to solve again.
   Shortlists near_states() const;

@@ -103,6 +103,16 @@ class Proofs(CommandCase):
                 self.dtplan("run", *graphs[seed % 4], *flags, "-o", "plan.json")
                 self.dtplan("verify", "plan.json")
 
+    def test_fused_recomputation_sums_every_micro_batch(self):
+        for graph in (LLAMA, GPT2):
+            self.dtplan(
+                "run", graph, "--mesh", "pp=2", "--microbatches", 2, "--recompute", "selective", "--fused"
+            )
+
+    def test_a_search_refuses_a_schedule_with_no_pipeline(self):
+        flags = ["--gpus", 4, "--pipeline", "none", "--schedule", "1f1b"]
+        self.assertIn("need a pipeline", self.dtplan("search", LLAMA, *flags, status=2).stderr)
+
     def test_a_tied_weights_gradient_crosses_once_a_step(self):
         flags = ["--mesh", "pp=2", "--schedule", "1f1b", "--microbatches", 3, "--optimizer", "adamw"]
         sends = [

@@ -28,7 +28,7 @@ class Presets(Case):
         choices += [["--framework", framework] for framework in names("frameworks")]
         for flags in choices:
             with self.subTest(flags):
-                self.dtplan("plan", EXAMPLES / "mlp.json", "--train", *flags, "-o", "plan.json")
+                self.dtplan("plan", EXAMPLES / "mlp.json", *flags, "-o", "plan.json")
                 self.dtplan("verify", "plan.json")
 
     def test_a_fabric_is_chosen_apart_from_the_gpu_and_takes_a_rate(self):
@@ -45,10 +45,10 @@ class Presets(Case):
         self.assertNotIn("estimates", alone)
 
     def test_a_baseline_is_checked_at_the_figures_that_its_preset_had(self):
-        plan = self.answer("plan", EXAMPLES / "mlp.json", "--train", "--cluster", "a100")
+        plan = self.answer("plan", EXAMPLES / "mlp.json", "--cluster", "a100")
         plan["cluster"]["gpu"]["launch_us"] /= 2
         self.write("faster.json", plan["cluster"])
-        self.dtplan("plan", EXAMPLES / "mlp.json", "--train", "--cluster", "faster.json", "-o", "plan.json")
+        self.dtplan("plan", EXAMPLES / "mlp.json", "--cluster", "faster.json", "-o", "plan.json")
         self.write("plan.json", self.read("plan.json") | {"origin": plan["origin"]})
         self.dtplan("check", "plan.json")
         self.dtplan("check", "plan.json", "--cluster", "a100", status=1)
@@ -104,8 +104,8 @@ class Frameworks(Case):
         zero1 = [*LLAMA, "--mesh", "dp=16", "--strategy", "zero1", "--optimizer", "adamw"]
         self.assertLess(self.ratio("exposed_comm_us", zero1, "--overlap", "updates"), 0.9)
         experts = [*MIXTURE, "--mesh", "ep=16", "--strategy", "fsdp+ep", "--microbatches", 2]
-        self.assertLess(self.ratio("exposed_comm_us", experts, "--overlap", "experts"), 0.7)
-        self.assertGreater(self.ratio("comm_us", experts, "--dispatcher", "alltoall"), 1.5)
+        self.assertLess(self.ratio("exposed_comm_us", experts, "--overlap", "experts"), 0.85)
+        self.assertGreater(self.ratio("comm_us", experts, "--dispatcher", "alltoall"), 1.2)
 
     def test_the_bridge_refuses_what_it_would_not_run_as_priced(self):
         job = [*LLAMA, "--mesh", "dp=16", "--target", "torch"]

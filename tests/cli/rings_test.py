@@ -1,4 +1,4 @@
-"""Rings, striped rows, a chunked loss and copies of key heads: each is right, and is chosen where it helps."""
+"""Rings, striped rows, a chunked loss and copies of key heads: each is right, and chosen where it helps."""
 
 import random
 import unittest
@@ -30,9 +30,7 @@ def rings_of(plan):
 
 def attention(rows, is_causal, dtype="float32"):
     """One head, with its backward pass, so that only the rows can be split."""
-    tensors = [
-        {"name": name, "shape": [1, 1, 3072, 8], "dtype": dtype, "placement": [rows]} for name in "qkvg"
-    ]
+    tensors = [{"name": name, "shape": [1, 1, 1536, 8], "dtype": dtype, "placement": rows} for name in "qkvg"]
     operands, attrs = {"query": "q", "key": "k", "value": "v"}, {"dropout_p": 0, "is_causal": is_causal}
     saved = {"grad_out": "g", "out": "y", "logsumexp": "lse"}
     return {
@@ -46,7 +44,7 @@ def attention(rows, is_causal, dtype="float32"):
                 "outputs": ["dq", "dk", "dv"],
             },
         ],
-        "outputs": [{"name": name, "placement": [rows]} for name in ("y", "lse", "dq", "dk", "dv")],
+        "outputs": [{"name": name, "placement": rows} for name in ("y", "lse", "dq", "dk", "dv")],
     }
 
 
@@ -63,7 +61,7 @@ class Case(CommandCase):
 class Rings(Case):
     def test_matmuls_hide_their_gathers_and_scatters(self):
         flags = [self.write("config.json", LLAMA), "--batch", 4, "--seq", 32, "--mesh", "dp=2,tp=2", *SLOW]
-        flags += ["--strategy", "fsdp+tp"]
+        flags += ["--strategy", "fsdp+tp", "--dtype", "float32"]
         plan = self.proved(*flags)
         for kind in ({"all_gather", "mm"}, {"mm", "reduce_scatter"}, {"mm", "add", "reduce_scatter"}):
             self.assertIn(kind, rings_of(plan))
@@ -72,11 +70,15 @@ class Rings(Case):
         self.assertLess(plan["summary"]["step_time_us"], without["summary"]["step_time_us"])
 
     def test_attention_passes_keys_and_their_gradients_round(self):
-        for ranks, rows in ((2, "S(2)"), (3, "S(2)"), (4, "S(2,period=384,unit=96)")):
-            for is_causal, dtype in ((True, "float32"), (False, "float64"), (True, "bfloat16")):
-                with self.subTest(ranks=ranks, rows=rows, is_causal=is_causal):
+        for mesh, rows in (
+            ("cp=2", ["S(2,period=384,unit=192)"]),
+            ("cp=3", ["S(2)"]),
+            ("a=2,b=2", ["S(2)"] * 2),
+        ):
+            for is_causal, dtype in ((True, "float32"), (False, "float32"), (True, "bfloat16")):
+                with self.subTest(mesh=mesh, is_causal=is_causal):
                     graph = self.write("graph.json", attention(rows, is_causal, dtype))
-                    forward, backward = rings_of(self.proved(graph, "--mesh", f"cp={ranks}", *SLOW))
+                    forward, backward = rings_of(self.proved(graph, "--mesh", mesh, *SLOW))
                     self.assertEqual(forward, {"all_gather", FLASH})
                     self.assertLessEqual({FLASH + "_backward", "reduce_scatter"}, backward)
 
@@ -85,7 +87,11 @@ class Rings(Case):
         for seed in range(40):
             dice = random.Random(seed)
             flags = [self.write("config.json", dice.choice([LLAMA, GEMMA, GPT2])), "--batch", 4, "--seq", 24]
-            flags += ["--mesh", dice.choice(["tp=2", "tp=4", "dp=2,tp=2", "pp=2,tp=2", "dp=3,tp=2"]), *SLOW]
+            flags += [
+                "--mesh",
+                dice.choice(["tp=2", "tp=4", "dp=2,tp=2", "pp=2,tp=2", "dp=3,tp=2", "a=2,b=2"]),
+                *SLOW,
+            ]
             flags += [
                 "--strategy",
                 dice.choice(["auto", "tp", "zero1+tp"]),
@@ -103,7 +109,7 @@ class Rings(Case):
         self.assertGreater(with_rings, 12)
 
     def test_a_ring_that_cannot_run_is_rejected_by_its_step(self):
-        plan = self.proved(self.write("graph.json", attention("S(2)", True)), "--mesh", "cp=2", *SLOW)
+        plan = self.proved(self.write("graph.json", attention(["S(2)"], True)), "--mesh", "cp=2", *SLOW)
         first = next(at for at, step in enumerate(plan["steps"]) if "ring" in step)
         for size in (2, 10**6):
             plan["steps"][first]["ring"] = size

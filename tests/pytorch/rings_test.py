@@ -22,15 +22,24 @@ def ring_ops(plan):
     return " ".join(one.get("op", "") for one in members)
 
 
-class OneHead(nn.Linear):
+class OneHead(nn.Module):
     """Only its rows can be split."""
 
     def __init__(self, is_causal):
-        super().__init__(8, 24)
-        self.is_causal = is_causal
+        super().__init__()
+        self.is_causal, self.projections = is_causal, nn.ModuleList(nn.Linear(64, 8) for _ in "qkv")
 
     def forward(self, x):
-        return sdpa(*super().forward(x)[:, None].chunk(3, -1), is_causal=self.is_causal).sin().mean()
+        return sdpa(*(one(x)[:, None] for one in self.projections), is_causal=self.is_causal).sin().mean()
+
+
+class LossAlone(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, labels):
+        return self.model(input_ids, labels=labels).loss
 
 
 class Rings(TestCase):
@@ -42,7 +51,7 @@ class Rings(TestCase):
                 plain, sharded = copy.deepcopy(model), applied(model, plan)
                 for _ in range(3):  # The code of a step is written anew after the first.
                     with self.assertNoLogs("dtplan", "WARNING"):
-                        losses = [getattr(out, "loss", out) for out in (sharded(**batch), plain(**batch))]
+                        losses = [sharded(**batch), plain(**batch)]
                         for loss in losses:
                             loss.backward()
                     assert_close(*losses, **CLOSE)
@@ -51,7 +60,7 @@ class Rings(TestCase):
         on_ranks(work)
 
     def test_matmuls_and_a_chunked_loss(self):
-        model = llama(vocab_size=96, intermediate_size=64, num_attention_heads=8)
+        model = LossAlone(llama(vocab_size=96, intermediate_size=64, num_attention_heads=8))
         batch = text_batch(4, 32, 96)
         graph = self.export(model, batch)
         options = [
@@ -67,8 +76,9 @@ class Rings(TestCase):
     def test_ring_attention(self):
         jobs = []
         for is_causal, rows in ((True, 4096), (False, 4096), (True, 16384)):
-            model, batch = OneHead(is_causal), {"x": torch.randn(1, rows, 8)}
-            plan = dtplan.plan(self.export(model, batch), {"cp": 4}, cluster=SLOW)
+            model, batch = OneHead(is_causal), {"x": torch.randn(1, rows, 64)}
+            mesh = {"dp": 2, "tp": 2} if rows > 4096 else {"cp": 4}
+            plan = dtplan.plan(self.export(model, batch), mesh, cluster=SLOW)
             self.assertRegex(ring_ops(plan), "attention.*attention.*backward")
             self.assertEqual("period=" in str(plan.document["steps"]), rows > 4096)
             jobs.append((model, batch, plan))
@@ -87,7 +97,8 @@ class Rings(TestCase):
             model, batch = Layer(function), dict(zip(("x", "ids"), inputs(23), strict=True))
             graph = self.export(model, batch)
             plans = (
-                dtplan.plan(graph, {"dp": 2, "tp": 2}, strategy="random", seed=seed) for seed in range(60)
+                dtplan.plan(graph, {"dp": 2, "tp": 2}, strategy="random", flags=[f"--seed={seed}"])
+                for seed in range(60)
             )
 
             def splits_rows(plan):

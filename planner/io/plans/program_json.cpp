@@ -254,7 +254,7 @@ class ProgramWriter {
         members.push_back({{"layout", writer.layout(type, member.piece())}});
       }
     }
-    return {{"axis", ring.axis}, {"members", members}, {"layouts", writer.layouts()}};
+    return {{"axes", axes_json(ring.axes)}, {"members", members}, {"layouts", writer.layouts()}};
   }
 
   Json command(int index) {

@@ -75,7 +75,8 @@ class RingFinder {
            program_.step->roles[step->tensor] == TensorRole::activation;
   }
   bool is_near(int index, int op) const {
-    return index != kNone && !commands_[index].ring && !commands_[index].is_once &&
+    return index != kNone && !commands_[index].ring &&
+           !(commands_[index].is_once && (program_.graph().microbatches > 1 || program_.step->stages)) &&
            commands_[index].segment == commands_[op].segment &&
            std::abs(place_[index] - place_[op]) <= kReach;
   }

@@ -37,12 +37,12 @@ class RingKernels:
     """What like rings share: each op's kernel for each piece, and the way round."""
 
     def __init__(self, ring: Json, ranks: Ranks, rng: CounterRng, scratch: int) -> None:
-        axis = ring["axis"]
         self.members: list[Json] = ring["members"]
         self.layouts = [Layout.read(entry) for entry in ring["layouts"]]
-        self.own, self.pieces = ranks.place.coordinates[axis], ranks.place.sizes[axis]
-        self._group = ranks.group([axis])
-        order = [member.coordinates[axis] for member in self._group.members]
+        self._group = ranks.group(ring["axes"])
+        members = self._group.members
+        order = list(map(sorted(members).index, members))
+        self.own, self.pieces = order[members.index(ranks.place)], len(members)
         self._next, self._previous = (order.index((self.own + step) % self.pieces) for step in (1, -1))
         self.kernels: list[dict[int, Kernel]] = []  #: By piece, and then by member.
         for piece in range(self.pieces):

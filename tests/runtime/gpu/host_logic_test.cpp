@@ -186,6 +186,7 @@ TEST_CASE("compute waits for a collective only when the program first needs its 
     const auto* op = plan.instructions[index].as<Instruction::Op>();
     for (const int value : command.writes) needed_at[index] = std::min(needed_at[index], read_at[value]);
     if (op != nullptr ? !op->is_view : command.collectives.empty()) needed_at[index] = index;
+    if (command.ring) needed_at[index] = index - command.ring_place;
     if (index + 1 < count(needed_at) && program.commands[index + 1].joins_bucket)
       needed_at[index] = std::min(needed_at[index], needed_at[index + 1]);
     for (const int value : command.reads) {

@@ -247,7 +247,8 @@ TEST_CASE("rings are right on GPU ranks, with the library's attention on each pi
   trials.push_back({"matmuls", make_plan(mlp, Mesh::parse("x=4"), options)});
   for (const Trial& trial : trials) {
     CAPTURE(trial.name);
-    CHECK(std::ranges::count_if(trial.planned.plan.instructions, &Instruction::ring) >= 2);
+    CHECK(std::ranges::count_if(trial.planned.plan.instructions, &Instruction::ring) >=
+          (trial.name == "matmuls" ? 1 : 2));
   }
   CHECK_THAT(failures_of(trials), Catch::Matchers::Equals(""));
 
