@@ -180,7 +180,7 @@ def recipe_flags(run: Run) -> list[str]:
     if level == "none" and run["framework"] == "Meta internal":
         level = "pointwise"  # Its fused kernels make their own inputs again.
     if {"mlp", "moe"} & set(run["recompute_modules"].split(",")):
-        level = "selective"
+        level = "mlp"
     flags += ["--recompute", level, "--optimizer", "adamw", "--loss-chunks", "1"]
     if run["compile"] == "yes":
         flags += ["--fused", *(["--unfused-loss"] if re.search(BLOCKS_COMPILED, run["source"]) else [])]

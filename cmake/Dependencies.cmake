@@ -42,6 +42,16 @@ if(NOT RAPIDJSON_INCLUDE_DIR)
 endif()
 include_directories(SYSTEM ${RAPIDJSON_INCLUDE_DIR})
 
+# For torchtitan's files. It is used as headers alone, so that the wheel needs no further library.
+find_path(TOMLPLUSPLUS_INCLUDE_DIR toml++/toml.h)
+if(NOT TOMLPLUSPLUS_INCLUDE_DIR)
+  message(STATUS "toml++ is not installed; fetching marzer/tomlplusplus v3.3.0")
+  FetchContent_Declare(tomlplusplus GIT_REPOSITORY https://github.com/marzer/tomlplusplus.git GIT_TAG v3.3.0 GIT_SHALLOW ON)
+  FetchContent_Populate(tomlplusplus)
+  set(TOMLPLUSPLUS_INCLUDE_DIR ${tomlplusplus_SOURCE_DIR}/include)
+endif()
+include_directories(SYSTEM ${TOMLPLUSPLUS_INCLUDE_DIR})
+
 # minizip is part of zlib's source tree, and has no CMake package.
 find_package(ZLIB REQUIRED)
 find_library(MINIZIP_LIBRARY minizip)

@@ -39,13 +39,17 @@ fetch_pytorch() {
   "$folder/bin/python" -m pip install --quiet --no-deps --root-user-action ignore \
     accelerate==1.16.0 peft==0.22.0 psutil==7.2.2 >&2 ||
     echo "accelerate and PEFT could not be installed; the tests of Trainer and LoRA will skip" >&2
+  [[ -d $root/build/trainers/megatron ]] || "$folder/bin/python" -m pip install --quiet --no-deps --root-user-action ignore \
+    --target "$root/build/trainers" torchtitan==0.2.2 megatron-core==0.21.0 tyro==1.0.17 docstring_parser==0.18.0 \
+    typeguard==4.8.0 einops==0.8.2 >&2 ||
+    echo "torchtitan and Megatron could not be installed; the tests of their settings will skip" >&2
 }
 
 has_nvcc() { command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
 
 install_libraries() {
   install_packages g++ cmake ninja-build libcli11-dev nlohmann-json3-dev libspdlog-dev libfmt-dev libsimdjson-dev \
-    rapidjson-dev zlib1g-dev libminizip-dev libmimalloc-dev libopenblas-dev catch2 libvalijson-dev
+    rapidjson-dev libtomlplusplus-dev zlib1g-dev libminizip-dev libmimalloc-dev libopenblas-dev catch2 libvalijson-dev
 }
 
 # build PRESET TARGET. It writes only to stderr, and says nothing if there is nothing to do.

@@ -1,4 +1,5 @@
 #include "app/commands/commands.h"
+#include "app/commands/free_comparison.h"
 #include "app/commands/priced_plan.h"
 #include "app/flags/flag_values.h"
 #include "app/flags/output_flags.h"
@@ -13,6 +14,7 @@ namespace {
 
 struct PlanFlags {
   PlanningFlags planning;
+  FreeComparison free;
   std::string graph, from, output, problem;
   bool json = false;
 };
@@ -70,7 +72,7 @@ Outcome plan_from_old(const PlanFlags& flags, const io::Origin& given, ProgressL
 }
 
 /// Plans, writes the file, and returns what to print.
-std::string plan_graph(const PlanFlags& flags, const CLI::App& command) {
+std::string plan_graph(PlanFlags& flags, const CLI::App& command) {
   const bool prints_plan = flags.json || flags.output == "-";
   io::Path output = flags.output == "-" ? "" : flags.output;
   if (output.empty() && !prints_plan) output = "plan.json";
@@ -95,8 +97,9 @@ std::string plan_graph(const PlanFlags& flags, const CLI::App& command) {
                                    flags.planning.threads(), outcome.origin);
   if (!output.empty()) io::write_text(output, text);
   if (prints_plan) return text;
-  return fmt::format("{}{}\nwrote {}\n", summary_text(plan, program), outcome.comparison,
-                     io::printable(output.string()));
+  if (flags.planning.trainer()) flags.free.run(plan, flags.planning.options(progress), std::nullopt);
+  return fmt::format("{}{}{}\nwrote {}\n", summary_text(plan, program), outcome.comparison,
+                     flags.free.text(plan), io::printable(output.string()));
 }
 
 }  // namespace
@@ -107,6 +110,7 @@ void add_plan_command(CLI::App& app) {
   command.add_option("GRAPH", flags->graph,
                      "A dtplan graph, a PyTorch export, or a Hugging Face config.json");
   flags->planning.add_to(command);
+  flags->free.add_to(command);
   add_value(command, "--from", "PLAN", flags->from,
             "Keeps this plan's choices and flags, and prices them on a new cluster or new sizes")
       ->excludes("--strategy");

@@ -9,6 +9,8 @@
 #include "planner/compare/reordering.h"
 #include "planner/search/presets/presets.h"
 #include "planner/step/passes/backward.h"
+#include "planner/step/passes/structure.h"
+#include "planner/trainers/layout_search.h"
 
 namespace dtplan::app {
 namespace {
@@ -53,14 +55,15 @@ void PlanningFlags::add_to(CLI::App& command) {
                        "Adds the backward pass to a graph whose first output is a scalar loss"),
       command.add_flag("--explicit", explicit_, "Lets only the graph's own redistribute ops communicate"),
       add("--target", target_, "NAME",
-          "Keeps to what dtplan's own runtime can run (dtplan), or PyTorch (torch)")
-          ->transform(CLI::IsMember({"dtplan", "torch"}, CLI::ignore_case)),
+          "Keeps to what can run the plan: dtplan's own runtime, PyTorch through the bridge, or a trainer")
+          ->transform(CLI::IsMember({"dtplan", "torch", "torchtitan", "megatron"}, CLI::ignore_case)),
       add("--time-limit", time_limit_, "TIME", "Improves the plan for this long, as 10s, and no longer")
           ->transform(seconds_up_to()),
   };
   for (const CLI::Option* flag : recipe_.add_to(command)) search_flags_.push_back(flag);
   for (const CLI::Option* flag : pipeline_.add_to(command)) search_flags_.push_back(flag);
   for (const CLI::Option* flag : framework_.add_to(command)) search_flags_.push_back(flag);
+  for (const CLI::Option* flag : trainer_.add_to(command)) search_flags_.push_back(flag);
   command.add_flag("--trace", trace_,
                    "Shows each op with its placements, its local shapes and the moves before it");
   add("--dim", dims_, "NAME=SIZE", "Gives a symbolic size of an export its value; may be repeated");
@@ -80,12 +83,18 @@ io::Document PlanningFlags::open(const io::Path& path) const {
       throw InputError("--dim '{}': write NAME=SIZE with a positive size, as in s72=8", dim);
     dims[std::string(sides[0])] = *size;
   }
-  return io::open_document(path, {dims, io::open_rules(rules_), step_});
+  io::ModelStep step = step_;
+  if (const io::SettingsFile* settings = trainer_.settings(target_))
+    std::tie(step.usual_batch, step.usual_length) =
+        std::pair(settings->launch().batch, settings->launch().length);
+  step.is_for_trainer = trainer().has_value();
+  return io::open_document(path, {dims, io::open_rules(rules_), step});
 }
 
 void PlanningFlags::prepare(Model& model, const io::Path& path) const {
   // A graph that was built from a config has its backward pass already.
-  if (train_ && !step_.is_given()) io::in_file(path, [&] { add_backward_pass(model); });
+  if (train_ && !step_.is_given() && !(trainer() && has_gradients(model.graph)))
+    io::in_file(path, [&] { add_backward_pass(model); });
   for (const std::string& pin : pins_)
     at_place([&] { return fmt::format("--pin '{}'", pin); }, [&] { model.pin(pin); });
 }
@@ -100,7 +109,14 @@ PlanOptions PlanningFlags::options(ProgressLine& progress, const Cluster& cluste
   pipeline_.add_to(options.recipes);
   options.is_optimizer_outside = !recipe_.names_optimizer();
   options.is_for_pytorch = target_ == "torch";
+  if (const std::optional<Trainer> own = trainer()) {
+    options = for_trainer(*own, std::move(options));
+    // Either trainer can, and a search always wants it to.
+    options.cluster.framework.overlaps[static_cast<size_t>(Overlap::matmuls)] = true;
+  }
   framework_.apply(options.cluster, options.is_for_pytorch);
+  if (trainer() && (options.cluster.framework.name != to_string(*trainer()) || explicit_ || !pins_.empty()))
+    throw InputError("{} takes no pins, no --explicit and no other --framework", to_string(*trainer()));
   if (time_limit_ > 0) options.time_limit_s = time_limit_;
   options.start = start_;
   if (keeps_best_on_interrupt_) options.stop = &stop_on_interrupt();
@@ -111,10 +127,15 @@ PlanOptions PlanningFlags::options(ProgressLine& progress, const Cluster& cluste
 PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLine& progress,
                                    ProblemObserver on_problem, const Guide& guide) const {
   const Plan* repriced = guide.where == Guide::Where::possible ? &guide.old->plan : nullptr;
+  if (trainer_.gpus() > 0 && !trainer_.has_settings())
+    throw InputError("--gpus is for --settings; give --mesh, or choose one with 'dtplan search'");
   if (repriced != nullptr && !model.mesh) model.mesh = repriced->mesh.whole();
   if (!mesh_.empty()) model.mesh = io::open_mesh(mesh_);
-  if (!model.mesh) throw InputError("{} has no mesh; give one, as in --mesh dp=8,tp=8", path.string());
-  const Mesh mesh = pipeline_.apply(*model.mesh, guide.old != nullptr ? &guide.old->plan.mesh : nullptr);
+  if (!model.mesh && !trainer_.has_settings())
+    throw InputError("{} has no mesh; give one, as in --mesh dp=8,tp=8", path.string());
+  std::optional<Mesh> mesh;
+  if (!trainer_.has_settings())
+    mesh = pipeline_.apply(*model.mesh, guide.old != nullptr ? &guide.old->plan.mesh : nullptr);
   std::optional<Model> forward = train_ && guide.old != nullptr ? std::optional(model) : std::nullopt;
   prepare(model, path);
   if (forward && adopt_forward_order(*forward, model, guide.old->plan.source_model())) {
@@ -124,10 +145,28 @@ PlannedProgram PlanningFlags::plan(Model model, const io::Path& path, ProgressLi
   PlanOptions chosen = repriced != nullptr ? options(progress, repriced->cluster) : options(progress);
   if (guide.keeps_prices) chosen.cluster = guide.old->plan.cluster;
   chosen.on_problem = std::move(on_problem);
+  if (const std::optional<TrainerLayout> layout = given_layout(model, chosen)) {
+    mesh = layout->mesh();
+    chosen = layout->applied_to(std::move(chosen));
+  }
   return io::in_file(path, [&] {
-    return guide.old == nullptr ? make_plan(std::move(model), mesh, chosen)
-                                : make_plan(std::move(model), mesh, chosen, guide);
+    if (trainer() && !trainer_.has_settings())
+      return search_layouts(std::move(model), *trainer(), chosen, {mesh->gpu_count()}, mesh).best;
+    return guide.old == nullptr || trainer() ? make_plan(std::move(model), *mesh, chosen)
+                                             : make_plan(std::move(model), *mesh, chosen, guide);
   });
+}
+
+int PlanningFlags::gpus() const {
+  const io::SettingsFile* settings = trainer_.settings(target_);
+  return settings != nullptr ? static_cast<int>(settings->launch().degrees.gpus()) : trainer_.gpus();
+}
+
+std::optional<TrainerLayout> PlanningFlags::given_layout(const Model& model,
+                                                         const PlanOptions& options) const {
+  io::SettingsFile* settings = trainer_.settings(target_);
+  if (settings == nullptr) return std::nullopt;
+  return settings->layout(DecoderFacts(*make_step(model)), options, trainer_.ignored());
 }
 
 void PlanningFlags::trace(const PlannedProgram& planned, bool is_json) const {

@@ -8,6 +8,7 @@
 #include "app/flags/framework_flags.h"
 #include "app/flags/pipeline_flags.h"
 #include "app/flags/recipe_flags.h"
+#include "app/flags/trainer_flags.h"
 #include "app/output/terminal.h"
 #include "planner/compare/following.h"
 #include "planner/io/documents.h"
@@ -36,6 +37,11 @@ class PlanningFlags {
   uint64_t seed() const { return seed_; }
   const PipelineFlags& pipeline() const { return pipeline_; }
   int threads() const { return threads_; }
+  std::optional<Trainer> trainer() const { return trainer_.trainer(target_); }
+  /// 0 if neither --gpus nor --settings says.
+  int gpus() const;
+  /// That of --settings, if they are given. `model` is prepared.
+  std::optional<TrainerLayout> given_layout(const Model& model, const PlanOptions& options) const;
 
  private:
   std::string mesh_, cluster_, memory_, strategy_ = "auto", target_;
@@ -44,6 +50,7 @@ class PlanningFlags {
   RecipeFlags recipe_;
   PipelineFlags pipeline_;
   FrameworkFlags framework_;
+  TrainerFlags trainer_;
   bool train_ = false;
   bool explicit_ = false;
   bool trace_ = false;

@@ -13,11 +13,13 @@ namespace dtplan {
 namespace {
 
 /// Leaves the splits of an attention op that the method has. Its operands are [batch, heads, rows, features].
-void keep_to_method(ContextMethod method, const Body& body, std::vector<const Split*>& splits) {
+void keep_to_method(ContextMethod method, bool is_context_axis, const Body& body,
+                    std::vector<const Split*>& splits) {
   const int barred = method == ContextMethod::all_to_all ? 2 : 1;
   if (method == ContextMethod::any || !body.is_attention || body.equations[0].type.rank() != 4) return;
   std::erase_if(splits, [&](const Split* split) {
-    return split->values[0].made.is_shard() && split->values[0].made.sub_dim.dim == barred;
+    const AxisPlacement& made = split->values[0].made;
+    return made.is_shard() && (made.sub_dim.dim == barred || (made.sub_dim.dim == 0 && is_context_axis));
   });
 }
 
@@ -28,6 +30,15 @@ int named_expert_axis(const TrainingStep& step, const Mesh& mesh) {
       std::ranges::find(mesh.axes(), "ep", [](const MeshAxis& axis) { return lowercase(axis.name); });
   if (!step.recipe.expert_imbalance || found == mesh.axes().end() || found->size == 1) return kNone;
   return static_cast<int>(found - mesh.axes().begin());
+}
+
+AxisSet context_axes(const Mesh& mesh, const Framework& framework) {
+  AxisSet axes = 0;
+  for (int axis = 0; axis < mesh.axis_count() && framework.context != ContextMethod::any; ++axis) {
+    const std::string name = lowercase(mesh.axes()[axis].name);
+    if (name == "cp" || (name == "ep" && axes != 0)) axes |= axis_bit(axis);
+  }
+  return axes;
 }
 
 SearchSpace::SearchSpace(const TrainingStep& step, const Pins& pins, const CostModel& costs, int threads,
@@ -95,7 +106,9 @@ StrategySet SearchSpace::strategies_of(int node) const {
       if (suits) per_group[group].push_back(&split);
     }
     if (lowercase(mesh().axes()[std::bit_width(groups[group]) - 1].name) != "tp")
-      keep_to_method(costs_.framework().context, body, per_group[group]);
+      keep_to_method(costs_.framework().context,
+                     (context_axes(mesh(), costs_.framework()) & groups[group]) == groups[group], body,
+                     per_group[group]);
     const int expert_axis = named_expert_axis(step_, mesh());
     if (expert_axis == kNone || groups[group] != axis_bit(expert_axis) || !body.contains<prim::Contract>() ||
         !body.equations[0].type.is_ragged())

@@ -22,6 +22,9 @@ struct StrategySet {
 /// A mesh axis named ep asks for expert parallelism, so every plan splits a step's routed experts along it.
 /// kNone if there is no such axis, or no such experts.
 int named_expert_axis(const TrainingStep& step, const Mesh& mesh);
+/// Under a framework with one method of context parallelism, the axes that split the sequence and never the
+/// batch: the one named cp, and an axis ep inside it.
+AxisSet context_axes(const Mesh& mesh, const Framework& framework);
 
 /// Everything that a plan may choose from: the placements of each tensor and the strategies of each op.
 /// Tensors and ops that are alike share theirs.

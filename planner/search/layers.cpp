@@ -6,11 +6,28 @@
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {
+namespace {
+
+/// A transformer's layer that is like no other is found as two blocks, of which the second is its MLP.
+void join_blocks_without_attention(const Graph& graph, Blocks& blocks) {
+  std::vector<bool> attends(blocks.count);
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    if (blocks.of_node[index] != kNone && graph.nodes[index].body().is_attention)
+      attends[blocks.of_node[index]] = true;
+  }
+  if (2 * std::ranges::count(attends, true) < blocks.count) return;
+  for (int& block : blocks.of_node) {
+    if (block > 0 && !attends[block] && attends[block - 1]) --block;
+  }
+}
+
+}  // namespace
 
 std::vector<int> layer_starts(const Model& model, bool is_fine) {
   const Graph& graph = model.graph;
-  const Blocks blocks = find_blocks(graph);
+  Blocks blocks = find_blocks(graph);
   const std::vector<bool> live = live_nodes(graph);
+  if (!is_fine) join_blocks_without_attention(graph, blocks);
   std::vector<int> starts = {0};
   bool is_due = false;
   for (int index = 0, block = kNone; index < count(graph.nodes); ++index) {

@@ -320,6 +320,17 @@ class MeshSearch {
 
 }  // namespace
 
+std::optional<MeshEstimate> estimate_best_mesh(const StepPtr& plain, const PlanOptions& options,
+                                               const MeshSearchOptions& search,
+                                               const std::optional<Mesh>& only) {
+  StepCatalog steps(plain, recipes_in_step(options), options.cluster);
+  const MeshShapes shapes(steps, options, search);
+  std::vector<Mesh> all = only ? std::vector{*only} : shapes.pipelined();
+  if (!only) std::ranges::copy(shapes.plain(), std::back_inserter(all));
+  const std::optional<MeshQueue::Entry> first = MeshQueue(all, steps, options).take(INFINITY);
+  return first ? std::optional(MeshEstimate{first->mesh, std::llround(first->estimate)}) : std::nullopt;
+}
+
 MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSearchOptions& search) {
   if (!model.tensor_pins.empty() || !model.output_pins.empty())
     throw InputError("a pinned placement holds for one mesh only; take the pins out, or use 'dtplan plan'");

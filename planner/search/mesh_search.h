@@ -20,6 +20,7 @@ struct RankedMesh {
   Summary summary;
   Throughput rates;
   std::optional<int64_t> memory_limit;
+  std::string strategy{};  ///< Where the meshes differ in it.
 };
 
 struct MeshRanking {
@@ -38,5 +39,15 @@ struct MeshRanking {
 /// divided, for as long as that gains. Only the leaders are refined. Axes are named for what their plans do
 /// with them. Throws a Rejection if the model fits on none.
 MeshRanking search_meshes(Model model, const PlanOptions& options, const MeshSearchOptions& search);
+
+struct MeshEstimate {
+  Mesh mesh;
+  Nanoseconds step_time;
+};
+/// The mesh that search_meshes() would plan first, without planning it; or if one is given, that. Nothing if
+/// none is estimated to fit.
+std::optional<MeshEstimate> estimate_best_mesh(const StepPtr& plain, const PlanOptions& options,
+                                               const MeshSearchOptions& search,
+                                               const std::optional<Mesh>& only);
 
 }  // namespace dtplan

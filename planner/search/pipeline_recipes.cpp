@@ -38,7 +38,9 @@ std::vector<AxisSet> PipelineRecipes::data_axes_for(int microbatches) const {
   std::vector<AxisSet> runs;
   for (int axes = 0; axes <= mesh_.axis_count(); ++axes) {
     const AxisSet run =
-        (axis_bit(axes) - 1) & (preset != nullptr ? preset->on(mesh_).data_axes : ~AxisSet{0});
+        (axis_bit(axes) - 1) &
+        (preset != nullptr ? preset->on(mesh_).data_axes & ~context_axes(mesh_, costs_.framework())
+                           : ~AxisSet{0});
     if (samples % mesh_.group_size(run) != 0) break;
     if (preset != nullptr) runs.clear();
     runs.push_back(run);
@@ -76,6 +78,9 @@ std::vector<ScheduleShape> PipelineRecipes::shapes_for(int microbatches, std::st
         if (const int parts = count(steps_.layer_starts(true)); shape.stages() > parts)
           own = fmt::format("the graph can be cut into {} stages at most, not {}", parts, shape.stages());
       }
+      if (own.empty() && given.allows &&
+          (!given.allows(shape) || (ranks > 1 && given.stage_layers.empty() && shape.stages() > layers)))
+        own = "the trainer has no such schedule for these layers and samples";
       if (own.empty()) shapes.push_back(shape);
       if (obstacle.empty() || (wanted.value_or(0) > 1 && kind == ScheduleKind::interleaved)) obstacle = own;
     }
@@ -107,6 +112,7 @@ bool PipelineRecipes::is_fine(const ScheduleShape& shape) {
   if (const std::vector<int>& given = options_.recipes.stage_layers; !given.empty())
     return std::reduce(given.begin(), given.end()) != std::max(0, layers - 2);
   if (shape.stages() > layers) return true;
+  if (options_.recipes.allows) return false;
   int most = 0, all = 0;
   for (const LayerSize& size : steps_.layer_sizes(false, 0)) {
     most = std::max(most, size.matmuls);
@@ -148,29 +154,40 @@ LayerLoad PipelineRecipes::load_of(const LayerSize& size, const Entry& entry) co
   // Of the axes that split a sample, the innermost splits the weights too.
   const AxisSet tensor_axes = !is_fixed ? std::bit_floor(sample_axes) : all & ~fixed.data_axes;
   const auto named = std::ranges::find(mesh_.axes(), "ep", &MeshAxis::name);
-  const AxisSet expert_axes = named != mesh_.axes().end()
-                                  ? axis_bit(static_cast<int>(named - mesh_.axes().begin()))
-                              : is_fixed && fixed.expert_axis != kNone ? axis_bit(fixed.expert_axis)
-                                                                       : tensor_axes;
+  AxisSet expert_axes = named != mesh_.axes().end() ? axis_bit(static_cast<int>(named - mesh_.axes().begin()))
+                        : is_fixed && fixed.expert_axis != kNone ? axis_bit(fixed.expert_axis)
+                                                                 : tensor_axes;
+  const Framework& framework = costs_.framework();
+  if (is_fixed && framework.folds_experts && expert_axes != 0) expert_axes = all & ~(expert_axes - 1);
 
-  // Attention and an MLP each gather their input and scatter their result, in both passes.
-  double exchanges = std::min(4, size.matmuls) * time_of(MoveKind::all_gather, sample_axes,
-                                                         size.sent / parts * mesh_.group_size(sample_axes));
+  // Attention and an MLP each gather their input and scatter their result, in both passes. Along an axis for
+  // context, only keys and values move, which are about a quarter as large. Rings hide about half of either.
+  const AxisSet context = context_axes(mesh_, framework) & sample_axes;
+  const auto gather = [&](AxisSet axes, bool has_rings) {
+    return (has_rings ? 0.5 : 1) *
+           time_of(MoveKind::all_gather, axes, size.sent / parts * mesh_.group_size(axes));
+  };
+  double exchanges =
+      std::min(size.routed && is_fixed ? 2 : 4, size.matmuls) *
+          gather(sample_axes & ~context, framework.uses_copy_engines && framework.has(Overlap::matmuls)) +
+      std::min(1, size.matmuls) * gather(context, framework.context == ContextMethod::ring) / 2;
   if (size.routed && mesh_.group_size(expert_axes) > 1) {
     const auto bytes =
         std::llround(static_cast<double>(size.routed->bytes()) * size.routed->ragged.density() / parts);
     const Ragged& ragged = size.routed->ragged;
     exchanges +=
-        2 * memoized(all_to_alls_, {expert_axes, bytes, ragged.experts, ragged.choices}, [&] {
+        2 * (framework.has(Overlap::experts) ? 1 - framework.hidden_share : 1) *
+        memoized(all_to_alls_, {expert_axes, bytes, ragged.experts, ragged.choices}, [&] {
           return static_cast<double>(
               costs_.moving(*size.routed).move_time({MoveKind::all_to_all, expert_axes}, bytes, bytes));
         });
   }
   LayerLoad load;
   for (size_t pass = 0; pass < load.time.size(); ++pass)
-    load.time[pass] =
-        size.compute[pass] / parts + (1 - 1 / parts) * 1e3 * options_.cluster.gpu.launch_us * size.ops[pass];
-  load.time[0] += exchanges;
+    load.time[pass] = std::max(
+        size.compute[pass] / parts + (1 - 1 / parts) * 1e3 * options_.cluster.gpu.launch_us * size.ops[pass],
+        1e3 * options_.cluster.host.op_us * size.ops[pass]);
+  load.time[0] += exchanges + (size.routed ? 1e3 * framework.dispatch_us : 0);
   // What is recomputed makes its exchanges again, and shows as more ops than the forward pass had.
   load.time[1] += exchanges * std::clamp(size.compute[1] / std::max(1.0, size.compute[0]), 0.0, 2.0);
   load.saved = size.saved / parts;
@@ -184,7 +201,7 @@ LayerLoad PipelineRecipes::load_of(const LayerSize& size, const Entry& entry) co
        {std::pair(size.dense, tensor_axes), std::pair(size.experts, expert_axes)}) {
     const AxisSet rest = all & ~split;
     const double share = 1.0 / mesh_.group_size(split);
-    const double gather = time_of(MoveKind::all_gather, rest, share * state.weights);
+    const double weights = time_of(MoveKind::all_gather, rest, share * state.weights);
     const double reduce = time_of(MoveKind::reduce_scatter, rest, share * state.gradients);
     const double optimizer =
         !outside_state_ ? state.optimizer : state.gradients * (outside_state_->is_mixed ? 6 : 2);
@@ -194,7 +211,9 @@ LayerLoad PipelineRecipes::load_of(const LayerSize& size, const Entry& entry) co
       const auto over = [&](AxisSet axes) { return share / mesh_.group_size(axes & rest); };
       storage.bytes += state.weights * over(of_weights) + state.gradients * over(of_gradients) +
                        optimizer * over(of_state);
-      (of_weights != 0 ? storage.traffic : storage.once) += of_weights != 0 ? 2 * gather : gather;
+      (of_weights != 0 ? storage.traffic : storage.once) +=
+          of_weights != 0 ? 2 * weights
+                          : weights * (framework.has(Overlap::updates) ? 1 - framework.hidden_share : 1);
       (of_gradients != 0 ? storage.traffic : storage.once) += reduce;
     };
     for (LayerLoad::Storage* storage : {&load.fast, &load.lean}) {

@@ -63,13 +63,13 @@ std::vector<AxisGroups> coarse_views(const Mesh& mesh, int64_t batch, const Plan
 /// short, so they change no other plan.
 class AnytimeSearch {
  public:
-  AnytimeSearch(Model model, const Mesh& mesh, const PlanOptions& options)
+  AnytimeSearch(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options)
       : mesh_(mesh),
         options_(options),
-        ops_(count(model.graph.nodes)),
-        views_(coarse_views(mesh, batch_size(model.graph), options)),
+        ops_(count(steps.source().nodes)),
+        views_(coarse_views(mesh, batch_size(steps.source()), options)),
         deadline_(options, ops_),
-        steps_(std::move(model), recipes_in_step(options), options.cluster) {}
+        steps_(steps) {}
 
   PlannedProgram run() {
     check_expert_axis();
@@ -136,7 +136,7 @@ class AnytimeSearch {
   int ops_;
   std::vector<AxisGroups> views_;
   Deadline deadline_;
-  StepCatalog steps_;
+  StepCatalog& steps_;
   std::unique_ptr<RecipeSearch> draft_;  ///< The best so far.
 };
 
@@ -160,7 +160,12 @@ PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& optio
     throw InputError("--explicit allows no sends between stages; give --pipeline none");
   model.mesh = mesh.whole();
   const PlanOptions own = for_graph(options, model.graph);
-  return AnytimeSearch(std::move(model), mesh, own).run();
+  StepCatalog steps(std::move(model), recipes_in_step(own), own.cluster);
+  return make_plan(steps, mesh, own);
+}
+
+PlannedProgram make_plan(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options) {
+  return AnytimeSearch(steps, mesh, options).run();
 }
 
 }  // namespace dtplan

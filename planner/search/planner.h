@@ -62,4 +62,8 @@ struct PlannedProgram {
 /// alike, and then the one with less memory. With "auto", no preset that fits is faster by more.
 PlannedProgram make_plan(Model model, const Mesh& mesh, const PlanOptions& options);
 
+class StepCatalog;
+/// The same, for a caller that plans one model many times, with options that for_graph() has given.
+PlannedProgram make_plan(StepCatalog& steps, const Mesh& mesh, const PlanOptions& options);
+
 }  // namespace dtplan

@@ -1,6 +1,7 @@
 #include "planner/search/step_catalog.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "planner/base/log.h"
@@ -116,7 +117,8 @@ Recipe StepCatalog::recipe(int level, int microbatches) {
   if (plain_->routed) recipe.expert_imbalance = options_.expert_imbalance;
   if (levels_[level] != Recompute::none && blocks() > 0) {
     recipe.recompute = levels_[level];
-    recipe.recomputed_blocks = blocks();
+    recipe.recomputed_blocks =
+        std::max(1, static_cast<int>(std::lround(options_.recomputed_share * blocks())));
   }
   return recipe;
 }

@@ -28,6 +28,7 @@ class StepCatalog {
   double share_of_logits(int level);
 
   const Graph& source() const { return plain_->graph(); }
+  const StepPtr& plain() const { return plain_; }
 
   /// The levels of recomputation are numbered from the one that computes least.
   int level_count() const { return count(levels_); }

@@ -91,7 +91,13 @@ bool is_model_config(const Json& document) {
   return !document.contains("ops") && (document.contains("model_type") || document.contains("architectures"));
 }
 
-models::DecoderConfig decoder_from_config(Json document, const ModelStep& step, const std::string& path) {
+models::DecoderConfig decoder_from_config(Json document, const ModelStep& given, const std::string& path) {
+  ModelStep step = given;
+  if (step.batch == 0) step.batch = step.usual_batch;
+  if (step.length == 0) step.length = step.usual_length;
+  if (step.is_for_trainer &&
+      std::ranges::count(step.overrides, "dtype", &std::pair<std::string, std::string>::first) == 0)
+    step.overrides.emplace_back("dtype", "bfloat16");
   if (step.batch == 0 || step.length == 0)
     throw InputError(
         "a model's config does not say how large a step is; give it, as in --batch 64 --seq 8192");

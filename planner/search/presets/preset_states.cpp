@@ -151,6 +151,7 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
       }
     }
   }
+  const AxisSet context = context_axes(space.mesh(), space.costs().framework());
   AxisSet free_axes = data_axes & working_axes(space.mesh());
   const Split* batch = roles.batch_split(node);
   for (int operand = 0; batch != nullptr && operand < count(strategies.placements); ++operand) {
@@ -158,7 +159,7 @@ Candidates op_states(const SearchSpace& space, int node, const WeightRoles& role
         batch->values[operand < inputs ? operand : body.results[operand - inputs]].made;
     if (!wanted.is_shard()) continue;
     for (int axis = 0; axis < space.mesh().axis_count(); ++axis) {
-      if (!has_axis(data_axes, axis)) continue;
+      if (!has_axis(data_axes & ~context, axis)) continue;
       if (candidates.prefer(
               [&](int state) { return shards_within(placement(state, operand)[axis], wanted.sub_dim); }))
         free_axes &= ~axis_bit(axis);

@@ -69,7 +69,9 @@ PresetAxes Preset::on(const Mesh& mesh) const {
   };
   const int tensor_axis = has_tensor_axis ? named("tp", last > 0 || is_pure_tp() ? last : kNone) : kNone;
   const AxisSet data = (axis_bit(last + 1) - 1) & ~(tensor_axis == kNone ? 0 : axis_bit(tensor_axis));
-  const std::array<AxisSet, 3> axes = {0, std::bit_floor(data), data};  // By Over.
+  const int replicas = named("dp_replicate", kNone);
+  const std::array<AxisSet, 3> axes = {
+      0, replicas == kNone ? std::bit_floor(data) : data & ~axis_bit(replicas), data};  // By Over.
   return {data,
           axes[parameters],
           tensor_axis,

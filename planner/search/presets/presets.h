@@ -34,7 +34,8 @@ struct Preset {
   /// Whether it is tensor parallelism alone, which needs no data axis.
   bool is_pure_tp() const { return has_tensor_axis && optimizer_state == none; }
   /// The tensor-parallel axis is the one named tp, else the last, and every other is a data axis. On a mesh
-  /// with too few axes, a preset loses what it has no axis for.
+  /// with too few axes, a preset loses what it has no axis for. If an axis is named dp_replicate, "innermost"
+  /// means all the other data axes.
   PresetAxes on(const Mesh& mesh) const;
 };
 

@@ -21,7 +21,8 @@ Recompute Recipe::max_recompute() const {
 std::string describe_recomputation(const Recipe& recipe) {
   if (recipe.pipeline && recipe.recomputes()) {
     std::vector<std::string> parts;
-    for (const Recompute level : {Recompute::full, Recompute::selective, Recompute::pointwise}) {
+    for (const Recompute level :
+         {Recompute::full, Recompute::mlp, Recompute::selective, Recompute::pointwise}) {
       if (const auto stages = std::ranges::count(recipe.pipeline->recompute, level); stages > 0)
         parts.push_back(fmt::format("{} in {} stage{}", to_string(level), stages, stages == 1 ? "" : "s"));
     }

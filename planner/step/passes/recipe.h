@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -24,6 +25,7 @@ enum class Recompute : uint8_t {
   none,
   pointwise,  ///< Keeps the results of matmuls and of attention.
   selective,  ///< Keeps those of attention and of every second matmul, but no expert's.
+  mlp,        ///< Keeps all up to attention's projection, and nothing after. It is never chosen unasked.
   full,       ///< Keeps only the block's input.
 };
 
@@ -101,11 +103,15 @@ struct RecipeOptions {
   std::optional<int> loss_chunks = 1;
   std::optional<int> key_head_copies = 1;
 
+  double recomputed_share = 1;  ///< Of the blocks, where `recompute` is given and there is no pipeline.
+  /// If set, only the schedules that it takes are tried, and stages are whole layers.
+  std::function<bool(const ScheduleShape&)> allows{};
+
   bool asks_for_pipeline() const { return schedule || virtual_stages || !stage_layers.empty(); }
 };
 
 constexpr std::array<std::string_view, 3> kOptimizerNames = {"none", "sgd", "adamw"};
-constexpr std::array<std::string_view, 4> kRecomputeNames = {"none", "pointwise", "selective", "full"};
+constexpr std::array<std::string_view, 5> kRecomputeNames = {"none", "pointwise", "selective", "mlp", "full"};
 
 constexpr std::array<std::string_view, 6> kFp8Names = {"none",    "delayed",   "tensorwise",
                                                        "rowwise", "blockwise", "mxfp8"};

@@ -26,6 +26,7 @@ class CheckpointPolicy {
         stage = std::max(stage, recipe.pipeline->stage_of_origin(origin));
       stages_[index] = stage;
     }
+    mark_mlps();
     for (int index = 0; index < count(graph_.nodes) && graph_.nodes[index].phase == Phase::forward; ++index) {
       const Node& node = graph_.nodes[index];
       const bool keeps = keeps_results(index);
@@ -42,11 +43,27 @@ class CheckpointPolicy {
   bool operator()(TensorId tensor) const { return is_kept_[roots_[tensor]]; }
 
  private:
+  /// A block's MLP is all that follows the first matmul after its attention.
+  void mark_mlps() {
+    is_in_mlp_.resize(graph_.nodes.size());
+    bool has_attended = false, has_projected = false;
+    for (int index = 0; index < count(is_in_mlp_); ++index) {
+      if (index > 0 && blocks_.of_node[index] != blocks_.of_node[index - 1])
+        has_attended = has_projected = false;
+      is_in_mlp_[index] = has_projected;
+      const Body& body = graph_.nodes[index].body();
+      has_projected = has_projected || (has_attended && body.contains<prim::Contract>());
+      has_attended = has_attended || body.is_attention;
+    }
+  }
+
   Recompute level(int node) const {
     const int block = blocks_.of_node[node];
     if (block == kNone) return Recompute::none;
-    if (recipe_.pipeline) return recipe_.pipeline->recompute[stages_[node]];
-    return block < recipe_.recomputed_blocks ? recipe_.recompute : recipe_.others;
+    const Recompute own = recipe_.pipeline                    ? recipe_.pipeline->recompute[stages_[node]]
+                          : block < recipe_.recomputed_blocks ? recipe_.recompute
+                                                              : recipe_.others;
+    return own != Recompute::mlp ? own : is_in_mlp_[node] ? Recompute::full : Recompute::none;
   }
 
   /// The size of its first result over that of its largest operand.
@@ -84,7 +101,7 @@ class CheckpointPolicy {
   const Recipe& recipe_;
   Blocks blocks_;
   std::vector<Sources> sources_;
-  std::vector<bool> is_fusible_;
+  std::vector<bool> is_fusible_, is_in_mlp_;
   std::vector<TensorId> roots_;
   std::vector<int> layers_seen_;  ///< By block.
   std::vector<bool> is_kept_;     ///< By root.
