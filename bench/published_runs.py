@@ -80,6 +80,14 @@ class Result(NamedTuple):
         return self.gib / float(self.run["peak_mem_gib"]) - 1 if self.run["peak_mem_gib"] else None
 
 
+def read_runs(tables: list[Path], ids: str) -> list[Run]:
+    runs = []
+    for path in tables:
+        with path.open(encoding="utf-8-sig", newline="") as table:
+            runs += [Run(row) for row in csv.DictReader(table, delimiter="\t") if re.search(ids, row["id"])]
+    return runs
+
+
 def is_fitted(run: Run) -> bool:
     return zlib.crc32((run["group"] or run["id"]).encode()) % 2 == 0
 
@@ -283,16 +291,10 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="REGEX", help="of the ids to plan")
     parser.add_argument("--json", action="store_true", help="prints only the predictions")
     options = parser.parse_args()
-    runs = []
     for path in options.tables:
         if not path.is_file():
             parser.error(f"{path} is not there; name the table of runs")
-        with path.open(encoding="utf-8-sig", newline="") as table:
-            runs += [
-                Run(row)
-                for row in csv.DictReader(table, delimiter="\t")
-                if re.search(options.only, row["id"])
-            ]
+    runs = read_runs(options.tables, options.only)
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         results = list(
             pool.map(lambda run: predict(run, options.binary, options.configs, Path(scratch)), runs)

@@ -1,5 +1,7 @@
 #include "app/commands/free_comparison.h"
 
+#include <future>
+
 #include "app/flags/flag_values.h"
 #include "planner/io/hardware/hardware_json.h"
 #include "planner/io/text/escapes.h"
@@ -9,43 +11,57 @@ namespace dtplan::app {
 
 void FreeComparison::add_to(CLI::App& command) {
   add_value(command, "--compare", "NAME", effort_,
-            "Beside a trainer's plan, runs the free search (full), estimates it, or neither; by default by "
-            "the job's size")
-      ->transform(CLI::IsMember({"auto", "full", "estimate", "none"}, CLI::ignore_case));
+            "Whether the free search runs beside a trainer's; auto only estimates it for a large job")
+      ->transform(CLI::IsMember({"auto", "full", "none"}, CLI::ignore_case));
 }
 
-void FreeComparison::run(const Plan& plan, const PlanOptions& options,
-                         const std::optional<MeshSearchOptions>& search) {
-  // Up to these, the free search takes two seconds or so.
-  constexpr int kFewOps = 8000, kFewGpus = 64;
-  if (effort_ == "none") return;
+void FreeComparison::note(const std::function<Plan()>& plan_freely) {
   has_run_ = true;
-  Model model = plan.source_model();
-  is_estimate_ =
-      effort_ == "estimate" ||
-      (effort_ == "auto" && (count(model.graph.nodes) > kFewOps || plan.mesh.gpu_count() > kFewGpus));
+  try {
+    const Plan free = plan_freely();
+    best_ = {free.mesh, free.summary.step_time};
+    Recipe recipe = free.recipe();
+    recipe.balances_microbatches = false;  // As the trainer has it.
+    recipe_ = describe(recipe);
+  } catch (const Rejection&) {
+    best_.reset();
+  }
+}
+
+void FreeComparison::plan_beside(const Plan& plan, const PlanOptions& options) {
+  if (effort_ == "none") return;
   PlanOptions own = options;
   own.cluster = plan.cluster;
   own.recipes.fp8 = plan.recipe().fp8;
   own.recipes.sums_in_half = plan.recipe().sums_in_half;
   own.recipes.is_mixed = plan.recipe().is_mixed;
-  own = without_trainers_limits(std::move(own));
-  try {
-    if (is_estimate_) {
-      best_ = estimate_best_mesh(with_recipe(plan.step, {}), own,
-                                 search.value_or(MeshSearchOptions{plan.mesh.gpu_count()}),
-                                 search ? std::nullopt : std::optional(plan.mesh));
-      return;
-    }
-    MeshSearchOptions whole = search.value_or(MeshSearchOptions{});
-    whole.traces_memory = false;
-    const Plan free = search ? search_meshes(std::move(model), own, whole).best.plan
-                             : make_plan(std::move(model), plan.mesh, own).plan;
-    best_ = {free.mesh, free.summary.step_time};
-    recipe_ = describe(free.recipe());
-  } catch (const Rejection&) {
-    best_.reset();
+  own.recipes.expert_imbalance = plan.recipe().expert_imbalance.value_or(own.recipes.expert_imbalance);
+  note([&] { return make_plan(plan.source_model(), plan.mesh, without_trainers_limits(own)).plan; });
+}
+
+MeshRanking FreeComparison::search_beside(const Model& model, const PlanOptions& options,
+                                          MeshSearchOptions search, const std::function<MeshRanking()>& own) {
+  // Up to these, the free search takes a second or two.
+  constexpr int kFewOps = 8000, kFewGpus = 8;
+  if (effort_ == "none") return own();
+  PlanOptions free = without_trainers_limits(options);
+  search.traces_memory = false;
+  if (effort_ == "full" || (count(model.graph.nodes) <= kFewOps && search.gpus <= kFewGpus)) {
+    MeshRanking ranking = own();
+    note([&] { return search_meshes(model, free, search).best.plan; });
+    return ranking;
   }
+  has_run_ = is_estimate_ = true;
+  free.on_progress = nullptr;
+  free.threads = 1;
+  auto estimate = std::async(options.threads == 1 ? std::launch::deferred : std::launch::async,
+                             [&] { return estimate_best_mesh(model, free, search); });
+  MeshRanking ranking = own();
+  // Estimates are hopeful, so this is corrected as the trainer's own turned out to need.
+  if ((best_ = estimate.get()))
+    best_->step_time = std::llround(static_cast<double>(best_->step_time) / ranking.estimate *
+                                    static_cast<double>(ranking.best.plan.summary.step_time));
+  return ranking;
 }
 
 std::string FreeComparison::text(const Plan& plan) const {

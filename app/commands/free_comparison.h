@@ -12,13 +12,18 @@ class FreeComparison {
  public:
   void add_to(CLI::App& command);
 
-  /// On the plan's own mesh, unless `search` is given.
-  void run(const Plan& plan, const PlanOptions& options, const std::optional<MeshSearchOptions>& search);
+  /// Plans freely on the plan's own mesh.
+  void plan_beside(const Plan& plan, const PlanOptions& options);
+  /// Runs the trainer's `own` search, and the free one. A large job's is only estimated, on another thread.
+  MeshRanking search_beside(const Model& model, const PlanOptions& options, MeshSearchOptions search,
+                            const std::function<MeshRanking()>& own);
   /// Both are empty if it has not run.
   std::string text(const Plan& plan) const;
   io::Json json() const;
 
  private:
+  void note(const std::function<Plan()>& plan_freely);
+
   std::string effort_ = "auto";
   bool has_run_ = false, is_estimate_ = false;
   std::optional<MeshEstimate> best_;

@@ -97,7 +97,7 @@ std::string plan_graph(PlanFlags& flags, const CLI::App& command) {
                                    flags.planning.threads(), outcome.origin);
   if (!output.empty()) io::write_text(output, text);
   if (prints_plan) return text;
-  if (flags.planning.trainer()) flags.free.run(plan, flags.planning.options(progress), std::nullopt);
+  if (flags.planning.trainer()) flags.free.plan_beside(plan, flags.planning.options(progress));
   return fmt::format("{}{}{}\nwrote {}\n", summary_text(plan, program), outcome.comparison,
                      flags.free.text(plan), io::printable(output.string()));
 }

@@ -79,8 +79,10 @@ std::string rank_meshes(SearchFlags& flags, const CLI::App& command) {
     given = price_settings(*layout, document.model(), options);
   const std::optional<Trainer> trainer = flags.planning.trainer();
   MeshRanking ranking = io::in_file(flags.graph, [&] {
-    return trainer ? search_layouts(std::move(document.model()), *trainer, options, search)
-                   : search_meshes(std::move(document.model()), options, search);
+    if (!trainer) return search_meshes(std::move(document.model()), options, search);
+    return flags.free.search_beside(document.model(), options, search, [&] {
+      return search_layouts(document.model(), *trainer, options, search);
+    });
   });
   const bool keeps_settings = given && given->planned &&
                               given->planned->plan.summary.step_time <= ranking.best.plan.summary.step_time;
@@ -88,7 +90,6 @@ std::string rank_meshes(SearchFlags& flags, const CLI::App& command) {
     ranking.best = *given->planned;
     ranking.meshes.insert(ranking.meshes.begin(), *given->ranked);
   }
-  if (trainer) flags.free.run(ranking.best.plan, options, search);
   flags.planning.trace(ranking.best, flags.json);
   if (!keeps_settings) {
     forget_settings(ranking.best.plan, origin);

@@ -13,13 +13,17 @@ std::vector<const CLI::Option*> TrainerFlags::add_to(CLI::App& command) {
         "--stage-layers", "--pipeline", "--fp8", "--fused", "--unfused-loss", "--half-gradients",
         "--precision", "--overlap", "--context", "--dispatcher"})
     settings->excludes(said);
-  CLI::Option* gpus = add_value(command, "--gpus", "N", gpus_, "How many GPUs there are")
-                          ->transform(count_between(1, limits::kRanks));
-  if (command.get_name() != "search") gpus->description("How many GPUs the job of --settings has");
-  return {settings, gpus,
-          add_value(command, "--ignore-setting", "GLOB", ignored_,
-                    "Passes over a setting that is not understood; may be repeated")
-              ->allow_extra_args(false)};
+  std::vector<const CLI::Option*> added = {
+      settings, add_value(command, "--ignore-setting", "GLOB", ignored_,
+                          "Passes over a setting that is not understood; may be repeated")
+                    ->allow_extra_args(false)};
+  // The --gpus of `run` are those that it runs on.
+  if (command.get_name() == "run") return added;
+  const char* const help =
+      command.get_name() == "search" ? "How many GPUs there are" : "How many GPUs the job of --settings has";
+  added.push_back(
+      add_value(command, "--gpus", "N", gpus_, help)->transform(count_between(1, limits::kRanks)));
+  return added;
 }
 
 std::optional<Trainer> TrainerFlags::trainer(const std::string& target) const {

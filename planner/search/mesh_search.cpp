@@ -320,13 +320,13 @@ class MeshSearch {
 
 }  // namespace
 
-std::optional<MeshEstimate> estimate_best_mesh(const StepPtr& plain, const PlanOptions& options,
-                                               const MeshSearchOptions& search,
-                                               const std::optional<Mesh>& only) {
-  StepCatalog steps(plain, recipes_in_step(options), options.cluster);
+std::optional<MeshEstimate> estimate_best_mesh(Model model, const PlanOptions& options,
+                                               const MeshSearchOptions& search) {
+  model.mesh.reset();
+  StepCatalog steps(std::move(model), recipes_in_step(options), options.cluster);
   const MeshShapes shapes(steps, options, search);
-  std::vector<Mesh> all = only ? std::vector{*only} : shapes.pipelined();
-  if (!only) std::ranges::copy(shapes.plain(), std::back_inserter(all));
+  std::vector<Mesh> all = shapes.pipelined();
+  std::ranges::copy(shapes.plain(), std::back_inserter(all));
   const std::optional<MeshQueue::Entry> first = MeshQueue(all, steps, options).take(INFINITY);
   return first ? std::optional(MeshEstimate{first->mesh, std::llround(first->estimate)}) : std::nullopt;
 }

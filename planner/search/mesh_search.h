@@ -32,6 +32,7 @@ struct MeshRanking {
   std::vector<RankedMesh> meshes;  ///< The fastest first.
   std::vector<RankedMesh> leaner;  ///< The best mesh, under smaller limits.
   std::vector<Dismissed> dismissed;
+  double estimate = 0;  ///< Of a trainer's best, before it was planned.
 };
 
 /// A best-first search over meshes; see MeshShapes. On more than one node they are planned in the order of
@@ -44,10 +45,8 @@ struct MeshEstimate {
   Mesh mesh;
   Nanoseconds step_time;
 };
-/// The mesh that search_meshes() would plan first, without planning it; or if one is given, that. Nothing if
-/// none is estimated to fit.
-std::optional<MeshEstimate> estimate_best_mesh(const StepPtr& plain, const PlanOptions& options,
-                                               const MeshSearchOptions& search,
-                                               const std::optional<Mesh>& only);
+/// The mesh that search_meshes() would plan first, without planning it. Nothing if none is estimated to fit.
+std::optional<MeshEstimate> estimate_best_mesh(Model model, const PlanOptions& options,
+                                               const MeshSearchOptions& search);
 
 }  // namespace dtplan

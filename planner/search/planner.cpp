@@ -14,8 +14,7 @@
 namespace dtplan {
 namespace {
 
-/// A recipe is planned if it could gain 1%, for up to about five seconds in all.
-constexpr RecipeSearch::Budget kUsual{0.01, 1'500'000}, kFirstThatFits{0, 0};
+constexpr RecipeSearch::Budget kUsual = RecipeSearch::kUsual, kFirstThatFits{0, 0};
 
 /// Groups the axes that have one role in a preset.
 AxisGroups groups_by_role(const PresetAxes& preset, AxisSet working) {

@@ -19,6 +19,9 @@ class RecipeSearch {
     int64_t work;       ///< See StepPlanner::work(). It is passed only to find a first plan.
   };
 
+  /// A recipe is planned if it could gain 1%, for up to about five seconds in all.
+  static constexpr Budget kUsual{0.01, 1'500'000};
+
   /// What the caller sets for one search. With `groups`, it plans on a coarser view of the mesh.
   struct Terms {
     Budget budget;

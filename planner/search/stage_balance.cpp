@@ -148,7 +148,14 @@ void StageBalancer::improve(std::vector<int>& firsts) const {
 }
 
 Balance StageBalancer::balance(std::vector<int> firsts) const {
-  if (firsts.empty()) improve(firsts = even_cuts());
+  if (firsts.empty()) {
+    firsts = even_cuts();
+    double bytes = 0;
+    for (int rank = 0; rank < table_.ranks; ++rank) bytes += rank_load(firsts, rank).bytes;
+    // Moving layers lowers the ranks' mean by little. With no room at all, the leanest cuts are wanted.
+    constexpr double kHopeless = 1.15;
+    if (room_ == 0 || bytes < kHopeless * room_ * table_.ranks) improve(firsts);
+  }
   Balance result{std::move(firsts), std::vector<int>(table_.stages())};
   std::vector<SegmentCost> costs(result.levels.size() * kPasses);
   std::vector<Nanoseconds> sends(table_.stages());

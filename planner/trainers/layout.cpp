@@ -86,6 +86,9 @@ void check_torchtitan(const TrainerLayout& layout, const DecoderFacts& facts, Ob
   found.unless(layout.sharding != Sharding::gradients || recipe.microbatches.value_or(1) == 1,
                "dtplan prices weights that stay gathered only with no gradient accumulation");
   found.unless(pp == 1 || !facts.ties_embeddings, "it ties no embeddings across a pipeline");
+  found.unless(pp == 1 || (!facts.has_head_norms && !facts.has_sinks),
+               "its models with norms on their heads or with attention sinks have no pipeline");
+  found.unless(cp == 1 || !facts.has_sinks, "its model with attention sinks has no context parallelism");
   found.unless(!facts.predicts_further, "it has no multi-token prediction");
   found.unless(!recipe.sums_in_half, "it reduces gradients in float32");
   found.unless(recipe.recompute != Recompute::pointwise && recipe.recompute != Recompute::mlp,
@@ -108,8 +111,8 @@ void check_torchtitan(const TrainerLayout& layout, const DecoderFacts& facts, Ob
                to_string(kind));
   found.unless(kind < ScheduleKind::zb_v || !recipe.is_fused, "{} does not run a compiled model",
                to_string(kind));
-  found.unless(kind == ScheduleKind::gpipe || recipe.microbatches >= pp, "{} needs {} or more micro-batches",
-               to_string(kind), pp);
+  found.unless(kind == ScheduleKind::gpipe || recipe.microbatches.value_or(pp) >= pp,
+               "{} needs {} or more micro-batches", to_string(kind), pp);
   found.unless(recipe.stage_layers.size() < 2 ||
                    std::count(recipe.stage_layers.begin() + 1, recipe.stage_layers.end() - 1, 0) == 0,
                "a stage between the first and the last needs a layer");
@@ -180,7 +183,7 @@ void read_attention(const Node& node, DecoderFacts& facts) {
   facts.heads = shape_of("query")[1];
   facts.key_heads = shape_of("key")[1];
   facts.length = shape_of("query")[2];
-  facts.has_latent_attention = shape_of("key").back() != shape_of("value").back();
+  facts.head_size = shape_of("query").back();
 }
 
 }  // namespace
@@ -221,6 +224,8 @@ DecoderFacts::DecoderFacts(const TrainingStep& step) : batch(batch_size(step.sou
     const Shape& shape = graph.tensors[input.tensor].type.shape;
     if (input.kind != InputKind::parameter || !needed[input.tensor]) continue;
     weight_sides.insert(shape.begin(), shape.end());
+    has_head_norms = has_head_norms || (shape == Shape{head_size} && heads > 1);
+    has_sinks = has_sinks || shape == Shape{heads};
     tables += shape.size() == 2 && shape[0] == graph.tensors[*logits].type.shape.back() ? 1 : 0;
   }
   ties_embeddings = tables == 1;

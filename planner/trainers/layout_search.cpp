@@ -6,8 +6,8 @@
 #include "planner/base/log.h"
 #include "planner/base/parallel.h"
 #include "planner/search/memory_limit.h"
-#include "planner/search/pipeline_recipes.h"
 #include "planner/search/presets/presets.h"
+#include "planner/search/recipe_search.h"
 
 namespace dtplan {
 namespace {
@@ -28,6 +28,7 @@ class LayoutSearch {
     options_.on_progress = nullptr;
     options_.stop = nullptr;
     options_.time_limit_s.reset();
+    options_.recipes.balances_microbatches = facts_.experts > 0;
     const RecipeOptions& given = options.recipes;
     // torchtitan is compiled, and either overlaps its matmuls, unless the schedule rules that out.
     options_.recipes.is_fused = given.is_fused || !given.schedule || *given.schedule < ScheduleKind::zb_v;
@@ -52,30 +53,20 @@ class LayoutSearch {
       if (degrees.pp > 1 && search.pipeline_axis.empty()) continue;
       for (const Sharding sharding : shardings_for(degrees)) add({trainer_, degrees, sharding}, 0, 0);
     }
-    // A plan takes about a second for each 10,000 ops. The estimates are seldom wrong by more than a few
-    // places.
-    const int most = std::clamp(60'000 / count(plain_->graph().nodes), 4, 12);
-    for (int plans = 0; (plans < most || !best_) && plans < 3 * most;) {
-      std::vector<Trial> wave;
-      while (count(wave) < 2) {
-        std::optional<Trial> next = take();
-        if (!next) break;
-        wave.push_back(std::move(*next));
-      }
+    // A trial takes about half a second for each 10,000 ops. The estimates are seldom wrong by more than a
+    // few places.
+    const int most = std::clamp(80'000 / count(plain_->graph().nodes), 4, 12);
+    while ((count(trials_) < most || fitting_.empty()) && count(trials_) < 3 * most) {
+      std::vector<Trial*> wave;
+      while (count(wave) < 2 && take()) wave.push_back(&trials_.back());
       if (wave.empty()) break;
-      if (given.on_progress) given.on_progress("planning on " + to_string(wave[0].layout.mesh()));
-      parallel_for(count(wave), given.threads, [&](int index) { plan(wave[index]); });
-      for (Trial& trial : wave) enter(trial);
-      plans += count(wave);
-      if (best_ && given.stop != nullptr && *given.stop) break;
+      if (given.on_progress) given.on_progress("planning on " + to_string(wave[0]->family->mesh));
+      parallel_for(count(wave), given.threads, [&](int index) { screen(*wave[index]); });
+      for (Trial* trial : wave) enter(*trial);
+      if (!fitting_.empty() && given.stop != nullptr && *given.stop) break;
     }
-    if (!best_) fail(gpus, mesh);
-    std::ranges::stable_sort(ranked_, {}, [](const RankedMesh& one) { return one.summary.step_time; });
-    // As from make_plan(), the plan's graph names its mesh.
-    Model model = *plain_->source;
-    model.mesh = best_->plan.mesh.whole();
-    best_->plan.step = best_->program.step = make_step(std::move(model), best_->plan.recipe());
-    return {std::move(*best_), std::move(ranked_), {}, std::move(dismissed_)};
+    if (fitting_.empty()) fail(gpus, mesh);
+    return finish(given.threads);
   }
 
  private:
@@ -88,13 +79,19 @@ class LayoutSearch {
     PlanOptions options{};
     std::optional<PipelineRecipes> recipes{};
     int plans = 0;
+    double room = 1;  ///< See rooms_.
   };
   struct Trial {
     Family* family;
-    TrainerLayout layout;
-    double estimate;
+    PlanOptions options;
+    double estimate, estimated_bytes;
+    std::optional<Deadline> deadline{};
+    std::optional<RecipeSearch> search{};
     std::optional<PlannedProgram> planned{};
-    int64_t least_bytes = 0;
+
+    double time() const { return static_cast<double>(search->best().summary().step_time); }
+    /// What it may take once its buckets are tuned, which has been seen to gain 7%.
+    double promise() const { return time() * (1 - std::min(0.07, 0.75 * search->best().exposed())); }
   };
 
   std::vector<Degrees> all_degrees(int gpus) const {
@@ -167,14 +164,31 @@ class LayoutSearch {
     }
   }
 
-  std::optional<Trial> take() {
-    // How far an estimate may be too high, beside what the plans so far have shown.
-    constexpr double kDoubt = 1.04;
+  /// Layouts with the same kinds of parallelism are misjudged alike.
+  static int kind_of(const Family& family) {
+    const auto& [pp, replicas, dp, cp, tp, ep] = family.layout.degrees;
+    return (pp > 1 ? 1 : 0) + (cp > 1 ? 2 : 0) + (tp > 1 ? 4 : 0) + (ep > 1 ? 8 : 0);
+  }
+
+  /// Its estimate, corrected by the trials so far.
+  double expected_time(const Family& family) const {
+    const auto own = ratios_.find(kind_of(family));
+    // Near the least that simulated steps have been of their estimates. Sends and context cost more.
+    const Degrees& degrees = family.layout.degrees;
+    const double usual = (degrees.pp > 1 ? 1.02 : 0.9) * (degrees.cp > 1 ? 1.05 : 1);
+    return family.time * (own != ratios_.end() ? own->second : usual);
+  }
+
+  /// Adds the next trial, if any may still win.
+  bool take() {
+    // How far an estimate may be too high, beside what the trials so far have shown.
+    constexpr double kDoubt = 1.03;
     constexpr int kMostOfAFamily = 2;
     while (!families_.empty()) {
-      Family& first = *std::ranges::min_element(families_, {}, &Family::time);
+      Family& first =
+          *std::ranges::min_element(families_, {}, [&](const Family& one) { return expected_time(one); });
       if (std::isinf(first.time) ||
-          (best_ && first.time * least_ratio_ > kDoubt * static_cast<double>(best_->plan.summary.step_time)))
+          (!fitting_.empty() && expected_time(first) > kDoubt * fitting_[0]->time()))
         break;
       if (!first.recipes) {
         open(first);
@@ -186,6 +200,8 @@ class LayoutSearch {
         constexpr double kLeastCost = 1.03;
         add(first.layout, first.level + 1, kLeastCost * first.time);
       }
+      if (const auto room = rooms_.find(kind_of(first)); room != rooms_.end() && room->second < first.room)
+        first.recipes->scale_room(room->second / std::exchange(first.room, room->second));
       if (first.recipes->sharpen()) {
         first.time = first.recipes->least_time();
         continue;
@@ -193,10 +209,12 @@ class LayoutSearch {
       const std::optional<PipelineRecipes::Proposal> next = first.recipes->next();
       first.time = next && ++first.plans < kMostOfAFamily ? first.recipes->least_time() : INFINITY;
       if (!next) continue;
-      if (std::optional<TrainerLayout> layout = completed(first.layout, next->recipe))
-        return Trial{&first, std::move(*layout), next->step_time};
+      if (const std::optional<TrainerLayout> layout = completed(first.layout, next->recipe)) {
+        trials_.emplace_back(&first, layout->applied_to(options_), next->step_time, next->bytes);
+        return true;
+      }
     }
-    return std::nullopt;
+    return false;
   }
 
   std::optional<TrainerLayout> completed(TrainerLayout layout, const Recipe& recipe) const {
@@ -210,31 +228,63 @@ class LayoutSearch {
     return is_whole && layout.obstacle(facts_).empty() ? std::optional(std::move(layout)) : std::nullopt;
   }
 
-  void plan(Trial& trial) const {
-    try {
-      trial.planned =
-          make_plan(*catalogs_[trial.family->level], trial.family->mesh, trial.layout.applied_to(options_));
-    } catch (const OutOfMemory& error) {
-      trial.least_bytes = error.least_bytes();
-    }
+  void screen(Trial& trial) const {
+    const Deadline& deadline = trial.deadline.emplace(trial.options, count(plain_->graph().nodes));
+    trial.search
+        .emplace(*catalogs_[trial.family->level], trial.family->mesh, trial.options, deadline,
+                 RecipeSearch::Terms{RecipeSearch::kUsual, true})
+        .screen();
   }
 
   void enter(Trial& trial) {
     const Mesh& mesh = trial.family->mesh;
-    if (!trial.planned) {
+    if (!trial.search->has_plan()) {
       dismissed_.push_back(
-          {mesh, fmt::format("needs {} a rank, as {} with recompute {}", format_bytes(trial.least_bytes),
-                             trial.layout.strategy(), to_string(levels_[trial.family->level]))});
+          {mesh, fmt::format("needs {} a rank, as {} with recompute {}",
+                             format_bytes(trial.search->best().least_memory()), trial.options.strategy,
+                             to_string(levels_[trial.family->level]))});
+      // With some slack, so that what barely fits is still tried.
+      const double room =
+          1.04 * trial.estimated_bytes / static_cast<double>(trial.search->best().least_memory());
+      rooms_.emplace(kind_of(*trial.family), std::clamp(room, 0.75, 1.0));
+      trial.search.reset();
       return;
     }
-    const Plan& plan = trial.planned->plan;
     logging::debug("{} was estimated at {}, and takes {}", to_string(mesh),
-                   format_time(std::llround(trial.estimate)), format_time(plan.summary.step_time));
-    const double ratio = static_cast<double>(plan.summary.step_time) / trial.estimate;
-    least_ratio_ = best_ ? std::min(least_ratio_, ratio) : std::min(1.0, ratio);
-    ranked_.push_back(
-        {mesh, plan.recipe(), plan.summary, throughput(plan), plan.memory_limit, plan.strategy});
-    if (!best_ || plan.summary.step_time < best_->plan.summary.step_time) best_ = std::move(trial.planned);
+                   format_time(std::llround(trial.estimate)), format_time(std::llround(trial.time())));
+    const double ratio = trial.promise() / trial.estimate;
+    double& own = ratios_.emplace(kind_of(*trial.family), ratio).first->second;
+    own = std::min(own, ratio);
+    fitting_.insert(std::ranges::upper_bound(fitting_, trial.time(), {}, &Trial::time), &trial);
+  }
+
+  /// Refines the fastest, and the most promising of the others, as make_plan() would.
+  MeshRanking finish(int threads) {
+    std::vector<Trial*> leaders = {fitting_[0]};
+    const auto other = std::ranges::min_element(fitting_.begin() + 1, fitting_.end(), {}, &Trial::promise);
+    if (other != fitting_.end() && (*other)->promise() < fitting_[0]->time()) leaders.push_back(*other);
+    parallel_for(count(leaders), threads, [&](int index) {
+      leaders[index]->search->refine();
+      leaders[index]->search->break_ties();
+    });
+    Trial& best = **std::ranges::min_element(leaders, {}, &Trial::time);
+    std::vector<RankedMesh> ranked;
+    std::erase(fitting_, &best);
+    std::ranges::stable_sort(fitting_, {}, &Trial::time);
+    fitting_.insert(fitting_.begin(), &best);
+    parallel_for(count(fitting_), threads,
+                 [&](int index) { fitting_[index]->planned = fitting_[index]->search->finish(); });
+    for (const Trial* trial : fitting_) {
+      const Plan& plan = trial->planned->plan;
+      ranked.push_back({trial->family->mesh, plan.recipe(), plan.summary, throughput(plan), plan.memory_limit,
+                        plan.strategy});
+    }
+    // As from make_plan(), the plan's graph names its mesh.
+    auto& [plan, program] = best.planned.value();
+    Model model = *plain_->source;
+    model.mesh = plan.mesh.whole();
+    plan.step = program.step = make_step(std::move(model), plan.recipe());
+    return {std::move(*best.planned), std::move(ranked), {}, std::move(dismissed_), best.estimate};
   }
 
   [[noreturn]] void fail(int gpus, const std::optional<Mesh>& mesh) const {
@@ -255,9 +305,10 @@ class LayoutSearch {
   std::list<Family> families_;
   std::set<const Family*> opened_deeper_;
   std::string obstacle_;
-  double least_ratio_ = 1;  ///< Of a simulated step to its estimate.
-  std::optional<PlannedProgram> best_;
-  std::vector<RankedMesh> ranked_;
+  std::list<Trial> trials_;
+  std::vector<Trial*> fitting_;   ///< The fastest first.
+  std::map<int, double> ratios_;  ///< By kind, the least that a simulated step has been of its estimate.
+  std::map<int, double> rooms_;   ///< By kind, the share of the memory that estimates may count on.
   std::vector<MeshRanking::Dismissed> dismissed_;
 };
 

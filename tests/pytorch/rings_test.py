@@ -78,7 +78,8 @@ class Rings(TestCase):
         for is_causal, rows in ((True, 4096), (False, 4096), (True, 16384)):
             model, batch = OneHead(is_causal), {"x": torch.randn(1, rows, 64)}
             mesh = {"dp": 2, "tp": 2} if rows > 4096 else {"cp": 4}
-            plan = dtplan.plan(self.export(model, batch), mesh, cluster=SLOW)
+            pin = "--pin=x=S(1),S(1)" if rows > 4096 else "--pin=x=S(1)"
+            plan = dtplan.plan(self.export(model, batch), mesh, cluster=SLOW, flags=[pin])
             self.assertRegex(ring_ops(plan), "attention.*attention.*backward")
             self.assertEqual("period=" in str(plan.document["steps"]), rows > 4096)
             jobs.append((model, batch, plan))

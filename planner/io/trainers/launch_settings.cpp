@@ -117,6 +117,7 @@ TrainerLayout SettingsFile::layout(const DecoderFacts& facts, const PlanOptions&
                          options.cluster.framework};
     layout.recipe.microbatches =
         static_cast<int>(launch_.batch / launch_.microbatch / launch_.degrees.data());
+    layout.recipe.balances_microbatches = facts.experts > 0;
     const TrainerFormat& format = format_of(trainer_);
     format.read_layout(settings_, facts, layout);
     for (const std::string_view glob : split(format.harmless, ' ')) ignored.emplace_back(glob);

@@ -61,6 +61,12 @@ void check_same_model(LaunchSettings& settings, const DecoderFacts& facts) {
     if (settings.has(key) && !facts.weight_sides.contains(settings.number(key, 1)) && !may_be_unused)
       settings.fail(key, "no weight of the model has that size; name the config of this model");
   }
+  for (const char* key : {"--vocab-size", "--padded-vocab-size"}) {
+    // Padding and special tokens add a few in a hundred.
+    const auto is_near = [&](int64_t side) { return std::abs(side - settings.number(key, 1)) <= side / 20; };
+    if (settings.has(key) && std::ranges::none_of(facts.weight_sides, is_near))
+      settings.fail(key, "the model has no such vocabulary; give --vocab, or name the config of this model");
+  }
   if (settings.has("--moe-router-topk") && !facts.top_ks.contains(settings.number("--moe-router-topk", 1)))
     settings.fail("--moe-router-topk", "no router of the model picks so many; name the config of this model");
 }
@@ -267,22 +273,26 @@ const TrainerFormat& megatron_format() {
       // The launcher's.
       "nproc-per-node nnodes node-rank master-* rdzv-* standalone max-restarts tee redirects nodes ntasks* "
       "gpus* gres container-* no-container-* mpi output error partition account job-name time exclusive "
-      // Data, logs, checkpoints and the course of training.
-      "*data* *-path *-file *-dir split num-workers tokenizer-* vocab-* *vocab-size* eod-mask-loss *-mask* "
-      "reset-position-ids no-mmap-bin-files *log-* *tensorboard* wandb-* *one-logger* timing-* profile* "
-      "*-profiler "
-      "*save* *load load-* no-load-* *ckpt* finetune exit-* eval-* train-iters train-samples seed lr lr-* "
-      "min-lr "
-      "*decoupled-* *weight-decay* adam-* init-method-* *loss-scale* hysteresis *opt-param-scheduler "
-      "distributed-* *check-for-* *rerun* manual-gc* calculate-per-token-loss "
+      // Data, logs, checkpoints and the course of training. No glob may match a flag that changes a step.
+      "*data-path *data-args-path data-cache-path mock-data dataloader-type *data-sharding "
+      "data-parallel-random-init num-dataset-builder-threads merge-file split num-workers tokenizer-* "
+      "tiktoken-* trust-remote-code vocab-file vocab-extra-ids make-vocab-size-divisible-by eod-mask-loss "
+      "no-create-attention-mask-in-dataloader reset-position-ids no-mmap-bin-files log-* logging-level "
+      "*tensorboard* wandb-* *one-logger* timing-* profile* use-pytorch-profiler record-memory-history "
+      "memory-snapshot-path save save-interval save-retain-interval no-save-* async-save non-persistent-* "
+      "load "
+      "no-load-* pretrained-checkpoint *ckpt* finetune exit-* eval-* train-iters train-samples seed lr lr-* "
+      "min-lr decoupled-* *weight-decay* adam-* *init-method-* *loss-scale* hysteresis *opt-param-scheduler "
+      "distributed-* *check-for-* rerun-mode manual-gc* calculate-per-token-loss no-initialization "
+      "use-cpu-initialization init-model-with-meta-device "
       // What the model is, which its config says.
-      "max-position-embeddings position-embedding-type no-position-embedding *rotary* *rope-scaling* "
-      "rope-type "
-      "normalization *norm-epsilon apply-layernorm-1p swiglu squared-relu disable-bias-linear add-qkv-bias "
-      "untie-embeddings-and-output-weights *-dropout qk-layernorm kv-channels num-query-groups "
-      "multi-latent-attention *-lora-rank *-head-dim mscale* moe-layer-freq "
-      "moe-shared-expert-intermediate-size "
-      "moe-router-* moe-*-loss-coeff mtp-loss-* "
+      "*max-position-embeddings position-embedding-type no-position-embedding *rotary* *rope-scaling* "
+      "rope-type yarn-* normalization norm-epsilon apply-layernorm-1p swiglu squared-relu "
+      "disable-bias-linear "
+      "add-qkv-bias untie-embeddings-and-output-weights attention-dropout hidden-dropout qk-layernorm "
+      "kv-channels num-query-groups multi-latent-attention q-lora-rank kv-lora-rank qk-*head-dim v-head-dim "
+      "mscale* moe-layer-freq moe-shared-expert-intermediate-size moe-router-* moe-*-loss-coeff "
+      "mtp-loss-scaling-factor "
       // What is priced as being on, or is too little to count.
       "use-mcore-models use-flash-attn sequence-parallel moe-permute-fusion moe-flex-dispatcher-backend "
       "moe-enable-deepep moe-per-layer-logging fp8-param-gather fp8-amax-* fp8-margin fp16 "
