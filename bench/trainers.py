@@ -63,9 +63,7 @@ def main() -> int:
                 flush=True,
             )
     no_slower, quick = sum(ratio <= TIE for ratio in ratios), sum(wall < MOST_SECONDS for wall in walls)
-    print(
-        f"of {len(ratios)} searches, {no_slower} find a step no slower, and {quick} take under {MOST_SECONDS} s"
-    )
+    print(f"of {len(ratios)} searches, {no_slower} are no slower, and {quick} take under {MOST_SECONDS} s")
     return int(min(no_slower, quick) < len(ratios))
 
 

@@ -11,7 +11,7 @@ install(FILES LICENSE README.md CHANGELOG.md CONTRIBUTING.md DESTINATION ${CMAKE
 install(RUNTIME_DEPENDENCY_SET linked
   PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|z|dl|rt|pthread|gcc_s|stdc\\+\\+)\\.so"
   LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/dtplan COMPONENT libraries EXCLUDE_FROM_ALL)
-foreach(package libfmt-dev libspdlog-dev libsimdjson-dev libminizip-dev libmimalloc-dev rapidjson-dev)
+foreach(package libfmt-dev libspdlog-dev libsimdjson-dev libminizip-dev libmimalloc-dev rapidjson-dev libtomlplusplus-dev)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION ${CMAKE_INSTALL_DOCDIR}/licenses RENAME ${package}
     COMPONENT libraries EXCLUDE_FROM_ALL OPTIONAL)
 endforeach()

@@ -90,8 +90,12 @@ class LayoutSearch {
     std::optional<PlannedProgram> planned{};
 
     double time() const { return static_cast<double>(search->best().summary().step_time); }
-    /// What it may take once its buckets are tuned, which has been seen to gain 7%.
-    double promise() const { return time() * (1 - std::min(0.07, 0.75 * search->best().exposed())); }
+    /// What it may take once its buckets are tuned. That has won back most of a short wait for weights and
+    /// gradients, and under half of a long one.
+    double promise() const {
+      const double exposed = search->best().exposed();
+      return time() * (1 - std::min(0.75 * exposed, 0.03 + 0.45 * exposed));
+    }
   };
 
   std::vector<Degrees> all_degrees(int gpus) const {

@@ -140,7 +140,9 @@ class Limits(Case):
 
     def test_only_a_decoder_is_taken(self):
         flags = ["--mesh", "dp=2", "--target", "megatron"]
-        self.assertIn("decoder", self.dtplan("plan", EXAMPLES / "moe.json", *flags, status=2).stderr)
+        step = ["dense.json", *STEP, "--forward"]
+        self.assertIn("training step", self.dtplan("plan", *step, *flags, status=2).stderr)
+        self.assertIn("pinned", self.dtplan("plan", EXAMPLES / "mlp.json", *flags, status=2).stderr)
 
 
 class Settings(Case):

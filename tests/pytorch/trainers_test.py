@@ -19,6 +19,7 @@ import torch
 import torch._inductor.compile_fx  # It must not find the stand-in for Triton.
 import torch.distributed as dist
 from gloo_ranks import on_ranks
+from packaging.version import Version
 from support import ROOT, TestCase
 
 PACKAGES = ROOT / "build/trainers"
@@ -28,7 +29,10 @@ MIXTURE = DENSE | {"model_type": "mixtral", "num_local_experts": 8, "num_experts
 # Only GPUs, data loaders and loggers need these.
 ABSENT = "triton triton.language datasets datasets.distributed torchdata torchdata.stateful_dataloader"
 ABSENT += " tensorboard torch.utils.tensorboard"
+FUSED = "fused_permute fused_permute_with_probs fused_unpermute fused_sort_chunks_by_index"
+FUSED += " fused_sort_chunks_by_index_with_probs"
 HF_NAMES = {
+    r"\._orig_mod|\._checkpoint_wrapped_module": "",
     "tok_embeddings": "model.embed_tokens",
     "^norm": "model.norm",
     "^output": "lm_head",
@@ -42,7 +46,6 @@ HF_NAMES = {
     r"moe\.router\.gate": "mlp.gate",
     r"moe\.experts\.w[13]": "mlp.experts.gate_up_proj",
     r"moe\.experts\.w2": "mlp.experts.down_proj",
-    r"\._orig_mod|\._checkpoint_wrapped_module": "",
 }
 
 
@@ -88,13 +91,15 @@ class Megatron(Case):
     EXPERTS = "--num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 768"
 
     def validated(self, words):
+        """As on an H100 with Transformer Engine."""
         from megatron.training import arguments
 
         hopper = mock.Mock(major=9, minor=0)
         with (
             mock.patch.object(sys, "argv", ["pretrain_gpt.py", *words]),
             mock.patch("torch.cuda.get_device_properties", return_value=hopper),
-            mock.patch("megatron.core.utils.get_te_version", return_value=self.engine),
+            mock.patch("megatron.core.utils.get_te_version", return_value=Version("2.12.0")),
+            mock.patch.multiple("megatron.core.transformer.moe.moe_utils", **dict.fromkeys(FUSED.split(), print)),
             contextlib.redirect_stdout(io.StringIO()),
         ):
             args = arguments.validate_args(arguments.parse_args())
@@ -118,9 +123,6 @@ class Megatron(Case):
             if dist.get_rank() > 0:
                 return
             import_trainers()
-            from packaging.version import Version
-
-            self.engine = Version("2.12.0")
             for config, plan, text in jobs:
                 os.environ["WORLD_SIZE"] = "8"
                 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1" if "MAX_CONNECTIONS=1" in text else "32"
