@@ -25,6 +25,9 @@ BEHIND_PRESETS = {
     *("a100_1x8_all_reduce", "a100_1x8_all_gather", "b200_1x8_all_gather", "b200_2x8_all_reduce"),
     *("gb200_18x4_all_reduce", "gb200_360x4_all_reduce"),
 }
+# The logs of other fabrics than InfiniBand, by what their names begin with. Each fabric is fitted to its own.
+FABRICS = {"h100_2x8_efa": "efa", "a100_2x8_efa": "efa-p4", "h100_2x8_tcpxo": "tcpxo"}
+FABRICS |= {"a100_8x4": "slingshot", "a100_256x4": "slingshot"}
 ROW = re.compile(r"\d+\s+\d+\s+(float|double|half)\b")
 TARGETS = {"preset": 0.15, "other sizes": 0.07, "other collectives": 0.07}
 
@@ -106,8 +109,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options.binary, Path(scratch))
         for log in logs:
-            preset = bench.errors(log, log.preset)
-            is_seen = log.path.stem in BEHIND_PRESETS
+            fabric = [name for start, name in FABRICS.items() if log.path.stem.startswith(start)]
+            preset = bench.errors(log, "+".join([log.preset, *fabric]))
+            is_seen = log.path.stem in BEHIND_PRESETS or bool(fabric)
             sizes, collectives = bench.from_other_sizes(log), bench.from_other_collectives(log, logs)
             first = f"(fitted: {percent(preset)})" if is_seen else percent(preset)
             print(line(log.path.stem, first, percent(sizes), percent(collectives)), flush=True)

@@ -27,7 +27,7 @@ MOST_MEDIAN, MOST_HIGH, CLEAR_DIFFERENCE, LEAST_IN_ORDER = 0.07, 0.20, 1.1, 0.9
 
 # By what a row's framework or GPU begins with. The first that matches counts.
 FRAMEWORKS = (
-    ("torchtitan", "--framework torchtitan"),
+    ("torchtitan", "--framework torchtitan --attention flash2"),
     ("nanotron", "--framework nanotron"),
     ("InternEvo", "--framework internevo --precision pure"),
     ("llm-foundry", "--framework llm-foundry --set tie_word_embeddings=true"),

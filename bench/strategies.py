@@ -34,10 +34,10 @@ def step_ms(row: dict[str, Any]) -> float:
 
 
 def describe(row: dict[str, Any]) -> str:
-    parts = ["x".join(str(axis["size"]) for axis in row["mesh"]["axes"])]
+    parts = [",".join(f"{axis['name']}={axis['size']}" for axis in row["mesh"]["axes"])]
     recipe = row["recipe"]
     if recipe["microbatches"] > 1:
-        parts.append(f"{recipe['microbatches']} parts")
+        parts.append(f"{recipe['microbatches']} micro-batches")
     if recipe["recomputed_blocks"]:
         parts.append(recipe["recompute"])
     return ", ".join(parts)

@@ -4,6 +4,7 @@
 #include "planner/io/plans/program_json.h"
 #include "planner/plan/pytorch_limits.h"
 #include "planner/plan/verify.h"
+#include "planner/plan/xla_limits.h"
 
 namespace dtplan::app {
 namespace {
@@ -12,6 +13,10 @@ void lower_file(const std::string& path) {
   Plan plan = std::get<Plan>(io::open_plan(path).contents);
   print(io::in_file(path, [&] {
     const Program program = reprice(plan);
+    if (program.cluster.framework.is_annotated) {
+      check_xla_can_run(program);
+      return io::annotations_to_json(program);
+    }
     check_pytorch_can_run(program);
     return io::program_to_json(program);
   }));

@@ -55,8 +55,9 @@ void PlanningFlags::add_to(CLI::App& command) {
                        "Adds the backward pass to a graph whose first output is a scalar loss"),
       command.add_flag("--explicit", explicit_, "Lets only the graph's own redistribute ops communicate"),
       add("--target", target_, "NAME",
-          "Keeps to what can run the plan: dtplan's own runtime, PyTorch through the bridge, or a trainer")
-          ->transform(CLI::IsMember({"dtplan", "torch", "torchtitan", "megatron"}, CLI::ignore_case)),
+          "Keeps to what can run the plan: dtplan's own runtime, PyTorch through the bridge, JAX, or a "
+          "trainer")
+          ->transform(CLI::IsMember({"dtplan", "torch", "jax", "torchtitan", "megatron"}, CLI::ignore_case)),
       add("--time-limit", time_limit_, "TIME", "Improves the plan for this long, as 10s, and no longer")
           ->transform(seconds_up_to()),
   };
@@ -114,7 +115,10 @@ PlanOptions PlanningFlags::options(ProgressLine& progress, const Cluster& cluste
     // Either trainer can, and a search always wants it to.
     options.cluster.framework.overlaps[static_cast<size_t>(Overlap::matmuls)] = true;
   }
+  if (target_ == "jax" && !options.cluster.framework.is_annotated) set_framework("jax", options.cluster);
   framework_.apply(options.cluster, options.is_for_pytorch);
+  if (target_ == "jax" && !options.cluster.framework.is_annotated)
+    throw InputError("--target jax takes no other --framework");
   if (trainer() && (options.cluster.framework.name != to_string(*trainer()) || explicit_ || !pins_.empty()))
     throw InputError("{} takes no pins, no --explicit and no other --framework", to_string(*trainer()));
   if (time_limit_ > 0) options.time_limit_s = time_limit_;

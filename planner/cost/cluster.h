@@ -32,6 +32,7 @@ struct Gpu {
   double tf32_tflops = 0;
   /// How much faster tensor cores run in short bursts, before the power limit lowers the clock.
   double burst_speedup = 1;
+  bool has_block_scales = false;         ///< Its tensor cores take MXFP8.
   bool is_burst = false;                 ///< The step is priced so.
   std::vector<std::string> estimated{};  ///< The figures that were neither measured nor fitted, by name.
 
@@ -136,6 +137,8 @@ struct Framework {
   bool keeps_fp8_inputs = false;    ///< What only fp8 matmuls need later is saved in fp8.
   /// A hand-written layout's experts are split along its expert axis and all the axes inside that.
   bool folds_experts = false;
+  /// It is a compiler, which takes a plan as annotations; see xla_limits.h.
+  bool is_annotated = false;
   Dispatcher dispatcher = Dispatcher::deepep;
   ContextMethod context = ContextMethod::any;
 

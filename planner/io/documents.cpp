@@ -19,6 +19,14 @@ bool is_plan(const Json& document) {
          format->get_ref<const std::string&>().starts_with("dtplan.plan/");
 }
 
+/// As text, or as bytecode.
+bool is_mlir(std::string_view text) {
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t\r\n")));
+  const auto begins = [&](std::string_view start) { return text.starts_with(start); };
+  return std::ranges::any_of(std::array{"module ", "#loc", "\"builtin.module", "func.func", "ML\xEFR"},
+                             begins);
+}
+
 /// The figures that follow from a summary's others are checked as it is read, if they are there.
 void drop_derived_figures(Json& plan) {
   if (!plan.contains("summary") || !plan["summary"].is_object()) return;
@@ -69,6 +77,10 @@ Document open_document(const Path& file_or_folder, const ReadOptions& options) {
   return in_file(path, [&]() -> Document {
     const bool is_archive = Pt2Archive::is_archive(path);
     std::string text = is_archive ? Pt2Archive(path).graph_json() : read_text(path);
+    if (is_mlir(text)) {
+      throw InputError(
+          "it is a StableHLO program; make its graph with: python -m dtplan.jax FILE -o graph.json");
+    }
     if (std::optional<Model> exported = model_from_export(text, options.dims, options.rules)) {
       refuse_step();
       return {std::move(*exported), is_archive ? path : Path()};

@@ -122,7 +122,7 @@ struct Tensor {
   int producer = kNone;  ///< A node's index, or kNone for an input.
 };
 
-/// The last two are only in a graph that a Recipe has been applied to.
+/// The last is only in a graph that a Recipe has been applied to.
 enum class InputKind { input, parameter, buffer, constant, optimizer_state, microbatch_index };
 
 struct GraphInput {
@@ -137,6 +137,7 @@ struct GraphOutput {
   int gradient_of = kNone;  ///< An index into the graph's inputs.
   int updates = kNone;      ///< The index of the input that an in-place op gave these values.
   std::string name{};       ///< Not the tensor's own if that has been written to since.
+  bool is_donated = true;   ///< Whether an update may take its input's storage.
 
   /// The input whose placement it ends in, or kNone.
   int placed_like() const { return gradient_of != kNone ? gradient_of : updates; }
@@ -154,6 +155,8 @@ struct Graph {
   /// Whether its backward pass was recorded from PyTorch's autograd. Its forward ops then need not show where
   /// gradients stop, so the gradients cannot be derived again.
   bool has_recorded_backward = false;
+  bool is_compiled = false;   ///< Whatever runs it fuses it.
+  bool holds_update = false;  ///< Its last ops are its own optimizer's, in Phase::update.
 
   /// Throws, offering the nearest name, if there is no such tensor.
   TensorId find(const std::string& name) const;

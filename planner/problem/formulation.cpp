@@ -3,11 +3,17 @@
 #include <numeric>
 
 #include "planner/base/parallel.h"
+#include "planner/plan/xla_limits.h"
 #include "planner/step/passes/fp8.h"
 #include "planner/step/passes/structure.h"
 
 namespace dtplan {
 namespace {
+
+/// JAX takes and gives no uneven shards.
+bool crosses_boundary(const Placement& placement, const SearchSpace& space) {
+  return !space.costs().framework().is_annotated || has_even_shards(placement, space.mesh());
+}
 
 template <class Keeps>
 std::vector<int> states_where(const RouteTable& routes, Keeps&& keeps) {
@@ -178,8 +184,9 @@ void Formulation::add_input_node(int input, const std::vector<TensorId>& gradien
   const auto suits = [&](const Placement& placement) {
     return may_arrive_in(placement, given.kind, space_.graph().tensors[given.tensor].type.shape,
                          space_.mesh()) &&
-           std::ranges::all_of(
-               gradients, [&](TensorId gradient) { return space_.routes(gradient).find(placement) >= 0; });
+           crosses_boundary(placement, space_) && std::ranges::all_of(gradients, [&](TensorId gradient) {
+             return space_.routes(gradient).find(placement) >= 0;
+           });
   };
   input_ports_[input] = new_port(
       given.tensor, memoized(arrival_states_, key, [&] { return states_where(routes, suits); }), job);
@@ -201,7 +208,8 @@ void Formulation::add_output_node(int output, int job) {
   } else {
     const Shape& shape = graph.tensors[tensor].type.shape;
     const auto suits = [&](const Placement& placement) {
-      return is_explicit_ || may_end_in(placement, shape, space_.mesh());
+      return is_explicit_ ||
+             (may_end_in(placement, shape, space_.mesh()) && crosses_boundary(placement, space_));
     };
     output_ports_[output] = new_port(tensor, states_where(routes, suits), job);
   }

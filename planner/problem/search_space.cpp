@@ -8,6 +8,7 @@
 #include "planner/base/combinations.h"
 #include "planner/base/parallel.h"
 #include "planner/base/text.h"
+#include "planner/plan/xla_limits.h"
 
 namespace dtplan {
 namespace {
@@ -49,9 +50,9 @@ SearchSpace::SearchSpace(const TrainingStep& step, const Pins& pins, const CostM
       costs_(costs),
       bucketed_costs_(costs.in_buckets_of(step.typical_bucket)),
       op_order_(graph_, pins),
-      catalog_(graph_, allows),
+      catalog_(graph_, costs.framework().is_annotated ? xla_can_split : allows),
       options_(graph_, pins, costs.mesh(), op_order_, catalog_, std::move(groups),
-               costs.framework().causal_balance == 0),
+               costs.framework().causal_balance == 0 && !costs.framework().is_annotated),
       routes_ids_(graph_.tensors.size(), kNone),
       strategies_ids_(graph_.nodes.size(), kNone) {
   build_route_tables(threads);

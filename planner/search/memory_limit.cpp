@@ -9,7 +9,10 @@
 namespace dtplan {
 namespace {
 
-bool is_outside(const PlanOptions& options) { return options.is_for_pytorch || options.is_optimizer_outside; }
+bool is_users(const PlanOptions& options) {
+  return options.is_for_pytorch || options.cluster.framework.is_annotated;
+}
+bool is_outside(const PlanOptions& options) { return is_users(options) || options.is_optimizer_outside; }
 
 }  // namespace
 
@@ -22,8 +25,8 @@ RecipeOptions recipes_in_step(const PlanOptions& options) {
 std::optional<OutsideState> outside_state(const Graph& graph, const Mesh& mesh, const PlanOptions& options) {
   if (!is_outside(options) || options.recipes.optimizer != Optimizer::adamw || trained_inputs(graph).empty())
     return std::nullopt;
-  // torch.optim.AdamW keeps two tensors like each parameter, whatever the strategy.
-  if (options.is_for_pytorch) return OutsideState{false};
+  // PyTorch's and Optax's AdamW keep two tensors like each parameter, whatever the strategy.
+  if (is_users(options)) return OutsideState{false};
   OutsideState state{options.recipes.is_mixed};
   if (const Preset* preset = find_preset(options.strategy)) {
     const PresetAxes axes = preset->on(mesh);

@@ -179,6 +179,14 @@ class MeshSearch {
       screen(wave);
     }
     if (!has_plan() || deadline_.is_up() || count(steps_.source().nodes) < kFewOps) return;
+    // Estimates flatter pipelines, and overrate the gathers that a plan without one hides.
+    constexpr double kDoubtOfPlain = 1.2;
+    if (best().mesh.has_pipeline()) {
+      if (const auto next = MeshQueue(plain, steps_, serial_).take(kDoubtOfPlain * best_time())) {
+        std::erase(plain, next->mesh);
+        screen({next->mesh});
+      }
+    }
     for (const Mesh& mesh : std::exchange(plain, {}))
       dismissed_.push_back({mesh, "is estimated to be slower"});
   }

@@ -73,7 +73,7 @@ std::vector<Mesh> MeshShapes::plain() const {
 
 std::vector<Mesh> MeshShapes::pipelined() const {
   const bool is_asked = options_.recipes.asks_for_pipeline();
-  if (search_.pipeline_axis.empty() || options_.is_explicit ||
+  if (search_.pipeline_axis.empty() || options_.is_explicit || options_.cluster.framework.is_annotated ||
       (!is_asked && (search_.gpus <= domain_ || options_.strategy != "auto" || steps_.divisible_batch() < 2)))
     return {};
   std::vector<Mesh> meshes;

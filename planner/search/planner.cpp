@@ -141,10 +141,26 @@ class AnytimeSearch {
 
 }  // namespace
 
+void check_fp8(const PlanOptions& options) {
+  const Gpu& gpu = options.cluster.gpu;
+  if (options.recipes.fp8 != Fp8::none && gpu.float8_tflops <= gpu.half_tflops)
+    throw InputError("{} has no fp8 matmuls; choose another --cluster, or give its float8_tflops", gpu.name);
+  if (options.recipes.fp8 == Fp8::mxfp8 && !gpu.has_block_scales)
+    throw InputError("{} has no mxfp8; choose other scales or another --cluster, or give its block_scales",
+                     gpu.name);
+}
+
 PlanOptions for_graph(PlanOptions options, const Graph& graph) {
+  check_fp8(options);
   Gpu& gpu = options.cluster.gpu;
-  gpu.is_burst = gpu.burst_speedup > 1 && !has_gradients(graph);
-  options.recipes.is_fused = options.recipes.is_fused || options.cluster.framework.fuses;
+  RecipeOptions& recipes = options.recipes;
+  gpu.is_burst = gpu.burst_speedup > 1 && !has_backward_pass(graph);
+  recipes.is_fused = recipes.is_fused || options.cluster.framework.fuses || graph.is_compiled;
+  if (options.cluster.framework.is_annotated) {
+    recipes.recompute = recipes.recompute.value_or(Recompute::none);
+    for (std::optional<int>* parts : {&recipes.microbatches, &recipes.loss_chunks, &recipes.key_head_copies})
+      *parts = parts->value_or(1);
+  }
   return options;
 }
 

@@ -52,6 +52,9 @@ struct PlanOptions {
 /// as a short burst. A framework may also fuse. make_plan() and search_meshes() do this themselves.
 PlanOptions for_graph(PlanOptions options, const Graph& graph);
 
+/// Throws if the GPU lacks the fp8 that the options ask for. for_graph() does this too.
+void check_fp8(const PlanOptions& options);
+
 struct PlannedProgram {
   Plan plan;
   Program program;

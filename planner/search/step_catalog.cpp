@@ -70,7 +70,7 @@ StepCatalog::StepCatalog(StepPtr plain, const RecipeOptions& options, Cluster cl
       cluster_(std::move(cluster)),
       levels_{options.recompute.value_or(Recompute::none)} {
   separates_losses_ = options.is_fused && has_several_losses(plain_->graph());
-  if (!options.recompute && has_gradients(plain_->graph()))
+  if (!options.recompute && has_backward_pass(plain_->graph()))
     levels_ = {Recompute::none, Recompute::pointwise, Recompute::selective, Recompute::full};
 }
 
@@ -100,7 +100,7 @@ int StepCatalog::level_of(const Recipe& recipe) const {
 
 int StepCatalog::blocks() {
   const std::scoped_lock lock(mutex_);
-  if (!blocks_) blocks_ = has_gradients(source()) ? find_blocks(model().graph).count : 0;
+  if (!blocks_) blocks_ = has_backward_pass(source()) ? find_blocks(model().graph).count : 0;
   return *blocks_;
 }
 
@@ -111,6 +111,7 @@ Recipe StepCatalog::recipe(int level, int microbatches) {
   recipe.separates_losses = separates_losses_;
   recipe.fp8 = options_.fp8;
   recipe.fuses_loss = options_.fuses_loss || !options_.is_fused;
+  recipe.fuses_model = options_.fuses_model;
   recipe.loss_chunks = options_.loss_chunks.value_or(1);
   recipe.key_head_copies = options_.key_head_copies.value_or(1);
   recipe.sums_in_half = options_.sums_in_half && options_.is_mixed && options_.optimizer != Optimizer::none;

@@ -10,6 +10,7 @@
 #include "planner/plan/pytorch_limits.h"
 #include "planner/plan/timeline.h"
 #include "planner/plan/verify.h"
+#include "planner/plan/xla_limits.h"
 #include "planner/problem/like_layers.h"
 #include "planner/problem/solving.h"
 #include "planner/search/memory_limit.h"
@@ -647,6 +648,7 @@ PlannedProgram StepPlanner::take_best() {
   if (!fits()) reject();
   Candidate& best = ties_.front();
   if (options_.is_for_pytorch) check_pytorch_can_run(best.program);
+  if (options_.cluster.framework.is_annotated) check_xla_can_run(best.program);
   Plan plan{setting_,
             {},
             {},

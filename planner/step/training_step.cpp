@@ -13,6 +13,11 @@ namespace dtplan {
 namespace {
 
 Model apply_recipe(const Model& given, const Recipe& recipe, std::optional<Stages>& stages) {
+  if (given.graph.holds_update && (recipe.microbatches > 1 || recipe.pipeline))
+    throw InputError(
+        "a graph that holds its optimizer's update takes no micro-batches and no pipeline; export its loss "
+        "and "
+        "gradients, and give --optimizer");
   std::optional<Model> copied;
   if (recipe.key_head_copies > 1) copied = with_key_head_copies(given, recipe.key_head_copies);
   const Model& source = copied ? *copied : given;
@@ -20,7 +25,7 @@ Model apply_recipe(const Model& given, const Recipe& recipe, std::optional<Stage
                              ? one_microbatch(source, recipe.microbatches, recipe.balances_microbatches)
                              : MicrobatchModel{source, std::vector<bool>(source.graph.outputs.size())};
   const bool recomputes = recipe.is_fused || recipe.recomputes();
-  if (recomputes && has_gradients(source.graph)) step.model = with_recomputation(step.model, recipe);
+  if (recomputes && has_backward_pass(source.graph)) step.model = with_recomputation(step.model, recipe);
   if (recipe.loss_chunks > 1) step.model = with_chunked_loss(step.model, recipe.loss_chunks);
   if (recipe.is_fused) step.model = with_fused_chains(step.model, recipe);
   if (recipe.fp8 != Fp8::none) mark_fp8(step.model.graph, recipe.fp8);
@@ -37,8 +42,17 @@ Model apply_recipe(const Model& given, const Recipe& recipe, std::optional<Stage
 std::vector<TensorRole> tensor_roles(const Graph& graph, const std::vector<TensorId>& root) {
   std::vector<TensorRole> roles(graph.tensors.size(), TensorRole::activation);
   std::vector<bool> feeds_compute(graph.tensors.size());
+  // A compiler writes the gradients of stacked layers straight into their stack.
+  std::vector<bool> is_stack(graph.tensors.size());
+  for (const GraphOutput& output : graph.outputs) {
+    const int producer = graph.tensors[output.tensor].producer;
+    is_stack[output.tensor] = graph.is_compiled && output.gradient_of != kNone && producer != kNone &&
+                              graph.nodes[producer].is(OpKind::cat);
+  }
   for (const Node& node : graph.nodes) {
-    if (node.operation->accumulates || node.phase == Phase::update || node.body().is_view()) continue;
+    if (node.operation->accumulates || node.phase == Phase::update || node.body().is_view() ||
+        is_stack[node.outputs[0]])
+      continue;
     for_each_read(node, [&](TensorId input) { feeds_compute[root[input]] = true; });
   }
   const auto mark_gradient = [&](TensorId tensor) {
@@ -50,7 +64,14 @@ std::vector<TensorRole> tensor_roles(const Graph& graph, const std::vector<Tenso
     const bool is_parameter = graph.inputs[output.updates].kind == InputKind::parameter;
     roles[root[output.tensor]] = is_parameter ? TensorRole::updated_parameter : TensorRole::optimizer_state;
     // An update's first operand is the gradient.
-    mark_gradient(graph.nodes[graph.tensors[output.tensor].producer].inputs[0]);
+    if (!graph.holds_update) mark_gradient(graph.nodes[graph.tensors[output.tensor].producer].inputs[0]);
+  }
+  for (const Node& node : graph.nodes) {
+    if (!is_stack[node.outputs[0]] && !(graph.holds_update && node.phase == Phase::update)) continue;
+    for_each_read(node, [&](TensorId input) {
+      const int producer = graph.tensors[root[input]].producer;
+      if (producer != kNone && graph.nodes[producer].phase == Phase::backward) mark_gradient(input);
+    });
   }
   // A tied weight's gradient is the total of sums that its stages exchange.
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
@@ -132,7 +153,8 @@ StepPtr with_recipe(const StepPtr& step, const Recipe& recipe) {
 
 bool replaces_input(const Graph& graph, const GraphOutput& output) {
   const int producer = graph.tensors[output.tensor].producer;
-  return output.updates != kNone && producer != kNone && graph.nodes[producer].phase == Phase::update;
+  return output.updates != kNone && output.is_donated && producer != kNone &&
+         graph.nodes[producer].phase == Phase::update;
 }
 
 }  // namespace dtplan

@@ -28,6 +28,8 @@ class Obstacles {
 void check_degrees(const TrainerLayout& layout, const DecoderFacts& facts, Obstacles& found) {
   const auto& [pp, replicas, dp, cp, tp, ep] = layout.degrees;
   const int data = layout.degrees.data(), microbatches = layout.recipe.microbatches.value_or(1);
+  found.unless(layout.trainer != Trainer::megatron || tp <= facts.key_heads,
+               "dtplan prices its tensor parallelism only up to the {} key heads", facts.key_heads);
   found.unless(facts.heads % tp == 0 && facts.key_heads % tp == 0,
                "tp={} does not divide the {} query heads and {} key heads", tp, facts.heads, facts.key_heads);
   const int parts = tp * (cp > 1 || layout.trainer == Trainer::torchtitan ? 2 * cp : 1);
@@ -80,8 +82,9 @@ void check_torchtitan(const TrainerLayout& layout, const DecoderFacts& facts, Ob
   const RecipeOptions& recipe = layout.recipe;
   const Framework& framework = layout.framework;
   const bool has_fsdp = layout.sharding != Sharding::none && dp * cp > 1;
-  found.unless(has_fsdp || pp * tp * cp * ep == 1,
-               "it has mixed precision beside tp, pp and ep only with FSDP, over two or more ranks");
+  found.unless(
+      has_fsdp || pp * tp * cp * ep == 1,
+      "beside tp, pp or ep it computes in float32 unless it has FSDP; give dp or cp two or more ranks");
   found.unless(pp > 1 || layout.sharding != Sharding::optimizer, "it has no ZeRO-1; use fsdp");
   found.unless(layout.sharding != Sharding::gradients || recipe.microbatches.value_or(1) == 1,
                "dtplan prices weights that stay gathered only with no gradient accumulation");
@@ -96,10 +99,15 @@ void check_torchtitan(const TrainerLayout& layout, const DecoderFacts& facts, Ob
   found.unless(recipe.fp8 != Fp8::delayed && recipe.fp8 != Fp8::blockwise,
                "its fp8 is tensorwise, rowwise or mxfp8");
   found.unless(facts.experts == 0 || recipe.fp8 != Fp8::tensorwise, "its experts' fp8 is rowwise or mxfp8");
-  found.unless(framework.context != ContextMethod::all_to_all,
-               "its context parallelism is ring or all-gather");
-  found.unless(!framework.has(Overlap::matmuls) || recipe.is_fused,
+  found.unless(cp == 1 || framework.context == ContextMethod::all_gather,
+               "its context parallelism is all-gather");
+  found.unless(cp == 1 || !facts.has_latent_attention,
+               "its models with latent attention have no context parallelism");
+  const bool is_compiled = recipe.is_fused && recipe.fuses_model;
+  found.unless(!framework.has(Overlap::matmuls) || is_compiled,
                "it overlaps matmuls only in a compiled model");
+  found.unless(recipe.fp8 != Fp8::mxfp8 || tp == 1 || !is_compiled,
+               "it has no mxfp8 with tensor parallelism in a compiled model");
   found.unless(framework.has(Overlap::gradients) && !framework.has(Overlap::updates),
                "it overlaps gradients always, and updates never");
   if (!recipe.schedule) return;
@@ -109,7 +117,7 @@ void check_torchtitan(const TrainerLayout& layout, const DecoderFacts& facts, Ob
   if (pp == 1) return;
   found.unless(kind != ScheduleKind::zb_h1 && kind != ScheduleKind::zb_h2, "it has no schedule {}",
                to_string(kind));
-  found.unless(kind < ScheduleKind::zb_v || !recipe.is_fused, "{} does not run a compiled model",
+  found.unless(kind < ScheduleKind::zb_v || !is_compiled, "{} does not run a compiled model",
                to_string(kind));
   found.unless(kind == ScheduleKind::gpipe || recipe.microbatches.value_or(pp) >= pp,
                "{} needs {} or more micro-batches", to_string(kind), pp);
@@ -151,6 +159,7 @@ RecipeOptions options_of(const TrainingStep& step) {
   options.fp8 = recipe.fp8;
   options.sums_in_half = recipe.sums_in_half;
   options.fuses_loss = recipe.fuses_loss;
+  options.fuses_model = recipe.fuses_model;
   options.loss_chunks = recipe.loss_chunks;
   options.key_head_copies = recipe.key_head_copies;
   if (const std::optional<Pipeline>& pipeline = recipe.pipeline) {
@@ -184,6 +193,7 @@ void read_attention(const Node& node, DecoderFacts& facts) {
   facts.key_heads = shape_of("key")[1];
   facts.length = shape_of("query")[2];
   facts.head_size = shape_of("query").back();
+  facts.has_latent_attention = shape_of("key").back() != shape_of("value").back();
 }
 
 }  // namespace
@@ -219,6 +229,7 @@ DecoderFacts::DecoderFacts(const TrainingStep& step) : batch(batch_size(step.sou
   predicts_further = heads_of_logits > 1;
   layers -= heads_of_logits - 1;
   int tables = 0;
+  int64_t widest_input = 0, expert_area = INT64_MAX;
   const std::vector<bool> needed = needed_tensors(graph);
   for (const GraphInput& input : graph.inputs) {
     const Shape& shape = graph.tensors[input.tensor].type.shape;
@@ -226,8 +237,17 @@ DecoderFacts::DecoderFacts(const TrainingStep& step) : batch(batch_size(step.sou
     weight_sides.insert(shape.begin(), shape.end());
     has_head_norms = has_head_norms || (shape == Shape{head_size} && heads > 1);
     has_sinks = has_sinks || shape == Shape{heads};
-    tables += shape.size() == 2 && shape[0] == graph.tensors[*logits].type.shape.back() ? 1 : 0;
+    if (shape.size() == 2 && shape[0] == graph.tensors[*logits].type.shape.back()) {
+      ++tables;
+      width = shape[1];
+    } else if (shape.size() == 2) {
+      widest_input = std::max(widest_input, shape[1]);
+    } else if (shape.size() == 3) {
+      expert_area = std::min(expert_area, shape[1] * shape[2]);
+    }
   }
+  mlp_width = widest_input;  // That of the projection back.
+  expert_width = experts > 0 ? expert_area / std::max<int64_t>(width, 1) : 0;
   ties_embeddings = tables == 1;
 }
 
@@ -308,6 +328,7 @@ std::vector<int> layers_by_stage(const Pipeline& pipeline, const std::vector<int
 PlanOptions for_trainer(Trainer trainer, PlanOptions options) {
   if (options.cluster.framework.name != to_string(trainer))
     set_framework(to_string(trainer), options.cluster);
+  if (trainer == Trainer::torchtitan) options.cluster.framework.context = ContextMethod::all_gather;
   options.is_optimizer_outside = false;
   options.recipes.balances_microbatches = true;
   options.recipes.is_fused = options.recipes.is_fused || options.cluster.framework.fuses;

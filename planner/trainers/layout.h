@@ -23,9 +23,10 @@ struct DecoderFacts {
 
   int64_t batch = 0, length = 0;
   int64_t layers = 0, heads = 0, key_heads = 0, head_size = 0;
+  int64_t width = 0, mlp_width = 0, expert_width = 0;
   int64_t experts = 0;                             ///< 0 for a dense model.
   bool has_head_norms = false, has_sinks = false;  ///< Weights as long as a head, or one for each head.
-  bool ties_embeddings = false, predicts_further = false;
+  bool has_latent_attention = false, ties_embeddings = false, predicts_further = false;
   std::set<int64_t> weight_sides, top_ks;
 };
 

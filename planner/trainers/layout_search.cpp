@@ -30,6 +30,7 @@ class LayoutSearch {
     options_.time_limit_s.reset();
     options_.recipes.balances_microbatches = facts_.experts > 0;
     const RecipeOptions& given = options.recipes;
+    check_fp8(options);
     // torchtitan is compiled, and either overlaps its matmuls, unless the schedule rules that out.
     options_.recipes.is_fused = given.is_fused || !given.schedule || *given.schedule < ScheduleKind::zb_v;
     options_.cluster.framework.overlaps[static_cast<size_t>(Overlap::matmuls)] &= options_.recipes.is_fused;
@@ -48,6 +49,7 @@ class LayoutSearch {
   MeshRanking run(const MeshSearchOptions& search, const std::optional<Mesh>& mesh,
                   const PlanOptions& given) {
     const int gpus = search.gpus;
+    has_mesh_ = mesh.has_value();
     for (const Degrees& degrees :
          mesh ? std::vector{degrees_of(*mesh, facts_.experts > 0)} : all_degrees(gpus)) {
       if (degrees.pp > 1 && search.pipeline_axis.empty()) continue;
@@ -155,7 +157,7 @@ class LayoutSearch {
       layout.recipe.microbatches = shape.microbatches;
       layout.recipe.schedule = shape.kind;
       // With several samples in a micro-batch, cp would gain more as dp.
-      return (layout.degrees.cp == 1 || layout.microbatch_size(facts_) == 1 ||
+      return (layout.degrees.cp == 1 || has_mesh_ || layout.microbatch_size(facts_) == 1 ||
               options_.recipes.microbatches) &&
              layout.obstacle(facts_).empty();
     };
@@ -309,6 +311,7 @@ class LayoutSearch {
   std::list<Family> families_;
   std::set<const Family*> opened_deeper_;
   std::string obstacle_;
+  bool has_mesh_ = false;
   std::list<Trial> trials_;
   std::vector<Trial*> fitting_;   ///< The fastest first.
   std::map<int, double> ratios_;  ///< By kind, the least that a simulated step has been of its estimate.
@@ -330,7 +333,7 @@ MeshRanking search_layouts(Model model, Trainer trainer, const PlanOptions& opti
 
 PlanOptions without_trainers_limits(PlanOptions options) {
   RecipeOptions& recipes = options.recipes;
-  recipes.is_fused = true;
+  recipes.is_fused = recipes.fuses_model = true;
   recipes.recomputed_share = 1;
   recipes.microbatches = recipes.virtual_stages = recipes.loss_chunks = recipes.key_head_copies =
       std::nullopt;

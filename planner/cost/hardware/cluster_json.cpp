@@ -8,8 +8,9 @@
 namespace dtplan::io {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, bool Framework::*>, 9> kFrameworkFlags = {
+constexpr std::array<std::pair<std::string_view, bool Framework::*>, 10> kFrameworkFlags = {
     {{"fuses", &Framework::fuses},
+     {"annotated", &Framework::is_annotated},
      {"tf32", &Framework::uses_tf32},
      {"folds_experts", &Framework::folds_experts},
      {"fuses_accumulation", &Framework::fuses_accumulation},
@@ -73,7 +74,7 @@ class ClusterReader {
     field.allow_only({"name", "memory_bytes", "multiprocessors", "memory_gb_per_s", "launch_us",
                       "peak_half_tflops", "half_tflops", "float8_tflops", "float32_tflops", "float64_tflops",
                       "attention_share", "overlap_slowdown", "flash2_share", "attention_start_us",
-                      "tf32_tflops", "burst_speedup", "burst", "estimated"});
+                      "tf32_tflops", "burst_speedup", "burst", "block_scales", "estimated"});
     if (const auto name = main(field, "name")) gpu.name = name->text();
     if (const auto bytes = main(field, "memory_bytes")) gpu.memory_bytes = bytes->integer();
     if (const auto processors = field.find("multiprocessors"))
@@ -86,6 +87,7 @@ class ClusterReader {
     // One share that is given holds for every library.
     if (field.find("attention_share")) gpu.flash2_share = 0;
     read_figures(field, kGpuFigures, gpu, !has_base_);
+    gpu.has_block_scales = field.flag_or("block_scales", has_base_ && gpu.has_block_scales);
     gpu.is_burst = field.flag_or("burst", false);
     for (const Field& name : field.find("estimated") ? field["estimated"].items() : std::vector<Field>{}) {
       if (std::ranges::count(kGpuFigures, name.text(), &Figure<Gpu>::name) == 0)
@@ -176,6 +178,7 @@ void read_framework(const Field& field, Cluster& cluster) {
                     "dispatch_us",
                     "fuses",
                     "tf32",
+                    "annotated",
                     "causal_balance",
                     "fuses_accumulation",
                     "keeps_fp8_inputs",
@@ -236,6 +239,7 @@ Json to_json(const Cluster& cluster) {
                {"host", with_figures({{"gpus", cluster.host.gpus}}, cluster.host, kHostFigures)},
                {"collective_launch_us", cluster.collective_launch_us},
                {"levels", levels}};
+  if (gpu.has_block_scales) json["gpu"]["block_scales"] = true;
   if (gpu.is_burst) json["gpu"]["burst"] = true;
   if (!gpu.estimated.empty()) json["gpu"]["estimated"] = gpu.estimated;
   if (cluster.framework != Framework{}) json["framework"] = to_json(cluster.framework);

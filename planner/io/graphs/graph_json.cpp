@@ -14,12 +14,14 @@ namespace dtplan::io {
 namespace {
 
 constexpr std::string_view kFormat = "dtplan.graph/1";
-constexpr std::array<std::string_view, 4> kKindNames = {"input", "parameter", "buffer", "constant"};
+constexpr std::array<std::string_view, 5> kKindNames = {"input", "parameter", "buffer", "constant",
+                                                        "optimizer_state"};
 
 InputKind kind_from(const Field& input) {
   const auto* const found = std::ranges::find(kKindNames, lowercase(input.text_or("kind", "input")));
   if (found == kKindNames.end())
-    input["kind"].fail("'{}' is not a kind; use input, parameter, buffer or constant", input["kind"].text());
+    input["kind"].fail("'{}' is not a kind; use input, parameter, buffer, constant or optimizer_state",
+                       input["kind"].text());
   return static_cast<InputKind>(found - kKindNames.begin());
 }
 
@@ -64,15 +66,28 @@ class GraphReader {
         declared_[output["name"].text()] = type_from_json(output);
     }
     const OpSorter order(document["inputs"], document["ops"]);
+    std::optional<int> first_update;
     for (const Field& op : order.ops()) {
       const int first_node = count(builder_.graph().nodes);
       read_op(op);
+      if (op.flag_or("update", false)) {
+        first_update = first_update.value_or(first_node);
+      } else if (first_update) {
+        op.fail("it comes after an op of the update, and is none; put the update last");
+      }
       if (order.differs_from_file() && !is_pure(op)) check_writes(op, first_node, order);
     }
     for (const Field& output : outputs) read_output(output);
     check_unknown_views(builder_);
     model_.graph = builder_.finish();
     model_.graph.has_recorded_backward = document.flag_or("recorded_backward", false);
+    Graph& graph = model_.graph;
+    graph.is_compiled = document.flag_or("compiled", false);
+    graph.holds_update = first_update.has_value();
+    for (int node = first_update.value_or(INT32_MAX); node < count(graph.nodes); ++node)
+      graph.nodes[node].phase = Phase::update;
+    if (!first_update && std::ranges::count(graph.inputs, InputKind::optimizer_state, &GraphInput::kind) > 0)
+      document["inputs"].fail("one is an optimizer's state, but no op is marked as an update");
     return std::move(model_);
   }
 
@@ -120,7 +135,7 @@ class GraphReader {
   }
 
   void read_op(const Field& op) {
-    op.allow_only({"op", "inputs", "attrs", "outputs", "module", "fallback", "pure", "autograd"});
+    op.allow_only({"op", "inputs", "attrs", "outputs", "module", "fallback", "pure", "autograd", "update"});
     NodeSpec spec{op["op"].text(),
                   arguments_of(op, [&](const Field& name) { return tensor_named(name); }),
                   {},
@@ -188,12 +203,12 @@ class GraphReader {
 
   void read_output(const Field& output) {
     if (output.json().is_string()) return builder_.add_output({tensor_named(output)});
-    output.allow_only({"name", "tensor", "placement", "gradient_of", "updates", "shape", "dtype"});
+    output.allow_only({"name", "tensor", "placement", "gradient_of", "updates", "donated", "shape", "dtype"});
     if (std::optional<PlacementText> pin = pin_in(output))
       model_.output_pins[count(builder_.graph().outputs)] = std::move(*pin);
     const GraphOutput read{tensor_named(output.find("tensor").value_or(output["name"])),
                            input_named(output.find("gradient_of")), input_named(output.find("updates")),
-                           output["name"].text()};
+                           output["name"].text(), output.flag_or("donated", true)};
     check_declared(output, builder_.graph().tensors[read.tensor].type);
     output.blame([&] { builder_.add_output(read); });
   }
@@ -250,6 +265,7 @@ Json node_to_json(const Model& model, const Node& node) {
   op["outputs"] = std::move(results);
   if (!operation.writes.empty() || node.is(OpKind::as_strided)) op["pure"] = true;
   if (node.autograd != Autograd::tracked) op["autograd"] = kAutogradNames[static_cast<int>(node.autograd)];
+  if (graph.holds_update && node.phase == Phase::update) op["update"] = true;
   if (!node.module.empty()) op["module"] = node.module;
   if (operation.is_fallback()) op["fallback"] = operation.fallback_reason;
   return op;
@@ -271,7 +287,8 @@ Json to_json(const Tensor& tensor) {
 
 Model model_from_json(const Field& document, const CustomRules& rules) {
   document.expect_format(kFormat);
-  document.allow_only({"format", "name", "mesh", "rules", "inputs", "ops", "outputs", "recorded_backward"});
+  document.allow_only(
+      {"format", "name", "mesh", "rules", "inputs", "ops", "outputs", "recorded_backward", "compiled"});
   CustomRules all = rules;
   if (const std::optional<Field> own = document.find("rules")) add_rules(*own, all);
   return GraphReader(all).read(document);
@@ -283,6 +300,7 @@ std::string model_to_json(const Model& model, int depth, int threads) {
   out.add("format", kFormat);
   if (model.mesh) out.add("mesh", to_json(*model.mesh));
   if (graph.has_recorded_backward) out.add("recorded_backward", true);
+  if (graph.is_compiled) out.add("compiled", true);
   if (!model.rules.sources.empty())
     out.add_list("rules", count(model.rules.sources), 1,
                  [&](int index) { return parse_json(model.rules.sources[index]); });
@@ -302,6 +320,7 @@ std::string model_to_json(const Model& model, int depth, int threads) {
     Json entry = {{"name", output.name}};
     if (output.name != graph.tensors[output.tensor].name) entry["tensor"] = graph.tensors[output.tensor].name;
     if (output.updates != kNone) entry["updates"] = graph.tensors[graph.inputs[output.updates].tensor].name;
+    if (!output.is_donated) entry["donated"] = false;
     if (output.gradient_of != kNone)
       entry["gradient_of"] = graph.tensors[graph.inputs[output.gradient_of].tensor].name;
     if (model.output_pins.contains(index)) entry["placement"] = model.output_pins.at(index);

@@ -305,4 +305,26 @@ class ProgramWriter {
 
 std::string program_to_json(const Program& program) { return ProgramWriter(program).write(); }
 
+std::string annotations_to_json(const Program& program) {
+  const Graph& graph = program.graph();
+  KernelWriter writer;
+  LineWriter out;
+  out.add("format", "dtplan.annotations/1");
+  out.add_list("values", count(program.values), 1, [&](int index) {
+    const Program::Value& value = program.values[index];
+    const Tensor& tensor = graph.tensors[value.tensor];
+    return Json::array({tensor.name, writer.layout(tensor.type, value.placement)});
+  });
+  out.add_list("layouts", count(writer.layouts()), 1, [&](int index) { return writer.layouts()[index]; });
+  out.add_list("commands", count(program.commands), 1, [&](int index) {
+    const Program::Command& command = program.commands[index];
+    Json entry = {{"reads", command.reads}, {"writes", command.writes}};
+    if (const auto* step = command.as<Instruction::Redistribution>())
+      entry["move"] = to_string(step->move.kind);
+    if (const auto* output = command.as<Instruction::Output>()) entry["output"] = output->index;
+    return entry;
+  });
+  return out.finish() + "\n";
+}
+
 }  // namespace dtplan::io

@@ -76,6 +76,7 @@ Json to_json(const Recipe& recipe) {
   if (recipe.sums_in_half) json["half_gradients"] = true;
   if (recipe.fp8 != Fp8::none) json["fp8"] = to_string(recipe.fp8);
   if (!recipe.fuses_loss) json["unfused_loss"] = true;
+  if (!recipe.fuses_model) json["unfused_model"] = true;
   if (recipe.loss_chunks > 1) json["loss_chunks"] = recipe.loss_chunks;
   if (recipe.key_head_copies > 1) json["key_head_copies"] = recipe.key_head_copies;
   if (recipe.pipeline) json["pipeline"] = pipeline_json(*recipe.pipeline);
@@ -85,7 +86,8 @@ Json to_json(const Recipe& recipe) {
 Recipe recipe_from_json(const Field& field) {
   field.allow_only({"optimizer", "precision", "fused", "microbatches", "recompute", "recomputed_blocks",
                     "other_blocks", "expert_imbalance", "balance_loss", "losses_apart", "pipeline",
-                    "half_gradients", "fp8", "unfused_loss", "loss_chunks", "key_head_copies"});
+                    "half_gradients", "fp8", "unfused_loss", "unfused_model", "loss_chunks",
+                    "key_head_copies"});
   Recipe recipe;
   read_choice(field, "optimizer", kOptimizerNames, recipe.optimizer);
   read_choice(field, "precision", kPrecisionNames, recipe.is_mixed);
@@ -93,6 +95,7 @@ Recipe recipe_from_json(const Field& field) {
   read_choice(field, "fp8", kFp8Names, recipe.fp8);
   recipe.sums_in_half = field.flag_or("half_gradients", false);
   recipe.fuses_loss = !field.flag_or("unfused_loss", false);
+  recipe.fuses_model = !field.flag_or("unfused_model", false);
   recipe.is_fused = field.flag_or("fused", false);
   recipe.separates_losses = field.flag_or("losses_apart", false);
   read_count(field, "microbatches", 1, kMaxMicrobatches, recipe.microbatches);

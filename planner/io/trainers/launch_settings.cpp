@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "planner/base/log.h"
 #include "planner/base/text.h"
 #include "planner/io/text/escapes.h"
 #include "planner/plan/throughput.h"
@@ -15,16 +16,23 @@ const TrainerFormat& format_of(Trainer trainer) {
 
 }  // namespace
 
-void LaunchSettings::add(const std::string& key, std::vector<std::string> values, int line) {
-  const auto [known, is_new] = entries_.emplace(key, Entry{values, line});
-  // Which of the two counts may depend on a condition, so that matters only if the key is read.
-  if (!is_new && known->second.values != values)
-    known->second = {{fmt::format("$(line {} or this)", known->second.line)}, line};
+void LaunchSettings::add(const std::string& key, std::vector<std::string> values, int line,
+                         bool is_doubtful) {
+  const auto known = entries_.find(key);
+  if (known != entries_.end() && known->second.values == values && is_doubtful) return;
+  entries_[key] = {std::move(values), line, is_doubtful};
 }
 
 bool LaunchSettings::has(const std::string& key) {
   const auto found = entries_.find(key);
-  return found != entries_.end() && (found->second.is_read = true);
+  if (found == entries_.end()) return false;
+  if (found->second.is_doubtful)
+    fail(key, "it depends on a condition that the file does not settle; set that, or write the flag out");
+  return found->second.is_read = true;
+}
+
+void LaunchSettings::approximate(const std::string& key, std::string_view how) {
+  logging::warn("{}: {}", key, how);
 }
 
 std::vector<std::string> LaunchSettings::words(const std::string& key) {
@@ -130,6 +138,8 @@ TrainerLayout SettingsFile::layout(const DecoderFacts& facts, const PlanOptions&
 
 std::string settings_text(const Plan& plan, Trainer trainer) {
   const TrainerLayout layout = layout_of(plan, trainer);
+  if (trainer == Trainer::torchtitan && layout.framework.attention != AttentionLibrary::cudnn)
+    throw Rejection("it has no setting for the library of attention, and takes cuDNN's");
   const Throughput rates = throughput(plan);
   const std::vector<std::string> comments = {
       fmt::format("For {}, on {} x {}.", format_of(trainer).release, plan.mesh.gpu_count(),

@@ -11,8 +11,8 @@ namespace dtplan::io {
 /// The keys of a file with their values, and which of them have been read.
 class LaunchSettings {
  public:
-  /// Throws if the key has other values already.
-  void add(const std::string& key, std::vector<std::string> values, int line);
+  /// As in a list of arguments, the last value counts. A key that may not be given at all cannot be read.
+  void add(const std::string& key, std::vector<std::string> values, int line, bool is_doubtful = false);
 
   bool has(const std::string& key);
   /// Its words; none if it is not there.
@@ -25,6 +25,8 @@ class LaunchSettings {
     return choice(key, {"false", "true"}, otherwise ? 1 : 0) == 1;
   }
 
+  /// Says that the price leaves out a small effect of the key, or of its absence.
+  static void approximate(const std::string& key, std::string_view how);
   [[noreturn]] void fail(const std::string& key, const std::string& cause) const;
   /// Throws, naming each key that has not been read and that matches none of the globs.
   void refuse_unread(const std::vector<std::string>& harmless) const;
@@ -33,7 +35,7 @@ class LaunchSettings {
   struct Entry {
     std::vector<std::string> values;
     int line;
-    bool is_read = false;
+    bool is_doubtful, is_read = false;
   };
   std::map<std::string, Entry> entries_;
 };

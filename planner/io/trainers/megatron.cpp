@@ -52,15 +52,28 @@ void check_same_model(LaunchSettings& settings, const DecoderFacts& facts) {
   expect("--num-layers", facts.layers);
   expect("--num-attention-heads", facts.heads);
   expect("--num-experts", facts.experts);
-  if (settings.has("--group-query-attention")) expect("--num-query-groups", facts.key_heads);
+  if (settings.has("--group-query-attention")) {
+    expect("--num-query-groups", facts.key_heads);
+  } else if (settings.has("--num-attention-heads") && facts.key_heads != facts.heads) {
+    settings.fail("--group-query-attention",
+                  fmt::format("it is missing, and the model has {} key heads", facts.key_heads));
+  }
+  if (!facts.has_latent_attention) expect("--kv-channels", facts.head_size);
+  for (const auto& [key, holds] :
+       {std::pair("--multi-latent-attention", facts.has_latent_attention),
+        std::pair("--qk-layernorm", facts.has_head_norms || facts.has_latent_attention)}) {
+    if (settings.has(key) && !holds) settings.fail(key, "the model has none; name the config of this model");
+  }
+  expect("--hidden-size", facts.width);
+  // A mixture need have no dense layer.
+  if (facts.experts == 0) expect("--ffn-hidden-size", facts.mlp_width);
+  if (facts.experts > 0) expect("--moe-ffn-hidden-size", facts.expert_width);
   if ((settings.number("--mtp-num-layers", 0, 0) > 0) != facts.predicts_further)
     settings.fail("--mtp-num-layers", "give it and --mtp together, or neither");
-  for (const char* key : {"--hidden-size", "--ffn-hidden-size", "--moe-ffn-hidden-size"}) {
-    // A mixture need have no dense layer.
-    const bool may_be_unused = facts.experts > 0 && key == std::string_view("--ffn-hidden-size");
-    if (settings.has(key) && !facts.weight_sides.contains(settings.number(key, 1)) && !may_be_unused)
-      settings.fail(key, "no weight of the model has that size; name the config of this model");
-  }
+  settings.has("--ffn-hidden-size");
+  if (const char* key = "--moe-shared-expert-intermediate-size";
+      settings.has(key) && !facts.weight_sides.contains(settings.number(key, 1)))
+    settings.fail(key, "no weight of the model has that size; name the config of this model");
   for (const char* key : {"--vocab-size", "--padded-vocab-size"}) {
     // Padding and special tokens add a few in a hundred.
     const auto is_near = [&](int64_t side) { return std::abs(side - settings.number(key, 1)) <= side / 20; };
@@ -131,6 +144,14 @@ void read_megatron_recomputation(LaunchSettings& settings, const DecoderFacts& f
   std::vector<std::string> modules = settings.words("--recompute-modules");
   if (granularity != 0) modules.clear();
   if (settings.has("--moe-layer-recompute")) modules.emplace_back("moe");
+  for (const std::string& module : modules) {
+    if (std::ranges::count(split("layernorm mla_up_proj shared_experts", ' '), module) > 0 &&
+        modules.size() == 1)
+      LaunchSettings::approximate("--recompute-modules", module + " alone is priced as no recomputation");
+    if (std::ranges::count(split("core_attn layernorm mla_up_proj shared_experts moe_act mlp moe", ' '),
+                           module) == 0)
+      settings.fail("--recompute-modules", fmt::format("dtplan does not know the module '{}'", module));
+  }
   const auto lists = [&](const char* name) { return std::ranges::count(modules, name) > 0; };
   // Fused attention keeps no scores to begin with, and the norms' results alone are little.
   recipe.recompute = granularity == 1                           ? Recompute::full
@@ -161,6 +182,18 @@ void read_megatron_kernels(LaunchSettings& settings, const DecoderFacts& facts, 
   framework.clips_gradients = parse_real(settings.word("--clip-grad", "1")) != 0;
   const size_t recipe = settings.choice("--fp8-recipe", {"delayed", "tensorwise", "blockwise", "mxfp8"});
   layout.recipe.fp8 = settings.has("--fp8-format") ? kFp8Recipes.at(recipe).second : Fp8::none;
+  settings.choice("--fp8-format", {"hybrid", "e4m3"});
+  if (layout.recipe.fp8 != Fp8::none && layout.recipe.fp8 <= Fp8::tensorwise &&
+      layout.sharding != Sharding::none && !settings.has("--fp8-param-gather"))
+    LaunchSettings::approximate("--fp8-param-gather",
+                                "it is missing, but weights are priced as gathered in fp8");
+  if (facts.experts > 0 && !settings.has("--moe-permute-fusion"))
+    LaunchSettings::approximate("--moe-permute-fusion",
+                                "it is missing, but sorting tokens is priced as fused");
+  for (const char* key : {"--attention-dropout", "--hidden-dropout"}) {
+    if (parse_real(settings.word(key, "0")) != 0)
+      LaunchSettings::approximate(key, "dropout is priced as the model's config has it");
+  }
   const std::string etp = "--expert-tensor-parallel-size";
   if (settings.number(etp, layout.degrees.tp) > 1 && facts.experts > 0)
     settings.fail(etp, "dtplan prices no tensor parallelism inside experts, so give 1");
@@ -290,7 +323,7 @@ const TrainerFormat& megatron_format() {
       "rope-type yarn-* normalization norm-epsilon apply-layernorm-1p swiglu squared-relu "
       "disable-bias-linear "
       "add-qkv-bias untie-embeddings-and-output-weights attention-dropout hidden-dropout qk-layernorm "
-      "kv-channels num-query-groups multi-latent-attention q-lora-rank kv-lora-rank qk-*head-dim v-head-dim "
+      "num-query-groups q-lora-rank kv-lora-rank qk-*head-dim v-head-dim "
       "mscale* moe-layer-freq moe-shared-expert-intermediate-size moe-router-* moe-*-loss-coeff "
       "mtp-loss-scaling-factor "
       // What is priced as being on, or is too little to count.

@@ -4,8 +4,8 @@
 
 namespace dtplan::io {
 
-/// The --flags of a plain list or of a shell script, each with the words after it on its line. Nothing is
-/// run. A variable is filled in if the file gives it one plain value, and otherwise keeps its $.
+/// The --flags of a plain list, or of the command of a shell script that has --micro-batch-size. Nothing is
+/// run. Variables, arrays, arithmetic and simple tests are followed, and what cannot be told keeps its $.
 LaunchSettings parse_shell_arguments(const std::string& text);
 
 }  // namespace dtplan::io

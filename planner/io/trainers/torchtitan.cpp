@@ -138,11 +138,22 @@ Fp8 read_titan_fp8(LaunchSettings& settings, const DecoderFacts& facts) {
     std::vector<std::string> wanted = {"quantize.linear." + kind};
     if (facts.experts > 0) wanted.insert(wanted.begin(), "quantize.grouped_mm." + kind);
     if (converters != wanted) continue;
+    const std::string filter = "quantize.linear." + kind + ".filter_fqns";
+    const std::vector<std::string> skipped = names_in(settings, filter);
+    for (const std::string& name : skipped) {
+      if (name != "output" && !name.ends_with("router.gate") && name != "auto_filter_small_kn")
+        settings.fail(filter, fmt::format("dtplan prices every large linear layer in fp8, '{}' too", name));
+    }
+    if (std::ranges::count(skipped, "output") == 0 && (kind == "float8" || settings.has(filter)))
+      LaunchSettings::approximate(filter, "it lacks \"output\", but the head is priced in 16 bits");
     if (kind == "mx") return Fp8::mxfp8;
     settings.choice("quantize.linear.float8.emulate", {"false"});
-    return settings.choice("quantize.linear.float8.recipe_name", {"tensorwise", "rowwise"}) == 0
-               ? Fp8::tensorwise
-               : Fp8::rowwise;
+    if (settings.choice("quantize.linear.float8.recipe_name", {"tensorwise", "rowwise"}) == 1)
+      return Fp8::rowwise;
+    if (const char* gathers = "quantize.linear.float8.enable_fsdp_float8_all_gather";
+        !settings.flag(gathers, false))
+      LaunchSettings::approximate(gathers, "it is off, but weights are priced as gathered in fp8");
+    return Fp8::tensorwise;
   }
   settings.fail(key,
                 "dtplan prices quantize.linear.float8 or .mx, with quantize.grouped_mm of the same kind in a "
@@ -194,16 +205,18 @@ void read_titan_layout(LaunchSettings& settings, const DecoderFacts& facts, Trai
   const std::vector<std::string> parts = settings.has("compile.components")
                                              ? names_in(settings, "compile.components")
                                              : std::vector<std::string>{"model", "loss"};
-  recipe.is_fused = settings.flag("compile.enable", false) && std::ranges::count(parts, "model") > 0;
-  recipe.fuses_loss = !recipe.is_fused || std::ranges::count(parts, "loss") > 0;
+  const bool compiles = settings.flag("compile.enable", false);
+  const bool of_model = compiles && std::ranges::count(parts, "model") > 0;
+  const bool of_loss = compiles && std::ranges::count(parts, "loss") > 0;
+  recipe.is_fused = of_model || of_loss;
+  recipe.fuses_loss = of_loss || !recipe.is_fused;
+  recipe.fuses_model = of_model || !recipe.is_fused;
   const auto set = [&](Overlap kind, bool is_on) { framework.overlaps[static_cast<size_t>(kind)] = is_on; };
   set(Overlap::matmuls, settings.flag("parallelism.enable_async_tensor_parallel", false) && degrees.tp > 1);
   set(Overlap::experts, settings.flag("parallelism.pipeline_parallel_expert_parallel_overlap", true) &&
                             degrees.ep > 1 && degrees.pp > 1 && recipe.schedule == ScheduleKind::dualpipe_v);
-  framework.context =
-      settings.choice("parallelism.context_parallel_rotate_method", {"allgather", "alltoall"}) == 0
-          ? ContextMethod::all_gather
-          : ContextMethod::ring;
+  // Only its validation reads this.
+  settings.choice("parallelism.context_parallel_rotate_method", {"allgather", "alltoall"});
   framework.dispatcher =
       settings.choice("parallelism.expert_parallel_comm_backend", {"standard", "deepep"}) == 0
           ? Dispatcher::alltoall
@@ -257,9 +270,6 @@ std::string write_titan(const TrainerLayout& layout, const DecoderFacts& facts) 
       "context_parallel_degree = {}\n",
       shards ? replicas : dp, shards ? dp : 1, layout.sharding == Sharding::gradients ? "never" : "default",
       tp, framework.has(Overlap::matmuls), cp);
-  if (cp > 1)
-    text += fmt::format("context_parallel_rotate_method = \"{}\"\n",
-                        framework.context == ContextMethod::ring ? "alltoall" : "allgather");
   if (facts.experts > 0)
     text += fmt::format(
         "expert_parallel_degree = {}\nexpert_tensor_parallel_degree = 1\nexpert_parallel_comm_backend = "
@@ -273,8 +283,10 @@ std::string write_titan(const TrainerLayout& layout, const DecoderFacts& facts) 
     text += fmt::format(
         "selective_ac_option = \"{}\"\n",
         is_by_layer ? std::to_string(std::lround(std::floor(1 / recipe.recomputed_share + 1e-9))) : "op");
-  text += fmt::format("\n[compile]\nenable = {}\ncomponents = [\"model\"{}]\n", recipe.is_fused,
-                      recipe.fuses_loss ? ", \"loss\"" : "");
+  text += fmt::format("\n[compile]\nenable = {}\ncomponents = [{}]\n", recipe.is_fused,
+                      !recipe.fuses_model ? R"("loss")"
+                      : recipe.fuses_loss ? R"("model", "loss")"
+                                          : R"("model")");
   return text + titan_fp8(recipe.fp8, facts);
 }
 

@@ -22,11 +22,25 @@ std::vector<TensorId> parameters_of(const Graph& graph) {
     const Node& node = graph.nodes[producer];
     const TensorId parameter = parameters[graph.inputs[output.placed_like()].tensor];
     if (node.operation->accumulates) parameters[output.tensor] = parameter;
-    if (node.phase != Phase::update || output.tensor != node.outputs[0]) continue;
+    if (graph.holds_update && parameter != kNone) parameters[output.tensor] = parameter;
+    if (node.phase != Phase::update || output.tensor != node.outputs[0] || graph.holds_update) continue;
     // An update has an operand for each of its results, after the gradient.
     parameters[node.inputs[0]] = parameters[output.tensor] = parameter;
     for (size_t state = 1; state < node.outputs.size(); ++state)
       parameters[node.inputs[1 + state]] = parameter;
+  }
+  // In a graph's own update, all that leads to a parameter's new value and has its shape goes with it.
+  for (auto node = graph.nodes.rbegin();
+       graph.holds_update && node != graph.nodes.rend() && node->phase == Phase::update; ++node) {
+    const auto known =
+        std::ranges::find_if(node->outputs, [&](TensorId one) { return parameters[one] != kNone; });
+    if (known == node->outputs.end()) continue;
+    const auto adopt = [&](TensorId tensor) {
+      if (parameters[tensor] == kNone && graph.tensors[tensor].type.shape == graph.tensors[*known].type.shape)
+        parameters[tensor] = parameters[*known];
+    };
+    for_each_read(*node, adopt);
+    std::ranges::for_each(node->outputs, adopt);
   }
   return parameters;
 }

@@ -70,7 +70,8 @@ class Chains {
     const Node& node = graph_.nodes[reader];
     const int producer = graph_.tensors[operand].producer;
     if (is_pinned_[operand] || (may_be_partial_[producer] && !may_be_partial_[reader]) ||
-        (graph_.nodes[producer].phase == Phase::forward) != (node.phase == Phase::forward))
+        (graph_.nodes[producer].phase == Phase::forward) != (node.phase == Phase::forward) ||
+        (graph_.nodes[producer].phase == Phase::update) != (node.phase == Phase::update))
       return false;
     if (pipeline_ && node.phase == Phase::forward && sources_[operand] == kActivation &&
         std::min(node.origin, graph_.nodes[producer].origin) != kNone &&
@@ -198,14 +199,17 @@ class Kernel {
 
 std::vector<bool> fusible_nodes(const Graph& graph, const Recipe& recipe) {
   const std::vector<Sources> sources = tensor_sources(graph);
-  const std::optional<TensorId> logits = recipe.fuses_loss ? std::nullopt : logits_of(graph);
+  const std::optional<TensorId> logits =
+      recipe.fuses_loss && recipe.fuses_model ? std::nullopt : logits_of(graph);
   const auto is_over_vocabulary = [&](const Equation& equation) {
     return equation.type.rank() > 1 && equation.type.shape.back() == graph.tensors[*logits].type.shape.back();
   };
   std::vector<bool> fusible;
   for (const Node& node : graph.nodes)
     fusible.push_back(is_fusible(node, sources) &&
-                      !(logits && std::ranges::any_of(node.body().equations, is_over_vocabulary)));
+                      (logits && std::ranges::any_of(node.body().equations, is_over_vocabulary)
+                           ? recipe.fuses_loss
+                           : recipe.fuses_model));
   return fusible;
 }
 

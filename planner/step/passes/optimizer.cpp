@@ -261,6 +261,11 @@ Model with_sums_and_updates(MicrobatchModel step, const Recipe& recipe) {
 }
 
 OptimizerState optimizer_state(const Graph& graph, int input) {
+  // Of a graph's own state, all that is known is that a root may be taken of it.
+  if (graph.holds_update) {
+    const bool counts = !is_floating(graph.tensors[graph.inputs[input].tensor].type.dtype);
+    return {counts ? OptimizerState::step_count : OptimizerState::second_moment, kNone};
+  }
   const auto output = std::ranges::find(graph.outputs, input, &GraphOutput::updates);
   if (output == graph.outputs.end()) return {OptimizerState::step_count, kNone};
   const Node& update = graph.nodes[graph.tensors[output->tensor].producer];

@@ -45,7 +45,10 @@ std::string describe(const Recipe& recipe) {
   if (recipe.fp8 != Fp8::none) parts.push_back(to_string(recipe.fp8) + " fp8");
   if (recipe.expert_imbalance)
     parts.push_back(fmt::format("dropless experts at imbalance {:g}", *recipe.expert_imbalance));
-  if (recipe.is_fused) parts.emplace_back(recipe.fuses_loss ? "fused" : "fused but for the loss");
+  if (recipe.is_fused)
+    parts.emplace_back(!recipe.fuses_model ? "only the loss fused"
+                       : recipe.fuses_loss ? "fused"
+                                           : "fused but for the loss");
   if (recipe.microbatches > 1) parts.push_back(fmt::format("{} micro-batches", recipe.microbatches));
   if (recipe.pipeline)
     parts.push_back(

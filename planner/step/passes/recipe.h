@@ -67,6 +67,7 @@ struct Recipe {
   /// In mixed precision, gradients are summed and reduced in their parameters' dtype all the same.
   bool sums_in_half = false;
   bool fuses_loss = true;   ///< If not, fusion leaves the ops on the logits alone.
+  bool fuses_model = true;  ///< If not, it leaves all others alone.
   int loss_chunks = 1;      ///< See with_chunked_loss().
   int key_head_copies = 1;  ///< See with_key_head_copies().
 
@@ -99,7 +100,7 @@ struct RecipeOptions {
 
   Fp8 fp8 = Fp8::none;
   bool sums_in_half = false;
-  bool fuses_loss = true;
+  bool fuses_loss = true, fuses_model = true;
   std::optional<int> loss_chunks = 1;
   std::optional<int> key_head_copies = 1;
 

@@ -11,6 +11,8 @@ Rewriter::Rewriter(const Model& source)
       new_ids_(source.graph.tensors.size(), kNone) {
   Graph& graph = model_.graph;
   graph.microbatches = source.graph.microbatches;
+  graph.is_compiled = source.graph.is_compiled;
+  graph.holds_update = source.graph.holds_update;
   graph.by_name.reserve(2 * new_ids_.size());
   for (GraphInput input : source.graph.inputs) {
     const TensorId old = input.tensor;

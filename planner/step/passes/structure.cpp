@@ -126,13 +126,15 @@ bool has_gradients(const Graph& graph) {
 }
 
 void mark_phases(Graph& graph) {
-  if (!has_gradients(graph)) return;
+  if (!has_backward_pass(graph)) return;
+  const auto is_update = [&](int node) { return node != kNone && graph.nodes[node].phase == Phase::update; };
   int last_forward = kNone;
   for (const GraphOutput& output : graph.outputs) {
-    if (output.placed_like() == kNone)
-      last_forward = std::max(last_forward, graph.tensors[output.tensor].producer);
+    const int producer = graph.tensors[output.tensor].producer;
+    if (output.placed_like() == kNone && !is_update(producer))
+      last_forward = std::max(last_forward, producer);
   }
-  for (int index = last_forward + 1; index < count(graph.nodes); ++index)
+  for (int index = last_forward + 1; index < count(graph.nodes) && !is_update(index); ++index)
     graph.nodes[index].phase = Phase::backward;
 }
 

@@ -22,6 +22,8 @@ std::vector<Sources> tensor_sources(const Graph& graph);
 std::vector<TensorId> storage_roots(const Graph& graph);
 
 bool has_gradients(const Graph& graph);
+/// Also if it applies its gradients itself, and so returns none.
+inline bool has_backward_pass(const Graph& graph) { return graph.holds_update || has_gradients(graph); }
 /// The forward pass ends with the last op that an output other than a gradient needs.
 void mark_phases(Graph& graph);
 

@@ -285,7 +285,9 @@ void GpuBackend::hand_over(const GraphOutput& output, const Lazy& tensor) {
   if (!tensor || buffer_of(tensor) == nullptr) return;
   CommandBuffer& recording = recorder_.recording();
   if (!buffer_of(tensor)->handed_over_at) buffer_of(tensor)->handed_over_at = count(recording.calls);
-  if (replaces_input(program_.graph(), output) && input_buffers_[output.updates] >= 0 && tensor->is_dense())
+  // A graph's own update may still read the old value.
+  if (replaces_input(program_.graph(), output) && !program_.graph().holds_update &&
+      input_buffers_[output.updates] >= 0 && tensor->is_dense())
     recording.updates.push_back({input_buffers_[output.updates], where_is(tensor).place.buffer});
 }
 

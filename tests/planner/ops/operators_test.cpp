@@ -41,6 +41,7 @@ TEST_CASE("every operator has a case") {
   }
   std::set<std::string> missing;
   for (const std::string& name : registry.names()) {
+    if (name.starts_with("stablehlo.") || name.starts_with("chlo.")) continue;  // tests/jax has those.
     for (const DefinitionPtr& definition :
          registry.definitions_behind(element_operator(registry.parse_name(name).base))) {
       if (!covered.contains(key_of(definition->signature))) missing.insert(key_of(definition->signature));
