@@ -45,6 +45,16 @@ fetch_pytorch() {
     echo "torchtitan and Megatron could not be installed; the tests of their settings will skip" >&2
 }
 
+fetch_jax() {
+  local folder=$root/build/jax
+  [[ -z ${DTPLAN_JAX_PYTHON:-} && ! -x $folder/bin/python ]] || return 0
+  python3 -m venv "$folder" && "$folder/bin/python" -m pip install --quiet jax==0.10.2 flax==0.12.8 optax==0.2.9 \
+    flatbuffers safetensors >&2 || {
+    rm -rf "$folder"
+    echo "JAX could not be installed; its tests will skip" >&2
+  }
+}
+
 has_nvcc() { command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; }
 
 install_libraries() {

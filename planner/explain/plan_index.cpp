@@ -109,7 +109,7 @@ void PlanIndex::find_gradients_and_states() {
   };
   for (const GraphOutput& output : graph().outputs) {
     if (output.gradient_of != kNone) mark(output.tensor, output.gradient_of);
-    if (!replaces_input(graph(), output)) continue;
+    if (!replaces_input(graph(), output) || graph().holds_update) continue;
     // An update's first operands are the gradient and the parameter.
     const std::vector<TensorId>& operands = graph().nodes[graph().tensors[output.tensor].producer].inputs;
     mark(operands[0], input_of(operands[1]));

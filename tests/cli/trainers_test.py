@@ -72,10 +72,10 @@ class RoundTrip(Case):
             "mixture.json": ["dp=8", "dp=2,ep=4", "dp=2,ep=2,tp=2", "pp=2,dp=2,ep=2", "dp=2,ep=2,cp=2"],
         }
         dice = random.Random(0)
-        for trainer in FILES:
+        for trainer, fp8 in zip(FILES, ("rowwise", "mxfp8"), strict=True):
             for config, own in meshes.items():
                 for mesh in own:
-                    flags = ["--mesh", mesh, *dice.choice([[], ["--recompute", "full"], ["--fp8", "mxfp8"]])]
+                    flags = ["--mesh", mesh, *dice.choice([[], ["--recompute", "full"], ["--fp8", fp8]])]
                     cluster = ["--cluster", "b200"] if "mxfp8" in flags else []
                     with self.subTest(trainer=trainer, config=config, flags=flags):
                         self.dtplan(
@@ -124,14 +124,30 @@ class RoundTrip(Case):
 class Limits(Case):
     def test_what_a_trainer_cannot_run_is_named(self):
         for trainer, flags, cause in (
-            ("megatron", ["--mesh", "tp=8"], "does not divide the 8 query heads and 4 key heads"),
+            ("megatron", ["--mesh", "tp=8"], "only up to the 4 key heads"),
             ("megatron", ["--mesh", "tp=2,dp=4"], "in that order"),
             ("megatron", ["--mesh", "pp=2,dp=4", "--schedule", "zb-v"], "1f1b and interleaved"),
             ("torchtitan", ["--mesh", "dp=8", "--strategy", "zero1"], "no ZeRO-1"),
+            ("torchtitan", ["--mesh", "tp=8"], "does not divide the 8 query heads and 4 key heads"),
+            (
+                "torchtitan",
+                ["--mesh", "dp=4,tp=2", "--fp8", "mxfp8", "--cluster", "b200"],
+                "no mxfp8 with tensor",
+            ),
             ("torchtitan", ["--mesh", "dp=32"], "a batch of 16"),
         ):
             error = self.dtplan("plan", "dense.json", *STEP, "--target", trainer, *flags, status=1).stderr
             self.assertIn(cause, error)
+
+    def test_a_gpu_must_have_the_fp8(self):
+        for gpu, scales in (("a100", "rowwise"), ("h100", "mxfp8")):
+            flags = ["dense.json", *STEP, "--cluster", gpu, "--fp8", scales]
+            for command in (["plan", "--mesh", "dp=8"], ["search", "--gpus", 8, "--target", "torchtitan"]):
+                self.assertIn("has no", self.dtplan(*command, *flags, status=2).stderr)
+
+    def test_a_context_axis_leaves_the_micro_batches_free(self):
+        flags = ["mixture.json", *STEP, "--mesh", "dp=4,cp=2", "--target", "megatron", "--compare", "none"]
+        self.assertEqual(self.answer("plan", *flags)["recipe"]["microbatches"], 1)
 
     def test_torchtitan_has_no_pipeline_for_heads_with_norms(self):
         flags = [self.write("normed.json", DENSE | {"model_type": "qwen3"}), *STEP, "--mesh", "pp=2,dp=2"]
@@ -150,6 +166,27 @@ class Settings(Case):
         plain = self.priced("a", MEGATRON + "--tensor-model-parallel-size 2 --sequence-parallel", "--gpus", 8)
         for text in (SCRIPT, "\ufeff" + SCRIPT.replace("\n", "\r\n")):
             self.assertEqual(self.priced("train.sh", text)["summary"], plain["summary"])
+
+    def test_only_what_reaches_the_launch_counts(self):
+        plain = self.priced("a", MEGATRON, "--gpus", 8)["summary"]
+        launch = f"torchrun pretrain_gpt.py {MEGATRON.strip()}"
+        for script in (
+            f'FP8=0; X=(); if [ "$FP8" = 1 ]; then X+=(--fp8-format hybrid); fi\n{launch} ${{X[@]}}',
+            f'UNUSED="--fp8-format hybrid"\npip install --no-deps x\n{launch} "$@" 2>&1 | tee log',
+            f"cat <<'END'\nIt's {launch} --fp8-format hybrid\nEND\n{launch}",
+            f'MB=2; MB=1; : ${{N:=8}}\nsrun bash -c "{launch} --global-batch-size $((MB * N * 4 / 2))"',
+            f'A=("--lr 1e-4" "--num-layers 8")  # Isn\'t it?\n[ -n "$W" ] && A+=(--wandb-project x)\n{launch} ${{A[@]}}',
+        ):
+            self.assertEqual(self.priced("train.sh", script, "--gpus", 8)["summary"], plain, script)
+        slurm = f"#!/bin/bash\n#SBATCH --nodes=2\n#SBATCH --gpus-per-node=4\nsrun python x.py {MEGATRON}"
+        self.assertEqual(self.priced("train.sh", slurm)["summary"], plain)
+
+    def test_a_compiled_loss_alone_saves_memory(self):
+        def peak(more):
+            flags = ["--gpus", 8, "--vocab", 65536]
+            return self.priced("a.toml", TITAN + more, *flags)["summary"]["peak_memory_bytes"]
+
+        self.assertLess(peak('[compile]\nenable = true\ncomponents = ["loss"]'), 0.7 * peak(""))
 
     def test_each_setting_moves_the_price_its_way(self):
         def summary(more):
@@ -178,7 +215,15 @@ class Settings(Case):
             ("a", MEGATRON + "--num-layers 32", "line 2: --num-layers: the model has 8"),
             ("a", MEGATRON + "--context-parallel-size $CP", r"does not say what \$"),
             ("a", MEGATRON + "--context-parallel-size two", "'two' is not a whole number"),
-            ("a", "", "--micro-batch-size: it is missing"),
+            ("a", TITAN, "does not launch Megatron"),
+            ("a", MEGATRON + "--ffn-hidden-size 1024", "the model has 4096"),
+            ("a", MEGATRON + "--recompute-activations --recompute-modules mlpp", "'mlpp'"),
+            ("a", f"source other.sh\npython x.py ${{MORE[@]}} {MEGATRON}", r"\$\{MORE"),
+            (
+                "a",
+                f"if [ -f x ]; then F=--fp8-format=e4m3; fi\npython x.py $F {MEGATRON}",
+                "line 1: .*condition",
+            ),
         ):
             self.assertRegex(self.refusal(name, text, "--gpus", 8), cause)
         self.assertIn("give --gpus", self.refusal("a.toml", TITAN))

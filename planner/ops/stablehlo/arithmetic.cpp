@@ -117,7 +117,8 @@ Value with_precision(const Call& c) {
     wide = where(abs(wide) >= std::ldexp(1.0, bias + 1), wide * kInfinity,
                  where(abs(wide) < std::ldexp(1.0, 1 - bias), wide * 0, wide));
   }
-  return where(is_nan(x), x, cast(wide, x.dtype()));
+  // With no mantissa, there is no NaN.
+  return where(is_nan(x), dropped < kMantissa ? x : cast(kInfinity, x.dtype()), cast(wide, x.dtype()));
 }
 
 /// Both in the dtype of the one that is a tensor.

@@ -95,6 +95,8 @@ class AsyncReshardFinder {
       reshard.behind.push_back(end);
     } else {
       reshard.behind.clear();
+      // A compiled graph's gradient waits for its update, or for the stack of its layers, as a sum does.
+      if (graph_.is_compiled && roles_[root] == TensorRole::gradient) reshard.kind = AsyncReshard::of_sum;
     }
     return reshard;
   }

@@ -67,7 +67,8 @@ int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet shardin
   if (axis == preset.tensor_axis) return parallel_dim;
   if (!has_axis(sharding_axes, axis)) return kNone;
   for (int dim = 0; dim < count(shape); ++dim) {
-    if (dim != parallel_dim && shape[dim] > 1) return dim;
+    if (dim != parallel_dim && shape[dim] > 1 && roles.may_store_along(parameter, dim, sharding_axes))
+      return dim;
   }
   return 0;
 }

@@ -73,6 +73,9 @@ WeightRoles::WeightRoles(SearchSpace& space)
     if (!space.op_order().is_live(node)) continue;
     const Node& op = graph.nodes[node];
     const OpKind kind = op.operation->traits.kind;
+    if (graph.is_compiled && op.body().is_view() && op.body().contains<prim::Slice>() &&
+        is_parameter_[op.viewed()] && graph.tensors[op.outputs[0]].type.shape[0] == 1)
+      of_layers_.insert(op.viewed());
     const bool multiplies = op.body().contains<prim::Contract>() && kind != OpKind::convolution &&
                             kind != OpKind::transposed_convolution;
     for_each_read(op, [&](TensorId input) {
@@ -116,6 +119,12 @@ const Split* WeightRoles::batch_split(int node) const {
     if (found == nullptr && !body.contains<prim::Gather>()) found = &split;
   }
   return found;
+}
+
+bool WeightRoles::may_store_along(TensorId parameter, int dim, AxisSet axes) const {
+  if (dim == 0 && of_layers_.contains(parameter)) return false;
+  return !space_.costs().framework().is_annotated ||
+         space_.graph().tensors[parameter].type.shape[dim] % space_.mesh().group_size(axes) == 0;
 }
 
 int WeightRoles::parallel_dim(TensorId parameter) const {
