@@ -41,7 +41,8 @@ def main() -> int:
             held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
             held += memory.output_size_in_bytes - memory.alias_size_in_bytes
             print(
-                f"| {name} | `{strategy}` | {planned / 1e6:.1f} | {got / planned:.3f} | {peak / 1e6:.0f} | {held / peak:.2f} |",
+                f"| {name} | `{strategy}` | {planned / 1e6:.1f} | "
+                f"{got / planned:.3f} | {peak / 1e6:.0f} | {held / peak:.2f} |",
                 flush=True,
             )
     return 0

@@ -29,6 +29,7 @@ TP=${TP:-2}  # or 4
 DISTRIBUTED_ARGS=(--nproc_per_node $GPUS_PER_NODE --nnodes 1 --master_addr $MASTER_ADDR)
 MODEL_ARGS=(
     --num-layers 8 --hidden-size 1024 --num-attention-heads 8
+    --group-query-attention --num-query-groups 4
     --seq-length=4096 --swiglu
     # --fp8-format hybrid
 )
@@ -175,7 +176,8 @@ class Settings(Case):
             f'UNUSED="--fp8-format hybrid"\npip install --no-deps x\n{launch} "$@" 2>&1 | tee log',
             f"cat <<'END'\nIt's {launch} --fp8-format hybrid\nEND\n{launch}",
             f'MB=2; MB=1; : ${{N:=8}}\nsrun bash -c "{launch} --global-batch-size $((MB * N * 4 / 2))"',
-            f'A=("--lr 1e-4" "--num-layers 8")  # Isn\'t it?\n[ -n "$W" ] && A+=(--wandb-project x)\n{launch} ${{A[@]}}',
+            f'A=("--lr 1e-4" "--num-layers 8")  # Isn\'t it?\n'
+            f'[ -n "$W" ] && A+=(--wandb-project x)\n{launch} ${{A[@]}}',
         ):
             self.assertEqual(self.priced("train.sh", script, "--gpus", 8)["summary"], plain, script)
         slurm = f"#!/bin/bash\n#SBATCH --nodes=2\n#SBATCH --gpus-per-node=4\nsrun python x.py {MEGATRON}"

@@ -154,7 +154,8 @@ class Graphs(TestCase):
             {"layers.0.mlp", "layers.2.attention"}, {op.get("module") for op in graph["ops"]}
         )
         self.dtplan("plan", self.graph, "--mesh", "dp=2,tp=4", "--target", "jax", "--strategy", "fsdp+tp")
-        self.assertIn("params.layers.gate", self.dtplan("explain", "plan.json"))
+        layout = self.dtplan("explain", "plan.json")
+        self.assertIn("FSDP over dp; column-parallel gate/k/q/up/v over tp; row-parallel down/o", layout)
         for command in (
             ["verify"],
             ["check", "plan.json"],

@@ -99,7 +99,7 @@ class Scanner {
       if (is_plain &&
           (is_space(peek()) || std::string_view(";|&<>()").find(peek()) != std::string_view::npos))
         break;
-      const bool starts = made.empty() || is_space(made.back()) || is_one_of({&made.back(), 1}, "\" ' (");
+      const bool starts = made.empty() || is_space(made.back()) || is_one_of({&made.back(), 1}, "\" ' ( =");
       const char letter = take();
       if (letter == '\\' && is_space(peek())) {
         while (take() != '\n' && is_space(peek())) {
@@ -230,7 +230,7 @@ class Interpreter {
         if (!number) throw InputError("{} is no number", name);
         return Term{*number};
       });
-      return result.json().dump();
+      return result.json().is_number() ? fmt::format("{:.0f}", result.json().get<double>()) : "$((...))";
     } catch (const InputError&) {
       std::erase(formula, ' ');
       return "$((" + formula + "))";

@@ -1,8 +1,8 @@
 """Writes a program again in its plan's order, with a sharding constraint on each value that the plan names.
 
-Shardings on the arguments alone leave XLA to choose each op's strategy. With a constraint on the operands and the
-results it has no choice, and two constraints in a row are a collective. The ops inside a fused kernel follow from
-those round them.
+Shardings on the arguments alone leave XLA to choose each op's strategy. With a constraint on the operands
+and the results it has no choice, and two constraints in a row are a collective. The ops inside a fused
+kernel follow from those round them.
 """
 
 import collections
@@ -76,7 +76,7 @@ class _Writer:
         return sdy.sharding_constraint(value, self.sharding(index)) if self.unreduced[index] else value
 
     def fenced(self, index: int) -> ir.Value:
-        """XLA merges equal work and keeps the result. This also holds the work back until the plan's turn for it."""
+        """Keeps XLA from merging what follows with equal work, or starting it before its turn."""
         if self.latest is None or self.latest == index:
             return sdy.sharding_constraint(
                 stablehlo.optimization_barrier([self.reduced(index)]), self.sharding(index)
@@ -201,7 +201,7 @@ class _Writer:
 
 
 def annotated(program: Program, lowered: Any, mesh: dict[str, int]) -> tuple[str, list[Any], list[Any]]:
-    """The module's text, and the axes of each dim of each argument and result. `lowered` is from `dtplan lower`."""
+    """The module's text, and its arguments' and results' axes by dim. `lowered` is `dtplan lower`'s."""
     writer = _Writer(program, lowered, mesh)
     with program.module.context, ir.Location.unknown():
         module = ir.Module.create()

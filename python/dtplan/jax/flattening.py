@@ -1,7 +1,7 @@
 """Interprets a module symbolically: calls are inlined, loops unrolled, and constants folded.
 
-A scan writes each layer's results into a stack at its counter, and the backward scan reads them at its own. Both
-counters are known here, so a stack stays a list of its layers until something needs it whole.
+A scan writes each layer's results into a stack at its counter, and the backward scan reads them at its own.
+Both counters are known here, so a stack stays a list of its layers until something needs it whole.
 """
 
 from __future__ import annotations

@@ -70,7 +70,7 @@ class _Traced:
     def use_mesh(self, mesh: dict[str, int]) -> None:
         if self.program.mesh and list(self.program.mesh.items()) != list(mesh.items()):
             raise InputError(
-                f"the function or its arguments are sharded on {self.program.mesh}, not on {mesh}; use one mesh"
+                f"the function or an argument is sharded on {self.program.mesh}, not {mesh}; use one mesh"
             )
         self.program.mesh = mesh
 
@@ -167,7 +167,7 @@ class Parallel:
             )
             return tree.unflatten(NamedSharding(self.mesh, spec) for spec in specs)
 
-        # jax.export gives the call its pytrees and types, and the annotated module takes the place of this one.
+        # jax.export gives the call its pytrees and types. The annotated module replaces this one.
         results = traced.lowered.out_info
         stand_in = jax.jit(
             lambda *_: jax.tree.map(lambda of: jnp.zeros(of.shape, of.dtype), results), keep_unused=True

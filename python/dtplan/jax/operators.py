@@ -14,16 +14,16 @@ from dtplan.jax.program import Operand, Splat, Type
 # Runs a region on numbers. Nothing if its results cannot be told.
 Probe = Callable[[ir.Region, Sequence[int]], list[Any] | None]
 
-_UNARY = """abs negate not ceil floor round_nearest_even round_nearest_afz exponential exponential_minus_one log
-log_plus_one sqrt rsqrt cbrt sine cosine tan tanh logistic sign is_finite popcnt count_leading_zeros"""
+_UNARY = """abs negate not ceil floor round_nearest_even round_nearest_afz exponential exponential_minus_one
+log log_plus_one sqrt rsqrt cbrt sine cosine tan tanh logistic sign is_finite popcnt count_leading_zeros"""
 _CHLO_UNARY = (
     "tan asin acos atan sinh cosh asinh acosh atanh erf erfc erf_inv lgamma digamma bessel_i1e square"
 )
 _BINARY = """add subtract multiply divide remainder power maximum minimum and or xor atan2 shift_left
 shift_right_logical shift_right_arithmetic"""
 _WINDOW = "window_dimensions window_strides base_dilations window_dilations padding"
-# By op: its operands, of which one with a * takes the rest, and one with a ? may be a number; its attributes; and
-# what it takes of its result's type.
+# By op: its operands, of which one with a * takes the rest, and one with a ? may be a number; its
+# attributes; and what it takes of its result's type.
 _FORMS = {
     **{f"stablehlo.{name}": ("operand", "", "") for name in _UNARY.split()},
     **{f"chlo.{name}": ("operand", "", "") for name in _CHLO_UNARY.split()},
@@ -51,7 +51,8 @@ _FORMS = {
     "stablehlo.dot_general": ("lhs rhs", "", "dtype"),
     "stablehlo.convolution": (
         "lhs rhs",
-        "window_strides padding lhs_dilation rhs_dilation window_reversal feature_group_count batch_group_count",
+        "window_strides padding lhs_dilation rhs_dilation window_reversal "
+        "feature_group_count batch_group_count",
         "dtype",
     ),
     "stablehlo.reduce": ("operand init_value?", "dimensions", ""),
@@ -63,17 +64,20 @@ _DIMENSION_NUMBERS = {
     "stablehlo.gather": (
         "dimension_numbers",
         stablehlo.GatherDimensionNumbers,
-        "offset_dims collapsed_slice_dims operand_batching_dims start_indices_batching_dims start_index_map index_vector_dim",
+        "offset_dims collapsed_slice_dims operand_batching_dims start_indices_batching_dims "
+        "start_index_map index_vector_dim",
     ),
     "stablehlo.scatter": (
         "scatter_dimension_numbers",
         stablehlo.ScatterDimensionNumbers,
-        "update_window_dims inserted_window_dims input_batching_dims scatter_indices_batching_dims index_vector_dim",
+        "update_window_dims inserted_window_dims input_batching_dims scatter_indices_batching_dims "
+        "index_vector_dim",
     ),
     "stablehlo.dot_general": (
         "dot_dimension_numbers",
         stablehlo.DotDimensionNumbers,
-        "lhs_batching_dimensions rhs_batching_dimensions lhs_contracting_dimensions rhs_contracting_dimensions",
+        "lhs_batching_dimensions rhs_batching_dimensions lhs_contracting_dimensions "
+        "rhs_contracting_dimensions",
     ),
 }
 

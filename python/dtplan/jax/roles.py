@@ -1,9 +1,9 @@
 """Tells parameters, optimizer state and the batch apart, which StableHLO does not mark.
 
-A result is paired with the argument that it is the gradient or the next value of: by their paths in the pytrees,
-else by the elementwise ops that lead from one to the other, else by the order of their types. A paired argument
-that leads to a matmul is a parameter, and any other is the optimizer's. The batch is the unpaired argument that
-leads to the most matmuls, with those that have as many rows.
+A result is paired with the argument that it is the gradient or the next value of: by their paths in the
+pytrees, else by the elementwise ops that lead from one to the other, else by the order of their types. A
+paired argument that leads to a matmul is a parameter, and any other is the optimizer's. The batch is the
+unpaired argument that leads to the most matmuls, with those that have as many rows.
 """
 
 import collections
@@ -76,7 +76,7 @@ class Roles:
         }
 
     def _pair_by_paths(self, excluded: Collection[int]) -> None:
-        """The argument's keys end the result's. The longest go first, so a moment does not take its parameter."""
+        """The argument's keys end the result's. The longest go first, so no moment takes a parameter."""
         matches = [
             (self._depends(result, index), len(keys), result, index)
             for result, indices in self._open_pairs(excluded).items()
@@ -161,7 +161,7 @@ class Roles:
         return self._depends(result, index) and (argument.is_donated or steps or not self._reach[index])
 
     def _find_update(self) -> set[Node]:
-        """The ops after the gradients: all that only new values need, back to a matmul or a sum over samples."""
+        """All that only the new values need, back to a matmul or a sum over samples."""
         nodes = self._program.nodes
         shapes = {self._types[index].shape for index in self.pairs.values()}
         last = next((node for node in reversed(nodes) if _is_heavy(node)), None)
