@@ -59,7 +59,7 @@ def llama(rows: int = 8, length: int = 16, width: int = 32, depth: int = 3) -> M
             x, _ = lax.scan(jax.checkpoint(layer), params["table"][batch["tokens"][:, :-1]], params["layers"])
         return _cross_entropy(_normed(x) @ params["head"], batch["tokens"][:, 1:])
 
-    shapes = {
+    shapes: dict[str, tuple[int, ...]] = {
         "q": (width, heads, size),
         "k": (width, 4, size),
         "v": (width, 4, size),

@@ -81,7 +81,7 @@ class Case:
         return made and self.summary("--from", old, "--cluster", self.cluster)
 
     def rivals(self, limit: int) -> Iterator[tuple[str, dict[str, Any] | None]]:
-        runs = [(limit, "--strategy", name) for name in STRATEGIES]
+        runs: list[tuple[Any, ...]] = [(limit, "--strategy", name) for name in STRATEGIES]
         runs += [
             (limit, "--recompute", level, "--microbatches", parts) for level in LEVELS for parts in "1248"
         ]

@@ -113,7 +113,7 @@ def model_flags(run: Run, configs: Path, scratch: Path) -> list[str]:
     has_file = run["config"] and not (run["model_type"] == "gpt2" and run.count("tp") > 1)
     if not has_file:
         config = scratch / f"{zlib.crc32(run['id'].encode())}.json"
-        family = (
+        family: dict[str, Any] = (
             {"model_type": "llama"}
             if run["mlp"] == "swiglu"
             else {"model_type": "starcoder2", "use_bias": False}

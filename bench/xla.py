@@ -6,6 +6,7 @@ It needs JAX, Optax and the dtplan package. Nothing is run.
 
 import os
 import sys
+from collections.abc import Callable
 
 import jax
 import jax_models
@@ -13,7 +14,7 @@ from harness import parser_for
 
 import dtplan.jax
 
-MODELS = {
+MODELS: dict[str, Callable[[], jax_models.Model]] = {
     "Llama, scanned": lambda: jax_models.llama(16, 512, 1024, 4),
     "Experts": lambda: jax_models.mixture(16, 512, 1024),
     "ViT": lambda: jax_models.vit(2048, 1024),

@@ -15,7 +15,8 @@ namespace {
 Model apply_recipe(const Model& given, const Recipe& recipe, std::optional<Stages>& stages) {
   if (given.graph.holds_update && (recipe.microbatches > 1 || recipe.pipeline))
     throw InputError(
-        "a graph that holds its optimizer's update takes no micro-batches and no pipeline; export its loss "
+        "a graph that holds its optimizer's update takes no micro-batches and no pipeline; write a scan, or "
+        "export its loss "
         "and "
         "gradients, and give --optimizer");
   std::optional<Model> copied;
@@ -49,9 +50,9 @@ std::vector<TensorRole> tensor_roles(const Graph& graph, const std::vector<Tenso
     is_stack[output.tensor] = graph.is_compiled && output.gradient_of != kNone && producer != kNone &&
                               graph.nodes[producer].is(OpKind::cat);
   }
+  const auto stacks = [&](const Node& node) { return node.is(OpKind::cat) && is_stack[node.outputs[0]]; };
   for (const Node& node : graph.nodes) {
-    if (node.operation->accumulates || node.phase == Phase::update || node.body().is_view() ||
-        is_stack[node.outputs[0]])
+    if (node.operation->accumulates || node.phase == Phase::update || node.body().is_view() || stacks(node))
       continue;
     for_each_read(node, [&](TensorId input) { feeds_compute[root[input]] = true; });
   }
@@ -67,7 +68,7 @@ std::vector<TensorRole> tensor_roles(const Graph& graph, const std::vector<Tenso
     if (!graph.holds_update) mark_gradient(graph.nodes[graph.tensors[output.tensor].producer].inputs[0]);
   }
   for (const Node& node : graph.nodes) {
-    if (!is_stack[node.outputs[0]] && !(graph.holds_update && node.phase == Phase::update)) continue;
+    if (!stacks(node) && !(graph.holds_update && node.phase == Phase::update)) continue;
     for_each_read(node, [&](TensorId input) {
       const int producer = graph.tensors[root[input]].producer;
       if (producer != kNone && graph.nodes[producer].phase == Phase::backward) mark_gradient(input);

@@ -11,6 +11,7 @@ import optax
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from operators_test import IMAGES, ROWS, X, control, indexing, reductions, windows
 from support import ROOT, TestCase
 
 import dtplan.jax
@@ -84,6 +85,50 @@ class Training(TestCase):
                 )
                 assert_close(parallel(*args), step(*args))
 
+    def test_xla_partitions_each_kind_of_op_rightly(self):
+        for function, *args in ((windows, IMAGES), (indexing, X, ROWS), (reductions, X), (control, X)):
+            for seed in range(3):
+                with self.subTest(function.__name__, seed=seed):
+                    parallel = dtplan.jax.parallelize(
+                        function, MESH, strategy="random", flags=[f"--seed={seed}"]
+                    )
+                    assert_close(parallel(*args), jax.jit(function)(*args))
+
+    def test_a_grouped_convolutions_gradient(self):
+        def loss(kernel, x):
+            layout, groups = ("NHWC", "HWIO", "NHWC"), 16 // kernel.shape[2]
+            return (
+                lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout, groups) ** 2
+            ).mean()
+
+        dice = np.random.default_rng(0)
+        for seed in range(12):
+            args = [
+                dice.normal(size=shape).astype("f4") for shape in ((3, 3, 1 + seed % 2, 16), (16, 4, 4, 16))
+            ]
+            options = {"strategy": "fsdp+tp" if seed < 2 else "random", "flags": [f"--seed={seed}"]}
+            assert_close(
+                dtplan.jax.parallelize(jax.grad(loss), MESH, **options)(*args), jax.grad(loss)(*args)
+            )
+
+    def test_it_keeps_jits_types_and_the_users_mesh(self):
+        mesh, small = jax.make_mesh((2, 4), ("dp", "tp")), np.full(8, 100, "i1")
+        scale = dtplan.jax.parallelize(lambda x, by: (x * by, by + 1), mesh)
+        for by in (2, np.int32(2)):
+            with jax.set_mesh(mesh):
+                product, more = scale(small, by)
+                self.assertEqual((product + more).dtype, (jnp.asarray(small) * by).dtype)
+
+    def test_micro_batches_in_a_scan_are_split_by_samples(self):
+        def step(params, batches):
+            return lax.map(lambda batch: jax.grad(mlp)(params, batch)["up"], batches).sum(0)
+
+        params, batch = mlp_arguments(16)
+        args = params, jax.tree.map(lambda one: one.reshape(2, 8, -1), batch)
+        parallel = dtplan.jax.parallelize(step, MESH, strategy="ddp", batch_argnums=1)
+        assert_close(parallel(*args), step(*args))
+        self.assertEqual(set(jax_models.planned_bytes(parallel.plan(*args))) - {"all_gather"}, {"all_reduce"})
+
     def test_flax_with_dropout_and_a_typed_key(self):
         tokens = np.random.default_rng(0).integers(0, 32, (8, 8), "i4")
         variables = jax.jit(Encoder().init)(jax.random.key(0), tokens)
@@ -123,6 +168,10 @@ class Training(TestCase):
         ):
             with self.assertRaisesRegex(dtplan.InputError, cause):
                 dtplan.jax.parallelize(function, MESH)(x)
+        with self.assertRaisesRegex(dtplan.InputError, "no derivative"):
+            jax.grad(dtplan.jax.parallelize(mlp, MESH))(*mlp_arguments())
+        with self.assertRaisesRegex(dtplan.InputError, "no static_argnums"):
+            dtplan.jax.parallelize(mlp, MESH, static_argnums=0)
         with self.assertRaisesRegex(dtplan.Rejection, "no micro-batches"):
             dtplan.jax.parallelize(jax.value_and_grad(mlp), MESH, microbatches=2)(*mlp_arguments())
 
@@ -163,6 +212,17 @@ class Graphs(TestCase):
             ["run"],
         ):
             self.dtplan(*command)
+
+    def test_a_counter_beside_gradients_is_no_update(self):
+        def step(params, x, times, count):
+            return jax.grad(mlp)(params, {"x": x * times[:, None], "y": 0}), count + 1
+
+        params, batch = mlp_arguments()
+        graph = self.export(step, params, batch["x"], np.arange(8, dtype="i4"), 0)
+        self.assertEqual(
+            [one["kind"] for one in graph["inputs"]][2:], ["parameter", "input", "input", "buffer"]
+        )
+        self.assertEqual([one.get("gradient_of") for one in graph["outputs"]], ["arg0", "arg1", "arg2", None])
 
     def test_weight_decay_in_the_loss_is_no_update(self):
         def loss(batch, params):

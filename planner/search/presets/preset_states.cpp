@@ -76,7 +76,8 @@ int weight_dim(TensorId parameter, const Shape& shape, int axis, AxisSet shardin
 /// The dim that `axis` splits of an input; kNone if it is replicated.
 int stored_dim(const GraphInput& input, const Shape& shape, int axis, const WeightRoles& roles,
                const PresetAxes& preset) {
-  if (input.kind == InputKind::input) return has_axis(preset.data_axes, axis) ? 0 : kNone;
+  if (input.kind == InputKind::input)
+    return has_axis(preset.data_axes, axis) ? roles.sample_dim(input.tensor) : kNone;
   const TensorId parameter = roles.parameter_of(input.tensor);
   if (parameter == kNone) return kNone;
   return weight_dim(parameter, shape, axis,

@@ -55,11 +55,17 @@ WeightRoles::WeightRoles(SearchSpace& space)
       parameter_of_(parameters_of(space.graph())),
       column_dims_(is_parameter_.size()) {
   const Graph& graph = space.graph();
+  for (const Node& node : graph.nodes) {
+    if (graph.is_compiled && node.body().is_view() && node.body().contains<prim::Slice>() &&
+        node.body().result_type(0).shape[0] == 1 && node.body().equations[0].type.shape[0] > 1)
+      scanned_.insert(node.viewed());
+  }
   for (const GraphInput& input : graph.inputs) {
     const Shape& shape = graph.tensors[input.tensor].type.shape;
     is_parameter_[input.tensor] = input.kind == InputKind::parameter;
-    if (input.kind == InputKind::input && !shape.empty() && shape[0] > 1)
-      batch_.add_cut(input.tensor, SubDim::whole(shape, 0));
+    if (const int dim = sample_dim(input.tensor);
+        input.kind == InputKind::input && dim < count(shape) && shape[dim] > 1)
+      batch_.add_cut(input.tensor, SubDim::whole(shape, dim));
   }
   // Micro-batches are interleaved, so a cut of the whole batch does not reach them.
   for (const Node& node : graph.nodes) {
@@ -73,9 +79,6 @@ WeightRoles::WeightRoles(SearchSpace& space)
     if (!space.op_order().is_live(node)) continue;
     const Node& op = graph.nodes[node];
     const OpKind kind = op.operation->traits.kind;
-    if (graph.is_compiled && op.body().is_view() && op.body().contains<prim::Slice>() &&
-        is_parameter_[op.viewed()] && graph.tensors[op.outputs[0]].type.shape[0] == 1)
-      of_layers_.insert(op.viewed());
     const bool multiplies = op.body().contains<prim::Contract>() && kind != OpKind::convolution &&
                             kind != OpKind::transposed_convolution;
     for_each_read(op, [&](TensorId input) {
@@ -122,7 +125,7 @@ const Split* WeightRoles::batch_split(int node) const {
 }
 
 bool WeightRoles::may_store_along(TensorId parameter, int dim, AxisSet axes) const {
-  if (dim == 0 && of_layers_.contains(parameter)) return false;
+  if (dim == 0 && scanned_.contains(parameter)) return false;
   return !space_.costs().framework().is_annotated ||
          space_.graph().tensors[parameter].type.shape[dim] % space_.mesh().group_size(axes) == 0;
 }

@@ -25,6 +25,8 @@ class WeightRoles {
   int parallel_dim_in_view(TensorId tensor) const;
   /// The parameter that a tensor is, or is the summed gradient, the state or the new value of; else kNone.
   TensorId parameter_of(TensorId tensor) const { return parameter_of_[tensor]; }
+  /// Of a batch. If a loop takes it in micro-batches, its first dim counts those.
+  int sample_dim(TensorId input) const { return scanned_.contains(input) ? 1 : 0; }
   /// Not the dim that counts stacked layers, nor one that a compiler could not split evenly.
   bool may_store_along(TensorId parameter, int dim, AxisSet axes) const;
   /// Whether dim 0 of a parameter counts experts.
@@ -61,7 +63,8 @@ class WeightRoles {
   std::vector<bool> is_parameter_;
   std::vector<TensorId> parameter_of_;
   std::map<TensorId, int> parallel_dims_;
-  std::set<TensorId> of_experts_, of_layers_;
+  std::set<TensorId> of_experts_;
+  std::set<TensorId> scanned_;  ///< A loop reads them a row at a time.
   std::vector<uint32_t>
       column_dims_;  ///< By tensor: a bit for each dim that a column-parallel weight splits.
 };

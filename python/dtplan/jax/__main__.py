@@ -18,7 +18,9 @@ from dtplan.jax.flattening import flatten
 
 def read_module(path: Path) -> ir.Module:
     try:
-        contents = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        contents = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        if path.suffix == ".gz":
+            contents, path = gzip.decompress(contents), path.with_suffix("")
         if contents.startswith(b"ML\xefR"):
             return deserialize_portable_artifact(contents, make_ir_context())
         if path.suffix == ".bin":

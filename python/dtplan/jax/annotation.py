@@ -6,22 +6,18 @@ kernel follow from those round them.
 """
 
 import collections
-import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, sdy, stablehlo
 
+from dtplan.jax import on_shards
 from dtplan.jax.constants import splat_value
-from dtplan.jax.operators import cudnn_settings
-from dtplan.jax.program import Node, Program, Splat, Tensor, Type
+from dtplan.jax.program import Node, Program, Splat, Tensor
 
 # XLA does not check that a sum may stay unreduced, so it is told so only for these.
 _KEEP_UNREDUCED = {"stablehlo.add", "stablehlo.subtract", "stablehlo.transpose", "stablehlo.reshape"}
-# Its partitioner would gather these ops' operands, so they are given a rank's shards.
-_RUN_ON_SHARDS = ("stablehlo.cudnn_attention", "chlo.top_k")
 
 
 def axes_by_dim(layout: Any, mesh: dict[str, int]) -> list[list[str] | None]:
@@ -49,15 +45,7 @@ class _Writer:
         self.readers = collections.Counter(index for command in self.commands for index in command["reads"])
 
     def sharding(self, index: int, unreduced: Sequence[str] = ()) -> ir.Attribute:
-        dims = [
-            sdy.DimensionShardingAttr.get(
-                [sdy.AxisRefAttr.get(axis) for axis in axes or ()], axes is not None
-            )
-            for axes in axes_by_dim(self.layouts[index], self.mesh)
-        ]
-        return sdy.TensorShardingAttr.get(
-            "mesh", dims, unreduced_axes=[sdy.AxisRefAttr.get(axis) for axis in unreduced]
-        )
+        return on_shards.sharding(self.sharded(index).axes, unreduced)
 
     def summed_axes(self, index: int) -> tuple[str, ...]:
         return tuple(
@@ -85,39 +73,8 @@ class _Writer:
         self.hold(self.latest, latest)
         return sdy.sharding_constraint(own, self.sharding(index))
 
-    def on_shards(self, node: Node, reads: dict[Tensor, int], writes: Sequence[int]) -> Sequence[ir.Value]:
-        operands = [reads[one] for one in node.tensors()]
-
-        def local(index: int) -> Type:
-            sizes = [
-                math.prod(self.mesh[axis] for axis in axes or ())
-                for axes in axes_by_dim(self.layouts[index], self.mesh)
-            ]
-            of = self.tensors[index].type
-            return of.with_shape([size // parts for size, parts in zip(of.shape, sizes, strict=True)])
-
-        manual = sdy.ManualComputationOp(
-            [self.tensors[index].type.mlir() for index in writes],
-            [self.reduced(index) for index in operands],
-            *(
-                sdy.TensorShardingPerValueAttr.get([self.sharding(index) for index in side])
-                for side in (operands, writes)
-            ),
-            sdy.ManualAxesAttr.get(ir.ArrayAttr.get([ir.StringAttr.get(axis) for axis in self.mesh])),
-        )
-        block = manual.body.blocks.append(*(local(index).mlir() for index in operands))
-        with ir.InsertionPoint(block):
-            results = node.build(list(block.arguments))
-            for result, index in zip(results, writes, strict=True):
-                result.set_type(local(index).mlir())
-            if node.op != "chlo.top_k":
-                op = results[0].owner.operation
-                settings = cudnn_settings(op)
-                scores = settings["cudnn_fmha_backend_config"]["intermediate_tensor_shape"]["dimensions"]
-                scores[:2] = map(str, local(writes[0]).shape[:2])
-                op.attributes["backend_config"] = ir.StringAttr.get(json.dumps(settings))
-            sdy.ReturnOp(results)
-        return list(manual.results)
+    def sharded(self, index: int) -> on_shards.Sharded:
+        return on_shards.Sharded(self.tensors[index].type, axes_by_dim(self.layouts[index], self.mesh))
 
     def has_equal_shards(self, index: int) -> bool:
         cuts = zip(self.layouts[index]["placement"], self.mesh.values(), strict=True)
@@ -150,12 +107,20 @@ class _Writer:
             one: self.values[index] if keeps else self.reduced(index) for one, index in reads.items()
         }
         for node in nodes:
-            if len(nodes) == 1 and node.op.startswith(_RUN_ON_SHARDS) and is_even and not summed:
-                results = self.on_shards(node, reads, writes)
+            values = [splat_value(one) if isinstance(one, Splat) else made[one] for one in node.operands]
+            if on_shards.is_grouped_gradient(node):
+                of_input = self.sharded(reads[node.tensors()[0]]).axes
+                results = on_shards.grouped_gradient(node, values, of_input, self.mesh)
+            elif (
+                len(nodes) == 1
+                and on_shards.is_row_wise(node)
+                and is_even
+                and not any(map(self.summed_axes, writes))
+            ):
+                operands = [self.sharded(reads[one]) for one in node.tensors()]
+                results = on_shards.row_wise(node, values, operands, [*map(self.sharded, writes)], self.mesh)
             else:
-                results = node.build(
-                    [splat_value(one) if isinstance(one, Splat) else made[one] for one in node.operands]
-                )
+                results = node.build(values)
             made.update(zip(node.results, results, strict=True))
             # The kernel's later ops read the constrained value too, so that Shardy gives them no moved one.
             for index in (index for index in writes if self.tensors[index] in node.results):
@@ -214,7 +179,5 @@ def annotated(program: Program, lowered: Any, mesh: dict[str, int]) -> tuple[str
         with ir.InsertionPoint(block := main.add_entry_block()):
             results = writer.write(block)
         text = module.operation.get_asm(enable_debug_info=True)
-    arguments = range(len(program.arguments))
-    return text, *(
-        [axes_by_dim(writer.layouts[index], mesh) for index in side] for side in (arguments, results)
-    )  # type: ignore[return-value]
+    of_arguments = [writer.sharded(index).axes for index in range(len(program.arguments))]
+    return text, of_arguments, [writer.sharded(index).axes for index in results]

@@ -47,6 +47,10 @@ def _cloning(op: ir.Operation) -> Build:
     return build
 
 
+def _equal(operands: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    return [stablehlo.compare(*operands, stablehlo.ComparisonDirectionAttr.get("EQ"))]
+
+
 def _location_name(location: ir.Location) -> str:
     while isinstance(location, ir.NameLoc) and location.name_str.endswith(":"):
         location = location.child_loc
@@ -149,7 +153,7 @@ class _Flattener:
             return value
         if isinstance(value, Splat):
             scalar = Splat(value.type.with_shape(()), value.number)
-            arguments = {"value": [scalar], "shape": (), "dtype": value.type.dtype}
+            arguments: dict[str, Any] = {"value": [scalar], "shape": (), "dtype": value.type.dtype}
             made = Node("stablehlo.constant", arguments, [], lambda _: [constants.splat_value(scalar)])
             (number,) = self.add(made, [scalar.type])
             if not value.type.shape:
@@ -225,7 +229,9 @@ class _Flattener:
         return carried
 
     def place(self, op: ir.Operation) -> str:
-        return f" in {'.'.join(scopes)}" if (scopes := self.scopes_of(op)) else ""
+        names = [*self.scopes_of(op), *(f"@{name}" for name in self.callers[:1])]
+        line = re.search(r'"([^"]+\.py)":(\d+)', str(op.location))
+        return (f" in {'.'.join(names)}" if names else "") + (f" ({line[1]}:{line[2]})" if line else "")
 
     def branch(self, op: ir.Operation, index: Value, values: dict[ir.Value, Value]) -> list[Value]:
         """Where the data decides, every branch runs, and the results are selected."""
@@ -238,11 +244,8 @@ class _Flattener:
         results = self.block(blocks[-1], [], values)
         for number, block in zip(numbers, blocks[:-1], strict=False):
             pair: list[Operand] = [self.tensor(index), Splat(index.type, number)]
-            equal = stablehlo.ComparisonDirectionAttr.get("EQ", self.module.context)
-            arguments = {"lhs": pair[0], "rhs": pair[1], "comparison_direction": "EQ"}
-            made = Node(
-                "stablehlo.compare", arguments, pair, lambda x, equal=equal: [stablehlo.compare(*x, equal)]
-            )  # type: ignore[misc]
+            arguments: dict[str, Any] = {"lhs": pair[0], "rhs": pair[1], "comparison_direction": "EQ"}
+            made = Node("stablehlo.compare", arguments, pair, _equal)
             (is_taken,) = self.add(made, [Type((), "bool")])
             for place, own in enumerate(self.block(block, [], values)):
                 operands = [is_taken, self.tensor(own), self.tensor(results[place])]
@@ -286,7 +289,7 @@ class _Flattener:
         source, updates = operands[0], op.name == "stablehlo.dynamic_update_slice"
         part, starts = operands[1].type if updates else result, operands[1 + updates :]
         if part == source.type and (updates or not isinstance(source, Stack)):
-            return operands[updates]
+            return operands[1] if updates else source
         known = [int(one.number) for one in starts if isinstance(one, Splat)]
         if len(known) < len(starts):
             return None

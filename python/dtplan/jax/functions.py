@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib.mlir.dialects import stablehlo
 
 from dtplan import binary, planning
-from dtplan.errors import InputError
+from dtplan.errors import Error, InputError
 from dtplan.files import StrPath
 from dtplan.jax import graph
 from dtplan.jax.annotation import annotated
@@ -51,6 +51,7 @@ class _Traced:
         self.types = jax.tree.map(_abstract, tuple(args))
         traced = jax.jit(function, donate_argnums=donated, keep_unused=True).trace(*self.types)
         self.lowered = traced.lower(lowering_platforms=(platform,) if platform else None)
+        self.are_weak = [of.weak_type for of in traced.jaxpr.out_avals]
         self.program: Program = flatten(self.lowered.compiler_ir())
         owners = [number for number, argument in enumerate(args) for _ in jax.tree.leaves(argument)]
         if batch is not None and not set(_as_tuple(batch)) <= set(owners):
@@ -100,9 +101,14 @@ def export(
     return _Traced(function, args, donate_argnums, batch_argnums, platform).write(Path(path))
 
 
+def _refuse_derivative(*_: Any) -> Any:
+    raise InputError("a parallelized function has no derivative; take the gradient inside it")
+
+
 class _Planned(NamedTuple):
     plan: planning.Plan
-    shardings: Any
+    arguments: Any  # Their shardings.
+    results: Any
     jitted: Any
     lowered: Any  # The module may point at callbacks that this owns.
 
@@ -120,18 +126,26 @@ class Parallel:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._donated, self._batch, self._options = function, donated, batch, options
-        # Constraints need axes of JAX's type Auto.
-        self.mesh = Mesh(mesh.devices, mesh.axis_names)
+        self.mesh = mesh
+        self._auto = Mesh(mesh.devices, mesh.axis_names)  # Constraints need axes of JAX's type Auto.
         self._known: dict[Any, _Planned] = {}
 
     def __call__(self, *args: Any) -> Any:
         """Arguments that lie otherwise than `shardings` says are moved first."""
         planned = self._planned(args)
-        return planned.jitted(*jax.device_put(args, planned.shardings))
+        results = planned.jitted(*jax.device_put(args, planned.arguments))
+        return (
+            results
+            if self.mesh == self._auto
+            else jax.device_put(results, self._on_own_mesh(planned.results))
+        )
 
     def shardings(self, *args: Any) -> Any:
         """A tuple like `args`, of the `NamedSharding`s that they should have."""
-        return self._planned(args).shardings
+        return self._on_own_mesh(self._planned(args).arguments)
+
+    def _on_own_mesh(self, shardings: Any) -> Any:
+        return jax.tree.map(lambda one: NamedSharding(self.mesh, one.spec), shardings)
 
     def plan(self, *args: Any) -> planning.Plan:
         return self._planned(args).plan
@@ -142,7 +156,7 @@ class Parallel:
 
     def _planned(self, args: tuple[Any, ...]) -> _Planned:
         leaves, tree = jax.tree.flatten(args)
-        key = (tree, *((of.shape, of.dtype) for of in map(jax.typeof, leaves)))
+        key = (tree, *((of.shape, of.dtype, of.weak_type) for of in map(jax.typeof, leaves)))
         if key not in self._known:
             self._known[key] = self._plan(args)
         return self._known[key]
@@ -153,7 +167,10 @@ class Parallel:
         traced.use_mesh(sizes)
         with tempfile.TemporaryDirectory(prefix="dtplan-") as folder:
             path = traced.write(Path(folder, "graph.json"))
-            plan = planning.plan(path, **{"pipeline": "none", "target": "jax"} | self._options)
+            try:
+                plan = planning.plan(path, **{"pipeline": "none", "target": "jax"} | self._options)
+            except Error as error:
+                raise type(error)(str(error).removeprefix(f"{path}: ")) from None
         with planning.as_file(plan) as path:
             lowered = json.loads(binary.run(["lower", path]))
         text, of_arguments, of_results = annotated(traced.program, lowered, sizes)
@@ -163,9 +180,11 @@ class Parallel:
             leaves, tree = jax.tree.flatten(types)
             specs = (
                 PartitionSpec(*(tuple(axes or ()) or None for axes in dims[: len(leaf.shape)]))
+                if all(leaf.shape)
+                else PartitionSpec()
                 for leaf, dims in zip(leaves, layouts, strict=True)
             )
-            return tree.unflatten(NamedSharding(self.mesh, spec) for spec in specs)
+            return tree.unflatten(NamedSharding(self._auto, spec) for spec in specs)
 
         # jax.export gives the call its pytrees and types. The annotated module replaces this one.
         results = traced.lowered.out_info
@@ -173,17 +192,20 @@ class Parallel:
             lambda *_: jax.tree.map(lambda of: jnp.zeros(of.shape, of.dtype), results), keep_unused=True
         )
         module = serialize_portable_artifact(text, stablehlo.get_current_version(), True)
-        exported = dataclasses.replace(
-            jax.export.export(stand_in)(*traced.types), mlir_module_serialized=module
+        exported = jax.export.export(stand_in)(*traced.types)
+        types = tuple(
+            of.update(weak_type=is_weak)
+            for of, is_weak in zip(exported.out_avals, traced.are_weak, strict=True)
         )
-        given = shardings(traced.types, of_arguments)
+        call = jax.custom_jvp(
+            dataclasses.replace(exported, mlir_module_serialized=module, out_avals=types).call
+        )
+        call.defjvp(_refuse_derivative)
+        given, made = shardings(traced.types, of_arguments), shardings(results, of_results)
         jitted = jax.jit(
-            exported.call,
-            in_shardings=given,
-            out_shardings=shardings(results, of_results),
-            donate_argnums=self._donated,
+            lambda *args: call(*args), in_shardings=given, out_shardings=made, donate_argnums=self._donated
         )
-        return _Planned(plan, given, jitted, traced.lowered)
+        return _Planned(plan, given, made, jitted, traced.lowered)
 
 
 def parallelize(
@@ -203,6 +225,12 @@ def parallelize(
         batch_argnums: The arguments that hold the samples. By default they are inferred.
         **options: Those of `dtplan.plan`, such as `cluster`, `memory`, `strategy` and `pins`.
     """
+    if not isinstance(mesh, Mesh):
+        raise InputError(f"the mesh must be a jax.sharding.Mesh, as from jax.make_mesh, not {mesh!r}")
+    if unknown := options.keys() - (planning.plan.__kwdefaults__ or {}).keys():
+        raise InputError(
+            f"parallelize takes no {', '.join(sorted(unknown))}; bind static arguments with functools.partial"
+        )
     if jax.process_count() > 1 and options.get("time_limit") is not None:
         raise InputError("with a time limit, each process could get another plan; leave it out")
     return Parallel(function, mesh, donate_argnums, batch_argnums, options)

@@ -77,8 +77,8 @@ def document(program: Program, batch: Collection[int] | None = None) -> dict[str
         )
         if index in roles.pairs:
             argument = program.arguments[roles.pairs[index]]
-            entry["updates" if roles.updates else "gradient_of"] = argument.tensor.name
-            entry |= {"donated": False} if roles.updates and not argument.is_donated else {}
+            entry["gradient_of" if index in roles.gradients else "updates"] = argument.tensor.name
+            entry |= {} if index in roles.gradients or argument.is_donated else {"donated": False}
         outputs.append(entry)
     ops = [
         _op(node, mesh, node in roles.update_nodes)

@@ -12,6 +12,8 @@ from collections.abc import Collection
 from dtplan.jax.program import Node, Program, Tensor
 
 _HEAVY = ("stablehlo.dot_general", "stablehlo.convolution", "stablehlo.cudnn_attention")
+_STEPS = ("stablehlo.add", "stablehlo.subtract")
+_WRAPPERS = ("stablehlo.convert", "stablehlo.clamp", "stablehlo.maximum", "stablehlo.minimum")
 
 
 def _is_heavy(node: Node) -> bool:
@@ -44,22 +46,35 @@ class Roles:
         self._pair_by_paths(set(batch or ()))
         self._batch = set(self._find_batch() if batch is None else batch)
         self._pair_the_rest()
-        self.updates = any(map(self._shows_update, self.pairs))
-        if self.updates:  # Gradients that are returned beside the new values are results like any other.
-            self.pairs = {
-                result: index
-                for result, index in self.pairs.items()
-                if self._depends(result, index) or not self._reach[index]
-            }
-        self.update_nodes = self._find_update() if self.updates else set()
+        # Running statistics and counters are carried beside gradients too, so only parameters tell.
+        state = sum(
+            1 << index
+            for result, index in self.pairs.items()
+            if self._depends(result, index) and not self._reach[index]
+        )
+        steps = any(
+            self._is_step(result, state) for result, index in self.pairs.items() if self._reach[index]
+        )
+        self.gradients: dict[int, int] = {}
+        for result, index in list(self.pairs.items()):
+            is_weight = self._types[index].is_floating and self._reach[index]
+            if is_weight and steps and not self._depends(result, index):
+                del self.pairs[result]  # A gradient beside the new values is a result like any other.
+            elif (
+                not steps
+                and self._types[index].is_floating
+                and (is_weight or not self._depends(result, index))
+            ):
+                self.gradients[result] = index
+        self.update_nodes = self._find_update() if steps else set()
 
     def kind(self, index: int) -> str:
-        of = self._types[index]
+        of, is_paired = self._types[index], index in self.pairs.values()
         if index in self._batch:
             return "input"
-        if self.update_nodes and index in self.pairs.values() and not self._reach[index]:
-            return "optimizer_state"
-        return "parameter" if of.is_floating and (of.shape or index in self.pairs.values()) else "buffer"
+        if is_paired and not self._reach[index] and index not in self.gradients.values():
+            return "optimizer_state" if self.update_nodes else "buffer"
+        return "parameter" if of.is_floating and (of.shape or is_paired) else "buffer"
 
     def _depends(self, result: int, index: int) -> bool:
         return bool(self._flows.get(self._program.results[result].tensor, 0) >> index & 1)
@@ -101,8 +116,9 @@ class Roles:
             key=lambda index: (
                 self._types[index].dtype != "uint32",
                 self._reach[index],
-                not self._types[index].is_floating,
+                not self._types[index].is_floating and len(self._types[index].shape) > 1,
                 self._types[index].shape[:1] in rows and not self._has_loss(),
+                len(self._types[index].shape) > 1,
                 index,
             ),
         )
@@ -112,6 +128,7 @@ class Roles:
             index
             for index in alike
             if not self._types[index].is_floating
+            or (len(self._program.arguments[index].path) == 1 and bool(self.pairs or index > 0))
             or (root and self._program.arguments[index].path[:1] == root)
             or (index >= first and all(between in alike for between in free if first < between < index))
         ]
@@ -140,25 +157,20 @@ class Roles:
         if len(in_order) > 1 or (self._has_loss() and len(in_order) + 1 == len(self._program.results)):
             self.pairs |= in_order
 
-    def _shows_update(self, result: int) -> bool:
+    def _is_step(self, result: int, state: int) -> bool:
         """A gradient with weight decay comes from its parameter too, but is not that plus a step."""
-        index = self.pairs[result]
+        index, tensor = self.pairs[result], self._program.results[result].tensor
         argument = self._program.arguments[index]
 
-        def uncast(tensor: Tensor) -> Tensor:
-            return (
-                uncast(tensor.node.tensors()[0])
-                if tensor.node and tensor.node.op == "stablehlo.convert"
-                else tensor
-            )
+        def bare(one: Tensor) -> Tensor:
+            is_wrapped = one.node is not None and one.node.op in _WRAPPERS and len(one.node.tensors()) == 1
+            return bare(one.node.tensors()[0]) if one.node is not None and is_wrapped else one
 
-        last = uncast(self._program.results[result].tensor).node
-        steps = (
-            last is not None
-            and last.op in ("stablehlo.add", "stablehlo.subtract")
-            and argument.tensor in map(uncast, last.tensors())
+        last = bare(tensor).node
+        adds = last is not None and last.op in _STEPS and argument.tensor in map(bare, last.tensors())
+        return self._depends(result, index) and bool(
+            argument.is_donated or adds or self._flows[tensor] & state
         )
-        return self._depends(result, index) and (argument.is_donated or steps or not self._reach[index])
 
     def _find_update(self) -> set[Node]:
         """All that only the new values need, back to a matmul or a sum over samples."""
