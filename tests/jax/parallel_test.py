@@ -94,6 +94,15 @@ class Training(TestCase):
                     )
                     assert_close(parallel(*args), jax.jit(function)(*args))
 
+    def test_a_start_is_clamped_beside_a_slice_that_cuts_out_a_shard(self):
+        def function(x, rows):
+            windows = jax.vmap(lambda row: lax.dynamic_slice(x, (row, 1), (2, 4)))(rows[0])
+            return windows, lax.dynamic_slice(x, (rows[0, 3], 7), (4, 4)), x.at[rows[1, 0]].add(2)
+
+        for seed in range(16):
+            parallel = dtplan.jax.parallelize(function, MESH, strategy="random", flags=[f"--seed={seed}"])
+            assert_close(parallel(X, ROWS), jax.jit(function)(X, ROWS))
+
     def test_a_grouped_convolutions_gradient(self):
         def loss(kernel, x):
             layout, groups = ("NHWC", "HWIO", "NHWC"), 16 // kernel.shape[2]

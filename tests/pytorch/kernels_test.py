@@ -164,8 +164,8 @@ class Precision(TestCase):
         model, x = Net(64, 64), torch.ones(4, 64)
         x[0] = 256  # In bfloat16, 256 + 1 is 256, and there is no 259.
         graph = self.export(model, x)
-        plans = [
-            dtplan.plan(graph, "dp=4", pins={"x": "S(0)", "weight": weight}, strategy=name)
+        plans = [  # t_14 is the weight's gradient before its cast, so the sum is of 16-bit terms.
+            dtplan.plan(graph, "dp=4", pins={"x": "S(0)", "weight": weight, "t_14": weight}, strategy=name)
             for name, weight in (("fsdp", "S(0)"), ("dp", "R"))
         ]
         for plan in plans:

@@ -99,7 +99,9 @@ class Megatron(Case):
             mock.patch.object(sys, "argv", ["pretrain_gpt.py", *words]),
             mock.patch("torch.cuda.get_device_properties", return_value=hopper),
             mock.patch("megatron.core.utils.get_te_version", return_value=Version("2.12.0")),
-            mock.patch.multiple("megatron.core.transformer.moe.moe_utils", **dict.fromkeys(FUSED.split(), print)),
+            mock.patch.multiple(
+                "megatron.core.transformer.moe.moe_utils", **dict.fromkeys(FUSED.split(), print)
+            ),
             contextlib.redirect_stdout(io.StringIO()),
         ):
             args = arguments.validate_args(arguments.parse_args())

@@ -9,7 +9,8 @@ namespace {
 
 /// How many of the heads of `by_query` share each head of `by_key`.
 int64_t heads_in_group(Value by_query, Value by_key) {
-  if (by_query.rank() < 3 || by_key.rank() < 3 || by_key.size(-3) == 0 || by_query.size(-3) <= by_key.size(-3))
+  if (by_query.rank() < 3 || by_key.rank() < 3 || by_key.size(-3) == 0 ||
+      by_query.size(-3) <= by_key.size(-3))
     return 1;
   require(by_query.size(-3) % by_key.size(-3) == 0, "{} query heads cannot share {} key heads",
           by_query.size(-3), by_key.size(-3));
@@ -224,9 +225,10 @@ Attention::Attention(const Call& call, const Operands& operands)
           to_string(key_.shape()), to_string(value_.shape()));
   require(!call.has("sinks") || (query_.rank() >= 3 && call["sinks"].shape() == Shape{query_.size(-3)}),
           "sinks must be a vector with one score for each query head");
-  require(!call.has("segments") || (query_.rank() == 4 && query_.size(2) == key_.size(-2) &&
-                                    call["segments"].rank() == 2 && call["segments"].size(1) == query_.size(2)),
-          "segments must be [batch, rows], for as many keys as rows");
+  require(
+      !call.has("segments") || (query_.rank() == 4 && query_.size(2) == key_.size(-2) &&
+                                call["segments"].rank() == 2 && call["segments"].size(1) == query_.size(2)),
+      "segments must be [batch, rows], for as many keys as rows");
   require(call.real_or("softcap", 0) >= 0, "softcap cannot be negative; 0 is no cap");
   keep_keys_whole(key_);
   keep_keys_whole(value_);
@@ -235,8 +237,7 @@ Attention::Attention(const Call& call, const Operands& operands)
 
 Attention::Attention(const Call& call)
     : Attention(call, {call["query"], call["key"], call["value"],
-                       call.optional(call.has("attn_bias") ? "attn_bias" : "attn_mask"),
-                       Band::of(call)}) {}
+                       call.optional(call.has("attn_bias") ? "attn_bias" : "attn_mask"), Band::of(call)}) {}
 
 std::pair<Value, Value> Attention::forward() const {
   const RowSoftmax rows(masked(capped_scores()), sinks());

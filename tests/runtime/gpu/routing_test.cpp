@@ -32,7 +32,7 @@ TEST_CASE("tokens are routed to experts on GPU ranks", "[experts]") {
 }
 
 TEST_CASE("ragged rows go to their experts over each transport", "[experts]") {
-  const Trial trial = step_trial(mixture(), "dp=2,ep=2", "fsdp+ep", {Optimizer::sgd, true, false, 2});
+  const Trial trial = step_trial(mixture(), "ep=2,dp=2", "fsdp+ep", {Optimizer::sgd, true, false, 2});
   REQUIRE_THAT(collectives_of(trial.planned), says("all_to_all"));
   CHECK(failures_of({trial}).empty());
   const RunReport shared = run_trial(driver_under_test(), trial, {{1}});
