@@ -21,7 +21,8 @@ ROWS = np.array([[0, 5, -1, 9], [2, 2, -7, 3]], "i4")
 
 def floats(x, y):
     small, positive = jnp.tanh(x) * 0.9, abs(x) + 1.1
-    anywhere = "neg abs ceil floor exp expm1 sin cos tanh cbrt logistic sign atan sinh cosh asinh erf erfc square bessel_i1e"
+    anywhere = "neg abs ceil floor exp expm1 sin cos tanh cbrt logistic sign"
+    anywhere += " atan sinh cosh asinh erf erfc square bessel_i1e"
     return [
         *(getattr(lax, name)(x) for name in anywhere.split()),
         *(getattr(lax, name)(small) for name in ("tan", "asin", "acos", "atanh", "erf_inv")),
@@ -53,7 +54,8 @@ def corners(x):
 
 
 def integers(a):
-    names = "shift_left shift_right_logical shift_right_arithmetic div rem bitwise_and bitwise_or bitwise_xor mul max lt"
+    names = "shift_left shift_right_logical shift_right_arithmetic div rem"
+    names += " bitwise_and bitwise_or bitwise_xor mul max lt"
     results = []
     for dtype in ("i4", "u4", "i1"):
         x, y = jnp.broadcast_arrays(a.T.astype(dtype), a.astype(dtype))

@@ -21,11 +21,13 @@ from dtplan.jax.flattening import flatten
 
 SHARED = ROOT.parent / "shared/data/stablehlo"
 CHECK = re.compile(
-    r"check\.expect_(almost_)?eq_const\s*\(?(%[\w#]+)\s*,\s*(dense<.*?>)\s*:\s*(tensor<[^>]*>+)\)?( *\{.*?\})?",
+    r"check\.expect_(almost_)?eq_const\s*\(?(%[\w#]+)\s*,"
+    r"\s*(dense<.*?>)\s*:\s*(tensor<[^>]*>+)\)?( *\{.*?\})?",
     re.S,
 )
 TEXT = """module @m { func.func public @main(%x: tensor<4x6xf32>, %w: tensor<6x2xf32>) -> tensor<4x2xf32> {
-  %y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (tensor<4x6xf32>, tensor<6x2xf32>) -> tensor<4x2xf32>
+  %y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0]
+    : (tensor<4x6xf32>, tensor<6x2xf32>) -> tensor<4x2xf32>
   return %y : tensor<4x2xf32> } }"""
 
 
@@ -130,7 +132,8 @@ class Command(TestCase):
         self.assertIn("is not a dtplan.graph/1", self.command(TEXT, "-o", "x.mlir", status=2))
 
     def test_neither_framework_imports_the_other(self):
-        code = "import sys, dtplan; assert 'jax' not in sys.modules; import dtplan.jax; assert 'torch' not in sys.modules"
+        code = "import sys, dtplan; assert 'jax' not in sys.modules"
+        code += "; import dtplan.jax; assert 'torch' not in sys.modules"
         subprocess.run([sys.executable, "-c", code], check=True)
 
 

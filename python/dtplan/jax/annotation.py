@@ -18,8 +18,6 @@ from dtplan.jax.program import Node, Program, Splat, Tensor
 
 # XLA does not check that a sum may stay unreduced, so it is told so only for these.
 _KEEP_UNREDUCED = {"stablehlo.add", "stablehlo.subtract", "stablehlo.transpose", "stablehlo.reshape"}
-# XLA merges these with a slice that cuts out a shard, just before or after, and then clamps the wrong start.
-_CLAMPING = {"stablehlo.gather", "stablehlo.scatter", "stablehlo.dynamic_slice"}
 
 
 def axes_by_dim(layout: Any, mesh: dict[str, int]) -> list[list[str] | None]:
@@ -121,9 +119,8 @@ class _Writer:
             ):
                 operands = [self.sharded(reads[one]) for one in node.tensors()]
                 results = on_shards.row_wise(node, values, operands, [*map(self.sharded, writes)], self.mesh)
-            elif node.op in _CLAMPING:
-                (result,) = node.build([stablehlo.optimization_barrier(values[:1]), *values[1:]])
-                results = [stablehlo.optimization_barrier([result])]
+            elif on_shards.clamps(node):
+                results = on_shards.clamping(node, values)
             else:
                 results = node.build(values)
             made.update(zip(node.results, results, strict=True))

@@ -1,4 +1,4 @@
-"""Ops that XLA's partitioner gets wrong, or would gather. They are written for a rank's shards."""
+"""Ops that XLA's partitioner gets wrong, or would gather. They are fenced, or written for a rank's shards."""
 
 import json
 import math
@@ -79,6 +79,31 @@ def row_wise(
         return made
 
     return _manual(values, operands, results, mesh, body)
+
+
+def clamps(node: Node) -> bool:
+    """XLA merges such an op with a slice that cuts out a shard, and then clamps the wrong start."""
+    return node.op in ("stablehlo.gather", "stablehlo.scatter", "stablehlo.dynamic_slice")
+
+
+def clamping(node: Node, values: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    """Barriers keep the slices apart. A window is taken whole, and a rank's part of it cut out afterwards."""
+    if node.op == "stablehlo.scatter":
+        return node.build([stablehlo.optimization_barrier(values[:1]), *values[1:]])
+    given, table, rank = node.arguments, node.operands[0].type.shape, len(node.results[0].type.shape)
+    dropped = [*given.get("collapsed_slice_dims", ()), *given.get("operand_batching_dims", ())]
+    spanned = (dim for dim in range(len(table)) if dim not in dropped)
+    windows = [
+        own
+        for own, dim in zip(given.get("offset_dims", range(rank)), spanned, strict=True)
+        if 1 < given["slice_sizes"][dim] < table[dim]
+    ]
+    (result,) = node.build(values)
+    if not windows:
+        return [result]
+    whole = sharding([() if dim in windows else None for dim in range(rank)])
+    fenced = stablehlo.optimization_barrier([sdy.sharding_constraint(result, whole)])
+    return [sdy.sharding_constraint(fenced, whole)]
 
 
 def is_grouped_gradient(node: Node) -> bool:
