@@ -84,6 +84,9 @@ class LayoutSearch {
     double room = 1;  ///< See rooms_.
   };
   struct Trial {
+    Trial(Family* of, PlanOptions given, double time, double bytes)
+        : family(of), options(std::move(given)), estimate(time), estimated_bytes(bytes) {}
+
     Family* family;
     PlanOptions options;
     double estimate, estimated_bytes;
