@@ -52,17 +52,10 @@ class StepRun {
       kept_.push_back(meter_.claim(inputs[input].type.bytes()));
       lasting_[input] = {backend_.upload(std::exchange(inputs[input], {})), {}};
     }
-    const Array repeated = graph_.microbatches > 1 ? backend_.repeated_index() : Array{};
-    for (const Task& task : tasks_of(program_)) {
-      microbatch_ = task.microbatch;
-      const bool is_last = repeated.storage || microbatch_ + 1 == graph_.microbatches;
-      if (program_.pipeline_rank_of(task.segment()) == program_.mesh.pipeline_rank(rank_)) {
-        set_index(task.stage, repeated);
-        run_task(task, is_last, microbatch_seed(seed, microbatch_));
-      } else {
-        receive_from(task, is_last);
-      }
-      if (repeated.storage) break;
+    if (program_.pairing.empty()) {
+      run_tasks(seed);
+    } else {
+      run_pairs(seed);
     }
     result_.peak_bytes = meter_.peak();
     return std::move(result_);
@@ -77,19 +70,49 @@ class StepRun {
   /// The value in the micro-batch in hand.
   Shard& shard_of(int value) { return lasting_[value] ? *lasting_[value] : shards_[{microbatch_, value}]; }
 
-  void run_task(const Task& task, bool is_last, uint64_t seed) {
-    for (const int index : program_.segments[task.segment()]) {
-      const Program::Command& command = program_.commands[index];
-      if (command.ring) {
-        if (command.ring_place == 0) run_ring_at(index, seed);
-      } else if (is_last || !command.is_once) {
-        run_command(index, seed);
+  void run_tasks(uint64_t seed) {
+    const Array repeated = graph_.microbatches > 1 ? backend_.repeated_index() : Array{};
+    for (const Task& task : tasks_of(program_)) {
+      microbatch_ = task.microbatch;
+      const bool is_last = repeated.storage || microbatch_ + 1 == graph_.microbatches;
+      if (program_.pipeline_rank_of(task.segment()) == program_.mesh.pipeline_rank(rank_)) {
+        set_index(task.stage, repeated);
+        run_task(task, is_last, microbatch_seed(seed, microbatch_));
+      } else {
+        receive_from(task, is_last);
       }
-      for (const int value : command.frees) {
-        shards_.erase({microbatch_, value});
-        if (is_last) lasting_[value].reset();
+      if (repeated.storage) break;
+    }
+  }
+
+  /// The first forward pass has no backward pass beside it, and the last backward pass no forward one.
+  void run_pairs(uint64_t seed) {
+    for (int ahead = 0; ahead <= graph_.microbatches; ++ahead) {
+      for (const Program::Turn& turn : program_.pairing) {
+        microbatch_ = turn.is_behind ? ahead - 1 : ahead;
+        if (microbatch_ < 0 || microbatch_ == graph_.microbatches) continue;
+        set_index(0, {});
+        for (int index = turn.begin; index < turn.end; ++index)
+          run_and_free(index, microbatch_ + 1 == graph_.microbatches, microbatch_seed(seed, microbatch_));
       }
     }
+  }
+
+  void run_and_free(int index, bool is_last, uint64_t seed) {
+    const Program::Command& command = program_.commands[index];
+    if (command.ring) {
+      if (command.ring_place == 0) run_ring_at(index, seed);
+    } else if (command.runs_in({microbatch_ == 0, is_last})) {
+      run_command(index, seed);
+    }
+    for (const int value : command.frees) {
+      shards_.erase({microbatch_, value});
+      if (is_last) lasting_[value].reset();
+    }
+  }
+
+  void run_task(const Task& task, bool is_last, uint64_t seed) {
+    for (const int index : program_.segments[task.segment()]) run_and_free(index, is_last, seed);
     // What only the update would read is needed of the last micro-batch alone.
     const std::optional<Stages>& stages = program_.step->stages;
     if (is_last || !stages || task.segment() != stages->timetable.last_repeated(task.stage)) return;
@@ -229,10 +252,12 @@ class StepRun {
     }
     if (observer_) observer_(rank_, value, backend_.download(made));
     const auto* op = program_.commands[index].as<Instruction::Op>();
+    const bool is_sum =
+        op != nullptr && graph_.nodes[op->node].operation->accumulates && graph_.microbatches > 1;
     MemoryMeter::Claim claim;
     if (op != nullptr && op->is_view) {
       claim = shard_of(std::ranges::max(program_.commands[index].reads)).claim;
-    } else if (op == nullptr || !graph_.nodes[op->node].operation->accumulates || graph_.microbatches == 1) {
+    } else if (!is_sum && !program_.commands[index].is_first) {
       claim = meter_.claim(made.type.bytes());
     } else if (!lasting_[value]) {
       kept_.push_back(meter_.claim(made.type.bytes()));
@@ -247,7 +272,7 @@ class StepRun {
   Backend& backend_;
   const Observer& observer_;
   MemoryMeter meter_;
-  std::vector<std::optional<Shard>> lasting_;  ///< By value: inputs and sums, which all micro-batches share.
+  std::vector<std::optional<Shard>> lasting_;    ///< By value: what all micro-batches share.
   std::map<std::pair<int, int>, Shard> shards_;  ///< The others, by micro-batch and value.
   std::vector<MemoryMeter::Claim> kept_;  ///< Those of inputs, sums and outputs, which the caller owns.
   int microbatch_ = 0;

@@ -127,6 +127,9 @@ std::string headline_table(const Plan& plan, const Program& program) {
   if (const auto rings = std::ranges::count_if(plan.instructions, &Instruction::ring); rings > 0)
     rows.push_back(
         {"rings", std::to_string(rings), "collectives run in pieces, under their own matmuls or attention"});
+  if (plan.holds_weights) rows.push_back({"held weights", "", "the first micro-batch gathers them for all"});
+  if (plan.pairs_microbatches)
+    rows.push_back({"pairs", "", "experts' rows travel under the compute of another micro-batch"});
   if (const Framework& framework = plan.cluster.framework; framework != Framework{}) {
     std::vector<std::string> hidden;
     for (size_t kind = 0; kind < kOverlapNames.size(); ++kind) {
@@ -329,6 +332,7 @@ std::string trace_text(const Program& program) {
         line += ", with " + to_string(inside.move, program.mesh);
     }
     if (command.ring) line += command.ring_place == 0 ? ", beginning a ring" : ", in that ring";
+    if (command.is_first) line += ", in the first micro-batch";
     text += io::printable(line) + (command.time() > 0 ? "  " + format_time(command.time()) : "") + "\n";
   }
   return text;

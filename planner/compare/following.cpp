@@ -38,6 +38,9 @@ void copy_steps(const Plan& old, const GraphMatch& match, Plan& plan) {
 
   plan.instructions = old.instructions;
   plan.bucket_latencies = old.bucket_latencies;
+  plan.holds_weights = old.holds_weights && plan.cluster.framework.follows_plan_in(Overlap::updates);
+  plan.pairs_microbatches =
+      old.pairs_microbatches && plan.cluster.framework.follows_plan_in(Overlap::experts);
   const Overloaded renumber{
       [&](Instruction::Op& op) {
         const Node& node = old.graph().nodes[op.node];

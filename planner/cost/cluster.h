@@ -118,8 +118,8 @@ struct Framework {
   AttentionLibrary attention = AttentionLibrary::cudnn;
   std::array<bool, kOverlapNames.size()> overlaps{true, true, false, false, true};
   /// The share of a collective that the overlap of updates or experts takes off the step, where there is
-  /// compute to hide it.
-  double hidden_share = 0.7;
+  /// compute to hide it. It is 0 if the framework does just as a plan says; see microbatches.h.
+  double hidden_share = 0;
   /// What the allocator reserves beyond live tensors, as a share of them. PyTorch's takes 3% to 9%, and a
   /// limit has to hold in the bad case.
   double allocator_waste = 0.09;
@@ -144,7 +144,9 @@ struct Framework {
 
   bool has(Overlap kind) const { return overlaps[static_cast<size_t>(kind)]; }
   /// Whether it hides more than a plan's own steps say.
-  bool overlaps_more() const { return has(Overlap::updates) || has(Overlap::experts); }
+  bool overlaps_more() const { return hidden_share > 0 && (has(Overlap::updates) || has(Overlap::experts)); }
+  /// Whether it has this overlap where a plan asks for it, and only there.
+  bool follows_plan_in(Overlap kind) const { return hidden_share == 0 && has(kind); }
   bool operator==(const Framework&) const = default;
 };
 

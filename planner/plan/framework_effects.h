@@ -4,8 +4,8 @@
 
 namespace dtplan {
 
-/// Sets Command::hidden and Program::clipping from the cluster's Framework. Its overlaps of updates and of
-/// experts reach across steps or micro-batches, which a plan's order cannot say, so each is priced as
+/// Sets Command::hidden and Program::clipping from the cluster's Framework. A trainer overlaps updates and
+/// experts in an order of its own, so each is priced as
 ///
 ///     hidden = hidden_share * min(the collective's time, the compute beside it)
 ///

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "planner/plan/device_memory.h"
+#include "planner/plan/microbatches.h"
 #include "planner/plan/ring.h"
 #include "planner/plan/segments.h"
 #include "planner/step/passes/fp8.h"
@@ -59,7 +60,7 @@ std::vector<MemoryProfile::Block> blocks_of(const Program& program, bool is_padd
       } else if (op != nullptr && graph.nodes[op->node].operation->accumulates && graph.microbatches > 1) {
         add(value);
       } else {
-        add(value, index, op == nullptr);
+        add(value, command.is_first ? kNone : index, op == nullptr);
       }
     }
     for (const int value : command.frees)
@@ -87,6 +88,7 @@ MemoryParts parts_of(const MemoryProfile::Block& block, int sign) {
 struct Changes {
   Changes(const Program& program, const std::vector<MemoryProfile::Block>& blocks, bool is_last)
       : at_command(program.commands.size()),
+        after_command(program.pairing.empty() ? 0 : at_command.size()),
         after_segment(program.segments.size()),
         sent(after_segment.size()) {
     std::vector<MemoryParts> freed(program.commands.size());
@@ -115,15 +117,34 @@ struct Changes {
         add_to(held, at_command[command]);
         at_command[command] = held;
         add_to(held, freed[command]);
+        if (!after_command.empty()) after_command[command] = held;
       }
       add_to(after_segment[segment], held);
     }
   }
 
   /// Since the segment began.
-  std::vector<MemoryParts> at_command, after_segment;
+  std::vector<MemoryParts> at_command, after_command, after_segment;
   std::vector<std::vector<std::pair<int, MemoryParts>>> sent;  ///< By segment, with the ranks that get it.
 };
+
+/// While one of a pair has its turn, the other keeps what it had when it gave way.
+void add_pairs(const Program& program, const MemoryParts& lasting, const Changes& ahead,
+               MemoryProfile& profile) {
+  const Changes behind(program, profile.blocks, false);
+  std::array<MemoryParts, 2> paused{};  // By Turn::is_behind.
+  if (const int begin = backward_begin(program); begin > 0) paused[1] = behind.after_command[begin - 1];
+  for (const Program::Turn& turn : program.pairing) {
+    const Changes& own = turn.is_behind ? behind : ahead;
+    for (int index = turn.begin; index < turn.end; ++index) {
+      MemoryParts parts = lasting;
+      add_to(parts, own.at_command[index]);
+      add_to(parts, paused[turn.is_behind ? 0 : 1]);
+      if (total(parts) > total(profile.in_use[index])) profile.in_use[index] = parts;
+      paused[turn.is_behind ? 1 : 0] = own.after_command[index];
+    }
+  }
+}
 
 /// Follows the tasks, to find the most that a rank holds as each segment begins.
 void fill_in_use(const Program& program, MemoryProfile& profile) {
@@ -133,9 +154,10 @@ void fill_in_use(const Program& program, MemoryProfile& profile) {
     if (block.is_lasting)
       add_to(held[pipeline_rank_of(program, program.values[block.value].tensor)], parts_of(block, 1));
   }
-  // With no pipeline, no micro-batch holds more than the last.
+  // With no pipeline, no micro-batch alone holds more than the last.
   std::vector<Changes> changes = {Changes(program, profile.blocks, true)};
   if (stages) changes.emplace_back(program, profile.blocks, false);
+  if (!program.pairing.empty()) add_pairs(program, held[0], changes[0], profile);
   const int last = program.graph().microbatches - 1;
   const std::vector<Task> alone = {{0, Pass::forward, last}};
   std::vector fullest(changes.size(), std::vector<std::optional<MemoryParts>>(program.segments.size()));

@@ -15,7 +15,7 @@ struct MemoryProfile {
     int64_t bytes;
     int first, last;  ///< The commands that it is held through, both included.
     MemoryKind kind;
-    bool is_lasting = false;  ///< An input or a sum, which all micro-batches share.
+    bool is_lasting = false;  ///< An input, a held weight or a sum, which all micro-batches share.
     bool is_output = false;   ///< The last micro-batch's is kept to the end.
   };
   std::vector<Block> blocks;

@@ -108,6 +108,8 @@ struct ShardedStep {
   std::vector<Placement> outputs{};  ///< Parallel to the graph's outputs.
   /// A bucket of collectives grows until it takes this many times its latency.
   int bucket_latencies = kUsualBucketLatencies;
+  /// Overlaps across micro-batches; see microbatches.h.
+  bool holds_weights = false, pairs_microbatches = false;
 
   const Model& model() const { return *step->model; }
   const Graph& graph() const { return step->graph(); }

@@ -10,6 +10,11 @@ namespace dtplan {
 
 struct Ring;
 
+/// Where a micro-batch stands in its step.
+struct Round {
+  bool is_first, is_last;
+};
+
 /// A plan with every name resolved and every line priced: all that it takes to simulate or to execute the
 /// step. It is SPMD: each rank runs the same commands on its own shards. In a pipeline it runs those of its
 /// stages, a segment at a time, as the schedule says.
@@ -41,6 +46,7 @@ struct Program : ShardedStep {
     std::vector<Collective> collectives;
     /// It runs in the last micro-batch only. Times and bytes are those of one run.
     bool is_once = false;
+    bool is_first = false;  ///< It runs in the first micro-batch only, and its result serves them all.
     /// A collective that is sent in one bucket with that of the command before. Its time is what it adds.
     bool joins_bucket = false;
     int segment = 0;
@@ -59,10 +65,17 @@ struct Program : ShardedStep {
     /// Whether it is an op that takes time, unlike a view.
     bool computes() const { return as<Instruction::Op>() != nullptr && !is_view(); }
     bool is_view() const { return as<Instruction::Op>() != nullptr && as<Instruction::Op>()->is_view; }
-    int runs(const Graph& graph) const { return is_once ? 1 : graph.microbatches; }
+    int runs(const Graph& graph) const { return is_once || is_first ? 1 : graph.microbatches; }
+    bool runs_in(Round round) const { return (round.is_first || !is_first) && (round.is_last || !is_once); }
     Nanoseconds time() const;
     /// The mean that a rank receives, rounded up.
     int64_t comm_bytes(const Mesh& mesh) const;
+  };
+
+  /// Commands that one of two micro-batches runs before it gives way to the other.
+  struct Turn {
+    int begin, end;
+    bool is_behind;  ///< It is of the earlier micro-batch.
   };
 
   std::vector<Value> values{};  ///< The graph's inputs come first.
@@ -71,6 +84,7 @@ struct Program : ShardedStep {
   Summary summary{};
   std::vector<std::vector<int>> segments{};  ///< Each one's commands, ascending.
   std::vector<bool> is_whole{};              ///< By value: false if a Ring holds it only in pieces.
+  std::vector<Turn> pairing{};               ///< Empty if one micro-batch ends before the next starts.
   Nanoseconds clipping = 0;                  ///< What the framework takes to clip the gradients.
 
   /// Which of the pipeline's ranks runs a segment; 0 with no pipeline.

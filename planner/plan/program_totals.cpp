@@ -6,6 +6,7 @@
 #include "planner/plan/device_memory.h"
 #include "planner/plan/framework_effects.h"
 #include "planner/plan/memory_profile.h"
+#include "planner/plan/microbatches.h"
 #include "planner/plan/program.h"
 #include "planner/plan/ring.h"
 #include "planner/plan/segments.h"
@@ -82,7 +83,8 @@ void mark_last_uses(Program& program) {
 }
 
 /// Prices the collectives that move weights, gradients and state, with each run of like ones as one bucket
-/// for as long as latency counts. Returns the objective, which knows only a typical bucket.
+/// for as long as latency counts. Returns the objective, which knows only a typical bucket, and no held
+/// weights.
 Nanoseconds price_in_buckets(const CostModel& costs, Program& program) {
   Bucket bucket;
   int first = kNone;
@@ -103,6 +105,7 @@ Nanoseconds price_in_buckets(const CostModel& costs, Program& program) {
       counted = own.time(typical);
       command.joins_bucket = last != kNone && last == index - 1 && bucket.move == own.move &&
                              program.commands[last].is_once == command.is_once &&
+                             program.commands[last].is_first == command.is_first &&
                              program.commands[last].segment == command.segment &&
                              made_at[command.reads[0]] < first &&
                              bucket.takes(own, costs, program.bucket_latencies);
@@ -115,7 +118,7 @@ Nanoseconds price_in_buckets(const CostModel& costs, Program& program) {
       last = made_at[command.writes[0]] = index;
     }
     Nanoseconds& sum = sums[step != nullptr && is_background[step->tensor] ? 1 : 0];
-    sum = checked_add(sum, checked_mul(counted, command.runs(program.graph())));
+    sum = checked_add(sum, checked_mul(counted, command.is_once ? 1 : program.graph().microbatches));
   }
   return checked_add(sums[0], std::llround(program.background_weight * static_cast<double>(sums[1])));
 }
@@ -125,11 +128,13 @@ Nanoseconds price_in_buckets(const CostModel& costs, Program& program) {
 void add_up(const CostModel& costs, Program& program) {
   mark_once(program);
   mark_segments(program);
+  mark_held_gathers(program);
   mark_last_uses(program);
   mark_ring_values(program);
   Summary summary;
   summary.fallback_ops = program.summary.fallback_ops;
   summary.objective = price_in_buckets(costs, program);
+  mark_pairing(program);
   apply_framework(costs, program);
   for (const Program::Command& command : program.commands) {
     const auto add = [&](int64_t& sum, int64_t each) {

@@ -169,8 +169,8 @@ void check_pytorch_can_run(const Program& program) {
   if (const Framework& framework = program.cluster.framework;
       framework.overlaps_more() || framework.causal_balance > 0 || framework.uses_copy_engines) {
     throw Rejection(
-        "it is priced with overlaps that only another trainer makes; plan it without --overlap updates or "
-        "experts, and with no other --framework than torch");
+        "it is priced with overlaps that only another trainer makes; plan it with no other "
+        "--framework than torch");
   }
   for (const Program::Value& value : program.values) {
     if (axes_of_kind(value.placement, AxisPlacement::single) == 0) continue;

@@ -4,20 +4,31 @@
 #include <cmath>
 #include <numeric>
 
+#include "planner/plan/microbatches.h"
 #include "planner/plan/ring.h"
 
 namespace dtplan {
 namespace {
 
-/// One micro-batch.
 class Simulation {
  public:
-  Simulation(const Program& program, bool is_last)
+  /// Of one micro-batch.
+  Simulation(const Program& program, Round round)
       : program_(program), costs_(program.segments.size()), ready_(program.values.size()) {
     std::vector<int> order(costs_.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, {}, flow_order);
-    for (const int segment : order) run(segment, is_last);
+    for (const int segment : order) run(segment, round);
+  }
+  /// Of parts of two.
+  Simulation(const Program& program, const std::vector<Program::Turn>& turns, Round behind, Round ahead)
+      : program_(program), ready_(program.values.size()) {
+    std::vector<Nanoseconds> of_behind(ready_.size());
+    for (const Program::Turn& turn : turns) {
+      if (turn.is_behind) ready_.swap(of_behind);
+      for (int index = turn.begin; index < turn.end; ++index) step(index, turn.is_behind ? behind : ahead);
+      if (turn.is_behind) ready_.swap(of_behind);
+    }
   }
 
   Nanoseconds end() const { return std::ranges::max(free_at_); }
@@ -27,28 +38,33 @@ class Simulation {
  private:
   Nanoseconds& free_at(Lane lane) { return free_at_[static_cast<int>(lane)]; }
 
-  void run(int segment, bool is_last) {
-    const Nanoseconds start = host_ = end();
-    free_at_.fill(start);
+  void step(int index, Round round) {
+    const Program::Command& command = program_.commands[index];
+    if (command.joins_bucket || !command.runs_in(round)) return;
+    if (command.ring) {
+      if (command.ring_place == 0) run_ring(index, *command.ring);
+    } else if (command.as<Instruction::Redistribution>() != nullptr && !command.collectives.empty()) {
+      int after = index + 1;
+      while (after < count(program_.commands) && program_.commands[after].joins_bucket) ++after;
+      issue_bucket(index, after);
+    } else {
+      compute(index);
+    }
+  }
+
+  void run(int segment, Round round) {
+    const Nanoseconds began = host_ = end();
+    free_at_.fill(began);
     SegmentCost& cost = costs_[segment];
     for (const int index : program_.segments[segment]) {
+      step(index, round);
       const Program::Command& command = program_.commands[index];
-      if (command.joins_bucket || (command.is_once && !is_last)) continue;
-      if (command.ring) {
-        if (command.ring_place == 0) run_ring(index, *command.ring);
-      } else if (command.as<Instruction::Redistribution>() != nullptr && !command.collectives.empty()) {
-        int after = index + 1;
-        while (after < count(program_.commands) && program_.commands[after].joins_bucket) ++after;
-        issue_bucket(index, after);
-      } else {
-        compute(index);
-      }
-      if (command.send)
-        cost.sends.push_back({command.send->to, free_at(Lane::compute) - start, command.send->time});
+      if (command.send && command.runs_in(round))
+        cost.sends.push_back({command.send->to, free_at(Lane::compute) - began, command.send->time});
     }
     // What the last micro-batch reduces is not needed before the update.
-    cost.time = (is_last ? free_at(Lane::compute) : end()) - start;
-    cost.trailing = end() - start - cost.time;
+    cost.time = (round.is_last ? free_at(Lane::compute) : end()) - began;
+    cost.trailing = end() - began - cost.time;
   }
 
   /// When the host has issued one more thing. It runs ahead of the GPU as far as it can.
@@ -139,6 +155,24 @@ class Simulation {
   std::vector<Timeline::Span> spans_;
 };
 
+/// The sum of `time` from `first` to `last`, where all between those two are alike.
+template <class Time>
+Nanoseconds sum_over(int first, int last, Time&& time) {
+  const Nanoseconds ends = checked_add(time(first), last > first ? time(last) : 0);
+  return last - first > 1 ? checked_add(ends, checked_mul(time(first + 1), last - first - 1)) : ends;
+}
+
+/// The first forward pass, each pair, and the last backward pass.
+Nanoseconds paired_time(const Program& program) {
+  const int last = program.graph().microbatches - 1, middle = backward_begin(program);
+  const Simulation ends(program, {{0, middle, false}, {middle, count(program.commands), true}}, {false, true},
+                        {true, false});
+  return checked_add(
+      ends.end(), sum_over(1, last, [&](int ahead) {
+        return Simulation(program, program.pairing, {ahead == 1, false}, {false, ahead == last}).end();
+      }));
+}
+
 }  // namespace
 
 Lane lane_of(AxisSet axes, const Mesh& mesh, const Cluster& cluster) {
@@ -151,14 +185,28 @@ Lane lane_of(AxisSet axes, const Mesh& mesh, const Cluster& cluster) {
 }
 
 Timeline simulate(const Program& program) {
-  Simulation last(program, true);
-  Timeline timeline{last.take_spans(), 0, last.end()};
+  constexpr Round kOnly{true, true}, kFirst{true, false}, kMiddle{false, false}, kLast{false, true};
+  const int last = program.graph().microbatches - 1;
+  const bool holds = program.holds_weights && last > 0;
+  Simulation shown = program.pairing.empty() ? Simulation(program, kOnly)
+                                             : Simulation(program, program.pairing, kOnly, kOnly);
+  Timeline timeline{shown.take_spans(), 0, shown.end()};
   if (const std::optional<Stages>& stages = program.step->stages) {
-    timeline.tasks = replay(stages->timetable, Simulation(program, false).costs(), last.costs());
+    const auto costs = [&](Round round) { return Simulation(program, round).costs(); };
+    timeline.tasks = holds ? replay(stages->timetable, costs(kMiddle), costs(kLast), costs(kFirst))
+                           : replay(stages->timetable, costs(kMiddle), shown.costs());
     timeline.step_time = timeline.tasks.step_time;
-  } else if (const int others = program.graph().microbatches - 1; others > 0) {
-    timeline.earlier_microbatch = Simulation(program, false).end();
-    timeline.step_time = checked_add(timeline.step_time, checked_mul(timeline.earlier_microbatch, others));
+  } else if (last > 0) {
+    if (!program.pairing.empty()) {
+      timeline.step_time = paired_time(program);
+    } else if (holds) {
+      timeline.step_time = sum_over(0, last, [&](int own) {
+        return Simulation(program, {own == 0, own == last}).end();
+      });
+    } else {
+      timeline.step_time = checked_add(shown.end(), checked_mul(Simulation(program, kMiddle).end(), last));
+    }
+    timeline.earlier_microbatch = (timeline.step_time - shown.end()) / last;
   }
   timeline.step_time += program.clipping;
   return timeline;

@@ -29,9 +29,11 @@ struct Timeline {
     Nanoseconds start, end;
     Lane lane;
   };
-  /// The last micro-batch, which ends the step. Its times count from its own start.
+  /// The last micro-batch, which ends the step. Its times count from its own start. So that every command
+  /// is seen, it has the gathers of held weights too; and of pairs, it is a backward pass beside a forward
+  /// one.
   std::vector<Span> spans;
-  Nanoseconds earlier_microbatch = 0;  ///< What each of the others takes.
+  Nanoseconds earlier_microbatch = 0;  ///< What the others take, in the mean.
   Nanoseconds step_time = 0;
   /// Of a pipeline. Its `spans` are then one micro-batch's way through the stages, with no waits between
   /// them.

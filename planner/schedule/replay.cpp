@@ -5,7 +5,7 @@
 namespace dtplan {
 
 Replay replay(const Timetable& table, const std::vector<SegmentCost>& earlier,
-              const std::vector<SegmentCost>& last) {
+              const std::vector<SegmentCost>& last, const std::vector<SegmentCost>& first) {
   struct Rank {
     Nanoseconds free = 0, link_free = 0, collectives_done = 0;
   };
@@ -17,7 +17,8 @@ Replay replay(const Timetable& table, const std::vector<SegmentCost>& earlier,
   Replay result{{}, std::vector<Nanoseconds>(table.ranks)};
   result.spans.reserve(table.order.size());
   for (const Task& task : table.order) {
-    const SegmentCost& cost = (task.microbatch + 1 == table.microbatches ? last : earlier)[task.segment()];
+    const std::vector<SegmentCost>& before = task.microbatch == 0 && !first.empty() ? first : earlier;
+    const SegmentCost& cost = (task.microbatch + 1 == table.microbatches ? last : before)[task.segment()];
     const int own = table.rank_of[task.stage];
     Rank& rank = ranks[own];
     const Nanoseconds able =

@@ -30,9 +30,10 @@ struct Replay {
 };
 
 /// A task starts when its rank is free and what it receives has arrived. A rank's sends go one at a time,
-/// beside its compute. The costs are by segment, for the last micro-batch and for the others.
+/// beside its compute. The costs are by segment, for the last micro-batch for the others, and
+/// for the first if it differs.
 Replay replay(const Timetable& table, const std::vector<SegmentCost>& earlier,
-              const std::vector<SegmentCost>& last);
+              const std::vector<SegmentCost>& last, const std::vector<SegmentCost>& first = {});
 
 /// Has each stage end its forward task with a send to the next, and its backward task with one to the stage
 /// before. `times` are by stage, for what goes to and comes from the next.

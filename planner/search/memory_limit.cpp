@@ -28,7 +28,8 @@ std::optional<OutsideState> outside_state(const Graph& graph, const Mesh& mesh, 
   // PyTorch's and Optax's AdamW keep two tensors like each parameter, whatever the strategy.
   if (is_users(options)) return OutsideState{false};
   OutsideState state{options.recipes.is_mixed};
-  if (const Preset* preset = find_preset(options.strategy)) {
+  if (const Preset* preset = find_preset(options.strategy);
+      preset != nullptr && !options.cluster.framework.follows_plan_in(Overlap::updates)) {
     const PresetAxes axes = preset->on(mesh);
     state.split_axes = axes.state_axes & ~axes.sharding_axes;
   }

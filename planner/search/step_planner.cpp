@@ -467,7 +467,9 @@ void StepPlanner::try_presets(SolveOptions options) {
     const double waiting = ranks * static_cast<double>(summary().exposed_comm());
     options.cutoff += 2 * waiting * waiting / std::max(1.0, time);
     // It counts in full what a framework hides, which may be a third of a step.
-    if (setting_.cluster.framework.overlaps_more()) options.cutoff *= 1.5;
+    const Framework& framework = setting_.cluster.framework;
+    if (framework.overlaps_more() || (framework.has(Overlap::updates) && setting_.graph().microbatches > 1))
+      options.cutoff *= 1.5;
     if (found_.solution.lower_bound >= options.cutoff) return;
   }
   if (options.effort.is_out_of_time()) return;

@@ -81,9 +81,9 @@ GpuMeasurement measure(const RankContext& context, int rank, const CommandBuffer
   measured.live_bytes = most(replayer.arena_size().live);
   measured.arena_bytes = most(replayer.arena_size().bytes);
   for (const Call& call : recording.calls) {
-    const int runs = call.site.command == CallSite::kSetUp ? 0
-                     : call.site.is_once                   ? 1
-                                                           : recording.microbatches;
+    const int runs = call.site.command == CallSite::kSetUp     ? 0
+                     : call.site.is_once || call.site.is_first ? 1
+                                                               : recording.microbatches;
     measured.launches += runs;
     if (std::holds_alternative<HostCall>(call.work)) measured.host_steps += runs;
   }
@@ -142,7 +142,8 @@ RankResult record(CommandBuffer& recording, Device& device, const Program& progr
                   const std::vector<Array>* inputs, uint64_t seed, const Observer& observer) {
   GpuBackend backend(program, rank, recording, device);
   backend.leaves_outputs_on_device = inputs == nullptr;
-  recording.microbatches = program.step->stages ? 1 : program.graph().microbatches;
+  recording.microbatches =
+      program.step->stages || !program.pairing.empty() ? 1 : program.graph().microbatches;
   RankResult result = execute(program, rank, backend,
                               inputs != nullptr ? cpu::scatter_inputs(program, *inputs, rank)
                                                 : seeded_shards(program, rank, backend, seed),

@@ -107,9 +107,27 @@ class Frameworks(Case):
         self.assertLess(self.ratio("exposed_comm_us", experts, "--overlap", "experts"), 0.85)
         self.assertGreater(self.ratio("comm_us", experts, "--dispatcher", "alltoall"), 1.2)
 
+    def test_a_plan_keeps_its_overlaps_across_micro_batches(self):
+        job = [
+            *MIXTURE[:4],
+            64,
+            "--seq",
+            4096,
+            "--mesh",
+            "dp=2,ep=16",
+            "--strategy",
+            "zero1+ep",
+            "--microbatches",
+            2,
+        ]
+        printed = self.dtplan("plan", *job, "--overlap", "updates,experts", "-o", "plan.json").stdout
+        self.assertRegex(printed, "held weights .*\npairs ")
+        self.dtplan("verify", "plan.json")
+        self.dtplan("check", "plan.json")
+
     def test_the_bridge_refuses_what_it_would_not_run_as_priced(self):
         job = [*LLAMA, "--mesh", "dp=16", "--target", "torch"]
-        for flags in (["--overlap", "updates"], ["--framework", "megatron"], ["--fp8", "rowwise"]):
+        for flags in (["--framework", "megatron"], ["--fp8", "rowwise"]):
             self.assertIn("it is priced", self.dtplan("plan", *job, *flags, status=1).stderr)
 
     def test_the_method_of_context_parallelism_can_be_chosen(self):

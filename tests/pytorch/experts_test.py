@@ -5,7 +5,7 @@ import copy
 import torch
 import transformers as hf
 from gloo_ranks import on_ranks
-from support import TestCase, device_mesh, gradients, own_rows, text_batch
+from support import ROOT, TestCase, applied, device_mesh, gradients, own_rows, text_batch
 from torch import nn
 from torch.testing import assert_close
 
@@ -112,6 +112,36 @@ class Experts(TestCase):
                 self.assertEqual(len(model.get_parameter(name).to_local()), EXPERTS // 4)
                 busy = plain.get_parameter(name).grad.flatten(1).any(1)
                 self.assertTrue(busy[0] and not busy[-1], busy)
+
+        on_ranks(work)
+
+    def test_held_weights_and_paired_micro_batches(self):
+        torch.manual_seed(0)
+        plain, batch = skewed(hf.AutoModelForCausalLM.from_config(CONFIGS[0])), text_batch(16)
+        graph = self.export(plain, batch, returns=["loss"])
+        options = {"strategy": "zero1+ep", "cluster": ROOT / "tests/data/slow.cluster.json"}
+        options["flags"] = ["--overlap", "updates,experts"]
+        plans = [
+            dtplan.plan(graph, {"dp": 2, "ep": 2}, microbatches=count, recompute=recompute, **options)
+            for count, recompute in ((2, "full"), (4, "none"))
+        ]
+        for plan in plans:
+            self.assertTrue(plan.document["holds_weights"] and plan.document["pairs_microbatches"])
+
+        def work():
+            for plan in plans:
+                models = applied(plain, plan), copy.deepcopy(plain)
+                optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+                for _ in range(3):  # Each step must gather the weights anew.
+                    losses = [model(**batch).loss for model in models]
+                    assert_close(*losses)
+                    for loss, optimizer in zip(losses, optimizers, strict=True):
+                        optimizer.zero_grad()
+                        loss.backward()
+                        optimizer.step()
+                    assert_close(*map(gradients, models), rtol=1e-3, atol=2e-5)
+                with torch.no_grad():
+                    assert_close(*(model(**batch).loss for model in models))
 
         on_ranks(work)
 

@@ -121,7 +121,7 @@ class Pipelines(TestCase):
         sizes = {"vocab_size": 101, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
         sizes |= {"num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2, "use_cache": False}
         config = hf.Qwen3MoeConfig(**sizes, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
-        options = {"strategy": "ddp+ep", "schedule": "zb-h1", "microbatches": 2}
+        options = {"strategy": "zero1+ep", "schedule": "zb-h1", "microbatches": 4}
         self.check(hf.Qwen3MoeForCausalLM(config), text_batch(8), device_mesh(pp=2, ep=2), **options)
 
     def other_calls(self):

@@ -38,6 +38,15 @@ int64_t least_memory_in(const std::function<void()>& planning) {
   throw std::logic_error("a plan fitted where none should");
 }
 
+PlannedProgram across_microbatches(Plan plan) {
+  plan.holds_weights = plan.pairs_microbatches = true;
+  plan.memory_limit.reset();
+  plan.fits_gpu = false;
+  Program program = lower(plan);
+  record_program(program, 0, plan);
+  return {std::move(plan), std::move(program)};
+}
+
 RunReport run(const PlannedProgram& planned) {
   return runtime::prove(planned.program, runtime::gather_inputs(planned.plan, {}, {}, 1), {}, 1);
 }

@@ -22,6 +22,8 @@ PlannedProgram plan_on(Model model, const std::string& mesh, const std::string& 
 int64_t least_memory_in(const std::function<void()>& planning);
 /// On seeded inputs.
 RunReport run(const PlannedProgram& planned);
+/// With its weights held and its micro-batches paired, whether or not that is faster.
+PlannedProgram across_microbatches(Plan plan);
 
 /// "all_gather:x,y all_reduce:y", in order.
 std::string collectives_of(const PlannedProgram& planned);

@@ -270,7 +270,7 @@ Plan plan_from_json(const Field& document) {
   document.allow_only({"format", "summary", "mesh", "cluster", "memory_limit_bytes", "strategy", "seed",
                        "narrowed", "explicit", "weights", "inputs", "outputs", "steps", "graph", "recipe",
                        "background_weight", "origin", "adamw_state", "fits_gpu", "cut_short",
-                       "pipeline_axis", "bucket_latencies"});
+                       "pipeline_axis", "bucket_latencies", "holds_weights", "pairs_microbatches"});
   // clang-format on
   Plan plan{{make_step(model_from_json(document["graph"]),
                        document.find("recipe") ? recipe_from_json(document["recipe"]) : Recipe{}),
@@ -291,6 +291,8 @@ Plan plan_from_json(const Field& document) {
   if (document.find("memory_limit_bytes")) plan.memory_limit = document["memory_limit_bytes"].integer();
   plan.strategy = document["strategy"].text();
   if (document.find("seed")) plan.seed = document["seed"].integer();
+  plan.holds_weights = document.flag_or("holds_weights", false);
+  plan.pairs_microbatches = document.flag_or("pairs_microbatches", false);
   plan.is_explicit = document.flag_or("explicit", false);
   plan.is_narrowed = document.flag_or("narrowed", false);
   plan.fits_gpu = document.flag_or("fits_gpu", false);
@@ -332,6 +334,8 @@ std::string plan_to_json(const Plan& plan, const std::string& weights, int threa
   if (!plan.recipe().is_plain()) out.add("recipe", to_json(plan.recipe()));
   out.add("background_weight", plan.background_weight);
   if (plan.bucket_latencies != kUsualBucketLatencies) out.add("bucket_latencies", plan.bucket_latencies);
+  if (plan.holds_weights) out.add("holds_weights", true);
+  if (plan.pairs_microbatches) out.add("pairs_microbatches", true);
   if (plan.strategy == "random") out.add("seed", plan.seed);
   if (plan.is_explicit) out.add("explicit", true);
   if (plan.is_narrowed) out.add("narrowed", true);

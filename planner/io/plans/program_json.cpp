@@ -195,6 +195,12 @@ class ProgramWriter {
     });
     out.add("microbatches", graph_.microbatches);
     if (program_.step->stages) out.add("pipeline", pipeline());
+    if (!program_.pairing.empty()) {
+      out.add_list("pairing", count(program_.pairing), 1, [&](int index) {
+        const Program::Turn& turn = program_.pairing[index];
+        return Json{{"begin", turn.begin}, {"end", turn.end}, {"is_behind", turn.is_behind}};
+      });
+    }
     out.add_list("inputs", count(graph_.inputs), 1, [&](int index) { return input(index); });
     std::map<std::string, Json> samples = sample_dims(program_.source_model(), program_.mesh);
     out.add_list("outputs", count(graph_.outputs), 1, [&](int index) {
@@ -279,6 +285,7 @@ class ProgramWriter {
       result["name"] = graph_.outputs[output].name;
     }
     result["is_once"] = command.is_once;
+    if (command.is_first) result["is_first"] = true;
     if (program_.step->stages) result["segment"] = command.segment;
     if (command.ring && command.ring_place == 0) {
       result["ring"] = memoized(ring_ids_, command.ring.get(), [&] {

@@ -375,12 +375,8 @@ Program with_prefetching(const Program& program, const CostModel& costs, std::op
   return overlapped;
 }
 
-}  // namespace
-
-std::optional<Program> overlap_communication(const Program& program, const CostModel& costs,
-                                             std::optional<int64_t> memory_limit, OverlapStyle style) {
-  const auto communicates = [](const Program::Command& command) { return !command.collectives.empty(); };
-  if (std::ranges::none_of(program.commands, communicates)) return std::nullopt;
+std::optional<Program> reordered(const Program& program, const CostModel& costs,
+                                 std::optional<int64_t> memory_limit, OverlapStyle style) {
   // A ring holds its operands until it ends, which may be too much.
   for (const bool with_rings : {true, false}) {
     Program overlapped = program.cluster.framework.has(Overlap::gradients)
@@ -394,6 +390,33 @@ std::optional<Program> overlap_communication(const Program& program, const CostM
     if (!has_rings) break;
   }
   return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Program> overlap_communication(const Program& program, const CostModel& costs,
+                                             std::optional<int64_t> memory_limit, OverlapStyle style) {
+  const auto communicates = [](const Program::Command& command) { return !command.collectives.empty(); };
+  if (std::ranges::none_of(program.commands, communicates)) return std::nullopt;
+  std::optional<Program> best = reordered(program, costs, memory_limit, style);
+  const auto try_with = [&](bool ShardedStep::*choice) {
+    constexpr double kLeastGain = 0.002;  // Either costs memory, which less than this is not worth.
+    const Program& before = best ? *best : program;
+    Program other = before;
+    other.*choice = true;
+    add_up(costs, other);
+    if (static_cast<double>(other.summary.step_time) <
+            (1 - kLeastGain) * static_cast<double>(before.summary.step_time) &&
+        other.summary.tensor_bytes() <= memory_limit.value_or(INT64_MAX))
+      best = std::move(other);
+  };
+  const Framework& framework = program.cluster.framework;
+  if (program.graph().microbatches == 1) return best;
+  if (framework.follows_plan_in(Overlap::updates)) try_with(&ShardedStep::holds_weights);
+  if (framework.follows_plan_in(Overlap::experts) && program.recipe().expert_imbalance &&
+      !program.step->stages)
+    try_with(&ShardedStep::pairs_microbatches);
+  return best;
 }
 
 }  // namespace dtplan

@@ -19,7 +19,7 @@ struct OverlapStyle {
 ///
 /// Going forwards, the wait for each gradient's reduction is put off until it should be done. Both use only
 /// the memory headroom under the limit. Then form_rings() hides what it can of the activations' collectives.
-/// Returns nothing unless the simulated step gets faster.
+/// Last, it tries the overlaps of microbatches.h. Returns nothing unless the simulated step gets faster.
 std::optional<Program> overlap_communication(const Program& program, const CostModel& costs,
                                              std::optional<int64_t> memory_limit, OverlapStyle style = {});
 

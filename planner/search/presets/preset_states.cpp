@@ -237,14 +237,18 @@ Shortlists allowed_states(const Formulation& formulation, const WeightRoles& rol
                           const PresetAxes& preset) {
   const SearchSpace& space = formulation.space();
   Shortlists allowed(formulation.nodes().size());
+  // To gather ZeRO-1's new weights under the next step, a step must leave them as their state lies.
+  PresetAxes between_steps = preset;
+  if (space.costs().framework().follows_plan_in(Overlap::updates))
+    between_steps.sharding_axes = preset.state_axes;
   for (int input = 0; input < count(space.graph().inputs); ++input) {
     const Formulation::Port& port = formulation.input_port(input);
-    allowed[port.node] = input_states(formulation, input, roles, preset).states();
-    // A parameter stays as it is stored between its uses, so FSDP gathers it again for the backward pass.
+    allowed[port.node] = input_states(formulation, input, roles, between_steps).states();
+    // Between its uses a parameter lies as the preset says, so FSDP gathers it again for the backward pass.
     const int holder = formulation.input_holder(input).node;
-    if (holder != kNone && space.graph().inputs[input].kind == InputKind::parameter) {
-      allowed[holder] = {formulation.states(port)[allowed[port.node].front()]};
-    }
+    if (holder != kNone && space.graph().inputs[input].kind == InputKind::parameter)
+      allowed[holder] = {
+          formulation.states(port)[input_states(formulation, input, roles, preset).states().front()]};
   }
   const std::vector<OpOrder::Job>& jobs = space.op_order().jobs();
   HashMap<std::vector<uint64_t>, std::vector<int>> known;

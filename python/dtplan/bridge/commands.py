@@ -23,11 +23,12 @@ class Command(NamedTuple):
     label: str
     is_once: bool  #: It runs in the last micro-batch only.
     is_op: bool = False
+    is_first: bool = False  #: It runs in the first micro-batch only, and its result serves them all.
     is_collective: bool = False  #: What it writes must be waited for.
     view: Run | None = None  #: Of an op that needs no data, and so waits for none.
     accumulates: bool = False  #: Its result is added to that of the micro-batches before.
     output: int = -1
-    segment: int = 0  #: In a pipeline, its stage and pass.
+    segment: int = 0  #: In a pipeline, its stage and pass; of paired micro-batches, where its turn begins.
     receiver: int | None = None  #: The pipeline's rank that it sends its result to, if that is another.
 
 
@@ -92,6 +93,7 @@ class Segment:
     ) -> None:
         self._commands, self._awaited, self._kept = list(commands), awaited, set(kept)
         self.reads = {value for command in self._commands for value in command.reads}
+        self.uses = self.reads.union(*(command.writes for command in self._commands))
         self._runs = 0
 
     def run(self, values: Values, deliver: Deliver) -> None:

@@ -16,7 +16,7 @@ from dtplan.bridge.ragged import RaggedMove
 from dtplan.bridge.ranks import Ranks
 from dtplan.bridge.ring import Ring, RingKernels
 from dtplan.bridge.rng import CounterRng
-from dtplan.bridge.schedule import Schedule, Task
+from dtplan.bridge.schedule import Schedule, Task, microbatch_tasks
 from dtplan.bridge.source import Source, listed
 from dtplan.bridge.stages import stages_along
 from dtplan.errors import InputError
@@ -57,8 +57,13 @@ class Program:
         self._last_read = {
             value: at for at, entry in enumerate(document["commands"]) for value in entry["reads"]
         }
+        self._pairing: list[Json] = document.get("pairing", [])
+        for turn in self._pairing:
+            for entry in document["commands"][turn["begin"] : turn["end"]]:
+                entry["segment"] = turn["begin"]
         commands = list(self._commands(document["commands"]))
-        self._lasting = {*range(len(document["inputs"])), *(c.writes[0] for c in commands if c.accumulates)}
+        self._lasting = set(range(len(document["inputs"])))
+        self._lasting.update(*(one.writes for one in commands if one.accumulates or one.is_first))
         outputs = (entry for entry in document["commands"] if "output" in entry)
         self.output_layouts = {entry["output"]: self.layouts[entry["reads"][0]] for entry in outputs}
         returned = {index for index, entry in enumerate(document["outputs"]) if entry["gradient_of"] is None}
@@ -96,28 +101,29 @@ class Program:
                 "the model changes its state in the backward pass, by an amount that depends on a gradient"
             )
         waits = awaited(commands)
-        self._backward = Segment(compress(commands, (not early for early in is_early)), waits)
+        later = compress(commands, (not early for early in is_early))
+        self._backward = Segment((one for one in later if not one.is_first), waits)
 
-        def tasks(wanted: list[Command], final: Segment) -> list[Task]:
-            earlier = Segment((command for command in wanted if not command.is_once), waits, self._lasting)
-            segments = [*[earlier] * (self._microbatches - 1), final]
-            return [Task(segment.run, microbatch) for microbatch, segment in enumerate(segments)]
+        def tasks(wanted: list[Command], final: list[Command], kept: set[int | None]) -> list[Task]:
+            return microbatch_tasks(
+                wanted, final, waits, self._lasting, kept, self._microbatches, self._pairing
+            )
 
         inference = list(compress(commands, needed))
-        self._training = tasks(commands, Segment(compress(commands, is_early), waits, self._backward.reads))
-        self._inference = tasks(inference, Segment(inference, waits))
+        self._training = tasks(commands, list(compress(commands, is_early)), self._backward.reads)
+        self._inference = tasks(inference, inference, set())
 
     def forward(self, values: Values, seed: int, deliver: Deliver, for_backward: bool) -> None:
         """`values` starts as the inputs' shards, and ends as what `backward` needs."""
-        in_flight: dict[int, Values] = {}  # The values of the other micro-batches.
-        current = 0
+        in_flight: list[Values] = [{} for _ in range(self._microbatches)]  # All but the lasting values.
         for task in self._training if for_backward else self._inference:
-            if task.microbatch != current:
-                in_flight[current] = {value: values.pop(value) for value in values.keys() - self._lasting}
-                values.update(in_flight.pop(current := task.microbatch, {}))
+            own, uses = in_flight[task.microbatch], task.uses if self._microbatches > 1 else ()
+            values.update((value, own.pop(value)) for value in own.keys() & uses)
             for at in self._index_inputs:
-                values[at] = torch.full((), current, device=self._device)
+                values[at] = torch.full((), task.microbatch, device=self._device)
             self._run(task, values, seed, deliver)
+            own.update((value, values.pop(value)) for value in (values.keys() & uses) - self._lasting)
+        values.update(in_flight[-1])
 
     def backward(self, values: Values, seed: int, deliver: Deliver) -> None:
         self._run(Task(self._backward.run, self._microbatches - 1), values, seed, deliver)
@@ -164,7 +170,7 @@ class Program:
             source = self.layouts[entry["reads"][0]]
             along = source.placement[entry["axes"][0]]
             reduction = along if isinstance(along, str) else None
-            when = entry["is_once"], entry.get("segment")
+            when = entry["is_once"], "is_first" in entry, entry.get("segment")
             return entry["move"], entry["axes"], when, source.dtype, reduction, "is_wide" in entry
 
         bucket: list[Json] = []
@@ -182,7 +188,7 @@ class Program:
         writes = [value for member in bucket for value in member["writes"]]
         label = f"{entry.get('move', 'the step')} of '{entry['name']}'"
         command = Command(None, reads, writes, label, entry["is_once"], output=entry.get("output", -1))
-        command = command._replace(segment=entry.get("segment", 0))
+        command = command._replace(segment=entry.get("segment", 0), is_first="is_first" in entry)
         if "output" in entry:
             return command
         if "kernel" in entry:

@@ -1,8 +1,8 @@
-"""This rank's tasks in a step: one for each micro-batch, or those of a pipeline's schedule."""
+"""This rank's tasks in a step: its micro-batches, alone or in pairs, or those of a pipeline's schedule."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -13,6 +13,8 @@ from dtplan.bridge.stages import Stages
 from dtplan.errors import Rejection
 
 Json = dict[str, Any]
+Kept = Collection[int | None]
+_Prepared = TypeVar("_Prepared")
 
 #: A segment's number is its stage's times this, plus its pass.
 _PASSES = 4
@@ -21,6 +23,60 @@ _PASSES = 4
 class Task(NamedTuple):
     run: Callable[[Values, Deliver], None]
     microbatch: int
+    uses: Collection[int | None] = ()  #: The values that it reads or writes.
+
+
+def _by_microbatch(
+    commands: Sequence[Command], count: int, prepare: Callable[[list[Command], bool], _Prepared]
+) -> list[_Prepared]:
+    """`prepare` gets a micro-batch's commands, and whether it is the last. Like ones share its result."""
+    holds = any(command.is_first for command in commands)
+
+    @functools.cache
+    def prepared(is_first: bool, is_last: bool) -> _Prepared:
+        own = [one for one in commands if (is_first or not one.is_first) and (is_last or not one.is_once)]
+        return prepare(own, is_last)
+
+    return [prepared(holds and at == 0, at == count - 1) for at in range(count)]
+
+
+def _segments(commands: Sequence[Command], waits: Collection[int], kept: Kept) -> dict[int, Segment]:
+    """By their numbers, which are in the order in which each value is read."""
+    groups: dict[int, list[Command]] = {}
+    for command in commands:
+        groups.setdefault(command.segment, []).append(command)
+    last_reader = {value: at for at in sorted(groups) for one in groups[at] for value in one.reads}
+
+    def segment(at: int) -> Segment:
+        used = {value for command in groups[at] for value in (*command.reads, *command.writes)}
+        return Segment(
+            groups[at], waits, {one for one in used if one in kept or last_reader.get(one, at) != at}
+        )
+
+    return {at: segment(at) for at in groups}
+
+
+def microbatch_tasks(
+    commands: Sequence[Command],
+    final: Sequence[Command],
+    waits: Collection[int],
+    lasting: Kept,
+    kept: Kept,
+    count: int,
+    pairing: Sequence[Json],
+) -> list[Task]:
+    """Of a step with no pipeline. The last micro-batch runs only `final`, and leaves the `kept` values."""
+
+    def prepare(own: list[Command], is_last: bool) -> dict[int, Segment]:
+        if is_last:
+            return _segments([one for one in final if not one.is_first], waits, kept)
+        return _segments(own, waits, lasting)
+
+    segments = _by_microbatch(commands, count, prepare)
+    turns = [(turn["begin"], turn["is_behind"]) for turn in pairing] or [(0, False)]
+    order = ((ahead - is_behind, begin) for ahead in range(count + 1) for begin, is_behind in turns)
+    found = ((segments[at].get(begin), at) for at, begin in order if 0 <= at < count)
+    return [Task(segment.run, at, segment.uses) for segment, at in found if segment]
 
 
 def rank_of_segment(pipeline: Json, segment: int) -> int:
@@ -61,43 +117,26 @@ class Schedule:
         return command._replace(emit=emit, view=None, is_collective=True, receiver=rank)
 
     def tasks(
-        self, commands: Sequence[Command], waits: Collection[int], lasting: set[int], kept: set[int | None]
+        self, commands: Sequence[Command], waits: Collection[int], lasting: Kept, kept: Kept
     ) -> list[Task]:
         """`lasting` values are shared by all micro-batches, and the `kept` ones outlive the last."""
         order = self._pipeline["tasks"]
         last = max(microbatch for _, microbatch in order)
-        repeated = [command for command in commands if not command.is_once]
-        earlier, final = self._runs(repeated, waits, set(lasting)), self._runs(commands, waits, kept)
-        runs = (((final if at == last else earlier).get(segment), at) for segment, at in order)
-        return [*(Task(run, at) for run, at in runs if run), Task(self._finish, last)]
+        own = _by_microbatch(
+            commands, last + 1, lambda some, is_last: self._tasks(some, waits, kept if is_last else lasting)
+        )
+        tasks = (own[at][segment]._replace(microbatch=at) for segment, at in order if segment in own[at])
+        return [*tasks, Task(self._finish, last)]
 
-    def _runs(
-        self, commands: Sequence[Command], waits: Collection[int], kept: set[int | None]
-    ) -> dict[int, Callable[[Values, Deliver], None]]:
+    def _tasks(self, commands: Sequence[Command], waits: Collection[int], kept: Kept) -> dict[int, Task]:
         """By segment, what this rank does at its place in the order."""
-        segments: dict[int, list[Command]] = {}
+        own = _segments([command for command in commands if self.is_own(command.segment)], waits, kept)
+        tasks = {at: Task(self._running(segment), 0, segment.uses) for at, segment in own.items()}
+        sent: dict[int, list[int]] = {}
         for command in commands:
-            segments.setdefault(command.segment, []).append(command)
-        # A value is read in one stage only, whose passes run in the order of their numbers.
-        last_reader = {
-            value: segment
-            for segment in sorted(filter(self.is_own, segments))
-            for command in segments[segment]
-            for value in command.reads
-        }
-        runs = {}
-        for segment, members in segments.items():
-            if self.is_own(segment):
-                handed_on = {
-                    value
-                    for command in members
-                    for value in (*command.reads, *command.writes)
-                    if last_reader.get(value, segment) != segment
-                }
-                runs[segment] = self._running(Segment(members, waits, kept | handed_on))
-            elif sent := [one.writes[0] for one in members if one.receiver == self._stages.own]:
-                runs[segment] = self._receiving(segment, sent)
-        return runs
+            if command.receiver == self._stages.own:
+                sent.setdefault(command.segment, []).append(command.writes[0])
+        return tasks | {at: Task(self._receiving(at, values), 0, values) for at, values in sent.items()}
 
     def _running(self, segment: Segment) -> Callable[[Values, Deliver], None]:
         def run(values: Values, deliver: Deliver) -> None:

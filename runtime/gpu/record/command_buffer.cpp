@@ -21,7 +21,8 @@ int CommandBuffer::join_bucket(int bucket, int first) {
   if (found == calls.end()) return bucket;
   const auto own = static_cast<int>(found - calls.begin());
   if (bucket < 0 || calls[bucket].site.stream != found->site.stream ||
-      calls[bucket].site.is_once != found->site.is_once)
+      calls[bucket].site.is_once != found->site.is_once ||
+      calls[bucket].site.is_first != found->site.is_first)
     return own;
   Call& joined = calls[bucket];
   append(std::get<CollectiveBatch>(joined.work), std::get<CollectiveBatch>(found->work));

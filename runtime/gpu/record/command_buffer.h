@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "planner/ir/array.h"
+#include "planner/plan/program.h"
 #include "runtime/gpu/codegen/expression.h"
 #include "runtime/gpu/device/device.h"
 
@@ -28,8 +29,10 @@ struct CallSite {
   /// A collective is packed and unpacked on its own stream, so that compute waits only when it needs the
   /// result.
   Stream stream = Stream::compute;
-  bool is_once = false;  ///< It is left out of all micro-batches but the last.
+  bool is_once = false;   ///< It is left out of all micro-batches but the last.
+  bool is_first = false;  ///< Likewise, but the first.
 
+  bool runs_in(Round round) const { return (round.is_first || !is_first) && (round.is_last || !is_once); }
   bool operator==(const CallSite&) const = default;
 };
 
@@ -57,9 +60,9 @@ struct Call {
   }
 };
 
-/// One rank's calls, recorded once and replayed in every step, as a CUDA graph is. It holds the last
-/// micro-batch; the others are the same calls, less those that run once. Calls name buffers, which get
-/// addresses only when the arena is laid out.
+/// One rank's calls, recorded once and replayed in every step, as a CUDA graph is. It holds one
+/// micro-batch; all are the same calls, less some that run only in the first or in the last. Calls name
+/// buffers, which get addresses only when the arena is laid out.
 struct CommandBuffer {
   struct Buffer {
     int64_t bytes;

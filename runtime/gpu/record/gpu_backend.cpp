@@ -200,7 +200,7 @@ Array GpuBackend::redistribute(const Array& shard, const Move& move, const Regio
   recorder_.site = next_collective(elements * size_of(shard.type.dtype));
   const size_t first = recorder_.recording().calls.size();
   const Lazy result = move_across(recorder_, value, shard.type.dtype, move, from, to);
-  count_bytes(first, outer.is_once);
+  count_bytes(first, outer.is_once || outer.is_first);
   recorder_.site = outer;
   return as_array(result);
 }
@@ -267,7 +267,7 @@ Array GpuBackend::transfer(int command, const Array& shard, const TensorType& ty
 
 void GpuBackend::begin_command(int index) {
   const Program::Command& command = program_.commands[index];
-  recorder_.site = {.command = index, .is_once = command.is_once};
+  recorder_.site = {.command = index, .is_once = command.is_once, .is_first = command.is_first};
   collectives_ = 0;
   first_call_ = count(recorder_.recording().calls);
   if (!command.joins_bucket) bucket_ = -1;
@@ -310,6 +310,8 @@ void GpuBackend::end_command(const std::vector<Array>& operands, std::vector<Arr
   recorder_.store(present);
   note_tensors(command.reads, as_lazy(operands));
   note_tensors(command.writes, results);
+  if (command.is_first && !present.empty() && buffer_of(present[0]) != nullptr)
+    buffer_of(present[0])->is_kept = true;
   if (const auto* output = command.as<Instruction::Output>())
     hand_over(program_.graph().outputs[output->index], as_lazy(operands[0]));
   if (command.as<Instruction::Redistribution>() != nullptr && !command.ring)

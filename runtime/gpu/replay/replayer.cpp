@@ -9,6 +9,11 @@
 #include "runtime/host/copying.h"
 
 namespace dtplan::runtime::gpu {
+namespace {
+
+int kind_of(Round round) { return (round.is_first ? 2 : 0) + (round.is_last ? 1 : 0); }
+
+}  // namespace
 
 Replayer::Replayer(CommandBuffer& recording, Device& device, Watch watch, int64_t reserved)
     : recording_(recording),
@@ -31,8 +36,10 @@ Replayer::Replayer(CommandBuffer& recording, Device& device, Watch watch, int64_
         watch_.rank, format_bytes(size_.bytes), format_bytes(reserved), format_bytes(free));
   }
   arena_ = device.allocate(size_.bytes);
-  if (recording.microbatches > 1) waits_[0] = waits_of(recording, false);
-  waits_[1] = waits_of(recording, true);
+  for (const Round round : {Round{true, true}, {true, false}, {false, false}, {false, true}}) {
+    if (recording.microbatches > 1 || (round.is_first && round.is_last))
+      waits_[kind_of(round)] = waits_of(recording, round);
+  }
   for (const std::vector<Waits>& of_microbatch : waits_) {
     for (const Waits& waits : of_microbatch) {
       for (const int call : waits) {
@@ -137,15 +144,15 @@ void Replayer::start(int index, Transport& transport, Pass pass) {
   }
 }
 
-void Replayer::replay_microbatch(bool is_last, Transport& transport, Pass pass) {
-  const bool is_profiled = is_last && pass == Pass::profiled;
+void Replayer::replay_microbatch(Round round, Transport& transport, Pass pass) {
+  const bool is_profiled = round.is_last && pass == Pass::profiled;
   device_.record(microbatch_start_, Stream::compute);
   for (const Stream stream : {Stream::communication, Stream::network})
     device_.wait(stream, microbatch_start_);
   for (int index = first_step_call_; index < count(recording_.calls); ++index) {
     const CallSite& site = recording_.calls[index].site;
-    if (site.is_once && !is_last) continue;
-    for (const int call : waits_[is_last ? 1 : 0][index]) {
+    if (!site.runs_in(round)) continue;
+    for (const int call : waits_[kind_of(round)][index]) {
       if (call >= 0) device_.wait(site.stream, progress_.end_of(call));
     }
     if (is_profiled && begins_span(index)) device_.record(starts_[index], site.stream);
@@ -159,9 +166,9 @@ void Replayer::replay_microbatch(bool is_last, Transport& transport, Pass pass) 
   transport.check(true);
 }
 
-void Replayer::count_routed_bytes(bool is_last) {
+void Replayer::count_routed_bytes(Round round) {
   for (CommandBuffer::Routed& routed : recording_.routed) {
-    if ((routed.site.is_once && !is_last) || routed.exchange.chunks() == 0) continue;
+    if (!routed.site.runs_in(round) || routed.exchange.chunks() == 0) continue;
     routed.bytes_received += routed.exchange.bytes_received(download_table(routed.exchange, routed.table));
   }
 }
@@ -174,8 +181,11 @@ Nanoseconds Replayer::replay(Transport& transport, Pass pass) {
       device_.upload(memory_at(place), reinterpret_cast<const std::byte*>(&numbers[microbatch]),
                      sizeof(int64_t));
     if (microbatch == first) device_.record(step_start_, Stream::compute);
-    replay_microbatch(microbatch == last, transport, pass);
-    if (pass == Pass::checked) count_routed_bytes(microbatch == last);
+    // As the simulation's spans do, the profile has every call.
+    const Round round{microbatch == first || (microbatch == last && pass == Pass::profiled),
+                      microbatch == last};
+    replay_microbatch(round, transport, pass);
+    if (pass == Pass::checked) count_routed_bytes(round);
   }
   return device_.time_between(step_start_, step_end_);
 }

@@ -39,12 +39,12 @@ class Replayer {
  private:
   Memory memory_at(const Place& place) const;
   void set_inputs_up();
-  void replay_microbatch(bool is_last, Transport& transport, Pass pass);
+  void replay_microbatch(Round round, Transport& transport, Pass pass);
   void start(int index, Transport& transport, Pass pass);
   std::vector<int64_t> download_table(const RowExchange& exchange, const Place& place);
   void start_rows(int index, const RowExchange& exchange, Transport& transport);
   void run_on_host(const Call& call, const HostCall& host);
-  void count_routed_bytes(bool is_last);
+  void count_routed_bytes(Round round);
   bool begins_span(int index) const;
 
   CommandBuffer& recording_;
@@ -53,7 +53,7 @@ class Replayer {
   ArenaSize size_;
   std::shared_ptr<std::byte> arena_;
   int first_step_call_ = 0;
-  std::array<std::vector<Waits>, 2> waits_;  ///< In the earlier micro-batches, and in the last.
+  std::array<std::vector<Waits>, 4> waits_;  ///< By kind of Round.
   std::vector<bool> is_awaited_;             ///< By call.
   std::vector<Device::Event> starts_;
   std::map<int, std::string> labels_;  ///< By call, of the collectives.

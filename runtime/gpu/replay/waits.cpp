@@ -39,14 +39,14 @@ class Uses {
 
 /// A call waits for the other streams' last writes of what it reads, and for their last uses of the bytes
 /// that it writes, which may have been as another buffer.
-std::vector<Waits> waits_of(const CommandBuffer& recording, bool is_last) {
+std::vector<Waits> waits_of(const CommandBuffer& recording, Round round) {
   std::vector<Waits> waits(recording.calls.size(), kNoWaits);
   std::vector<Waits> written(recording.buffers.size(), kNoWaits);
   std::array<Waits, kStreams> awaited = {kNoWaits, kNoWaits, kNoWaits};
   Uses uses;
   for (int index = 0; index < count(recording.calls); ++index) {
     const Call& call = recording.calls[index];
-    if (call.site.command == CallSite::kSetUp || (call.site.is_once && !is_last)) continue;
+    if (call.site.command == CallSite::kSetUp || !call.site.runs_in(round)) continue;
     const auto own = static_cast<int>(call.site.stream);
     Waits needed = kNoWaits;
     call.for_each_buffer([&](int buffer, bool is_written) {

@@ -13,7 +13,7 @@ namespace dtplan::runtime::gpu {
 /// By stream: the call that one must wait for, or -1.
 using Waits = std::array<int, kStreams>;
 
-/// By call, for a command buffer that is laid out: in the last micro-batch, or in one before it.
-std::vector<Waits> waits_of(const CommandBuffer& recording, bool is_last);
+/// By call, for a command buffer that is laid out.
+std::vector<Waits> waits_of(const CommandBuffer& recording, Round round);
 
 }  // namespace dtplan::runtime::gpu

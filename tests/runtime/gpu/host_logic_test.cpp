@@ -193,7 +193,7 @@ TEST_CASE("compute waits for a collective only when the program first needs its 
       if (value != kNone) read_at[value] = std::min(read_at[value], needed_at[index]);
     }
   }
-  const std::vector<Waits> waits = waits_of(recording, true);
+  const std::vector<Waits> waits = waits_of(recording, {true, true});
   int early = 0;
   int overlapped = 0;
   for (int index = 0; index < count(waits); ++index) {

@@ -51,3 +51,17 @@ TEST_CASE("a pipeline's stages send to each other over each transport", "[pipeli
   CHECK(shared.failures == kNoFailures);
   CHECK(shared.bytes_moved == run(trial.planned).bytes_moved);
 }
+
+TEST_CASE("GPU ranks hold weights, and pair micro-batches", "[experts]") {
+  PlanOptions options;
+  options.recipes = {.optimizer = Optimizer::sgd, .microbatches = 4};
+  options.cluster.framework.overlaps[static_cast<size_t>(Overlap::updates)] = true;
+  options.strategy = "zero1+ep";
+  const Trial paired{"paired", across_microbatches(make_plan(mixture(), Mesh::parse("ep=2"), options).plan)};
+  options.strategy = "zero1";
+  const Trial held{"held", make_plan(three_layers(), Mesh::parse("dp=2"), options)};
+  REQUIRE(paired.planned.program.pairing.size() > 2);
+  REQUIRE(held.planned.plan.holds_weights);
+  CHECK(failures_of({paired, held}).empty());
+  CHECK(run_trial(driver_under_test(), held, {{1}}).bytes_moved == run(held.planned).bytes_moved);
+}
