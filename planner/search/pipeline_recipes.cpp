@@ -207,10 +207,11 @@ LayerLoad PipelineRecipes::load_of(const LayerSize& size, const Entry& entry) co
         !outside_state_ ? state.optimizer : state.gradients * (outside_state_->is_mixed ? 6 : 2);
     const auto add = [&, &state = state](LayerLoad::Storage& storage, AxisSet of_weights,
                                          AxisSet of_gradients, AxisSet of_state) {
-      if (outside_state_) of_state = of_weights | outside_state_->split_axes;
+      const bool holds = is_fixed && framework.follows_plan_in(Overlap::updates);
+      if (outside_state_ && !holds) of_state = of_weights | outside_state_->split_axes;
       const auto over = [&](AxisSet axes) { return share / mesh_.group_size(axes & rest); };
       storage.bytes += state.weights * over(of_weights) + state.gradients * over(of_gradients) +
-                       optimizer * over(of_state);
+                       (optimizer + (holds && of_state != of_weights ? state.weights : 0)) * over(of_state);
       (of_weights != 0 ? storage.traffic : storage.once) +=
           of_weights != 0 ? 2 * weights
                           : weights * (framework.has(Overlap::updates) ? 1 - framework.hidden_share : 1);

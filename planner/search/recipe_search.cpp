@@ -54,7 +54,12 @@ RecipeSearch::Trial RecipeSearch::attempt(const Recipe& recipe) {
   work_ += last_work_ = std::max(planner->work(), work_ == 0 ? 0 : kLeastWork);
   planner->must_tie_with(fastest_);
   solver::SolveOptions options = solve_options();
-  if (has_plan() && !mesh_.has_pipeline()) {
+  // The objective knows nothing of overlaps across micro-batches.
+  const Framework& framework = options_.cluster.framework;
+  const bool may_overlap_more =
+      recipe.microbatches > 1 && (framework.follows_plan_in(Overlap::updates) ||
+                                  (framework.follows_plan_in(Overlap::experts) && recipe.expert_imbalance));
+  if (has_plan() && !mesh_.has_pipeline() && !may_overlap_more) {
     // The more of a step is exposed, the further it may lie under its objective.
     const Summary& summary = best_->summary();
     options.cutoff = (1 + kStepTie + 2 * best_->exposed()) *

@@ -58,7 +58,7 @@ class LayoutSearch {
     // A trial takes about half a second for each 10,000 ops. The estimates are seldom wrong by more than a
     // few places.
     const int most = std::clamp(80'000 / count(plain_->graph().nodes), 4, 12);
-    while ((count(trials_) < most || fitting_.empty()) && count(trials_) < 3 * most) {
+    while (count(fitting_) < most && count(trials_) < (fitting_.empty() ? 3 : 2) * most) {
       std::vector<Trial*> wave;
       while (count(wave) < 2 && take()) wave.push_back(&trials_.back());
       if (wave.empty()) break;
@@ -176,7 +176,8 @@ class LayoutSearch {
   /// Layouts with the same kinds of parallelism are misjudged alike.
   static int kind_of(const Family& family) {
     const auto& [pp, replicas, dp, cp, tp, ep] = family.layout.degrees;
-    return (pp > 1 ? 1 : 0) + (cp > 1 ? 2 : 0) + (tp > 1 ? 4 : 0) + (ep > 1 ? 8 : 0);
+    return (pp > 1 ? 1 : 0) + (cp > 1 ? 2 : 0) + (tp > 1 ? 4 : 0) + (ep > 1 ? 8 : 0) +
+           (family.layout.sharding == Sharding::parameters ? 16 : 0);
   }
 
   /// Its estimate, corrected by the trials so far.
@@ -184,7 +185,9 @@ class LayoutSearch {
     const auto own = ratios_.find(kind_of(family));
     // Near the least that simulated steps have been of their estimates. Sends and context cost more.
     const Degrees& degrees = family.layout.degrees;
-    const double usual = (degrees.pp > 1 ? 1.02 : 0.9) * (degrees.cp > 1 ? 1.05 : 1);
+    // A reduction that runs once is estimated as if none of it were hidden.
+    const bool reduces_once = family.layout.sharding != Sharding::parameters;
+    const double usual = (degrees.pp > 1 ? 1.02 : reduces_once ? 0.9 : 0.96) * (degrees.cp > 1 ? 1.05 : 1);
     return family.time * (own != ratios_.end() ? own->second : usual);
   }
 

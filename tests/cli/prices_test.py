@@ -103,7 +103,8 @@ class Frameworks(Case):
     def test_overlaps_across_steps_and_micro_batches_shorten_the_step(self):
         zero1 = [*LLAMA, "--mesh", "dp=16", "--strategy", "zero1", "--optimizer", "adamw"]
         self.assertLess(self.ratio("exposed_comm_us", zero1, "--overlap", "updates"), 0.9)
-        experts = [*MIXTURE, "--mesh", "ep=16", "--strategy", "fsdp+ep", "--microbatches", 2]
+        experts = [*MIXTURE[:4], 64, "--seq", 4096, "--mesh", "ep=16", "--strategy", "fsdp+ep"]
+        experts += ["--microbatches", 4]
         self.assertLess(self.ratio("exposed_comm_us", experts, "--overlap", "experts"), 0.85)
         self.assertGreater(self.ratio("comm_us", experts, "--dispatcher", "alltoall"), 1.2)
 

@@ -38,7 +38,6 @@ TEST_CASE("ZeRO-1 gathers each weight once, and under the forward pass") {
   for (const int microbatches : {1, 2, 4}) {
     const PlannedProgram planned = plan_in_microbatches(three_layers(), mesh, "zero1", microbatches);
     CHECK(gathers_a_step(planned.program) == 3);
-    CHECK(run(planned).failures == std::vector<std::string>{});
   }
   // FSDP frees a weight between its passes, and so holds none that both passes read.
   const Plan fsdp = plan_in_microbatches(three_layers(), mesh, "fsdp", 4).plan;

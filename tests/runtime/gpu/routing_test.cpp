@@ -58,10 +58,11 @@ TEST_CASE("GPU ranks hold weights, and pair micro-batches", "[experts]") {
   options.cluster.framework.overlaps[static_cast<size_t>(Overlap::updates)] = true;
   options.strategy = "zero1+ep";
   const Trial paired{"paired", across_microbatches(make_plan(mixture(), Mesh::parse("ep=2"), options).plan)};
-  options.strategy = "zero1";
-  const Trial held{"held", make_plan(three_layers(), Mesh::parse("dp=2"), options)};
+  Trial held{"held", paired.planned};
+  held.planned.plan.pairs_microbatches = false;
+  held.planned.program = lower(held.planned.plan);
   REQUIRE(paired.planned.program.pairing.size() > 2);
-  REQUIRE(held.planned.plan.holds_weights);
+  REQUIRE(std::ranges::any_of(held.planned.program.commands, &Program::Command::is_first));
   CHECK(failures_of({paired, held}).empty());
   CHECK(run_trial(driver_under_test(), held, {{1}}).bytes_moved == run(held.planned).bytes_moved);
 }
