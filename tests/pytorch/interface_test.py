@@ -194,19 +194,14 @@ class Apply(TestCase):
         on_ranks(work)
 
     def test_what_pytorch_cannot_run_is_refused_by_name_and_the_target_avoids_it(self):
-        # One sequence and one head leave only the query rows to split.
-        config = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
-        graph = self.export(llama(**config), text_batch(1, 8))
-        attention = next(op for op in json.loads(graph.read_text())["ops"] if "attention" in op["op"])
-        name = attention["outputs"][0]["name"]
-        long = self.export(llama(**config, max_position_embeddings=1 << 18), text_batch(1, 1 << 18))
-        free = dtplan.plan(long, "x=4", target="dtplan")
-        with self.assertRaisesRegex(dtplan.Rejection, f"{name}.*cannot be split by position.*--target torch"):
-            dtplan.apply(llama(), free, None)
-        steps = dtplan.plan(long, "x=4").document["steps"]
-        self.assertEqual(
-            next(step for step in steps if step["name"] == name and "op" in step)["outputs"][0], ["R"]
-        )
+        # One sample and one channel leave only the positions to split.
+        model = nn.Conv1d(1, 1, 257, bias=False)
+        graph = self.export(model, torch.zeros(1, 1, (1 << 22) + 256), False)
+        free = dtplan.plan(graph, "x=4", target="dtplan", cluster=ROOT / "tests/data/slow.cluster.json")
+        with self.assertRaisesRegex(dtplan.Rejection, "conv.*cannot be split by position.*--target torch"):
+            dtplan.apply(model, free, None)
+        steps = dtplan.plan(graph, "x=4", cluster=ROOT / "tests/data/slow.cluster.json").document["steps"]
+        self.assertNotIn("S", next(step for step in steps if "conv" in step.get("op", ""))["outputs"][0][0])
         for pin, message in (("At(0)", "is on a submesh"), ("P(sum)", "only in R and S")):
             with self.assertRaisesRegex(dtplan.Rejection, f"lm_head.weight.*{message}"):
                 dtplan.plan(self.export(llama(), text_batch(), False), "x=4", pins={"lm_head.weight": pin})
