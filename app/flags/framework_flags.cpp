@@ -40,9 +40,11 @@ void FrameworkFlags::apply(Cluster& cluster, bool is_for_pytorch) const {
   Framework& framework = cluster.framework;
   if (!name_.empty()) {
     set_framework(name_, cluster);
-  } else if (is_for_pytorch && framework == Framework{} && cluster.host.op_us == 0 &&
-             cluster.host.collective_us == 0) {
+  } else if (is_for_pytorch && framework == Framework{}) {
+    const Host given = cluster.host;
     set_framework("torch", cluster);
+    if (given.op_us > 0) cluster.host.op_us = given.op_us;
+    if (given.collective_us > 0) cluster.host.collective_us = given.collective_us;
   }
   choose(attention_, kAttentionLibraryNames, framework.attention);
   choose(context_, kContextNames, framework.context);

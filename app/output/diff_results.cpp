@@ -39,7 +39,11 @@ std::string cluster_edits(const Cluster& before, const Cluster& after) {
     if (was != value)
       parts.push_back(fmt::format("{} {} -> {}", pointer.substr(1), io::compact(was), io::compact(value)));
   }
-  if (parts.empty() || parts.size() > kMaxFigures) return fmt::format("the figures of {}", after.name);
+  if (parts.empty() || parts.size() > kMaxFigures) {
+    Cluster same = after;
+    same.framework = before.framework;
+    return same == before ? "the framework's settings" : fmt::format("the figures of {}", after.name);
+  }
   return join(parts, ", ");
 }
 

@@ -266,6 +266,8 @@ class LayoutReader {
     if (plan_.recipe().recomputes())
       phrases_.push_back({"recomputation: " + describe_recomputation(plan_.recipe())});
     if (graph_.microbatches > 1) phrases_.push_back({fmt::format("{} micro-batches", graph_.microbatches)});
+    if (plan_.holds_weights) phrases_.push_back({"weights held from the first micro-batch, as in ZeRO-1"});
+    if (plan_.pairs_microbatches) phrases_.push_back({"micro-batches paired round the experts' all-to-alls"});
   }
 
   const AxisRoles& roles_;

@@ -46,6 +46,13 @@ int copies_at_peak(const PlanIndex& index, const MemoryProfile::Block& block) {
   const int peak = index.memory().peak_command;
   const bool is_live = block.first <= peak && peak <= block.last;
   const std::optional<Stages>& stages = program.step->stages;
+  if (const std::vector<int>& beside = index.memory().beside; !beside.empty() && beside[peak] != kNone) {
+    if (block.is_lasting) return 1;
+    const int paused = beside[peak];
+    const bool is_made = !program.commands[block.first].is_once;  // By the micro-batch that is behind.
+    const bool is_other = block.first <= paused && paused < block.last;
+    return (is_live && (is_made || peak < paused) ? 1 : 0) + (is_other && (is_made || paused < peak) ? 1 : 0);
+  }
   if (!stages) return is_live ? 1 : 0;
   const TensorId tensor = program.values[block.value].tensor;
   if (stages->rank_of_tensor(tensor) != index.memory().fullest_rank) return 0;

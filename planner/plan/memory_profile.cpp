@@ -132,16 +132,19 @@ struct Changes {
 void add_pairs(const Program& program, const MemoryParts& lasting, const Changes& ahead,
                MemoryProfile& profile) {
   const Changes behind(program, profile.blocks, false);
-  std::array<MemoryParts, 2> paused{};  // By Turn::is_behind.
-  if (const int begin = backward_begin(program); begin > 0) paused[1] = behind.after_command[begin - 1];
+  profile.beside.assign(program.commands.size(), kNone);
+  int of_ahead = kNone, of_behind = backward_begin(program) - 1;  // The last command that each has run.
   for (const Program::Turn& turn : program.pairing) {
-    const Changes& own = turn.is_behind ? behind : ahead;
+    const int paused = turn.is_behind ? of_ahead : of_behind;
     for (int index = turn.begin; index < turn.end; ++index) {
+      (turn.is_behind ? of_behind : of_ahead) = index;
+      if (paused == kNone) continue;
       MemoryParts parts = lasting;
-      add_to(parts, own.at_command[index]);
-      add_to(parts, paused[turn.is_behind ? 0 : 1]);
-      if (total(parts) > total(profile.in_use[index])) profile.in_use[index] = parts;
-      paused[turn.is_behind ? 1 : 0] = own.after_command[index];
+      add_to(parts, (turn.is_behind ? behind : ahead).at_command[index]);
+      add_to(parts, (turn.is_behind ? ahead : behind).after_command[paused]);
+      if (total(parts) <= total(profile.in_use[index])) continue;
+      profile.in_use[index] = parts;
+      profile.beside[index] = paused;
     }
   }
 }
@@ -157,7 +160,7 @@ void fill_in_use(const Program& program, MemoryProfile& profile) {
   // With no pipeline, no micro-batch alone holds more than the last.
   std::vector<Changes> changes = {Changes(program, profile.blocks, true)};
   if (stages) changes.emplace_back(program, profile.blocks, false);
-  if (!program.pairing.empty()) add_pairs(program, held[0], changes[0], profile);
+  const MemoryParts lasting = held[0];
   const int last = program.graph().microbatches - 1;
   const std::vector<Task> alone = {{0, Pass::forward, last}};
   std::vector fullest(changes.size(), std::vector<std::optional<MemoryParts>>(program.segments.size()));
@@ -177,6 +180,7 @@ void fill_in_use(const Program& program, MemoryProfile& profile) {
       if (total(*parts) > total(profile.in_use[index])) profile.in_use[index] = *parts;
     }
   }
+  if (!program.pairing.empty()) add_pairs(program, lasting, changes[0], profile);
 }
 
 }  // namespace

@@ -23,6 +23,8 @@ struct MemoryProfile {
   std::vector<int64_t> peaks{};     ///< By rank of the pipeline.
   /// Where a rank holds the most, with the state of an optimizer outside the step.
   int peak_command = 0, fullest_rank = 0;
+  /// By command of a paired program: the last that the other micro-batch has run, if that adds to `in_use`.
+  std::vector<int> beside{};
 };
 
 /// `is_padded` counts every row of a ragged tensor, as dtplan's own backends store them.

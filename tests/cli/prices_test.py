@@ -125,6 +125,19 @@ class Frameworks(Case):
         self.assertRegex(printed, "held weights .*\npairs ")
         self.dtplan("verify", "plan.json")
         self.dtplan("check", "plan.json")
+        self.dtplan("report", "plan.json", "--no-compare", "-o", "plan.html")
+        self.assertIn("micro-batches paired", (self.folder / "plan.html").read_text())
+
+    def test_zero1_in_pytorch_gathers_each_weight_once(self):
+        job = [*LLAMA[:4], 64, "--seq", 2048, "--mesh", "dp=16", "--target", "torch", "--strategy", "zero1"]
+        job += ["--microbatches", 4]
+        self.write("host.json", {"format": "dtplan.cluster/1", "base": "h100", "host": {"op_us": 8}})
+        plain, ddp = self.summary(*job), self.summary(*job, "--overlap", "no-updates")
+        self.assertAlmostEqual(plain["comm_bytes"] / ddp["comm_bytes"], 1, delta=0.05)
+        state = [one["overhead_bytes"]["optimizer_state"] for one in (plain, ddp)]
+        self.assertEqual(16 * state[0], state[1])
+        for flags in (["--pin", "*.weight=S(0)"], ["--cluster", "host.json"]):
+            self.assertEqual(self.summary(*job, *flags)["comm_bytes"], plain["comm_bytes"])
 
     def test_the_bridge_refuses_what_it_would_not_run_as_priced(self):
         job = [*LLAMA, "--mesh", "dp=16", "--target", "torch"]

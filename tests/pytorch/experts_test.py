@@ -118,15 +118,17 @@ class Experts(TestCase):
     def test_held_weights_and_paired_micro_batches(self):
         torch.manual_seed(0)
         plain, batch = skewed(hf.AutoModelForCausalLM.from_config(CONFIGS[0])), text_batch(16)
+        plain.lm_head.requires_grad_(False)
         graph = self.export(plain, batch, returns=["loss"])
         options = {"strategy": "zero1+ep", "cluster": ROOT / "tests/data/slow.cluster.json"}
-        options["flags"] = ["--overlap", "updates,experts"]
         plans = [
             dtplan.plan(graph, {"dp": 2, "ep": 2}, microbatches=count, recompute=recompute, **options)
             for count, recompute in ((2, "full"), (4, "none"))
         ]
         for plan in plans:
             self.assertTrue(plan.document["holds_weights"] and plan.document["pairs_microbatches"])
+            stored = {one["name"]: one["placement"] for one in plan.document["inputs"]}
+            self.assertEqual(stored["lm_head.weight"], ["R", "R"])  # It has no state to lie with.
 
         def work():
             for plan in plans:

@@ -131,17 +131,21 @@ io::Json timeline_json(const PlanIndex& index, const Listing& listing) {
 /// For each span of the compute lane, the peak of memory before the next span: each kind's change in bytes.
 io::Json memory_json(const PlanIndex& index) {
   const std::vector<MemoryParts>& in_use = index.memory().in_use;
-  std::vector<int> starts;
+  std::vector<int> kernels;
   for (const Timeline::Span& span : index.timeline().spans) {
-    if (span.lane == Lane::compute) starts.push_back(starts.empty() ? 0 : span.command);
+    if (span.lane == Lane::compute) kernels.push_back(span.command);
   }
-  if (starts.empty() && !in_use.empty()) starts.push_back(0);
-  starts.push_back(count(in_use));
+  if (kernels.empty() && !in_use.empty()) kernels.push_back(0);
+  // Paired micro-batches do not run in the commands' order.
+  std::vector<int> in_order = kernels;
+  std::ranges::sort(in_order);
+  in_order.push_back(count(in_use));
   std::vector<int64_t> changes;
   MemoryParts before{};
-  for (size_t next = 1; next < starts.size(); ++next) {
-    const MemoryParts& fullest = *std::ranges::max_element(in_use.begin() + starts[next - 1],
-                                                           in_use.begin() + starts[next], {}, total);
+  for (const int kernel : kernels) {
+    const MemoryParts& fullest =
+        *std::ranges::max_element(in_use.begin() + (kernel == in_order.front() ? 0 : kernel),
+                                  in_use.begin() + *std::ranges::upper_bound(in_order, kernel), {}, total);
     for (size_t kind = 0; kind < before.size(); ++kind) changes.push_back(fullest[kind] - before[kind]);
     before = fullest;
   }

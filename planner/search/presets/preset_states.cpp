@@ -121,6 +121,25 @@ Candidates input_states(const Formulation& formulation, int index, const WeightR
   return candidates;
 }
 
+/// A parameter stays as it is `stored`, so FSDP gathers it again for the backward pass. It is whole along the
+/// axes that split it only between steps.
+int state_between_uses(const SearchSpace& space, int index, int stored, const WeightRoles& roles,
+                       const PresetAxes& preset, const PresetAxes& between_steps) {
+  if (preset == between_steps) return stored;
+  const GraphInput& input = space.graph().inputs[index];
+  const Shape& shape = space.graph().tensors[input.tensor].type.shape;
+  const RouteTable& routes = space.routes(input.tensor);
+  Placement gathered = routes.placement(stored);
+  for (int axis = 0; axis < count(gathered); ++axis) {
+    if (stored_dim(input, shape, axis, roles, preset) != stored_dim(input, shape, axis, roles, between_steps))
+      gathered[axis] = {};
+  }
+  for (int state = 0; state < routes.size(); ++state) {
+    if (routes.placement(state) == gathered) return state;
+  }
+  return stored;
+}
+
 Candidates op_states(const SearchSpace& space, int node, const WeightRoles& roles, const PresetAxes& preset) {
   const Node& op = space.graph().nodes[node];
   if (roles.parameter_of(op.outputs[0]) != kNone) return optimizer_states(space, node, roles, preset);
@@ -238,17 +257,18 @@ Shortlists allowed_states(const Formulation& formulation, const WeightRoles& rol
   const SearchSpace& space = formulation.space();
   Shortlists allowed(formulation.nodes().size());
   // To gather ZeRO-1's new weights under the next step, a step must leave them as their state lies.
-  PresetAxes between_steps = preset;
-  if (space.costs().framework().follows_plan_in(Overlap::updates))
-    between_steps.sharding_axes = preset.state_axes;
+  std::vector<PresetAxes> between_steps(space.graph().inputs.size(), preset);
+  for (const GraphOutput& output : space.graph().outputs) {
+    if (output.placed_like() != kNone && space.costs().framework().follows_plan_in(Overlap::updates))
+      between_steps[output.placed_like()].sharding_axes = preset.state_axes;
+  }
   for (int input = 0; input < count(space.graph().inputs); ++input) {
     const Formulation::Port& port = formulation.input_port(input);
-    allowed[port.node] = input_states(formulation, input, roles, between_steps).states();
-    // Between its uses a parameter lies as the preset says, so FSDP gathers it again for the backward pass.
+    allowed[port.node] = input_states(formulation, input, roles, between_steps[input]).states();
     const int holder = formulation.input_holder(input).node;
-    if (holder != kNone && space.graph().inputs[input].kind == InputKind::parameter)
-      allowed[holder] = {
-          formulation.states(port)[input_states(formulation, input, roles, preset).states().front()]};
+    if (holder == kNone || space.graph().inputs[input].kind != InputKind::parameter) continue;
+    allowed[holder] = {state_between_uses(space, input, formulation.states(port)[allowed[port.node].front()],
+                                          roles, preset, between_steps[input])};
   }
   const std::vector<OpOrder::Job>& jobs = space.op_order().jobs();
   HashMap<std::vector<uint64_t>, std::vector<int>> known;
