@@ -209,6 +209,9 @@ class Settings(Case):
             "experimental.x (line 9)", self.refusal("a.toml", TITAN + "[experimental]\nx=1", "--gpus", 8)
         )
 
+    def test_an_empty_file_is_not_taken_for_the_defaults(self):
+        self.assertIn("the file is empty", self.refusal("a.toml", "\n", "--gpus", 8))
+
     def test_bad_settings_are_placed(self):
         for name, text, cause in (
             ("a.toml", TITAN + "= 3", r"a\.toml.*line 8"),

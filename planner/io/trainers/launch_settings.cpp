@@ -104,7 +104,9 @@ SettingsFile::SettingsFile(Path path, std::optional<Trainer> trainer, int gpus)
       trainer_(trainer.value_or(lowercase(path_.extension().string()) == ".toml" ? Trainer::torchtitan
                                                                                  : Trainer::megatron)) {
   in_file(path_, [&] {
-    settings_ = format_of(trainer_).parse(read_text(path_));
+    const std::string text = read_text(path_);
+    if (trim(text).empty()) throw InputError("the file is empty; check how it was made");
+    settings_ = format_of(trainer_).parse(text);
     launch_ = format_of(trainer_).read_launch(settings_, gpus);
     const int64_t at_once = launch_.microbatch * launch_.degrees.data();
     if (gpus != 0 && launch_.degrees.gpus() != gpus)

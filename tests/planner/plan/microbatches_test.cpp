@@ -53,7 +53,9 @@ TEST_CASE("any plan is right with held weights and paired micro-batches, in the 
     const PlannedProgram planned = across_microbatches(
         plan_in_microbatches(mixture(), mesh, strategy, seed % 3 == 0 ? 2 : 4, seed).plan);
     verify(planned.plan);
-    CHECK(run(planned).failures == std::vector<std::string>{});
+    const RunReport report = run(planned);
+    CAPTURE(report.failures);
+    CHECK(report.ok());
     held += std::ranges::any_of(planned.program.commands, &Program::Command::is_first) ? 1 : 0;
     paired += planned.program.pairing.size() > 2 ? 1 : 0;
   }

@@ -180,7 +180,7 @@ TEST_CASE("a load-balancing loss is the whole batch's, unless it is asked to be 
       {"w", runtime::array_of({{2}}, std::vector<double>{1, 1})}};
   const auto results = [&](const RecipeOptions& recipes) {
     PlanOptions options;
-    options.recipes = std::move(recipes);
+    options.recipes = recipes;
     const Program program = make_plan(model, Mesh::parse("a=2"), options).program;
     const RunReport report = runtime::prove(program, runtime::gather_inputs(program, inputs, {}, 0), {}, 0);
     CHECK(report.failures == kNoFailures);
