@@ -121,6 +121,14 @@ class Bench:
                     f"{few_plan.gap:6.2%} {many_plan.gap:6.2%}  {self.verdict(max(growth) <= MOST_GROWTH)}"
                 )
 
+    def config(self) -> None:
+        print("# Objectives of Llama-3 8B, in ms: PyTorch's export, and the graph built from its config")
+        for mesh in ("dp=64", MESH_2D, MESH_3D):
+            exported, built = (
+                self.summary([*g, "--mesh", mesh]).objective_ms for g in (EXPORT_8B, CONFIG_8B)
+            )
+            print(f"{mesh:12} {exported:8.1f} {built:8.1f}  {self.verdict(abs(built / exported - 1) < 0.02)}")
+
     def limits(self) -> None:
         print(f"# --time-limit on {TARGETS[-1].name}")
         print(" limit s  wall s objective     gap")
@@ -141,7 +149,7 @@ class Bench:
 
 def main() -> None:
     parser = parser_for(__doc__)
-    usual = ["targets", "scaling", "limits"]
+    usual = ["targets", "scaling", "config", "limits"]
     parser.add_argument(
         "--only", action="append", choices=[*usual, "profile"], help="by default all but profile (needs perf)"
     )
