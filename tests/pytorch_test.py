@@ -3,39 +3,12 @@
 It tries $DTPLAN_TORCH_PYTHON, then the environment that scripts/test makes, then the Python that runs it.
 """
 
-import os
-import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-SKIPPED = 77
-PROBE = "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ['torch', 'transformers'])))"
+from framework_suite import run_suite
 
-
-def main():
-    for python in (os.environ.get("DTPLAN_TORCH_PYTHON"), ROOT / "build/torch/bin/python", sys.executable):
-        if python and Path(python).is_file() and subprocess.call([python, "-c", PROBE]) == 0:
-            break
-    else:
-        print("skipped: no Python with torch and transformers was found; set DTPLAN_TORCH_PYTHON to one")
-        return SKIPPED
-    environment = {"DTPLAN": str(ROOT / "build/dtplan"), **os.environ}
-    environment |= {
-        "PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'bench'}",
-        "OMP_NUM_THREADS": "1",
-        "MKL_NUM_THREADS": "1",
-    }
-    environment |= {
-        "TORCH_CPP_LOG_LEVEL": "ERROR",
-        "TORCH_LOGS": "-dtensor",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    }
-    arguments = sys.argv[1:] or ["discover", "-v", "-p", "*_test.py"]
-    return subprocess.call(
-        [python, "-m", "unittest", *arguments], cwd=ROOT / "tests/pytorch", env=environment
-    )
-
+VARIABLES = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+VARIABLES |= {"TORCH_CPP_LOG_LEVEL": "ERROR", "TORCH_LOGS": "-dtensor", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_suite("pytorch", ["torch", "transformers"], VARIABLES))

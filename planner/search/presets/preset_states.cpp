@@ -134,10 +134,8 @@ int state_between_uses(const SearchSpace& space, int index, int stored, const We
     if (stored_dim(input, shape, axis, roles, preset) != stored_dim(input, shape, axis, roles, between_steps))
       gathered[axis] = {};
   }
-  for (int state = 0; state < routes.size(); ++state) {
-    if (routes.placement(state) == gathered) return state;
-  }
-  return stored;
+  const int state = routes.find(gathered);
+  return state >= 0 ? state : stored;
 }
 
 Candidates op_states(const SearchSpace& space, int node, const WeightRoles& roles, const PresetAxes& preset) {
